@@ -1,0 +1,1 @@
+"""Find, explain and fix faults in FP8 mixture-of-experts checkpoints."""

@@ -1,0 +1,32 @@
+"""From what the user typed to a checkpoint."""
+
+import os
+import re
+from pathlib import Path
+
+from workbench.checkpoint.folder import open_folder
+from workbench.checkpoint.model import Checkpoint
+from workbench.errors import WorkbenchError
+
+Source = str | os.PathLike[str] | Checkpoint
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
+
+
+def open_checkpoint(source: Source, *, values: bool = True) -> Checkpoint:
+    """Opens a folder, a file in one, or `org/model[@revision]`. Without `values`, the hub gives headers only."""
+    if isinstance(source, Checkpoint):
+        return source
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    try:
+        if text and path.exists():
+            # Not resolved: in the hub's cache a file is a link into a folder of blobs.
+            return open_folder(path if path.is_dir() else path.parent)
+    except OSError as error:
+        raise WorkbenchError(f"{error.filename or path}: {error.strerror}.") from None
+    if isinstance(source, str) and (match := _HUB_ID.fullmatch(text)):
+        from workbench.checkpoint import hub
+
+        return (hub.download if values else hub.fetch_headers)(match[1], match[2])
+    raise WorkbenchError(f"{text!r}: no such folder or file, and not a hub id of the form org/model.")

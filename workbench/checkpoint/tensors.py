@@ -1,0 +1,113 @@
+"""Lazy tensors: dtype and shape are known at once, values are read when asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+
+# safetensors name: (bits, torch name)
+DTYPES = {
+    "BOOL": (8, "bool"),
+    "U8": (8, "uint8"),
+    "I8": (8, "int8"),
+    "U16": (16, "uint16"),
+    "I16": (16, "int16"),
+    "U32": (32, "uint32"),
+    "I32": (32, "int32"),
+    "U64": (64, "uint64"),
+    "I64": (64, "int64"),
+    "F16": (16, "float16"),
+    "BF16": (16, "bfloat16"),
+    "F32": (32, "float32"),
+    "F64": (64, "float64"),
+    "C64": (64, "complex64"),
+    "F8_E4M3": (8, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (8, "float8_e4m3fnuz"),
+    "F8_E5M2": (8, "float8_e5m2"),
+    "F8_E5M2FNUZ": (8, "float8_e5m2fnuz"),
+    "F8_E8M0": (8, "float8_e8m0fnu"),
+    "F4": (4, ""),
+    "F6_E2M3": (6, ""),
+    "F6_E3M2": (6, ""),
+}
+FP8 = "F8_E4M3"
+PLAIN_DTYPES = frozenset({"BF16", "F16", "F32", "F64"})
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    import torch
+
+    return getattr(torch, DTYPES[dtype][1])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, (_, spelt) in DTYPES.items() if f"torch.{spelt}" == str(dtype))
+
+
+def byte_size(dtype: str, shape: Shape) -> int:
+    return math.prod(shape) * DTYPES[dtype][0] // 8
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    name: str
+    path: Path | None  # None when only the header was fetched from the hub
+    data_start: int
+    tensor_count: int
+
+
+class Stored(NamedTuple):
+    """A tensor in a file. A tuple, because a checkpoint has up to some hundred thousand of them."""
+
+    dtype: str
+    shape: Shape
+    shard: Shard
+    offset: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        """Rows `start:stop` of the first dimension. Copied, not mapped, so that memory use stays flat."""
+        import torch
+
+        if self.shard.path is None:
+            raise WorkbenchError(f"{self.shard.name}: only the header was fetched, so its values cannot be read.")
+        rows = range(self.shape[0])[start:stop] if self.shape else range(1)
+        row_bytes = byte_size(self.dtype, self.shape[1:])
+        raw = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
+        with self.shard.path.open("rb") as file:
+            file.seek(self.shard.data_start + self.offset + rows.start * row_bytes)
+            if file.readinto(raw.numpy().data) != len(raw):
+                raise WorkbenchError(f"{self.shard.path}: the file became shorter while it was being read.")
+        return raw.view(torch_dtype(self.dtype)).view((len(rows), *self.shape[1:]) if self.shape else ())
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """A tensor made on demand. With `by_row`, `make(i)` gives row i, so fused experts are made one at a time."""
+
+    dtype: str
+    shape: Shape
+    make: Callable[..., torch.Tensor]
+    by_row: bool = False
+
+    def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        import torch
+
+        dtype = torch_dtype(self.dtype)
+        if self.by_row:
+            rows = range(self.shape[0])[start:stop]
+            return torch.stack([self.make(row).to(dtype).reshape(self.shape[1:]) for row in rows])
+        whole = self.make().to(dtype).reshape(self.shape)
+        return whole[start:stop] if self.shape else whole
+
+
+LazyTensor = Stored | Computed

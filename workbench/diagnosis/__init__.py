@@ -1,0 +1,1 @@
+"""Checks that turn headers, engine stories and measurements into findings."""

@@ -1,0 +1,1 @@
+"""Repairs, as lazy edits of a checkpoint."""

@@ -1,0 +1,67 @@
+"""compressed-tensors, as llm-compressor writes it: groups of targets, and one ignore list."""
+
+from workbench.checkpoint.modules import Module
+from workbench.intent.record import Decision, Intent, Settings
+from workbench.intent.scheme import PLAIN, Scheme, unchecked
+
+_UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
+
+
+def read(settings: Settings, config: Settings) -> Intent:
+    sections = settings.section("config_groups")
+    groups = [
+        (sections.section(key).names("targets", "exact"), Decision(group_scheme(sections.section(key)), f"`{key}`"))
+        for key in sections.values
+    ]
+    # The library prefers a name to a pattern, and a pattern to a class.
+    by_name = {entry: decision for targets, decision in groups for entry in targets.entries}
+    by_class = by_name.get("Linear", _UNTARGETED)
+    only_classes = set(by_name) <= {"Linear"}
+
+    def target(module: Module) -> Decision:
+        if only_classes:
+            return by_class
+        for name in _names_of(module):
+            if found := [entry for targets, _ in groups for entry in targets.entries_for(name)]:
+                return by_name[min(found, key=lambda entry: (entry.startswith("re:"), entry))]
+        return by_class
+
+    schemes = [decision.scheme for _, decision in groups]
+    default = next((scheme for scheme in schemes if scheme.kind == "fp8"), schemes[0] if schemes else PLAIN)
+    lists = settings.ignore_lists("ignore", "ignored_layers", style="exact")
+    return Intent("compressed-tensors", settings.values, default, target, lists)
+
+
+def _names_of(module: Module) -> list[str]:
+    """Its own name, then the names under which configs written for vLLM target it."""
+    place = module.place
+    if place.role == "expert" and place.projection:
+        return [module.name, f"{place.group}.{module.expert or 0}.{place.projection.split('_')[0]}_proj"]
+    return [module.name, place.group]
+
+
+def group_scheme(group: Settings) -> Scheme:
+    weights = group.section("weights")
+    if not weights.values:
+        return PLAIN
+    bits, size = weights.get("num_bits", int, 8), weights.get("group_size", int, 0)
+    if weights.get("type", str, "int") != "float":
+        return unchecked(f"INT{bits}")
+    if bits != 8:
+        return unchecked("MXFP4" if size == 32 else "NVFP4")
+
+    strategy = weights.get("strategy", str) or ("group" if size > 0 else "channel" if size else "tensor")
+    blocks = {"tensor": (0, 0), "channel": (1, 0), "group": (1, size) if size > 0 else None}
+    block = weights.block("block_structure") if strategy == "block" else blocks.get(strategy)
+    if block is None:
+        raise weights.error("strategy", f"is {strategy!r}, which is unknown or lacks its block or group size")
+
+    inputs = group.section("input_activations")
+    if not inputs.values:
+        activations = "none"
+    elif not inputs.get("dynamic", bool | str, False):
+        activations = "static"
+    else:
+        activations = "group" if block[1] else "tensor" if inputs.get("strategy", str) == "tensor" else "token"
+    microscaled = block == (1, 32) and "uint8" in weights.get("scale_dtype", str, "")
+    return Scheme("fp8", "MXFP8" if microscaled else "FP8", block, activations, power_of_two=microscaled)

@@ -1,0 +1,34 @@
+"""NVIDIA ModelOpt: one algorithm with excluded globs, or one algorithm per listed module."""
+
+from dataclasses import replace
+
+from workbench.checkpoint.modules import Module
+from workbench.intent.record import Decision, Intent, Settings
+from workbench.intent.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
+
+_STATIC = replace(TENSOR, activations="static")
+_ALGORITHMS = {"": PLAIN, "FP8": _STATIC, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK, "MXFP8": MXFP8}
+_UNLISTED = Decision(PLAIN, "not in `quantized_layers`")
+
+
+def read(settings: Settings, config: Settings) -> Intent:
+    lists = settings.ignore_lists("exclude_modules", "ignore")
+    if settings.get("quant_algo", str) != "MIXED_PRECISION":
+        everything = Decision(_scheme(settings), "`quant_algo`, and no ignore list covers it")
+        return Intent("modelopt", settings.values, everything.scheme, lambda module: everything, lists)
+
+    layers = settings.section("quantized_layers")
+    listed = {
+        name: Decision(_scheme(layers.section(name)), f"`{name}` in `quantized_layers`") for name in layers.values
+    }
+
+    def target(module: Module) -> Decision:
+        return listed.get(module.name) or listed.get(module.place.group, _UNLISTED)
+
+    default = next((decision.scheme for decision in listed.values() if decision.scheme.kind == "fp8"), _STATIC)
+    return Intent("modelopt", settings.values, default, target, lists)
+
+
+def _scheme(settings: Settings) -> Scheme:
+    algorithm = settings.get("quant_algo", str, "").upper()
+    return _ALGORITHMS.get(algorithm) or unchecked(algorithm)

@@ -1,0 +1,64 @@
+"""Dialects with one scheme and an ignore list: fp8, mxfp8, fbgemm_fp8, and the formats that are only named."""
+
+from dataclasses import replace
+
+from workbench.checkpoint.modules import Module
+from workbench.intent.record import Decision, Intent, Settings
+from workbench.intent.scheme import CHANNEL, MXFP8, PLAIN, Scheme, unchecked
+
+IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
+
+
+def read_fp8(settings: Settings, config: Settings) -> Intent:
+    block = settings.block("weight_block_size")
+    static = settings.get("activation_scheme", str, "dynamic") == "static"
+    scheme = Scheme(
+        "fp8",
+        block=block or (0, 0),
+        activations="static" if static else "group" if block else "tensor",
+        power_of_two=settings.get("scale_fmt", str) == "ue8m0",
+    )
+    experts = None
+    if algorithm := settings.get("moe_quant_algo", str):
+        experts = Decision(unchecked(algorithm), "`moe_quant_algo`")
+    elif config.get("expert_dtype", str) == "fp4":
+        experts = Decision(unchecked("MXFP4"), "`expert_dtype`")
+    return _uniform("fp8", settings, scheme, "weight_scale_inv" if block else "weight_scale", experts)
+
+
+def read_mxfp8(settings: Settings, config: Settings) -> Intent:
+    return _uniform("mxfp8", settings, MXFP8)
+
+
+def read_fbgemm(settings: Settings, config: Settings) -> Intent:
+    limit = settings.get("activation_scale_ub", int | float)
+    return _uniform("fbgemm_fp8", settings, replace(CHANNEL, activation_limit=limit))
+
+
+def read_unchecked(settings: Settings, config: Settings) -> Intent:
+    method = settings.get("quant_method", str, "unknown")
+    weights = settings.section("global_quant_config").section("weight")
+    name = "MXFP4" if weights.get("dtype", str) == "fp4" else method.upper()
+    return _uniform(method, settings, unchecked(name), keys=(*IGNORE_KEYS, "exclude"))
+
+
+def _uniform(
+    dialect: str,
+    settings: Settings,
+    scheme: Scheme,
+    scale_leaf: str = "weight_scale",
+    experts: Decision | None = None,
+    keys: tuple[str, ...] = IGNORE_KEYS,
+) -> Intent:
+    lists = settings.ignore_lists(*keys)
+    unlisted = Decision(scheme, f"`quant_method: {dialect}`, and no ignore list covers it")
+    by_custom = Decision(PLAIN, "left out by producers without being listed")
+    never_listed = ("head",) if lists else ("head", "router")
+
+    def target(module: Module) -> Decision:
+        role = module.place.role
+        if role == "expert":
+            return experts or unlisted
+        return by_custom if role in never_listed and module.kind == "plain" else unlisted
+
+    return Intent(dialect, settings.values, scheme, target, lists, scale_leaf)

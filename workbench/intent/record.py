@@ -1,0 +1,82 @@
+"""What a quantization config declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from workbench.checkpoint.model import Json
+from workbench.checkpoint.modules import Module
+from workbench.errors import WorkbenchError
+from workbench.intent.matching import NameList
+from workbench.intent.scheme import PLAIN, Scheme
+
+
+class Decision(NamedTuple):
+    scheme: Scheme
+    reason: str  # the config entry that decided it
+
+
+_NOT_LINEAR = Decision(PLAIN, "not a linear layer")
+
+
+@dataclass(frozen=True)
+class Intent:
+    dialect: str  # none, fp8, mxfp8, fbgemm_fp8, compressed-tensors, modelopt, or another method's own name
+    settings: Json  # the quantization config itself
+    default: Scheme  # the scheme of most quantized modules
+    target: Callable[[Module], Decision]  # for a module that no ignore list covers
+    ignore_lists: tuple[NameList, ...] = ()
+    scale_leaf: str = "weight_scale"
+
+    def decide(self, module: Module) -> Decision:
+        for names in self.ignore_lists:
+            if (entry := names.match(module)) is not None:
+                return Decision(PLAIN, f"`{entry}` in `{names.key}`")
+        place = module.place
+        if module.kind == "plain" and (place.role == "embedding" or (place.role == "other" and "conv" in place.part)):
+            return _NOT_LINEAR
+        return self.target(module)
+
+    def fp8_scheme(self, module: Module) -> Scheme:
+        """The scheme that this module has if it is FP8, whatever the ignore lists say."""
+        scheme = self.target(module).scheme
+        return scheme if scheme.kind == "fp8" else self.default
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A config object whose fields are checked as they are read."""
+
+    values: Json
+    origin: str
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, kind):
+            raise self.error(key, f"cannot be {type(value).__name__} ({str(value)[:60]})")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.get(key, dict, {}), self.origin)
+
+    def names(self, key: str, style: str = "loose") -> NameList:
+        entries = self.get(key, list, [])
+        if not all(isinstance(entry, str) for entry in entries):
+            raise self.error(key, "must be a list of names")
+        return NameList(key, tuple(entries), style, self.origin)
+
+    def ignore_lists(self, *keys: str, style: str = "loose") -> tuple[NameList, ...]:
+        return tuple(names for key in keys if (names := self.names(key, style)).entries)
+
+    def block(self, key: str) -> tuple[int, int] | None:
+        sides = self.get(key, list)
+        if sides is None:
+            return None
+        if len(sides) != 2 or not all(type(side) is int and 0 < side <= 1 << 20 for side in sides):
+            raise self.error(key, "must be two positive sizes, such as [128, 128]")
+        return sides[0], sides[1]
+
+    def error(self, key: str, problem: str) -> WorkbenchError:
+        return WorkbenchError(f"{self.origin}: `{key}` {problem}.")

@@ -1,0 +1,1 @@
+"""FP8 arithmetic and layer-by-layer measurement."""

@@ -1,0 +1,1 @@
+"""Terminal text, figures, the report and the dashboard, all drawn from one result record."""
