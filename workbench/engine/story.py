@@ -56,6 +56,8 @@ class Story:
     slicing: tuple[Slicing, ...] = ()
     ignore_key: str = ""  # the ignore list that the engine read
     notes: tuple[str, ...] = ()
+    # What speculative decoding would build for the draft layers that `built` calls absent. Always predicted.
+    draft_built: Mapping[str, Built] = field(default_factory=dict, repr=False)
 
     @property
     def title(self) -> str:
