@@ -1,11 +1,58 @@
 """From the `--engine` option to an engine."""
 
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.engine.installs import list_engines, parse_version
+from workbench.engine.probe import Probe
+from workbench.engine.process import ProbeError
 from workbench.engine.rules import Rules
-from workbench.engine.story import Engine
+from workbench.engine.story import Engine, Story
 from workbench.errors import WorkbenchError
+from workbench.progress import Progress, silent
+
+
+class ProbeOrRules:
+    """The real vLLM, or the rules where the probe fails."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+
+    def story(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> Story:
+        try:
+            return self.probe.story(checkpoint, tp, progress)
+        except ProbeError as error:
+            story = Rules().story(checkpoint, tp, progress)
+            return replace(story, notes=(*story.notes, f"{error} The built-in rules answered instead."))
 
 
 def choose_engine(choice: str) -> Engine:
-    if choice in ("auto", "rules"):
+    """`auto`, `rules`, `vllm`, a version of vLLM, or the path of a Python that has one. Starts nothing yet."""
+    if choice == "rules":
         return Rules()
-    raise WorkbenchError(f"--engine {choice}: only the rules are available.")
+    if choice in ("auto", "vllm"):
+        if engines := list_engines():
+            probe = Probe(engines[0].python)
+            return probe if choice == "vllm" else ProbeOrRules(probe)
+        if choice == "auto":
+            return Rules()
+        raise WorkbenchError(f"No vLLM is installed. Run `fp8-workbench engine install {Rules().version}`.")
+    if re.match(r"v?\d+\.\d+[^/]*$", choice):
+        return Probe(_python_with(parse_version(choice)))
+    path = os.path.expanduser(choice)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if choice.isprintable() and (python := shutil.which(path) or shutil.which(f"{path}/bin/python")) and "/" in path:
+        return Probe(Path(python))
+    raise WorkbenchError(f"--engine {choice!r}: expected auto, rules, vllm, a version, or the path of a Python.")
+
+
+def _python_with(release: Version) -> Path:
+    for engine in list_engines():
+        if release in (Version(engine.version), Version(Version(engine.version).public)):
+            return engine.python
+    raise WorkbenchError(f"vLLM {release} is not installed. Run `fp8-workbench engine install {release}`.")

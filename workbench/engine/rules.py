@@ -18,7 +18,6 @@ from workbench.errors import WorkbenchError
 from workbench.progress import Progress, silent
 
 DRAFT = Built("absent", reason="the main model leaves out the draft layers")
-TIED = Built("absent", reason="the head is tied to the embedding")
 _FOREIGN = Built("absent", reason="it has no module of this name")
 _SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
 _NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
@@ -37,11 +36,6 @@ class Rules:
         if family is None:
             return Story(self.version, "predicted", dict.fromkeys(checkpoint.modules, UNKNOWN), False)
         return _Prediction(checkpoint, family).story(tp)
-
-
-def ties_head(checkpoint: Checkpoint) -> bool:
-    key = "tie_word_embeddings"
-    return checkpoint.config.get(key, checkpoint.text_config.get(key)) is True
 
 
 class _Prediction:
@@ -74,6 +68,7 @@ class _Prediction:
             if slicing.uneven_heads(self.checkpoint, tp)
             else slicing.gather(self.checkpoint, cuts, verdicts),
             ignore_key=self.selector.key,
+            notes=self.selector.notes,
             draft_built=self.draft_built,
         )
 
@@ -84,8 +79,6 @@ class _Prediction:
             if self.family.serves_draft and place.role not in ("head", "embedding"):
                 built = _built(self._method(place, holder)[0], holder, modules[0])
                 self.draft_built.update(dict.fromkeys(map(_NAME, modules), built))
-        elif place.pattern == "lm_head" and ties_head(self.checkpoint):
-            self.built.update(dict.fromkeys(names, TIED))
         elif self._is_foreign(place):
             self.built.update(dict.fromkeys(names, _FOREIGN))
             self._refuse_foreign(place, _tensors_of(modules))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.engine.families import Family
+from workbench.engine.families import VERSION, Family
 from workbench.intent import read_intent
 from workbench.intent.compressed_tensors import group_scheme
 from workbench.intent.matching import MAX_PATTERNS, compile_pattern
@@ -15,6 +15,7 @@ from workbench.intent.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme
 
 # The kinds of layer, by vLLM's class names, which compressed-tensors targets are matched against.
 LINEAR, EXPERTS, HEAD = "Linear", "RoutedExperts", "ParallelLMHead"
+DEPRECATED = "vLLM {} loads `{}` only when started with `--allow-deprecated-quantization`."
 _MODELOPT_SCHEMES = {
     "": PLAIN,
     "FP8": replace(TENSOR, activations="static"),
@@ -50,6 +51,18 @@ class Selector:
 
     def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
         self.intent, self.settings, self.family = intent, settings, family
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.intent.dialect == "fbgemm_fp8":
+            return (DEPRECATED.format(VERSION, self.intent.dialect),)
+        values = self.settings.values
+        if values and "quant_method" not in values and ("quant_algo" not in values or "producer" in values):
+            return (
+                f"The quantization config has no `quant_method`. The rules read it as `{self.intent.dialect}`, "
+                f"but vLLM {VERSION} quantizes nothing until that is added.",
+            )
+        return ()
 
     def method(self, holder: str, layer: str) -> Method:
         if self.intent.dialect == "none":

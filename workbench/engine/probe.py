@@ -1,0 +1,46 @@
+"""The engine that is the real vLLM, in whichever Python has it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.tensors import DTYPES
+from workbench.engine.observed import read_answer
+from workbench.engine.process import process_for
+from workbench.engine.slicing import check_tp
+from workbench.engine.story import Story
+from workbench.progress import Progress, silent
+
+
+class Probe:
+    def __init__(self, python: Path) -> None:
+        self.process = process_for(python)
+
+    def story(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> Story:
+        """Raises ProbeError if the probe fails. What vLLM refuses is part of the story."""
+        check_tp(tp)
+        names = sorted(checkpoint.tensors)
+        documents = {
+            "question.json": {"tp": tp, "dtypes": {name: spelt for name, (_, spelt) in DTYPES.items()}},
+            "model/config.json": _without_code(checkpoint.config),
+            "model/hf_quant_config.json": checkpoint.side_config,
+        }
+        files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
+        files["model/model.safetensors"] = _header(checkpoint, names)
+        return read_answer(checkpoint, names, tp, self.process.ask(files, progress))
+
+
+def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:
+    """A safetensors file with no data. vLLM reads it too, for instance to see whether there is a head."""
+    tensors = zip(names, map(checkpoint.tensors.__getitem__, names), strict=True)
+    entries = {name: {"dtype": t.dtype, "shape": t.shape, "data_offsets": (0, 0)} for name, t in tensors}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+def _without_code(config: Any) -> Any:
+    """With no `auto_map`, nothing in a config can point at code."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}
