@@ -1,1 +1,32 @@
-"""Find, explain and fix faults in FP8 mixture-of-experts checkpoints."""
+"""Find, explain and fix faults in FP8 mixture-of-experts checkpoints. Only the names below are public."""
+
+from typing import TYPE_CHECKING, Any
+
+from workbench.api import SyncQuantizer, audit, compare, fix, generate, quantize, sync
+from workbench.errors import WorkbenchError
+from workbench.result import Result, load_result
+
+if TYPE_CHECKING:
+    from workbench.views.dashboard import Workbench
+
+__all__ = [
+    "Result",
+    "SyncQuantizer",
+    "Workbench",
+    "WorkbenchError",
+    "audit",
+    "compare",
+    "fix",
+    "generate",
+    "load_result",
+    "quantize",
+    "sync",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Workbench":
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    from workbench.views.dashboard import Workbench  # Jupyter and plotly load only for those who ask
+
+    return Workbench

@@ -87,6 +87,10 @@ def split_label(label: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (label, None)
 
 
+def group_of(label: str) -> str:
+    return locate(split_label(label)[0], 0)[0].group
+
+
 def natural_key(name: str) -> list[str]:
     return [piece.zfill(12) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
 

@@ -109,7 +109,7 @@ def parse_entries(header: Json, shard: Shard, origin: object) -> tuple[dict[str,
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise WorkbenchError(f"{origin}: the header entry for {name[:200]!r} is damaged: {cause}.") from None
-        tensors[name] = Stored(dtype, shape, shard, start)
+        tensors[name] = Stored(dtype, shape, shard, start, name)
         spans.append((start, stop))
     end = 0
     for start, stop in sorted(spans):

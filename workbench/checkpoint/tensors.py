@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,6 +40,7 @@ DTYPES = {
     "F6_E2M3": (6, ""),
     "F6_E3M2": (6, ""),
 }
+CHUNK_BYTES = 1 << 22
 FP8 = "F8_E4M3"
 PLAIN_DTYPES = frozenset({"BF16", "F16", "F32", "F64"})
 
@@ -73,21 +74,41 @@ class Stored(NamedTuple):
     shape: Shape
     shard: Shard
     offset: int
+    name: str = ""  # in the file; an edit may list it under another
 
     def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """Rows `start:stop` of the first dimension. Copied, not mapped, so that memory use stays flat."""
         import torch
 
-        if self.shard.path is None:
-            raise WorkbenchError(f"{self.shard.name}: only the header was fetched, so its values cannot be read.")
         rows = range(self.shape[0])[start:stop] if self.shape else range(1)
         row_bytes = byte_size(self.dtype, self.shape[1:])
         raw = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
-        with self.shard.path.open("rb") as file:
-            file.seek(self.shard.data_start + self.offset + rows.start * row_bytes)
-            if file.readinto(raw.numpy().data) != len(raw):
-                raise WorkbenchError(f"{self.shard.path}: the file became shorter while it was being read.")
+        self._fill(raw.numpy().data, rows.start * row_bytes)
         return raw.view(torch_dtype(self.dtype)).view((len(rows), *self.shape[1:]) if self.shape else ())
+
+    def expert(self, index: int) -> Stored:
+        shape = self.shape[1:]
+        return Stored(self.dtype, shape, self.shard, self.offset + index * byte_size(self.dtype, shape))
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes in pieces, without torch. A piece is valid until the next is asked for."""
+        size = byte_size(self.dtype, self.shape)
+        buffer = memoryview(bytearray(min(size, CHUNK_BYTES)))
+        for start in range(0, size, CHUNK_BYTES):
+            self._fill(buffer[: size - start], start)
+            yield buffer[: size - start]
+
+    def _fill(self, buffer: memoryview, start: int) -> None:
+        path = self.shard.path
+        if path is None:
+            raise WorkbenchError(f"{self.shard.name}: only the header was fetched, so its values cannot be read.")
+        try:
+            with path.open("rb") as file:
+                file.seek(self.shard.data_start + self.offset + start)
+                if file.readinto(buffer) != len(buffer):
+                    raise WorkbenchError(f"{path}: the file became shorter while it was being read.")
+        except OSError as error:
+            raise WorkbenchError(f"{path}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,5 +130,19 @@ class Computed:
         whole = self.make().to(dtype).reshape(self.shape)
         return whole[start:stop] if self.shape else whole
 
+    def expert(self, index: int) -> Computed:
+        return Computed(self.dtype, self.shape[1:], lambda: self.read(index, index + 1))
+
+    def chunks(self) -> Iterator[memoryview]:
+        import torch
+
+        pieces = (self.read(row, row + 1) for row in range(self.shape[0])) if self.by_row else [self.read()]
+        for piece in pieces:
+            yield piece.contiguous().view(-1).view(torch.uint8).numpy().data
+
 
 LazyTensor = Stored | Computed
+
+
+def total_bytes(tensors: Mapping[str, LazyTensor]) -> int:
+    return sum(byte_size(tensor.dtype, tensor.shape) for tensor in tensors.values())

@@ -18,11 +18,13 @@ class Family:
     fuses: tuple[str, ...] = ("qkv_proj", "gate_up_proj")  # modules that hold several of the checkpoint's
     unlisted_fusions: tuple[str, ...] = ()  # of those, the ones whose parts an ignore list cannot name
     never_quantized: tuple[str, ...] = ()  # endings of module names
+    takes_either: tuple[str, ...] = ()  # and of those that it holds as FP8 or BF16, whichever arrives
     quantizes_router: bool = False
     quantizes_head: bool = True
     router: str = ""  # the engine's name for it, if not the checkpoint's
+    moe_block: str = ""  # its name for `block_sparse_moe`, which it does not rename in ignore lists
     expert_names: tuple[str, ...] = _PROJ  # gate, up and down, as the engine spells them
-    expert_aliases: Mapping[str, str] = field(default_factory=dict)  # other names of single experts that it loads
+    expert_aliases: tuple[str, ...] = ()  # other names of single experts that it loads
     fused_experts: tuple[str, ...] = ("gate_up_proj", "down_proj")  # the 3-D tensors that it loads
     fused_transposed: bool = False
     drops_unknown_experts: bool = True  # otherwise it refuses them
@@ -42,7 +44,11 @@ class Family:
         if place.role == "router" and self.router:
             return f"{place.pattern.removesuffix('.layer').rpartition('.')[0]}.{self.router}"
         fused = place.role == "expert" or place.group.rpartition(".")[2] in self.fuses
-        return self.renamed(f"{place.group if fused else place.pattern}.")[:-1]
+        return self.engine_name(place.group if fused else place.pattern)
+
+    def engine_name(self, name: str) -> str:
+        name = self.renamed(f"{name}.")[:-1]
+        return name.replace("block_sparse_moe", self.moe_block) if self.moe_block else name
 
     def listed_parts(self, holder: str) -> list[str]:
         """The names by which an ignore list reaches a fused module's parts; none for any other module."""
@@ -59,6 +65,8 @@ class Family:
 
 
 _DENSE = Family()
+_BARE = {name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")}
+_THROUGH_TRANSFORMERS = Family(roots=(*_DENSE.roots, *_BARE), prefixes=_BARE)
 _VISION_LANGUAGE = {
     "model.visual.": "visual.",
     "lm_head.": "language_model.lm_head.",
@@ -82,16 +90,17 @@ _QWEN3_5_VL = replace(_QWEN3_5, roots=_VISION_ROOTS, prefixes=_VISION_LANGUAGE)
 _DEEPSEEK = Family(
     fuses=("gate_up_proj", "fused_qkv_a_proj"),
     never_quantized=("indexer.weights_proj", "eh_proj"),
+    takes_either=("indexer.wk",),
     fused_experts=(),
     drops_unknown_experts=False,
     draft_count_key="num_nextn_predict_layers",
 )
 
 _FAMILIES = {
-    "LlamaForCausalLM": _DENSE,
-    "Qwen2ForCausalLM": _DENSE,
+    "LlamaForCausalLM": _THROUGH_TRANSFORMERS,
+    "Qwen2ForCausalLM": _THROUGH_TRANSFORMERS,
     "Qwen3ForCausalLM": _DENSE,
-    "Qwen2MoeForCausalLM": Family(never_quantized=("shared_expert_gate",)),
+    "Qwen2MoeForCausalLM": replace(_THROUGH_TRANSFORMERS, never_quantized=("shared_expert_gate",), expert_aliases=_W),
     "Qwen3MoeForCausalLM": _QWEN3_MOE,
     "Qwen3VLMoeForConditionalGeneration": replace(
         _QWEN3_MOE, roots=_VISION_ROOTS, prefixes=_VISION_LANGUAGE, fused_transposed=True
@@ -100,9 +109,9 @@ _FAMILIES = {
     "Qwen3_5MoeForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_VL,
     "GraniteMoeForCausalLM": Family(router="gate"),
-    "MixtralForCausalLM": Family(expert_names=_W, expert_aliases=dict(zip(_PROJ, _W, strict=True)), fused_experts=()),
+    "MixtralForCausalLM": Family(expert_names=_W, expert_aliases=_PROJ, fused_experts=()),
     "MiniMaxM2ForCausalLM": Family(
-        expert_names=_W, fused_experts=(), draft_count_key="num_mtp_modules", serves_draft=False
+        moe_block="mlp", expert_names=_W, fused_experts=(), draft_count_key="num_mtp_modules", serves_draft=False
     ),
     "Glm4MoeForCausalLM": Family(never_quantized=("eh_proj",), draft_count_key="num_nextn_predict_layers"),
     "DeepseekV2ForCausalLM": _DEEPSEEK,

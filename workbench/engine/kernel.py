@@ -9,4 +9,10 @@ if TYPE_CHECKING:
 
 
 class Kernel(Protocol):
+    notes: list[str]
+
     def run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor: ...
+
+
+def choose_kernel(kernel: str, engine: str, device: str) -> Kernel | None:
+    return None

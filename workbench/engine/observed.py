@@ -13,7 +13,7 @@ from workbench.checkpoint.names import FUSED_PARTS, Place, locate
 from workbench.checkpoint.tensors import PLAIN_DTYPES
 from workbench.engine import slicing
 from workbench.engine.families import VERSION, Family, family_of
-from workbench.engine.rules import DRAFT, Rules
+from workbench.engine.rules import DRAFT
 from workbench.engine.selection import DEPRECATED, selector_for
 from workbench.engine.story import UNKNOWN, Built, Refusal, Slicing, Story, Unloaded
 from workbench.intent import read_intent
@@ -24,6 +24,7 @@ _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$
 _HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|(?:cos|sin)_cached$")
 _HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
 _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
+_OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
 _TIED = Built("absent", reason="the head is tied to the embedding")
 _NOT_REACHED = Built("absent", reason="none of its tensors reaches the model")
@@ -41,8 +42,7 @@ class _Layer(NamedTuple):
     parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
 
 
-def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json) -> Story:
-    predicted = Rules().story(checkpoint, tp)
+def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json, predicted: Story) -> Story:
     if not answer["refusal"]:
         return _Observation(checkpoint, names, answer, predicted).story(tp)
     source = f"predicted by the rules for vLLM {VERSION}" if predicted.knows_architecture else "not known"
@@ -56,7 +56,7 @@ class _Observation:
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
         self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
         self.holders = {path: layer.prefix or path for path, layer in self.layers.items()}
-        self.by_holder = {holder: path for path, holder in self.holders.items()}
+        self.by_holder = {name: path for path, holder in self.holders.items() for name in (holder, _bare(path))}
         self.went_to: dict[str, str] = {}  # tensor to parameter
         self.blended: set[str] = set()  # tensors that were combined with another on the way, as in dequantizing
         for parameter, writes in answer["writes"].items():
@@ -64,7 +64,7 @@ class _Observation:
                 self.went_to.update((names[at], parameter) for at in origins)
                 if len(origins) > 1:
                     self.blended.update(names[at] for at in origins)
-        self.refused = {names[at] for _, tensors in answer["refusals"] for at in tensors}
+        self.refused = {names[at]: message for message, tensors in answer["refusals"] for at in tensors}
         self.paths = {place: self._path_of(place, modules) for place, modules in checkpoint.places.items()}
         self.held: dict[str, list[Module]] = defaultdict(list)
         for place, path in self.paths.items():
@@ -76,6 +76,7 @@ class _Observation:
         for place, modules in self.checkpoint.places.items():
             built.update(dict.fromkeys((module.name for module in modules), self._built(place, modules[0])))
         same_version = self.answer["version"].partition("+")[0] == VERSION
+        slices = self._slicing(tp)
         return Story(
             self.answer["version"],
             "observed",
@@ -83,8 +84,8 @@ class _Observation:
             cast=tuple(self._cast()),
             dropped=tuple(self._dropped()),
             unloaded=tuple(self._unloaded()),
-            refusals=tuple(self._refusals()),
-            slicing=self._slicing(tp),
+            refusals=tuple(self._refusals(slices)),
+            slicing=slices,
             ignore_key=selector_for(self.checkpoint, Family()).key if self.answer["quantization"] else "",
             draft_built=self.predicted.draft_built if same_version else {},
             notes=tuple(self._notes()),
@@ -124,7 +125,7 @@ class _Observation:
         return next((new + name.removeprefix(old) for old, new in renames if name.startswith(old)), name)
 
     def _checkpoint_name(self, path: str) -> str:
-        return self._renamed(self.holders[path], [(new, old) for old, new in self._renames])
+        return self._renamed(_bare(path), [(new, old) for old, new in self._renames])
 
     def _built(self, place: Place, module: Module) -> Built:
         path, predicted = self.paths[place], self.predicted.built[module.name]
@@ -164,7 +165,10 @@ class _Observation:
     def _cast(self) -> list[str]:
         cast = []
         for path, modules in self.held.items():
-            if (layer := self.layers.get(path)) is None or layer.refusal:
+            if (layer := self.layers.get(path)) is None:
+                continue
+            if layer.refusal:
+                cast += [module.weight for module in modules if module.kind == "plain" and _refuses_blocks(layer)]
                 continue
             for module in modules:
                 if module.weight in self.went_to and module.weight not in self.blended:
@@ -187,16 +191,18 @@ class _Observation:
             )
         ]
 
-    def _refusals(self) -> list[Refusal]:
+    def _refusals(self, slices: tuple[Slicing, ...]) -> list[Refusal]:
         """Those whose messages differ only in names and numbers are one, with the first one's words."""
         found = [
             (layer.refusal, [module.weight for module in self.held.get(path, ())])
             for path, layer in self.layers.items()
             if layer.refusal and not _refuses_blocks(layer)
         ]
+        sliced = {name for record in slices if record.refused for name in record.modules}
         for message, positions in self.answer["refusals"]:
             tensors = [self.names[at] for at in positions]
-            if not (tensors and self._in_refused_layer(tensors[0])):
+            overruns = tensors and owner_of(tensors[0]) in sliced and _OVERRUN.search(message)
+            if not (overruns or tensors and self._in_refused_layer(tensors[0])):
                 found.append((message, tensors))
         merged: dict[str, tuple[str, list[str]]] = {}
         for message, tensors in found:
@@ -206,11 +212,14 @@ class _Observation:
     def _unloaded(self) -> list[Unloaded]:
         gaps = []
         for path, layer in self.layers.items():
+            unscaled = layer.parameters.get("weight", ("",))[0] in _PLAIN  # a few layers take either dtype
             for leaf, (_, shape, fill) in layer.parameters.items():
                 parameter = f"{path}.{leaf}".lstrip(".")
                 writes = self.answer["writes"].get(parameter, ())
                 written = sum({offset: count for offset, count, *_ in writes}.values())
                 if layer.refusal or written >= math.prod(shape) or _HARMLESS_GAP.search(leaf):
+                    continue
+                if unscaled and leaf.startswith(("weight_scale", "input_scale")):
                     continue
                 counts: Counter[str] = Counter()
                 for _, count, *origins in writes:
@@ -266,14 +275,25 @@ class _Observation:
             cuts.append(slicing.cut_of(self.checkpoint, modules, block, layer.split, layer.transposed))
             if _refuses_blocks(layer):
                 verdicts[len(cuts) - 1] = True, layer.refusal
-            elif layer.split == "experts" and (size := cuts[-1].broken_slice(tp)) is not None:
+            elif (size := cuts[-1].broken_slice(tp)) is None:
+                continue
+            elif said := next((m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""):
+                verdicts[len(cuts) - 1] = True, said
+            elif layer.split == "experts":
                 refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
                 verdicts[len(cuts) - 1] = False, f"it {refines or 'pads'} slices {size} wide"
+            elif any(module.scale in self.went_to for module in modules):
+                verdicts[len(cuts) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
         return slicing.gather(self.checkpoint, cuts, verdicts)
 
 
 def _refuses_blocks(layer: _Layer) -> bool:
     return bool(layer.block and layer.block[0] > 1 and _ABOUT_BLOCKS.search(layer.refusal))
+
+
+def _bare(path: str) -> str:
+    """A layer's path, less the wrappers that vLLM puts around experts."""
+    return path.removesuffix(".routed_experts")
 
 
 def _plain_leaf(leaf: str) -> str:

@@ -1,6 +1,7 @@
 """The engine that is the real vLLM, in whichever Python has it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import DTYPES
 from workbench.engine.observed import read_answer
 from workbench.engine.process import process_for
-from workbench.engine.slicing import check_tp
-from workbench.engine.story import Story
+from workbench.engine.rules import Rules
+from workbench.engine.story import Refusal, Story
 from workbench.progress import Progress, silent
 
 
@@ -19,7 +20,7 @@ class Probe:
 
     def story(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> Story:
         """Raises ProbeError if the probe fails. What vLLM refuses is part of the story."""
-        check_tp(tp)
+        predicted = Rules().story(checkpoint, tp)  # for the reasons; first, since it rejects a runaway pattern at once
         names = sorted(checkpoint.tensors)
         documents = {
             "question.json": {"tp": tp, "dtypes": {name: spelt for name, (_, spelt) in DTYPES.items()}},
@@ -28,7 +29,11 @@ class Probe:
         }
         files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
         files["model/model.safetensors"] = _header(checkpoint, names)
-        return read_answer(checkpoint, names, tp, self.process.ask(files, progress))
+        answer = self.process.ask(files, progress)
+        if not answer["refusal"] or tp == 1:
+            return read_answer(checkpoint, names, tp, answer, predicted)
+        whole = self.story(checkpoint, 1, progress)  # so that a size it refuses hides no other fault
+        return replace(whole, refusals=tuple(dict.fromkeys((Refusal(answer["refusal"]), *whole.refusals))))
 
 
 def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:

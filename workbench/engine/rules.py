@@ -15,6 +15,7 @@ from workbench.engine.families import VERSION, Family, family_of
 from workbench.engine.selection import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, selector_for, unquantized
 from workbench.engine.story import UNKNOWN, Built, Refusal, Story
 from workbench.errors import WorkbenchError
+from workbench.intent.scheme import PLAIN
 from workbench.progress import Progress, silent
 
 DRAFT = Built("absent", reason="the main model leaves out the draft layers")
@@ -47,7 +48,8 @@ class _Prediction:
         self.cast: list[str] = []
         self.dropped: list[str] = []
         self.refused: dict[str, list[str]] = defaultdict(list)  # tensors by message
-        self.methods: dict[Place, Method] = {}  # where a module is built and its tensors reach it
+        self.methods: dict[Place, Method] = {}
+        self.reached: set[Place] = set()  # where the loader knows the tensors' names
 
     def story(self, tp: int) -> Story:
         for message in filter(None, (self.selector.complaint, slicing.uneven_heads(self.checkpoint, tp))):
@@ -56,6 +58,8 @@ class _Prediction:
             self._follow(place, modules)
         self._follow_loose_tensors()
         cuts = self._cuts()
+        if slicing.uneven_heads(self.checkpoint, tp):
+            tp = 1
         verdicts = {at: verdict for at, cut in enumerate(cuts) if (verdict := self._slice_verdict(cut, tp))}
         return Story(
             VERSION,
@@ -64,9 +68,7 @@ class _Prediction:
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
             refusals=tuple(Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()),
-            slicing=()
-            if slicing.uneven_heads(self.checkpoint, tp)
-            else slicing.gather(self.checkpoint, cuts, verdicts),
+            slicing=slicing.gather(self.checkpoint, cuts, verdicts),
             ignore_key=self.selector.key,
             notes=self.selector.notes,
             draft_built=self.draft_built,
@@ -84,11 +86,15 @@ class _Prediction:
             self._refuse_foreign(place, _tensors_of(modules))
         else:
             method, conflict = self._method(place, holder)
+            if holder.endswith(self.family.takes_either) and modules[0].kind == "plain":
+                method = method._replace(scheme=PLAIN, reason="it takes this module as it is stored", scale_leaf="")
             self.built.update(dict.fromkeys(names, _built(method, holder, modules[0])))
             if conflict:
                 self.refused[conflict] += map(_WEIGHT, modules)
-            elif place.role != "expert" or self._reaches_experts(place, modules):
-                self.methods[place] = method
+                return
+            self.methods[place] = method
+            if place.role != "expert" or self._reaches_experts(place, modules):
+                self.reached.add(place)
                 self._note_casts(modules, method)
                 self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
 
@@ -105,7 +111,7 @@ class _Prediction:
         """With the refusal, if a fused module's parts differ: each part is then decided alone."""
         layer = {"expert": EXPERTS, "head": HEAD}.get(place.role, LINEAR)
         if place.role == "embedding" or (place.role == "other" and ("conv" in place.part or "norm" in place.part)):
-            return Method(unquantized(layer, "").scheme, "", "it is not a linear layer"), ""
+            return Method(PLAIN, "", "it is not a linear layer"), ""
         if place.role == "router" and not self.family.quantizes_router:
             return unquantized(layer, "it never quantizes this family's routers"), ""
         if holder.endswith(self.family.never_quantized) or (layer == HEAD and not self.family.quantizes_head):
@@ -113,7 +119,7 @@ class _Prediction:
         try:
             return self.selector.method(holder, layer), ""
         except PartsDiffer as conflict:
-            part = self.family.renamed(place.pattern.replace("*", "0"))
+            part = self.family.engine_name(place.pattern.replace("*", "0"))
             try:
                 return self.selector.method(part, LINEAR), str(conflict)
             except PartsDiffer:
@@ -163,7 +169,7 @@ class _Prediction:
     def _reject_scale(self, place: Place, name: str) -> None:
         leaf = name.removeprefix(owner_of(name)).lstrip("._")
         lone = place.role not in ("expert", "head") and place.group.rpartition(".")[2] not in FUSED_PARTS
-        if lone and leaf in self.family.drops_spare:
+        if lone and place.tower == "text" and leaf in self.family.drops_spare:
             self.dropped.append(name)
         else:
             self.refused[f"The module that it builds has no parameter named `{leaf}`."].append(name)
@@ -180,7 +186,7 @@ class _Prediction:
                 continue
             if self._is_foreign(place):
                 self._refuse_foreign(place, [name])
-            elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.methods:
+            elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
                 self._check_scales(module, [name])
 
     def _cuts(self) -> list[slicing.Cut]:
@@ -199,6 +205,8 @@ class _Prediction:
     def _slice_verdict(self, cut: slicing.Cut, tp: int) -> tuple[bool, str] | None:
         if (size := cut.broken_slice(tp)) is None:
             return None
+        if self.selector.refines_blocks and len(cut.sizes) > 1 and not any(map(_SCALE, cut.modules)):
+            return None  # unchecked while building; it is loading the scales that fails
         side = slicing.refined_block(cut, tp, self.checkpoint.size("hidden_size"))
         if side and self.selector.refines_blocks:
             return False, f"it refines the blocks to {side}x{side} for slices {size} wide"

@@ -47,7 +47,7 @@ class Selector:
 
     key = ""  # the ignore list that vLLM reads
     complaint = ""  # why it refuses the config as a whole
-    refines_blocks = False  # whether experts may be cut inside a block
+    refines_blocks = False  # whether experts may be cut inside a block, and fused linears go unchecked
 
     def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
         self.intent, self.settings, self.family = intent, settings, family
@@ -141,7 +141,8 @@ class _Native(_ByFullName):
 class _Fbgemm(_ByFullName):
     def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
         super().__init__(intent, settings, family)
-        self._read_names(self._read_list("modules_to_not_convert"))
+        self.key = "modules_to_not_convert"
+        self._read_names(settings.names(self.key).entries)  # the one list that is never renamed
         self._require("modules_to_not_convert", "activation_scale_ub")
 
     def method(self, holder: str, layer: str) -> Method:

@@ -53,6 +53,8 @@ def cut_of(
         projection, turned = modules[0].place.projection, transposed and modules[0].fused_experts
         width = shapes[0][-1 if (projection == "down") != turned else -2] // (2 if projection == "gate_up" else 1)
         return Cut(modules, block, split, (width,), (0,))
+    if modules[0].name.endswith(".qkv") and split == "output":
+        return Cut(modules, block, split, (shapes[0][-2] // 3,) * 3, (0,) * 3)
     order = sorted(range(len(modules)), key=lambda at: _part_order(modules[at].name))
     sizes = tuple(shapes[at][-1 if split == "input" else -2] for at in order)
     shared = checkpoint.size("num_key_value_heads")

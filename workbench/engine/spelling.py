@@ -8,31 +8,37 @@ from packaging.version import InvalidVersion, Version
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import FUSED_PARTS
-from workbench.engine.families import Family, family_of
+from workbench.engine.families import VERSION, Family, family_of
 from workbench.intent import read_intent
 
 _GRANITE_RENAMED = "0.20"
 
 
 def ignore_entries(checkpoint: Checkpoint, modules: Iterable[Module], version: str) -> list[str]:
-    """The entries that leave these modules unquantized, and with them the other parts of any fused one."""
-    family = family_of(checkpoint) or Family()
-    by_pattern = read_intent(checkpoint).dialect == "compressed-tensors"
+    """The entries that leave these modules unquantized, and with them the rest of any fused module or layer of experts.
+
+    The checkpoint's own names come first, since other readers of the config go by them. The engine's are added where
+    it would not arrive at them itself. vLLM 0.10.1 quantizes routed experts whatever a list says.
+    """
+    family = family_of(checkpoint) or Family(fuses=tuple(FUSED_PARTS))
+    dialect = read_intent(checkpoint).dialect
+    renames_lists = not _before(version, VERSION) and dialect != "fbgemm_fp8"
     entries: list[str] = []
     for place in dict.fromkeys(module.place for module in modules):
-        parent, _, leaf = place.group.rpartition(".")
+        fused = place.group.rpartition(".")[2]
         if place.role == "expert":
-            entries.append(f"re:{re.escape(place.group)}\\..*" if by_pattern else place.group)
-            if by_pattern and ".experts." not in place.pattern:
-                entries.append(place.pattern)
-        elif leaf in family.fuses and place.group != place.pattern:
-            entries += (f"{parent}.{part}" for part in FUSED_PARTS[leaf])
-            if leaf in family.unlisted_fusions:
-                entries.append(place.group)
-        elif place.role == "head":  # `lm_head.` is renamed, but a bare `lm_head` is not
-            entries.append(place.pattern)
+            names = [place.group]
+        elif fused in family.fuses:
+            names = [module.name for module in checkpoint.groups[place.group]]
+            names += [place.group] if fused in family.unlisted_fusions else []
         else:
-            entries.append(place.pattern)
+            names = [place.pattern]
+        reached = [family.renamed(name) if renames_lists else name for name in names]
+        names += [wanted for name in names if (wanted := family.engine_name(name)) not in reached]
+        if place.role == "expert" and dialect == "compressed-tensors":  # which asks about each projection of expert 0
+            names = [rf"re:{re.escape(name)}\..*" for name in names]
+            names += [] if ".experts." in place.pattern else [place.pattern]
+        entries += names
     return list(dict.fromkeys(entries))
 
 

@@ -72,6 +72,10 @@ class NameList:
             if matches(name):
                 yield entry
 
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self._patterns)
+
     def unused(self, names: Iterable[str]) -> list[str]:
         """The entries that match none of these names."""
         used = {entry for name in names for entry in self.entries_for(name)}

@@ -123,7 +123,7 @@ def _is_padded(moe: Any) -> bool:
 def build(folder: Path, tp: int) -> Build:
     result = Build()
     _register(json.loads((folder / "config.json").read_bytes()))
-    stand_ins.pose_as_first_rank(tp)
+    stand_ins.pose_as_last_rank(tp)
     reading_quantization = False
     try:
         model_config = ModelConfig(

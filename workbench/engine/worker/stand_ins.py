@@ -134,8 +134,8 @@ def _pose_as_hopper(torch: Any) -> None:
     vllm.platforms._current_platform = type("PretendHopper", (NonNvmlCudaPlatform,), members)()
 
 
-def pose_as_first_rank(tp: int) -> None:
-    """Groups that know their size and have no way to communicate."""
+def pose_as_last_rank(tp: int) -> None:
+    """Groups that know their size and have no way to communicate. A slice that overruns shows on the last rank."""
     import torch
     from vllm.distributed import parallel_state
 
@@ -143,9 +143,10 @@ def pose_as_first_rank(tp: int) -> None:
         if "GroupCoordinator" in str(annotation) and getattr(parallel_state, name) is None:
             size = tp if name in ("_WORLD", "_TP", "_EP") else 1
             group = object.__new__(parallel_state.GroupCoordinator)
-            vars(group).update(rank=0, local_rank=0, rank_in_group=0, world_size=size, ranks=list(range(size)))
+            rank, peers = size - 1, MagicMock(**{"rank.return_value": size - 1, "size.return_value": size})
+            vars(group).update(rank=rank, local_rank=0, rank_in_group=rank, world_size=size, ranks=list(range(size)))
             vars(group).update(device=torch.device("meta"), unique_name=name, device_communicator=None)
-            vars(group).update(device_group=MagicMock(rank=lambda: 0, size=lambda size=size: size), cpu_group=None)
+            vars(group).update(device_group=peers, cpu_group=peers)
             setattr(parallel_state, name, group)
 
 

@@ -1,0 +1,178 @@
+"""The public functions. Heavy imports wait until they are needed, so a header audit never loads torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.errors import WorkbenchError
+from workbench.jobs.auditing import Audit, ask_engine, audit_checkpoint
+from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.progress import Progress, silent
+from workbench.result import Generation, Result
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.jobs.syncing import SenderChoice
+    from workbench.numerics.text import PromptSource
+
+Folder = str | os.PathLike[str]
+
+
+def audit(
+    model: Source,
+    *,
+    values: bool = False,
+    tp: int = 1,
+    engine: str | Sequence[str] = "auto",
+    hide_modules_to_not_convert: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Compares each module's intent, stored form and engine form, from config and headers; `values` reads tensors too."""
+    options = Options(engine, tp, hide_modules_to_not_convert)
+    return audit_checkpoint(open_checkpoint(model, values=values), options, values, progress)
+
+
+def compare(
+    model: Source,
+    reference: Source | None = None,
+    *,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    kernel: str = "auto",
+    tp: int = 1,
+    engine: str | Sequence[str] = "auto",
+    hide_modules_to_not_convert: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong."""
+    from workbench.jobs.comparing import compare_checkpoint
+
+    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel)
+    checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
+    return compare_checkpoint(Audit.of(checkpoint, options, progress), original, options, progress).result
+
+
+def generate(
+    model: Source,
+    prompt: str,
+    *,
+    max_tokens: int = 32,
+    raw: bool = False,
+    device: str | None = None,
+    memory: str | int | None = None,
+    engine: str = "auto",
+    hide_modules_to_not_convert: bool = False,
+    progress: Progress = silent,
+) -> Generation:
+    """Decodes greedily from the model as the engine would load it. `raw` leaves out the chat template."""
+    from workbench.jobs.comparing import generate_text
+    from workbench.numerics.weights import LoadedWeights
+
+    options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory)
+    checkpoint = open_checkpoint(model)
+    audited = Audit.of(checkpoint, options, progress)
+    checked, story = audited.result("audit", []), audited.stories.story
+    made = generate_text(LoadedWeights(checkpoint, story), prompt, max_tokens, raw, options, progress)
+    faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
+    return replace(made, notes=[f"FP8 arithmetic emulated, as loaded by {checked.engine}.", *made.notes, *faults])
+
+
+def fix(
+    model: Source,
+    out: Folder | None = None,
+    *,
+    reference: Source | None = None,
+    dry_run: bool = False,
+    plan: Folder | None = None,
+    values: bool | None = None,
+    keep_bf16: int = 0,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    tp: int = 1,
+    engine: str = "auto",
+    hide_modules_to_not_convert: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Applies the smallest set of fixes that clears the errors, checks again, and writes a new checkpoint."""
+    from workbench.jobs.fixing import fix_checkpoint
+    from workbench.jobs.session import Session
+
+    if out is None and not dry_run:
+        raise WorkbenchError("Say where to write with --out, or only look with --dry-run.")
+    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory)
+    folder = None if dry_run or out is None else Path(out).expanduser()
+    replay = None if plan is None else Path(plan).expanduser()
+    return fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, progress)
+
+
+def quantize(
+    model: Source,
+    out: Folder,
+    *,
+    scheme: str = "block",
+    ignore: Sequence[str] = (),
+    engine: str = "rules",
+    progress: Progress = silent,
+) -> Result:
+    """Writes a BF16 model as FP8 that `engine` loads, and audits what it wrote."""
+    from workbench.checkpoint.writer import check_destination, write_checkpoint
+    from workbench.fixes.quantizing import quantized
+
+    source, folder, options = open_checkpoint(model), Path(out).expanduser(), Options(engine)
+    check_destination(folder, source)
+    version = ask_engine(source, options, progress).version
+    write_checkpoint(quantized(source, scheme, [ignore] if isinstance(ignore, str) else ignore, version), folder, {}, progress)
+    result = audit_checkpoint(open_checkpoint(folder), options, False, progress)
+    return replace(result, command="quantize", reference=source.name, out=str(folder))
+
+
+def sync(
+    model: Source,
+    trainer: Source,
+    sender: SenderChoice = "workbench",
+    *,
+    measure: bool = True,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    engine: str = "auto",
+    progress: Progress = silent,
+) -> Result:
+    """Checks one weight update from a BF16 trainer to the served FP8 model.
+
+    `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, or the `(name, tensor)`
+    pairs that your sender yields. Without `measure` only headers are read.
+    """
+    from workbench.jobs.syncing import check_sync
+
+    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory)
+    served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
+    return check_sync(served, trained, sender, options, measure, progress)
+
+
+class SyncQuantizer:
+    """Turns a trainer's BF16 `(name, tensor)` pairs into what the engine serving `model` loads.
+
+    Whatever the engine holds in FP8 is quantized on its own device, and sent with its scales under the served
+    checkpoint's names. All else passes through. Build it once, and call it for each update.
+    """
+
+    def __init__(self, model: Source, *, engine: str = "rules") -> None:
+        from workbench.fixes.sync_stream import StreamQuantizer
+
+        served = open_checkpoint(model, values=False)
+        self._quantize = StreamQuantizer(served, ask_engine(served, Options(engine), silent))
+
+    def __call__(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        return self._quantize(named_tensors)

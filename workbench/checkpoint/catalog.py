@@ -1,0 +1,118 @@
+"""Every weight by what it is, so that two checkpoints line up whatever their names and expert layouts."""
+
+import re
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module, owner_of
+from workbench.checkpoint.names import Place, locate
+from workbench.checkpoint.tensors import PLAIN_DTYPES, Shape
+
+PROJECTIONS = ("gate", "up", "down")
+_WRAPPERS = re.compile(r"^(?:(?:model|module|_orig_mod|_fsdp_wrapped_module|base_model|language_model)\.)+")
+_NOT_PARAMETERS = re.compile(r"scale(_inv|_2)?$|zero_point$|inv_freq$|weight_shape$|g_idx$")
+
+
+class Key(NamedTuple):
+    layer: int | None
+    part: str  # a tensor's name inside its layer; of a routed expert, gate, up or down
+    expert: int | None = None
+    tower: str = "text"
+
+
+EMBEDDING, FINAL_NORM, HEAD = (Key(None, f"{name}.weight") for name in ("embed_tokens", "norm", "lm_head"))
+
+
+class Slot(NamedTuple):
+    """One matrix or vector: a whole module, or one expert's projection within a fused tensor."""
+
+    module: Module
+    shape: Shape  # of a matrix, [outputs, inputs]
+    index: int | None = None  # the expert, in a fused tensor
+    half: int | None = None  # 0 for gate and 1 for up, where they share a tensor
+    transposed: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.module.name if self.index is None else f"{self.module.name}[{self.index}]"
+
+
+def common_name(part: str) -> str:
+    """The one spelling of a name that checkpoints and transformers' classes spell in several ways."""
+    return _WRAPPERS.sub("", part).replace("block_sparse_moe.", "mlp.").replace("router.layer.", "router.")
+
+
+def is_transposed(checkpoint: Checkpoint, module: Module) -> bool:
+    """Whether fused experts are stored [E, inputs, outputs], as Qwen3-VL and Llama 4 store them."""
+    if not module.fused_experts:
+        return False
+    shapes = {m.place.projection: checkpoint.tensors[m.weight].shape for m in checkpoint.groups[module.place.group]}
+    if "gate_up" in shapes and "down" in shapes:
+        return shapes["gate_up"][-2] == shapes["down"][-1]
+    hidden_side = -1 if module.place.projection != "down" else -2
+    return shapes[module.place.projection][hidden_side] != checkpoint.size("hidden_size")
+
+
+class Catalog:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.slots: dict[Key, Slot] = {}
+        for name, tensor in checkpoint.tensors.items():
+            module = checkpoint.modules.get(owner_of(name))
+            if module is not None and module.weight == name:
+                self._add_module(module, tensor.shape)
+            elif module is None and tensor.dtype in PLAIN_DTYPES and not _NOT_PARAMETERS.search(name):
+                place, expert = locate(name, checkpoint.layer_count)
+                if expert is None:
+                    vector = Module(name.removesuffix(".weight"), name, None, None, "plain", place, None)
+                    self.slots[_key(place, place.part)] = Slot(vector, tensor.shape)
+
+    def _add_module(self, module: Module, shape: Shape) -> None:
+        place = module.place
+        if not place.projection or len(shape) != (3 if module.fused_experts else 2):
+            part = place.part.replace("*", str(module.expert)) + module.weight.removeprefix(module.name)
+            self.slots[_key(place, part)] = Slot(module, shape)
+            return
+        transposed = is_transposed(self.checkpoint, module)
+        rows, columns = shape[:-3:-1] if transposed else shape[-2:]
+        halves = {"gate": 0, "up": 1} if place.projection == "gate_up" else {place.projection: None}
+        for index in range(shape[0]) if module.fused_experts else [None]:
+            for projection, half in halves.items():
+                key = Key(place.layer, projection, module.expert if index is None else index, place.tower)
+                self.slots[key] = Slot(module, (rows // len(halves), columns), index, half, transposed)
+
+    @cached_property
+    def layers(self) -> dict[int | None, list[Key]]:
+        """The text model's keys by layer; None holds those outside the layers."""
+        layers = defaultdict(list)
+        for key in self.slots:
+            if key.tower == "text":
+                layers[key.layer].append(key)
+        return dict(layers)
+
+    def keys_of(self, label: str) -> list[Key]:
+        """The matrices that a module's name, or `NAME[e]`, stands for."""
+        return self._labelled.get(label, [])
+
+    @cached_property
+    def _labelled(self) -> dict[str, list[Key]]:
+        labelled = defaultdict(list)
+        for key, slot in self.slots.items():
+            for label in {slot.label, slot.module.name}:
+                labelled[label].append(key)
+        return dict(labelled)
+
+    def labels(self, keys: set[Key]) -> list[str]:
+        """Names for these matrices. A fused tensor goes by its plain name when all its experts are among them."""
+        labels = {self.slots[key].label for key in keys}
+        for name in {self.slots[key].module.name for key in keys}:
+            every = {self.slots[key].label for key in self.keys_of(name)}
+            if every <= labels:
+                labels = labels - every | {name}
+        return list(labels)
+
+
+def _key(place: Place, part: str) -> Key:
+    return Key(place.layer, common_name(part), None, place.tower)

@@ -1,0 +1,250 @@
+"""The `fp8-workbench` command. Exit status: 0, no error found; 1, some; 2, could not run."""
+
+import gc
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from workbench import api
+from workbench.errors import WorkbenchError
+from workbench.jobs.options import DEFAULT_TOKENS
+from workbench.result import Result, load_result
+from workbench.views.terminal import plain, progress_bar, show_result
+
+app = typer.Typer(
+    help="Find, explain and fix faults in FP8 mixture-of-experts checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+engine_app = typer.Typer(help="Install and list the vLLM versions that can be asked.", no_args_is_help=True)
+app.add_typer(engine_app, name="engine")
+
+_ENGINE_HELP = "auto, rules, vllm, an installed VERSION, or the path of a Python that has vLLM."
+Model = Annotated[str, typer.Argument(help="A folder, or a hub id such as org/model or org/model@revision.")]
+Reference = Annotated[str | None, typer.Option(help="The BF16 original: a folder or a hub id.")]
+Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
+Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to compare versions.")]
+Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
+Hide = Annotated[
+    bool, typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old vLLM did.")
+]
+Prompts = Annotated[Path | None, typer.Option(help="A prompt a line, or JSON Lines with text, prompt or messages.")]
+Tokens = Annotated[int, typer.Option(help="The most tokens to measure.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default CUDA where there is one.")]
+Memory = Annotated[str | None, typer.Option(help="A budget such as 4GB. By default 80% of what is free.")]
+Json = Annotated[Path | None, typer.Option("--json", help="Also write the result as JSON.")]
+Html = Annotated[Path | None, typer.Option("--html", help="Also write a report that opens offline.")]
+Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a summary to paste into a bug report.")]
+
+
+def _run(job: Callable[..., Result], arguments: dict[str, Any]) -> None:
+    """Calls the job with the command's own arguments, which carry the same names, and writes the files asked for."""
+    writers = {"json": Result.to_json, "html": Result.to_html, "markdown": Result.to_markdown}
+    files = {path.expanduser(): writer for name, writer in writers.items() if (path := arguments.pop(name, None))}
+    for path in files:
+        _check_writable(path)
+    with progress_bar() as progress:
+        result = job(**{name: value for name, value in arguments.items() if value is not None}, progress=progress)
+    show_result(result)
+    for path, writer in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(writer(result), "utf-8", errors="replace")
+        Console().print(plain(f"Wrote {path}"), soft_wrap=True)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _check_writable(path: Path) -> None:
+    """Before the work, which may take hours."""
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir() or not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
+        raise WorkbenchError(f"{path} cannot be written: it is a folder, or its place is not writable.")
+    of_a_model = path.suffix == ".safetensors" or any(word in path.name for word in ("config", "index", "tokenizer"))
+    if path.exists() and of_a_model and any(path.parent.glob("*.safetensors")):
+        raise WorkbenchError(f"{path} is part of a checkpoint, and is never overwritten.")
+
+
+@app.command()
+def demo(out: Annotated[Path, typer.Option(help="Where the models and the report go.")] = Path("fp8-demo")) -> None:
+    """Break a tiny trained model, diagnose it and fix it. Needs no network, GPU or vLLM."""
+    from workbench.jobs.demo import run_demo
+
+    numbered = (out.expanduser() / f"run-{number}" for number in itertools.count(2))
+    taken = ("broken", "fixed", "report.html", "result.json")
+    folder = next(f for f in itertools.chain([out.expanduser()], numbered) if not any((f / name).exists() for name in taken))
+    _run(run_demo, {"folder": folder, "json": folder / "result.json", "html": folder / "report.html"})
+
+
+@app.command()
+def lab(
+    model: Annotated[str | None, typer.Argument(help="A folder or a hub id. By default, the demo.")] = None,
+    reference: Reference = None,
+    folder: Annotated[Path, typer.Option(help="Where your copy of the notebooks goes.")] = Path("fp8-notebooks"),
+    port: Annotated[int | None, typer.Option(help="JupyterLab's port.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open a browser.")] = True,
+) -> None:
+    """Open the workbench in JupyterLab."""
+    from workbench.views.lab import launch_lab
+
+    launch_lab(model, reference, folder, port, browser)
+
+
+@app.command()
+def audit(
+    model: Model,
+    values: Annotated[bool, typer.Option("--values", help="Also read every tensor, for NaN and bad scales.")] = False,
+    tp: Tp = 1,
+    engine: Engines = None,
+    hide_modules_to_not_convert: Hide = False,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Compare what the config intends, what is stored, and what vLLM builds. Reads headers only."""
+    arguments = dict(locals())
+    gc.disable()  # a million small objects and no cycles: collecting would double the time
+    _run(api.audit, arguments)
+
+
+@app.command()
+def compare(
+    model: Model,
+    reference: Reference = None,
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    kernel: Annotated[str, typer.Option(help="auto, torch (our emulation) or vllm (its own fused-MoE kernel).")] = "auto",
+    tp: Tp = 1,
+    engine: Engines = None,
+    hide_modules_to_not_convert: Hide = False,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
+    _run(api.compare, dict(locals()))
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="What to ask.")],
+    max_tokens: int = 32,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    device: Device = None,
+    memory: Memory = None,
+    engine: Engine = "auto",
+    hide_modules_to_not_convert: Hide = False,
+) -> None:
+    """Decode greedily from the model as the engine would load it."""
+    arguments = dict(locals())
+    with progress_bar() as progress:
+        made = api.generate(**arguments, progress=progress)
+    for note in made.notes:
+        Console(stderr=True).print(plain(note, "dim"))
+    Console().print(plain(made.text).plain, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@app.command()
+def fix(
+    model: Model,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the fixed checkpoint.")] = None,
+    reference: Reference = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show and measure the fixes, and write nothing.")] = False,
+    plan: Annotated[Path | None, typer.Option(help="Replay a saved plan instead of choosing fixes.")] = None,
+    values: Annotated[bool | None, typer.Option(help="Read every tensor. By default, for models up to 8 GB.")] = None,
+    keep_bf16: Annotated[int, typer.Option(help="Keep this many of the costliest layers in BF16.")] = 0,
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    tp: Tp = 1,
+    engine: Engine = "auto",
+    hide_modules_to_not_convert: Hide = False,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Apply the smallest set of fixes that clears the errors, check again, and write a new checkpoint."""
+    _run(api.fix, dict(locals()))
+
+
+@app.command()
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new folder for the FP8 checkpoint.")],
+    scheme: Annotated[str, typer.Option(help="block, channel or tensor.")] = "block",
+    ignore: Annotated[list[str] | None, typer.Option(help="A name, glob or re: pattern to keep in BF16.")] = None,
+    engine: Engine = "rules",
+) -> None:
+    """Write a BF16 model as FP8 that vLLM loads. Routers and the head stay in BF16."""
+    _run(api.quantize, dict(locals()))
+
+
+@app.command()
+def sync(
+    model: Model,
+    trainer: Annotated[str, typer.Option(help="The trainer's BF16 checkpoint.")],
+    sender: Annotated[str, typer.Option(help="verl-0.9.0, verl-0.9.1 or workbench.")],
+    measure: Annotated[bool, typer.Option(help="Run the synced model, or read headers only.")] = True,
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    engine: Engine = "auto",
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Check an RL weight update: what the sender sends against what the engine holds."""
+    _run(api.sync, dict(locals()))
+
+
+@app.command()
+def report(
+    result: Annotated[Path, typer.Argument(help="A file written by --json.")], html: Html = None, markdown: Markdown = None
+) -> None:
+    """Show a saved result again, with no model at hand."""
+    _run(lambda progress: load_result(result), {"html": html, "markdown": markdown})
+
+
+@engine_app.command("install")
+def install(version: Annotated[str, typer.Argument(help="A vLLM release, such as 0.35.0.")]) -> None:
+    """Install a vLLM release in an environment of its own."""
+    from workbench.engine.installs import install_engine
+
+    with progress_bar() as progress:
+        installed = install_engine(version, progress)
+    Console().print(plain(f"vLLM {installed.version} is ready: --engine {installed.version}"))
+
+
+@engine_app.command("list")
+def list_installed() -> None:
+    """List the vLLM versions found, this Python's included."""
+    from workbench.engine.installs import list_engines
+
+    lines = [f"{installed.version}  {installed.python}" for installed in list_engines()]
+    nothing = "No vLLM was found, so the built-in rules are used. Add one with `fp8-workbench engine install VERSION`."
+    Console().print(plain("\n".join(lines) or nothing), soft_wrap=True)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        app()
+    except (WorkbenchError, OSError) as error:
+        Console(stderr=True).print(plain(f"error: {error}"), soft_wrap=True)
+        sys.exit(2)
+    except Exception:  # status 1 would read as a fault in the checkpoint
+        traceback.print_exc()
+        print("This is a bug in fp8-workbench, not a finding about the checkpoint.", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,126 @@
+"""Names the cause of each weight beyond its band: the hypothesis that brings its error back into the band."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.numerics import hypotheses
+from workbench.numerics.band import judge, judged_block
+from workbench.numerics.pair import Pair
+from workbench.numerics.records import figure
+from workbench.progress import Progress
+
+UNEXPLAINED = "unexplained-error"
+SKETCH_ROWS = 8
+_WORDS = {
+    "scale-inverted": ("scales stored as divisors, where the engine multiplies by them.", "invert them"),
+    "scale-transposed": ("a scale grid that is turned on its side.", "turn it back"),
+    "gate-up-swapped": ("gate and up in each other's place.", "swap them back"),
+    "experts-permuted": ("the weights of other experts of the same layer.", "put them back in order"),
+    "scale-gain": ("the right values with the wrong factor", "quantize again from the reference"),
+}
+
+
+class Cause(NamedTuple):
+    code: str
+    before: float
+    after: float = math.nan
+    gains: tuple[float, float] | None = None  # the least and the greatest, for scale-gain
+    belongs_at: int | None = None  # the expert that these weights are, for experts-permuted
+
+
+class Explainer:
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self._sketches: tuple[Key, list[int], Tensor] | None = None
+
+    def explain_all(self, errors: dict[Key, float], progress: Progress) -> dict[Key, Cause]:
+        causes = {}
+        for done, (key, error) in enumerate(errors.items()):
+            progress("Testing causes", done, len(errors))
+            causes[key] = self.explain(key, error)
+        return causes
+
+    def explain(self, key: Key, before: float) -> Cause:
+        model, reference = self._pair.model, self._pair.reference
+        weight, wanted = model.stored(key), reference.read(key).values()
+        values, scheme = weight.values(), weight.scheme
+        tried = []
+        for code, undo in hypotheses.REVERSIBLE.items():
+            if (undone := undo(model, key)) is not None and not (check := judge(undone.values(), wanted, scheme)).faulty:
+                tried.append(Cause(code, before, check.error))
+        whole, gain = hypotheses.fitted_gain(values, wanted)
+        if not (check := judge(whole, wanted, scheme)).faulty:
+            tried.append(Cause("scale-gain", before, check.error, (gain.item(), gain.item())))
+        if tried:
+            # A fitted gain always does a little better than an exact cause, so it must do clearly better.
+            return min(tried, key=lambda cause: cause.after * (1.02 if cause.gains else 1))
+
+        if before > 0.5:  # unrelated to its own reference: it may be another matrix
+            other = hypotheses.partner(reference, key)
+            if other and not (check := judge(values, reference.read(other).values(), scheme)).faulty:
+                return Cause("gate-up-swapped", before, check.error)
+            if key.expert is not None:
+                other = key._replace(expert=self._likeliest_expert(key, values))
+                if not (check := judge(values, reference.read(other).values(), scheme)).faulty:
+                    return Cause("experts-permuted", before, check.error, belongs_at=other.expert)
+        if weight.scale is not None:
+            blockwise, gains = hypotheses.fitted_gain(values, wanted, judged_block(scheme, tuple(values.shape)))
+            if not (check := judge(blockwise, wanted, scheme)).faulty:
+                return Cause("scale-gain", before, check.error, (gains.min().item(), gains.max().item()))
+        return Cause(UNEXPLAINED, before)
+
+    def _likeliest_expert(self, key: Key, values: Tensor) -> int:
+        """The reference's expert whose first rows are nearest."""
+        reference, family = self._pair.reference, key._replace(expert=None)
+        rows = 0, min(SKETCH_ROWS, len(values))
+        if self._sketches is None or self._sketches[0] != family:
+            keys = [k for k in reference.catalog.layers[key.layer] if k.part == key.part and self._pair.comparable(k)]
+            sketches = torch.stack([reference.read(k, rows).values() for k in keys])
+            self._sketches = family, [k.expert or 0 for k in keys], sketches
+        _, experts, sketches = self._sketches
+        return experts[int((sketches - values[: rows[1]]).square().sum((1, 2)).argmin())]
+
+
+def findings_of(pair: Pair, causes: dict[Key, Cause]) -> Iterator[Finding]:
+    by_code: dict[str, dict[Key, Cause]] = defaultdict(dict)
+    for key, cause in causes.items():
+        by_code[cause.code][key] = cause
+    for code, found in by_code.items():
+        names = pair.model.catalog.labels(set(found))
+        before, after = (median(getattr(cause, side) for cause in found.values()) for side in ("before", "after"))
+        details = {"error_before": figure(before), "error_after": figure(after)}
+        matrices = [[pair.model.slots[key].label, key.part, cause.belongs_at] for key, cause in found.items()]
+        if code == UNEXPLAINED:
+            sentences = [
+                f"{subject(names, 'differs', 'differ')} from the reference by {percent(before)}, or in some blocks by",
+                "more than FP8 rounding explains, and no known cause fits.",
+                "Fix: quantize again from the reference, if that is the model that this was made from.",
+            ]
+        else:
+            what, fix = _WORDS[code]
+            sentences = [
+                f"{subject(names, 'has', 'have')} {what}{_gain_words(found) if code == 'scale-gain' else ''}",
+                f"The weight error is {percent(before)}, and {percent(after)} with that undone. Fix: {fix}.",
+            ]
+        yield finding(code, "error", names, *sentences, **details, matrices=matrices)
+
+
+def _gain_words(found: dict[Key, Cause]) -> str:
+    gains = [gain for cause in found.values() for gain in cause.gains or ()]
+    low, high = min(gains), max(gains)
+    if high > 1.02 * low:
+        return f": from {low:.3g} to {high:.3g} times, as when scales are rounded or merged without requantizing."
+    fnuz = ", as when E4M3 and its fnuz variant are mixed up" if abs(abs(math.log2(low)) - 1) < 0.02 else ""
+    return f": {median(gains):.3g} times{fnuz}."
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 100 else f"{share:.2g} times their size"

@@ -1,0 +1,42 @@
+"""Every check that needs only the config, the headers and the engine's story."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from workbench.checkpoint.names import split_label
+from workbench.diagnosis import completeness, config, loading, precision, scales
+from workbench.diagnosis.finding import Finding, worst_first
+from workbench.diagnosis.stories import ModuleRow, Stories
+
+# A check is given the modules already blamed, and passes over them: one cause is one finding. So order matters.
+CHECKS: tuple[Callable[[Stories, set[str]], Iterable[Finding]], ...] = (
+    completeness.missing_tensors,
+    precision.mixed_fused_modules,
+    precision.unquantized_in_fp8_modules,
+    precision.fp8_in_unquantized_modules,
+    scales.faulty_scales,
+    loading.unsliceable_modules,
+    config.shadowed_ignore_lists,
+    config.dead_ignore_entries,
+    config.unchecked_modules,
+)
+
+
+def check_headers(stories: Stories) -> list[Finding]:
+    findings: list[Finding] = []
+    blamed: set[str] = set()
+    for check in CHECKS:
+        for found in check(stories, blamed):
+            findings.append(found)
+            if found.severity == "error":
+                blamed.update(found.modules)
+    return loading.with_engine_objections(stories, findings, blamed)
+
+
+def module_rows(stories: Stories, findings: list[Finding]) -> list[ModuleRow]:
+    blame = defaultdict(list)
+    for found in worst_first(findings):
+        if found.severity != "info":
+            for name in {split_label(label)[0] for label in found.modules}:
+                blame[name].append((found.severity, found.code))
+    return stories.rows(blame)

@@ -1,0 +1,136 @@
+"""Turns a measurement into findings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.numerics.records import figure
+from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
+from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.diagnosis.values import check_values
+from workbench.numerics.comparison import Measurement
+from workbench.numerics.pair import Pair
+from workbench.progress import Progress
+
+DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized
+SIBLING_RATIO = 1.8
+SIBLING_SPREADS = 10
+FEWEST_SIBLINGS = 6
+_SAMPLE = 48
+
+
+def check_measurement(pair: Pair, measured: Measurement, known: list[Finding], progress: Progress) -> list[Finding]:
+    """`known` findings' modules are not blamed again."""
+    model = pair.model
+    faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
+    findings = check_values(model.checkpoint, progress, {model.slots[key].module.name for key in faulty})
+    blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
+    faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
+
+    if pair.self_referenced:
+        findings += _standing_out(pair, measured, blamed)
+    elif mismatch := _wrong_reference(pair, measured, faulty):
+        return [*findings, mismatch]
+    else:
+        findings += _broken_reference(pair, faulty)
+        findings += findings_of(pair, Explainer(pair).explain_all(faulty, progress))
+    return [*findings, *_clipping(pair, measured, blamed)]
+
+
+def _keys(pair: Pair, found: Finding) -> Iterator[Key]:
+    if found.code != "block-vs-tp":
+        for label in found.modules:
+            yield from pair.model.catalog.keys_of(label)
+
+
+def different_model(pair: Pair, evidence: str, severity: str = "error") -> Finding:
+    return finding(
+        "wrong-reference",
+        severity,
+        [],
+        f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from: {evidence}.",
+        "A base model, a later fine-tune, or smoothing or rotation before quantizing all look like this.",
+        "No module is blamed. Compare with the original, or with no reference.",
+    )
+
+
+def _wrong_reference(pair: Pair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
+    checks, slots = measured.checks, pair.model.slots
+    matrices = [key for key in checks if len(slots[key].shape) == 2]
+    untouched = [key for key in matrices if slots[key].module.kind == "plain" and pair.model.faithful(key)]
+    drifted = [key for key in untouched if checks[key].error > DRIFT]
+    # Beyond the band or not, only another model differs in its embedding and most of its other unquantized weights.
+    if 2 * len(drifted) > len(untouched) and len(drifted) > 1 and (EMBEDDING in drifted or EMBEDDING not in checks):
+        share = median(checks[key].error for key in drifted)
+        evidence = f"{len(drifted)} of its {len(untouched)} unquantized weights differ too, by {percent(share)}"
+    elif 2 * len(faulty) > len(matrices) and _mostly_unexplained(pair, faulty):
+        evidence = f"{len(faulty):,} of {len(checks):,} weights differ by more than FP8 explains, for no known cause"
+    else:
+        return None
+    behaves_alike = measured.output is not None and (measured.output.top1_agreement or 0) > 0.9
+    return different_model(pair, evidence, "warning" if behaves_alike and not faulty else "error")
+
+
+def _mostly_unexplained(pair: Pair, faulty: dict[Key, float]) -> bool:
+    explainer, sample = Explainer(pair), list(faulty)[:: max(len(faulty) // _SAMPLE, 1)]
+    return 2 * sum(explainer.explain(key, faulty[key]).code == UNEXPLAINED for key in sample) > len(sample)
+
+
+def _broken_reference(pair: Pair, faulty: dict[Key, float]) -> Iterator[Finding]:
+    """Takes out of `faulty` the weights that the reference holds as NaN."""
+    broken = [k for k, e in faulty.items() if math.isnan(e) and not pair.reference.read(k).values().isfinite().all()]
+    for key in broken:
+        del faulty[key]
+    if broken:
+        names = pair.reference.catalog.labels(set(broken))
+        message = f"In the reference, {subject(names, 'has', 'have').replace('The', 'the', 1)} NaN or infinite weights."
+        yield finding("wrong-reference", "error", [], message, "The figures from there on say nothing of the model.")
+
+
+def _standing_out(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
+    """With no reference: FP8 matrices far larger or smaller than their siblings."""
+    siblings: dict[tuple[int | None, str], dict[Key, float]] = defaultdict(dict)
+    for key, check in measured.checks.items():
+        if pair.model.slots[key].module.kind == "fp8" and key not in blamed and 0 < check.rms < math.inf:
+            siblings[None if key.expert is None else key.layer, key.part][key] = math.log(check.rms)
+    ratios = {}
+    for sizes in siblings.values():
+        usual = median(sizes.values())
+        spread = median(abs(size - usual) for size in sizes.values())
+        least = math.log(SIBLING_RATIO if len(sizes) >= FEWEST_SIBLINGS else 100)
+        limit = max(least, SIBLING_SPREADS * spread)
+        for key, size in sizes.items():
+            # Experts that training has let die are small, so a small one must stand out further.
+            if size - usual > limit or usual - size > limit * (1 if key.expert is None else 2):
+                ratios[key] = math.exp(size - usual)
+    if ratios:
+        names = pair.model.catalog.labels(set(ratios))
+        extreme = max(ratios.values(), key=lambda ratio: abs(math.log(ratio)))
+        yield finding(
+            "stands-out",
+            "warning",
+            names,
+            f"{subject(names, 'stands', 'stand')} out in size, at up to {extreme:.3g} times the siblings' median.",
+            "A wrong scale does that, and sometimes so does training. `--reference` would decide it.",
+        )
+
+
+def _clipping(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
+    clipped = {key: clip for key, clip in measured.clipping.items() if clip.harmful}
+    bad_scales = {(key.layer, pair.model.slots[key].module.place.group) for key in blamed if key in clipped}
+    clipped = {k: c for k, c in clipped.items() if (k.layer, pair.model.slots[k].module.place.group) not in bad_scales}
+    if clipped:
+        names = pair.model.catalog.labels(set(clipped))
+        overshoot = max(clip.overshoot for clip in clipped.values())
+        harmed = max(clip.tokens_harmed for clip in clipped.values())
+        yield finding(
+            "activation-clipping",
+            "error",
+            names,
+            f"{subject(names, 'has', 'have')} a static input scale too small for real activations: they reach",
+            f"{overshoot:.3g} times what it can hold, and up to {harmed:.0%} of tokens lose over a tenth of their size.",
+            "Fix: switch to dynamic activations, or calibrate again.",
+            overshoot=figure(overshoot),
+        )

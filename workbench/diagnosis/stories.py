@@ -1,0 +1,139 @@
+"""Each module's three stories. Experts that agree form one cohort, so checks run once for thousands of modules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from workbench.checkpoint.catalog import is_transposed
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module
+from workbench.checkpoint.names import Place, number_ranges
+from workbench.checkpoint.tensors import Shape
+from workbench.engine.story import UNKNOWN, Built, Story
+from workbench.intent import read_intent
+from workbench.intent.grids import scale_shapes
+from workbench.intent.record import Decision
+
+_ENGINE_WORDS = {"fp8": "FP8", "plain": "BF16", "other": "not checked", "absent": "not loaded", "unknown": "unknown"}
+
+
+@dataclass(frozen=True)
+class Cohort:
+    modules: list[Module]
+    decision: Decision
+    built: Built
+    dtype: str
+    shape: Shape
+    scale_shape: Shape | None
+
+    @property
+    def first(self) -> Module:
+        return self.modules[0]
+
+    @property
+    def place(self) -> Place:
+        return self.first.place
+
+    @property
+    def kind(self) -> str:
+        return self.first.kind
+
+    @property
+    def names(self) -> list[str]:
+        return [module.name for module in self.modules]
+
+
+@dataclass(frozen=True)
+class ModuleRow:
+    name: str  # experts that agree share a row, as in `experts.{0-127}.up_proj`
+    intent: str
+    stored: str
+    engine: str
+    status: str = "ok"  # ok, differs (harmlessly), unchecked, or the severity of a finding that names it
+    role: str = "other"
+    layer: int | None = None
+    part: str = ""  # the name inside the layer
+    tower: str = "text"
+    count: int = 1
+    decided_by: str = ""  # the config entry behind the intent
+    engine_module: str = ""
+    engine_method: str = ""
+    engine_reason: str = ""
+    tensors: tuple[str, ...] = ()  # of the row's first module: name, dtype and shape
+    codes: tuple[str, ...] = ()  # of the findings that name it
+
+
+class Stories:
+    def __init__(self, checkpoint: Checkpoint, story: Story) -> None:
+        self.checkpoint, self.story = checkpoint, story
+        self.intent = read_intent(checkpoint)
+
+    @cached_property
+    def cohorts(self) -> list[Cohort]:
+        tensors, built_for, decide = self.checkpoint.tensors, self.story.built.get, self.intent.decide
+        cohorts: list[Cohort] = []
+        for modules in self.checkpoint.places.values():
+            alike: dict[tuple[Any, ...], Cohort] = {}
+            for module in modules:
+                name, weight_name, scale, input_scale = module[:4]
+                weight, decision, built = tensors[weight_name], decide(module), built_for(name, UNKNOWN)
+                scale_shape = tensors[scale].shape if scale else None
+                spelling = scale and scale[len(name) :]
+                traits = weight.dtype, weight.shape, scale_shape, spelling, not input_scale, id(decision.scheme), built
+                if (cohort := alike.get(traits)) is None:
+                    cohort = alike[traits] = Cohort([], decision, built, weight.dtype, weight.shape, scale_shape)
+                cohort.modules.append(module)
+            cohorts += alike.values()
+        return cohorts
+
+    @cached_property
+    def rejected(self) -> set[str]:
+        """The tensors that the engine drops or refuses."""
+        return {name for refusal in self.story.refusals for name in refusal.tensors}.union(self.story.dropped)
+
+    def sound_scale_shapes(self, cohort: Cohort) -> tuple[Shape, ...]:
+        scheme, halved = self.intent.fp8_scheme(cohort.first), cohort.place.projection == "gate_up"
+        return scale_shapes(scheme, cohort.shape, halved, is_transposed(self.checkpoint, cohort.first))
+
+    def rows(self, blame: dict[str, list[tuple[str, str]]]) -> list[ModuleRow]:
+        """`blame` gives the severity and code of each finding that names a module, worst first."""
+        rows = []
+        for cohort in self.cohorts:
+            split: dict[tuple[tuple[str, str], ...], list[Module]] = {}
+            for module in cohort.modules if blame else ():
+                split.setdefault(tuple(blame.get(module.name, ())), []).append(module)
+            rows += [self._row(cohort, modules, found) for found, modules in (split or {(): cohort.modules}).items()]
+        return rows
+
+    def _row(self, cohort: Cohort, modules: list[Module], found: tuple[tuple[str, str], ...]) -> ModuleRow:
+        first, place, built, scheme = modules[0], cohort.place, cohort.built, cohort.decision.scheme
+        experts = [module.expert for module in modules if module.expert is not None]
+        if found:
+            status = found[0][0]
+        elif cohort.kind == "other" or built.kind in ("other", "unknown"):
+            status = "unchecked"
+        else:
+            status = "ok" if scheme.kind == cohort.kind and built.kind in (cohort.kind, "absent") else "differs"
+        named = scheme.format if scheme.kind == "other" else f"packed {cohort.dtype}"
+        stored = {"fp8": "FP8", "plain": cohort.dtype, "other": f"{named}, not checked"}[cohort.kind]
+        tensors = {name: self.checkpoint.tensors[name] for name in first[1:4] if isinstance(name, str)}
+        return ModuleRow(
+            name=place.pattern.replace("*", number_ranges(experts)) if len(experts) > 1 else first.name,
+            intent=str(scheme),
+            stored=stored + (", no scale" if cohort.kind == "fp8" and first.scale is None else ""),
+            engine=_ENGINE_WORDS[built.kind],
+            status=status,
+            role=place.role,
+            layer=place.layer,
+            part=place.part,
+            tower=place.tower,
+            count=len(modules),
+            decided_by=cohort.decision.reason,
+            engine_module=built.holder,
+            engine_method=built.method,
+            engine_reason=built.reason,
+            tensors=tuple(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()),
+            codes=tuple(code for _, code in found),
+        )

@@ -1,0 +1,199 @@
+"""What each kind of fix does. Every one maps a checkpoint to another and reads no values until they are asked for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+
+from workbench.checkpoint.catalog import Key, common_name
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import companion_name, owner_of
+from workbench.checkpoint.names import locate
+from workbench.checkpoint.tensors import Computed, LazyTensor
+from workbench.errors import WorkbenchError
+from workbench.fixes import config_edits
+from workbench.fixes.layout import relayout
+from workbench.fixes.packing import Make, Target, pack, rewrite
+from workbench.fixes.plan import Fix
+from workbench.intent import with_settings
+from workbench.intent.scheme import PLAIN
+from workbench.numerics import hypotheses
+from workbench.numerics.fp8 import Weight
+from workbench.numerics.weights import Weights
+
+WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
+
+
+class Edit:
+    """One fix being applied."""
+
+    def __init__(self, checkpoint: Checkpoint, fix: Fix, reference: Checkpoint | None) -> None:
+        self.checkpoint, self.fix, self._reference = checkpoint, fix, reference
+
+    def reference(self) -> Weights:
+        if self._reference is None:
+            raise WorkbenchError(f'"{self.fix.title}" needs the BF16 original. Give it with --reference.')
+        return Weights(self._reference)
+
+    def keys(self, weights: Weights) -> list[Key]:
+        """The fix's matrices: those that it lists one by one, or all those of its modules."""
+        listed = self.fix.options.get("matrices") or [(label, None) for label in self.fix.modules]
+        keys = []
+        for label, part, *_ in listed:
+            found = [key for key in weights.catalog.keys_of(label) if part in (None, key.part)]
+            if not found:
+                raise WorkbenchError(f'{self.checkpoint.name} has no `{label}`, so "{self.fix.title}" does not fit it.')
+            keys += found
+        return keys
+
+    def from_reference(self, weights: Weights) -> dict[Key, Make]:
+        reference, keys = self.reference(), self.keys(weights)
+        for key in keys:
+            if key not in reference.slots or reference.slots[key].shape != weights.slots[key].shape:
+                raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{weights.slots[key].label}`.")
+        return {key: partial(reference.stored, key) for key in keys}
+
+    def from_itself(self, weights: Weights) -> dict[Key, Make]:
+        keys = self.keys(weights)
+        for slot in (weights.slots[key] for key in keys):
+            if slot.module.kind == "other" or (slot.module.kind == "fp8" and not weights.scale_fits(slot)):
+                raise WorkbenchError(f"`{slot.label}` cannot be read without a sound scale. Give --reference.")
+        return {key: partial(weights.stored, key) for key in keys}
+
+    def listed(self, checkpoint: Checkpoint) -> Checkpoint:
+        options = self.fix.options
+        return config_edits.with_true_ignore_list(checkpoint, options["version"], options.get("every_key", False))
+
+
+def _convert(edit: Edit, kind: str) -> Checkpoint:
+    weights = Weights(edit.checkpoint)
+    sources = edit.from_reference(weights) if edit.fix.options.get("from_reference") else edit.from_itself(weights)
+    converted = rewrite(weights, sources, kind)
+    if layout := edit.fix.options.get("layout"):
+        converted = relayout(converted, layout, {weights.slots[key].module.place.group for key in sources})
+    return edit.listed(converted)
+
+
+def _requantize(edit: Edit) -> Checkpoint:
+    weights = Weights(edit.checkpoint)
+    return rewrite(weights, edit.from_reference(weights))
+
+
+def _floor_scales(edit: Edit) -> Checkpoint:
+    weights = Weights(edit.checkpoint)
+    return rewrite(weights, {key: partial(_plain, make) for key, make in edit.from_itself(weights).items()})
+
+
+def _plain(make: Make) -> Weight:
+    return Weight(make().values())
+
+
+def _undo(edit: Edit, undo: Callable[[Weights, Key], Weight | None]) -> Checkpoint:
+    weights = Weights(edit.checkpoint)
+
+    def undone(key: Key) -> Weight:
+        weight = undo(weights, key)
+        if weight is None:
+            raise WorkbenchError(f'"{edit.fix.title}" does not fit `{weights.slots[key].label}`.')
+        return weight
+
+    return rewrite(weights, {key: partial(undone, key) for key in edit.keys(weights)})
+
+
+def _move(edit: Edit, destination: Callable[[Weights, Key, list[int]], Key | None]) -> Checkpoint:
+    """Moves matrices among themselves; their input scales are the same or merged, so those stay."""
+    weights = Weights(edit.checkpoint)
+    pairs = zip(edit.keys(weights), edit.fix.options["matrices"], strict=True)
+    moves = {destination(weights, key, rest): key for key, (_, _, *rest) in pairs}
+    if moves.keys() != set(moves.values()) or len(moves) != len(edit.fix.options["matrices"]):
+        raise WorkbenchError(f'"{edit.fix.title}" is not possible: some of the right weights are nowhere in the model.')
+    return rewrite(weights, {to: partial(weights.stored, key) for to, key in moves.items() if to})
+
+
+def _turn_grids(edit: Edit) -> Checkpoint:
+    changes: dict[str, LazyTensor | None] = {}
+    for name in filter(None, (edit.checkpoint.modules[module].scale for module in edit.fix.modules)):
+        scale = edit.checkpoint.tensors[name]
+        if len(scale.shape) >= 2:
+            shape = (*scale.shape[:-2], *scale.shape[:-3:-1])
+            changes[name] = Computed(scale.dtype, shape, partial(lambda tensor: tensor.read().mT, scale))
+    return edit.checkpoint.with_tensors(changes)
+
+
+def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
+    names = {old: new for old, new in names.items() if old != new}
+    if taken := set(names.values()) & (checkpoint.tensors.keys() - names.keys()):
+        raise WorkbenchError(f"Renaming would overwrite `{min(taken)}` in {checkpoint.name}.")
+    return checkpoint.with_tensors(dict.fromkeys(names) | {new: checkpoint.tensors[old] for old, new in names.items()})
+
+
+def _rename_scales(edit: Edit) -> Checkpoint:
+    modules = (edit.checkpoint.modules[name] for name in edit.fix.modules)
+    return _renamed(edit.checkpoint, {m.scale: companion_name(m, edit.fix.options["leaf"]) for m in modules if m.scale})
+
+
+def _strip_wrappers(edit: Edit) -> Checkpoint:
+    return _renamed(edit.checkpoint, {name: WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
+
+
+def _restore(edit: Edit) -> Checkpoint:
+    """Brings absent tensors back from the reference, in FP8 where the config says so."""
+    checkpoint, reference = edit.checkpoint, edit.reference()
+    added: dict[str, LazyTensor] = {}
+    for name in edit.fix.options["tensors"]:
+        if name == owner_of(name) or name.endswith(".weight"):
+            added |= _from_reference(name, checkpoint, reference)
+    weights = Weights(replace(checkpoint.with_tensors(added), absent={}))
+    fp8_parts = {module.place.part for module in checkpoint.modules.values() if module.kind == "fp8"}
+    modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
+    wanted = [m.name for m in modules if m.scale or (m.place.part in fp8_parts and weights.intent.decide(m).scheme.kind == "fp8")]
+    keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
+    return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, "fp8")
+
+
+def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> dict[str, LazyTensor]:
+    place, expert = locate(owner_of(name), checkpoint.layer_count)
+    fused = bool(place.projection) and expert is None
+    if place.projection:
+        experts = range(checkpoint.expert_count) if fused else [expert]
+        keys = [[Key(place.layer, part, e, place.tower) for part in place.projection.split("_")] for e in experts]
+    else:
+        keys = [[Key(place.layer, common_name(locate(name, checkpoint.layer_count)[0].part), None, place.tower)]]
+    if not keys or any(key not in reference.slots for row in keys for key in row):
+        raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{name}`.")
+    slot = reference.slots[keys[0][0]]
+    if not place.projection and slot.module.kind == "plain":
+        return {name: reference.checkpoint.tensors[slot.module.weight]}
+    shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
+    return pack(Target(name, "", shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys])
+
+
+ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
+    "rewrite-ignore-list": lambda edit: edit.listed(edit.checkpoint),
+    "set-config": lambda edit: edit.listed(with_settings(edit.checkpoint, edit.fix.options["settings"])),
+    "dynamic-activations": lambda edit: edit.listed(config_edits.with_dynamic_activations(edit.checkpoint)),
+    "rename-scales": _rename_scales,
+    "strip-wrappers": _strip_wrappers,
+    "remove-tensors": lambda edit: edit.checkpoint.with_tensors(dict.fromkeys(edit.fix.options["tensors"])),
+    "convert-experts": lambda edit: relayout(edit.checkpoint, edit.fix.options["layout"], edit.fix.options["groups"]),
+    "quantize": partial(_convert, kind="fp8"),
+    "unquantize": partial(_convert, kind="plain"),
+    "requantize": _requantize,
+    "restore": _restore,
+    "floor-scales": _floor_scales,
+    "turn-grids": _turn_grids,
+    "invert-scales": partial(_undo, undo=hypotheses.inverted),
+    "transpose-scales": partial(_undo, undo=hypotheses.turned),
+    "swap-gate-up": partial(_move, destination=lambda weights, key, _: hypotheses.partner(weights, key)),
+    "reorder-experts": partial(_move, destination=lambda _, key, rest: key._replace(expert=rest[0])),
+}
+
+
+def apply_fix(checkpoint: Checkpoint, fix: Fix, reference: Checkpoint | None = None) -> Checkpoint:
+    if fix.action not in ACTIONS:
+        raise WorkbenchError(f"The plan has a fix of unknown kind {fix.action!r}. A newer fp8-workbench may know it.")
+    try:
+        return ACTIONS[fix.action](Edit(checkpoint, fix, reference))
+    except (KeyError, TypeError, ValueError) as error:  # a replayed plan may be for another model, or edited by hand
+        raise WorkbenchError(f'"{fix.title}" does not fit {checkpoint.name}: {type(error).__name__}: {error}.') from None

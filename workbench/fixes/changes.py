@@ -1,0 +1,32 @@
+"""What a fix changes, in lines for people to read."""
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import abbreviate
+from workbench.diagnosis.finding import counted
+from workbench.intent import read_intent
+
+
+def describe_changes(before: Checkpoint, after: Checkpoint) -> list[str]:
+    """Each line starts with `+` (added), `-` (removed) or `~` (changed)."""
+    lines = []
+    old, new = read_intent(before).settings, read_intent(after).settings
+    for key in sorted(old.keys() | new.keys()):
+        was, now = old.get(key), new.get(key)
+        if isinstance(now, list) and all(isinstance(entry, str) for entry in now):
+            kept = set(map(str, was or ()))
+            for sign, entries in (("+", set(now) - kept), ("-", kept - set(now))):
+                if entries:
+                    lines.append(f"{sign} config `{key}`: {abbreviate(entries, 6)}")
+        elif was != now:
+            lines.append(f"- config `{key}`" if now is None else f"~ config `{key}`: {str(now)[:300]}")
+
+    tensors = {
+        "+": after.tensors.keys() - before.tensors.keys(),
+        "-": before.tensors.keys() - after.tensors.keys(),
+        "~": {name for name, tensor in after.tensors.items() if before.tensors.get(name, tensor) is not tensor},
+    }
+    for sign, names in tensors.items():
+        if names:
+            dtypes = "/".join(sorted({(before if sign == "-" else after).tensors[name].dtype for name in names}))
+            lines.append(f"{sign} {counted(len(names), 'tensor')} ({dtypes}): {abbreviate(names, 6)}")
+    return lines

@@ -1,0 +1,76 @@
+"""Routed experts under other names, one by one or fused."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from functools import partial
+
+from workbench.checkpoint.catalog import PROJECTIONS, Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.tensors import Computed, LazyTensor
+from workbench.errors import WorkbenchError
+from workbench.fixes.packing import Target, pack
+from workbench.numerics.weights import Weights, read_scale
+
+PER_EXPERT = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
+LAYOUTS = (*PER_EXPERT, "fused", "fused-transposed")
+
+
+def relayout(checkpoint: Checkpoint, layout: str, groups: Collection[str] | None = None) -> Checkpoint:
+    """Converts the experts of these groups (such as `model.layers.0.mlp.experts`), or of all."""
+    weights = Weights(checkpoint)
+    by_group: dict[str, list[Key]] = defaultdict(list)
+    for key, slot in weights.slots.items():
+        if key.expert is not None and (groups is None or slot.module.place.group in groups):
+            by_group[slot.module.place.group].append(key)
+    removed: dict[str, LazyTensor | None] = {}
+    added: dict[str, LazyTensor] = {}
+    for group, keys in by_group.items():
+        modules = {weights.slots[key].module for key in keys}
+        if any(m.kind == "other" or (m.kind == "fp8" and m.scale is None) for m in modules):
+            raise WorkbenchError(f"{group} cannot be converted: not all of it is BF16, or FP8 with scales.")
+        removed |= {name: None for module in modules for name in module[1:4] if isinstance(name, str)}
+        if layout in PER_EXPERT:
+            for key in keys:
+                leaf = PER_EXPERT[layout][PROJECTIONS.index(key.part)]
+                added |= _one_expert(weights, key, f"{group}.{key.expert}.{leaf}")
+        else:
+            added |= _fused(weights, keys, group, layout == "fused-transposed")
+    return checkpoint.with_tensors(removed | added)
+
+
+def _one_expert(weights: Weights, key: Key, name: str) -> dict[str, LazyTensor]:
+    slot, tensors = weights.slots[key], weights.checkpoint.tensors
+    module = slot.module
+    names = f"{name}.weight", f"{name}.{weights.intent.scale_leaf}"
+    if slot.index is None and slot.half is None:
+        made = {new: tensors[old] for new, old in zip(names, (module.weight, module.scale), strict=True) if old}
+    else:
+        target = Target(*names, slot.shape, weights.scheme(key), dtype=tensors[module.weight].dtype)
+        made = pack(target, [[partial(weights.stored, key)]])
+    if module.input_scale:
+        made[f"{name}.input_scale"] = Computed("F32", (), lambda: read_scale(tensors[module.input_scale or ""]).max())
+    return made
+
+
+def _fused(weights: Weights, keys: list[Key], group: str, transposed: bool) -> dict[str, LazyTensor]:
+    count = len(keys) // 3
+    wanted = {keys[0]._replace(part=part, expert=expert) for part in PROJECTIONS for expert in range(count)}
+    modules = [weights.slots[key].module for key in keys]
+    if wanted != set(keys) or len({module.kind for module in modules}) > 1 or any(m.input_scale for m in modules):
+        raise WorkbenchError(f"{group} cannot be fused: its experts are incomplete, unlike, or have static input scales.")
+    made: dict[str, LazyTensor] = {}
+    for leaf, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+        first = keys[0]._replace(part=parts[0], expert=0)
+        rows, columns = weights.slots[first].shape
+        shape = (rows * len(parts), columns)
+        target = Target(
+            f"{group}.{leaf}",
+            f"{group}.{leaf}{weights.intent.scale_leaf.removeprefix('weight')}",
+            (count, *(shape[::-1] if transposed else shape)),
+            weights.scheme(first),
+            fused=True,
+            transposed=transposed,
+        )
+        experts = [[first._replace(part=part, expert=expert) for part in parts] for expert in range(count)]
+        made |= pack(target, [[partial(weights.stored, key) for key in expert] for expert in experts])
+    return made

@@ -1,0 +1,37 @@
+"""The founding bug on a tiny trained model: break it, diagnose it, fix it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.checkpoint.writer import write_checkpoint
+from workbench.fixes.quantizing import quantized
+from workbench.intent import with_settings
+from workbench.jobs.options import Options
+from workbench.jobs.session import Session
+from workbench.progress import Progress, silent
+from workbench.resources import DEMO_MODEL, DEMO_PROMPT
+from workbench.result import Result
+
+
+def write_broken_model(out: Path) -> Path:
+    """The demo model in FP8, with an `ignored_layers` that hides its real ignore list from vLLM."""
+    healthy = quantized(open_checkpoint(DEMO_MODEL))
+    write_checkpoint(with_settings(healthy, {"ignored_layers": ["lm_head"]}), out)
+    return out
+
+
+def run_demo(folder: Path, progress: Progress = silent) -> Result:
+    broken = write_broken_model(folder / "broken")
+    session = Session(broken, DEMO_MODEL, Options(engine="rules", tokens=512))
+    garbage = session.generate(DEMO_PROMPT, "broken", max_tokens=8, progress=progress)
+    session.compare(progress)
+    session.apply(session.choose(progress))
+    result = session.compare(progress)
+    return replace(
+        result,
+        command="fix",
+        generations=[garbage, session.generate(DEMO_PROMPT, "fixed", progress=progress)],
+        out=str(session.export(folder / "fixed", progress)),
+        reproduce="fp8-workbench demo",
+    )

@@ -1,0 +1,171 @@
+"""One model under examination, with the fixes applied so far. Nothing is written until `export`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.checkpoint.writer import check_destination, write_checkpoint
+from workbench.diagnosis.finding import Finding
+from workbench.errors import WorkbenchError
+from workbench.fixes.actions import apply_fix
+from workbench.fixes.changes import describe_changes
+from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
+from workbench.fixes.search import Search
+from workbench.jobs.auditing import Audit, ask_engine, audit_checkpoint
+from workbench.jobs.comparing import Compared, compare_checkpoint, generate_text
+from workbench.jobs.options import Options
+from workbench.numerics.comparison import Trail
+from workbench.numerics.inspection import Inspection, inspect_matrix
+from workbench.numerics.pair import Pair
+from workbench.numerics.weights import DequantizedWeights, LoadedWeights, Weights
+from workbench.progress import Progress, silent
+from workbench.result import AppliedFix, Generation, Result
+
+if TYPE_CHECKING:
+    from workbench.jobs.syncing import SenderChoice
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The fixes that the engine accepts for one finding, the preferred one first."""
+
+    finding: Finding
+    fixes: list[AppliedFix]
+
+
+@dataclass
+class _Stage:
+    checkpoint: Checkpoint
+    applied: list[AppliedFix]  # all, from the original on
+    result: Result | None = None  # the latest
+    compared: Compared | None = None
+
+
+class Session:
+    def __init__(self, model: Source, reference: Source | None = None, options: Options | None = None) -> None:
+        self.options = options or Options()
+        self.original = open_checkpoint(model)
+        self.reference = None if reference is None else open_checkpoint(reference)
+        self._stages = [_Stage(self.original, [])]
+        self._trail = Trail()
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._stages[-1].checkpoint
+
+    @property
+    def applied(self) -> list[AppliedFix]:
+        return self._stages[-1].applied
+
+    @property
+    def result(self) -> Result | None:
+        """The latest for the checkpoint as it now stands, with the fixes and the result before them."""
+        latest = self._stages[-1].result
+        if latest is None or not self.applied:
+            return latest
+        return replace(latest, fixes=self.applied, before=self._stages[0].result)
+
+    def audit(self, values: bool = False, progress: Progress = silent) -> Result:
+        return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
+
+    def compare(self, progress: Progress = silent) -> Result:
+        """Starts at the first layer that has changed since the last comparison."""
+        audit = Audit.of(self.checkpoint, self.options, progress)
+        # With no reference a fix changes the stand-in too; the trail notices, since the layer's tensors changed.
+        compared = compare_checkpoint(audit, self.reference, self.options, progress, self._trail)
+        self._stages[-1].compared = compared
+        return self._keep(compared.result)
+
+    def _keep(self, result: Result) -> Result:
+        self._stages[-1].result = result
+        return self.result or result
+
+    def offers(self, progress: Progress = silent) -> list[Offer]:
+        """For each error and warning of the latest result. One with no fixes cannot be mended with what is at hand."""
+        search = self._search(progress)
+        state = search.state(self.checkpoint)
+        offers = []
+        for found in (self.result or self.audit(progress=progress)).findings:
+            if found.severity != "info":
+                working = search.working_fixes(state, found)
+                fixes = [AppliedFix(fix, describe_changes(self.checkpoint, after.checkpoint)) for fix, after in working]
+                offers.append(Offer(found, fixes))
+        return offers
+
+    def choose(self, progress: Progress = silent) -> list[Fix]:
+        """The fewest and least invasive fixes that clear what the latest result found."""
+        search = self._search(progress)
+        from_headers = {(found.code, *found.modules) for found in search.state(self.checkpoint).findings}
+        latest = (self.result or self.audit(progress=progress)).findings
+        return search.choose(self.checkpoint, [f for f in latest if (f.code, *f.modules) not in from_headers])[0]
+
+    def _search(self, progress: Progress) -> Search:
+        return Search(partial(ask_engine, options=self.options, progress=progress), self.reference)
+
+    def apply(self, fixes: list[Fix]) -> None:
+        """As one step, which `undo` takes back whole. Audit or compare next."""
+        checkpoint, applied = self.checkpoint, list(self.applied)
+        for fix in fixes:
+            checkpoint, before = apply_fix(checkpoint, fix, self.reference), checkpoint
+            if changes := describe_changes(before, checkpoint):
+                applied.append(AppliedFix(fix, changes))
+        self._stages.append(_Stage(checkpoint, applied))
+
+    def undo(self) -> None:
+        if len(self._stages) > 1:
+            self._stages.pop()
+
+    def export(self, out: str | os.PathLike[str], progress: Progress = silent) -> Path:
+        folder = Path(out).expanduser()
+        check_destination(folder, self.original, self.reference)
+        plan = {PLAN_FILE: plan_document([applied.fix for applied in self.applied])}
+        already_fixed = not self.applied and self.original.folder and (self.original.folder / PLAN_FILE).exists()
+        write_checkpoint(self.checkpoint, folder, {} if already_fixed else plan, progress)
+        return folder
+
+    def generate(
+        self, prompt: str, which: str = "fixed", max_tokens: int = 32, raw: bool = False, progress: Progress = silent
+    ) -> Generation:
+        """`which` is reference, broken (as it was opened) or fixed (as it now stands)."""
+        weights: Weights
+        if which == "reference":
+            weights = DequantizedWeights(self.reference or self.original)
+        else:
+            checkpoint = self.original if which == "broken" else self.checkpoint
+            weights = LoadedWeights(checkpoint, ask_engine(checkpoint, self.options, progress))
+        lenders = filter(None, (self.original, self.reference))
+        return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
+
+    def inspect(self, layer: int, part: str, expert: int | None = None, progress: Progress = silent) -> Inspection:
+        """`part` is gate, up or down with an expert; otherwise a module row's `part`, such as `mlp.gate`."""
+        compared = self._stages[-1].compared
+        pair = compared.pair if compared else self._pair(progress)
+        in_layer = pair.model.catalog.layers.get(layer, [])
+        named = (key for key in in_layer if key.expert is None and pair.model.slots[key].module.place.part == part)
+        key = next(named, None) if expert is None else Key(layer, part, expert)
+        if key is None or not pair.comparable(key):
+            raise WorkbenchError(f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect.")
+        inspection = inspect_matrix(pair, key)
+        if expert is None or not compared or not compared.comparison or len(self._trail.steps) < layer:
+            return inspection
+        with compared.comparison.runtime.computing():
+            return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
+
+    def _pair(self, progress: Progress) -> Pair:
+        story = ask_engine(self.checkpoint, self.options, progress)
+        return Pair(LoadedWeights(self.checkpoint, story), Weights(self.reference or self.checkpoint))
+
+    def sync(self, sender: SenderChoice, trainer: Source | None = None, progress: Progress = silent) -> Result:
+        """The trainer's weights are the reference's, unless others are given."""
+        from workbench.jobs.syncing import check_sync
+
+        if (source := trainer or self.reference) is None:
+            raise WorkbenchError("The sync check needs the trainer's BF16 checkpoint.")
+        return check_sync(self.checkpoint, open_checkpoint(source), sender, self.options, True, progress)

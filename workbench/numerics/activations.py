@@ -1,0 +1,58 @@
+"""What rounding does to the reference's activations where they enter FP8 modules."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.intent.scheme import Scheme
+from workbench.numerics.fp8 import LARGEST, quantize_activations, relative_error
+
+SAMPLE_ROWS = 128
+HARMFUL_LOSS = 0.1  # of one token's activations; about four times what rounding costs
+
+
+class Clipping(NamedTuple):
+    overshoot: float  # the largest activation over the largest that the scale can hold
+    tokens_harmed: float  # the share that lose more than HARMFUL_LOSS
+
+    @property
+    def harmful(self) -> bool:
+        """Calibration on other text clips a little, and rarely. This is beyond that."""
+        return self.tokens_harmed > 0.1 or (self.overshoot > 4 and self.tokens_harmed > 0)
+
+
+class ActivationMeter:
+    def __init__(self) -> None:
+        self._counts: list[Tensor] = []  # values seen, clipped, flushed to zero
+        self._static: list[tuple[list[Key], Tensor]] = []  # overshoot, tokens harmed, tokens
+
+    def add(self, keys: list[Key], x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> None:
+        if scheme.activations == "none":
+            return
+        x = x.flatten(0, -2)
+        input_scale = None if input_scale is None else input_scale.to(x.device)
+        sample = x[:: max(len(x) // SAMPLE_ROWS, 1)]
+        flushed = ((quantize_activations(sample, scheme, input_scale) == 0) & (sample != 0)).float().mean()
+        clipped = torch.zeros_like(flushed)
+        if input_scale is not None:
+            limit, values = input_scale.abs() * LARGEST, x.float()
+            clipped = (values.abs() > limit).float().mean()
+            harmed = (relative_error(values.clamp(-limit, limit), values) > HARMFUL_LOSS).sum()
+            self._static.append((keys, torch.stack([values.abs().max() / limit, harmed, limit.new_tensor(len(x))])))
+        self._counts.append(torch.stack([torch.ones_like(flushed), clipped, flushed]) * x.numel())
+
+    def shares(self) -> tuple[float, float]:
+        """Clipped, and flushed to zero."""
+        seen, clipped, flushed = torch.stack(self._counts).sum(0).tolist() if self._counts else (1, 0, 0)
+        return clipped / seen, flushed / seen
+
+    def clipping(self) -> dict[Key, Clipping]:
+        sums: dict[Key, tuple[float, float, float]] = {}
+        for keys, row in self._static:
+            overshoot, harmed, tokens = row.tolist()
+            for key in keys:
+                before = sums.get(key, (0, 0, 0))
+                sums[key] = max(before[0], overshoot), before[1] + harmed, before[2] + tokens
+        return {key: Clipping(overshoot, harmed / tokens) for key, (overshoot, harmed, tokens) in sums.items()}

@@ -1,0 +1,182 @@
+"""Streams a model and its reference through the layers, one layer in memory at a time."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, Key
+from workbench.numerics.activations import Clipping
+from workbench.numerics.band import Tally, WeightCheck
+from workbench.numerics.layer import Batch
+from workbench.numerics.layer_study import LayerOutcome, LayerStudy, Streams, weight_figures
+from workbench.numerics.output import measure_output
+from workbench.numerics.pair import Pair
+from workbench.numerics.records import LayerFigures, OutputFigures, TokenError, figure
+from workbench.numerics.runtime import Runtime
+from workbench.numerics.skeleton import Arguments, Skeleton
+from workbench.numerics.text import Tokens
+from workbench.progress import Progress
+
+BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Measurement:
+    checks: dict[Key, WeightCheck]
+    layers: list[LayerFigures]
+    output: OutputFigures | None = None  # None where only weights were compared
+    clipping: dict[Key, Clipping] = field(default_factory=dict)
+
+
+class Trail:
+    """The last comparison's layers, with their outputs on disk, so that the next starts at the first change."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
+        self.steps: list[tuple[Hashable, LayerOutcome]] = []
+
+    def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
+        del self.steps[index:]
+        tensors = {name: hidden.clone() for name, hidden in streams._asdict().items() if hidden is not None}
+        save_file(tensors, self._path(index))
+        self.steps.append((fingerprint, outcome))
+
+    def streams_after(self, index: int, device: torch.device) -> Streams:
+        return Streams(**{name: hidden.to(device, copy=True) for name, hidden in load_file(self._path(index)).items()})
+
+    def _path(self, index: int) -> Path:
+        return Path(self._folder.name) / f"{index}.safetensors"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pair: Pair
+    skeleton: Skeleton
+    tokens: Tokens
+    runtime: Runtime
+    trail: Trail | None = None
+
+    def measure(self, progress: Progress) -> Measurement:
+        count = len(self.skeleton)
+        outcomes = self._unchanged_outcomes()
+        batches, streams = self._enter(len(outcomes))
+        for index in range(len(outcomes), count):
+            tick = partial(progress, "Comparing layers", index, count + 1)
+            tick()
+            outcome, streams = self._study(index, batches, tick).run(streams)
+            outcomes.append(outcome)
+            if self.trail is not None:
+                self.trail.record(index, self._fingerprint(index), outcome, streams)
+        progress("Comparing layers", count, count + 1)
+
+        tally = Tally()
+        output = measure_output(self.pair, self.skeleton, streams, self.tokens, self.runtime, tally)
+        checks = tally.checks()
+        if EMBEDDING not in checks:
+            self.pair.screen(EMBEDDING, tally := Tally())
+            checks |= tally.checks()
+        if streams.control is None and any(check.faulty for check in checks.values()):
+            output = replace(output, kl_expected=None)
+        layers = _with_costs(outcomes)
+        broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
+        gaps = [outcome.kernel_gap for outcome in outcomes if outcome.kernel_gap is not None]
+        output = replace(
+            output,
+            first_bad_layer=next((layer.index for layer in layers if layer.status != "ok"), None),
+            first_non_finite=f"layer {broken.figures.index}, {broken.non_finite_part}" if broken else None,
+            kernel_gap=figure(max(gaps)) if gaps else None,
+        )
+        checks |= {key: check for outcome in outcomes for key, check in outcome.checks.items()}
+        clipping = {key: clip for outcome in outcomes for key, clip in outcome.clipping.items()}
+        return Measurement(checks, layers, output, clipping)
+
+    def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
+        """One expert's worst tokens. Needs a trail that reaches this layer, and loads this layer only."""
+        batches, streams = self._enter(layer)
+        tick = partial(progress, f"Loading layer {layer}", 0, 0)
+        return self._study(layer, batches, tick).expert_errors(streams.reference, expert)
+
+    def _study(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerStudy:
+        return LayerStudy(self.pair, self.skeleton, batches, self.tokens, self.runtime, index, tick)
+
+    def _fingerprint(self, index: int) -> Hashable:
+        model = self.pair.model
+        return frozenset(map(model.fingerprint, [*model.catalog.layers[index], *([] if index else [EMBEDDING])]))
+
+    def _unchanged_outcomes(self) -> list[LayerOutcome]:
+        outcomes = []
+        for index, (fingerprint, outcome) in enumerate(self.trail.steps if self.trail else []):
+            if fingerprint != self._fingerprint(index):
+                break
+            outcomes.append(outcome)
+        return outcomes
+
+    def _enter(self, layer: int) -> tuple[list[Batch], Streams]:
+        """The batches, and the streams as they enter this layer."""
+        ids = torch.tensor([id for sequence in self.tokens.sequences for id in sequence])
+        embedded = [self.skeleton.embed(weights, ids) for weights in (self.pair.reference, self.pair.model)]
+        batches, entering = [], []
+        for rows, real in _pad(self.tokens, self.runtime.device):
+            arguments: list[Arguments] = []
+
+            def record(index: int, hidden: Tensor, given: Arguments, seen: list[Arguments] = arguments) -> Tensor:
+                seen.append(given)
+                return hidden
+
+            # With no layer acting, what comes out is what the first layer would be given.
+            entering.append([self.skeleton.forward(side[rows], record)[0].flatten(0, 1)[real] for side in embedded])
+            batches.append(Batch(rows, real, arguments))
+        if layer and self.trail is not None:
+            return batches, self.trail.streams_after(layer - 1, self.runtime.device)
+        reference, fp8 = (torch.cat(side) for side in zip(*entering, strict=True))
+        return batches, Streams(reference, fp8, None if torch.equal(reference, fp8) else reference)
+
+
+def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    groups: list[list[range]] = []
+    start = 0
+    for length in map(len, tokens.sequences):
+        longest = len(groups[-1][0]) if groups else 0
+        if not groups or length < 0.7 * longest or (len(groups[-1]) + 1) * longest > BATCH_TOKENS:
+            groups.append([])
+        groups[-1].append(range(start, start + length))
+        start += length
+    padded = []
+    for group in groups:
+        rows = torch.tensor([span.start for span in group])[:, None] + torch.arange(len(group[0]))
+        last = torch.tensor([span[-1] for span in group])[:, None]
+        padded.append((rows.minimum(last).to(device), (rows <= last).flatten().nonzero()[:, 0].to(device)))
+    return padded
+
+
+def _with_costs(outcomes: list[LayerOutcome]) -> list[LayerFigures]:
+    """Shares the output's error among the healthy layers, by how much each disturbs the hidden state."""
+    healthy = {o.figures.index: o.disturbance for o in outcomes if o.figures.status != "faulty" and math.isfinite(o.disturbance)}
+    total = sum(healthy.values()) or math.inf
+    return [replace(o.figures, cost=figure(healthy.get(o.figures.index, math.nan) / total)) for o in outcomes]
+
+
+def compare_weights(pair: Pair, progress: Progress) -> Measurement:
+    """For a model whose layers cannot be run: every weight that both sides hold."""
+    checks: dict[Key, WeightCheck] = {}
+    layers = []
+    for done, (layer, keys) in enumerate(pair.model.catalog.layers.items()):
+        tally = Tally()
+        for key in filter(pair.comparable, keys):
+            progress("Comparing weights", done, len(pair.model.catalog.layers))
+            pair.screen(key, tally)
+        found = pair.confirmed(tally)
+        checks |= found
+        if found and layer is not None:
+            status = "faulty" if any(check.faulty for check in found.values()) else "ok"
+            layers.append(LayerFigures(layer, status, **weight_figures(pair, found)))
+    return Measurement(checks, sorted(layers, key=lambda figures: figures.index))

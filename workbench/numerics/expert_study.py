@@ -1,0 +1,105 @@
+"""One layer's routed experts in FP8 and BF16, on the reference's input and routing."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import PROJECTIONS, Key
+from workbench.numerics.activations import ActivationMeter
+from workbench.numerics.band import Tally, WeightCheck
+from workbench.numerics.experts import Passage, Rows, Step, advance, plan_steps, read_group
+from workbench.numerics.fp8 import Weight, relative_error
+from workbench.numerics.pair import Pair
+from workbench.numerics.records import ExpertFigures, Figure, figure
+from workbench.numerics.runtime import Runtime
+
+SAMPLE = 4  # tokens that every expert is tried on, chosen by the router or not
+
+
+class ExpertStudy:
+    def __init__(
+        self, pair: Pair, layer: int, routing: tuple[Tensor, ...], count: int, activation: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._pair, self._layer, self._count = pair, layer, count
+        x, self._choices, weights = routing
+        self.rows = Rows.routed(self._choices, weights, count, at_least=SAMPLE)
+        self.reference = Passage(x, self.rows, activation)
+        self.isolated = Passage(x, self.rows, activation)
+        # On a few rows of each expert: FP8 weights with exact activations, and `down` on the reference's input.
+        self._sampled = (self.rows.rank < SAMPLE).nonzero()[:, 0]
+        sample = self.rows.subset(self._sampled)
+        self._weights_only = Passage(x, sample, activation, round_inputs=False)
+        self._down_alone = Passage(x, sample, activation)
+        self._errors: dict[str, list[Tensor]] = {name: [] for name in (*PROJECTIONS, "output", "weights_only")}
+
+    def sweep(self, others: list[Passage], tally: Tally, runtime: Runtime, tick: Callable[[], None]) -> None:
+        """Reads each expert's weights once, for this study and for the other FP8 passages."""
+        pair, layer = self._pair, self._layer
+
+        def read(step: Step) -> list[Weight]:
+            weight = read_group(pair.model, layer, step)
+            return [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
+
+        rows = (2 + len(others)) * len(self.reference.x)
+        steps = plan_steps([pair.model, pair.reference], layer, self._count, rows, runtime)
+        for step, (weight, *given) in runtime.read_ahead(steps, read):
+            tick()
+            values = weight.values()
+            reference = given[0].bf16() if given else values.bfloat16()
+            tally.add_group(step.keys(layer), values, reference, weight.scheme)
+            advance([self.reference], step, Weight(reference))
+            passages = [self.isolated, self._weights_only, *others]
+            if step.projection == "down":
+                if self._down_alone.inner is None and self.reference.inner is not None:
+                    self._down_alone.inner = self.reference.inner[self._sampled]
+                passages.append(self._down_alone)
+            advance(passages, step, weight, values)
+            self._record(step)
+
+    def _record(self, step: Step) -> None:
+        wanted = self.reference.latest
+        if step.projection != "down":
+            if step.experts.stop == self._count:
+                sides = (passage.projected[step.projection] for passage in (self.isolated, self.reference))
+                self._errors[step.projection].append(relative_error(*sides))
+            return
+        self._errors["output"].append(relative_error(self.isolated.latest, wanted))
+        sample = wanted[self._sampled[self._down_alone.rows.span(step.experts)] - self.rows.starts[step.experts.start]]
+        self._errors["down"].append(relative_error(self._down_alone.latest, sample))
+        self._errors["weights_only"].append(relative_error(self._weights_only.latest, sample))
+
+    def meter(self, meter: ActivationMeter) -> None:
+        model = self._pair.model
+        for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.inner)):
+            keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
+            if x is not None:
+                routed = x[self.rows.counted] if projections == ("down",) else x
+                meter.add(keys, routed, model.scheme(keys[0]), model.input_scale(keys[0]))
+
+    def row_errors(self, name: str = "output") -> Tensor:
+        return torch.cat(self._errors[name])
+
+    def weight_share(self) -> float:
+        share = self.row_errors("weights_only").median() / self.row_errors()[self._sampled].median()
+        return share.square().clamp(max=1).item()
+
+    def figures(self, checks: dict[Key, WeightCheck], fp8_choices: Tensor) -> ExpertFigures:
+        chosen = self._choices.flatten()
+        tokens = torch.bincount(chosen, minlength=self._count)
+        lost = (self._choices[:, :, None] != fp8_choices[:, None, :]).all(-1).flatten()
+        changed = torch.bincount(chosen[lost], minlength=self._count) / tokens.clamp(min=1)
+        return ExpertFigures(
+            tokens=tokens.tolist(),
+            output_error=self._medians("output"),
+            routing_changed=[figure(share) for share in changed.tolist()],
+            weight_error={
+                projection: [figure(checks[Key(self._layer, projection, e)].error) for e in range(self._count)]
+                for projection in PROJECTIONS
+            },
+            projection_error={projection: self._medians(projection) for projection in PROJECTIONS},
+        )
+
+    def _medians(self, name: str) -> list[Figure]:
+        rows = self._down_alone.rows if name == "down" else self.rows
+        return [figure(errors.median().item()) for errors in self.row_errors(name).cpu().split(rows.counts)]

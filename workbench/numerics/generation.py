@@ -1,0 +1,91 @@
+"""Greedy decoding with the same arithmetic as the comparison."""
+
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import PROJECTIONS
+from workbench.checkpoint.tensors import byte_size
+from workbench.numerics.experts import Step, advance, read_group
+from workbench.numerics.fit import PROCESS_BYTES
+from workbench.numerics.fp8 import Weight, row_tiles
+from workbench.numerics.layer import Layer, linear, load_layer
+from workbench.numerics.runtime import Runtime
+from workbench.numerics.skeleton import Arguments, Skeleton
+from workbench.numerics.weights import Weights
+from workbench.progress import Progress, silent
+
+Loaded = TypeVar("Loaded")
+
+
+class Decoder:
+    """Keeps what it has read while that fits in the budget, and reads the rest again for each token."""
+
+    def __init__(self, weights: Weights, skeleton: Skeleton, runtime: Runtime) -> None:
+        self._weights, self._skeleton = weights, skeleton
+        self._room = (runtime.memory - PROCESS_BYTES) // 2
+        self._resident: dict[Hashable, Any] = {}
+        self._cache: Any = None
+
+    def logits(self, ids: list[int]) -> Tensor:
+        """[tokens, vocabulary] for these tokens, following those given before."""
+        return self._head(self._hidden(ids))
+
+    def generate(self, prompt: list[int], most: int, stops: Collection[int], progress: Progress = silent) -> list[int]:
+        made: list[int] = []
+        while len(made) < most:
+            progress("Generating", len(made), most)
+            # Of all-NaN logits argmax gives token 0, as the engine's sampler does.
+            token = int(self._head(self._hidden(made[-1:] or prompt)[-1:]).argmax())
+            if token in stops:
+                break
+            made.append(token)
+        return made
+
+    def _hidden(self, ids: list[int]) -> Tensor:
+        embedded = self._skeleton.embed(self._weights, torch.tensor([ids]))
+        hidden, self._cache = self._skeleton.forward(embedded, self._run_layer, self._cache, use_cache=True)
+        return self._skeleton.final_norm(self._weights, hidden[0])
+
+    def _head(self, normed: Tensor) -> Tensor:
+        key = self._skeleton.head_key(self._weights)
+        height, width = self._weights.slots[key].shape
+        slices = [
+            linear(normed, self._weight((key, rows), partial(self._weights.read, key, rows)))
+            for rows in row_tiles(height, width)
+        ]
+        return torch.cat(slices, -1) / self._skeleton.logits_divisor
+
+    def _run_layer(self, index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
+        def load() -> tuple[Layer, int]:
+            slots = (self._weights.slots[key] for key in self._weights.catalog.layers[index] if key.expert is None)
+            return load_layer(self._weights, self._skeleton, index), sum(byte_size("BF16", s.shape) for s in slots)
+
+        layer = self._kept(index, load)
+        return layer.run_whole(hidden, arguments, partial(self._run_experts, layer))
+
+    def _run_experts(self, layer: Layer, *routing: Tensor) -> Tensor:
+        passage = layer.passage(*routing)
+        chosen = [expert for expert, count in enumerate(passage.rows.counts) if count]
+        for step in (Step(projection, range(e, e + 1)) for projection in PROJECTIONS for e in chosen):
+            weight = self._weight((layer.index, step), partial(read_group, self._weights, layer.index, step))
+            advance([passage], step, weight)
+        return passage.output()
+
+    def _weight(self, name: Hashable, read: Callable[[], Weight]) -> Weight:
+        def load() -> tuple[Weight, int]:
+            weight = read().to(self._skeleton.device)
+            return weight, weight.data.nbytes
+
+        return self._kept(name, load)
+
+    def _kept(self, name: Hashable, load: Callable[[], tuple[Loaded, int]]) -> Loaded:
+        if name in self._resident:
+            return self._resident[name]
+        loaded, size = load()
+        if size <= self._room:
+            self._resident[name], self._room = loaded, self._room - size
+        return loaded

@@ -1,0 +1,58 @@
+"""One matrix up close."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.numerics.band import as_matrix, expected_error, judge, judged_block
+from workbench.numerics.fp8 import block_squares
+from workbench.numerics.pair import Pair
+from workbench.numerics.records import Figure, TokenError, figure
+
+SAMPLED_VALUES = 2000
+MOST_BLOCK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Inspection:
+    label: str
+    scheme: str  # as the engine holds it
+    shape: tuple[int, ...]
+    error: Figure
+    expected: Figure  # what a correct quantization gives
+    faulty: bool
+    block: tuple[int, int]  # rows and columns of one cell below
+    scales: list[list[Figure]]  # empty if unquantized; with very many rows, the largest of each run
+    block_errors: list[list[Figure]]
+    reference_values: list[Figure]  # a seeded sample, paired with the next
+    fp8_values: list[Figure]
+    worst_tokens: list[TokenError] = field(default_factory=list)
+
+
+def inspect_matrix(pair: Pair, key: Key) -> Inspection:
+    weight, reference = pair.read(key)
+    values, wanted = as_matrix(weight.values()), as_matrix(reference.values())
+    block = judged_block(weight.scheme, tuple(values.shape))
+    errors = (block_squares(values - wanted, block) / block_squares(wanted, block).clamp(min=1e-30)).sqrt()
+    run = -(-len(errors) // MOST_BLOCK_ROWS)
+    sample = torch.randint(values.numel(), (SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0))
+    check = judge(values, wanted, weight.scheme)
+    return Inspection(
+        label=pair.model.slots[key].label,
+        scheme=str(weight.scheme),
+        shape=tuple(values.shape),
+        error=figure(check.error),
+        expected=figure(expected_error(wanted, weight.scheme)),
+        faulty=check.faulty,
+        block=(block[0] * run, block[1]),
+        scales=[] if weight.scale is None else _grid(weight.scale, run),
+        block_errors=_grid(errors, run),
+        reference_values=list(map(figure, wanted.flatten()[sample].tolist())),
+        fp8_values=list(map(figure, values.flatten()[sample].tolist())),
+    )
+
+
+def _grid(grid: Tensor, run: int) -> list[list[Figure]]:
+    return [list(map(figure, rows.amax(0).tolist())) for rows in grid.split(run)]

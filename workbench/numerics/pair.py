@@ -1,0 +1,51 @@
+"""A model and its reference, read side by side."""
+
+from dataclasses import dataclass
+
+from workbench.checkpoint.catalog import Key
+from workbench.numerics.band import Tally, WeightCheck, judge
+from workbench.numerics.fp8 import TILE, Weight, row_tiles
+from workbench.numerics.weights import LoadedWeights, Rows, Weights
+
+
+@dataclass(frozen=True)
+class Pair:
+    model: LoadedWeights
+    reference: Weights
+
+    @property
+    def self_referenced(self) -> bool:
+        """With no reference given, the model's own weights stand in, dequantized."""
+        return self.reference.checkpoint is self.model.checkpoint
+
+    def same(self, key: Key) -> bool:
+        """Whether one reading serves both sides."""
+        return self.self_referenced and self.model.faithful(key)
+
+    def read(self, key: Key, rows: Rows = None) -> list[Weight]:
+        weight = self.model.read(key, rows)
+        return [weight, weight if self.same(key) else self.reference.read(key, rows)]
+
+    def comparable(self, key: Key) -> bool:
+        slots = self.model.slots.get(key), self.reference.slots.get(key)
+        if slots[0] is None or slots[1] is None:
+            return False
+        readable = all(s.module.kind == "plain" or (s.module.kind == "fp8" and len(s.shape) == 2) for s in slots if s)
+        return readable and slots[0].shape == slots[1].shape
+
+    def screen(self, key: Key, tally: Tally) -> None:
+        """Screens a weight that no layer needs in memory, a tile at a time."""
+        shape = self.model.slots[key].shape
+        for rows in row_tiles(*shape[:2]) if len(shape) == 2 else [None]:
+            tally.add(key, *self.read(key, rows))
+
+    def confirmed(self, tally: Tally) -> dict[Key, WeightCheck]:
+        """The tally's checks, each failure tried again against a real quantization."""
+        checks = tally.checks()
+        for key, check in checks.items():
+            shape = self.model.slots[key].shape
+            # Past 50%, or as NaN, no rounding explains it.
+            if check.faulty and check.error < 0.5 and len(shape) == 2 and shape[0] * shape[1] <= 16 * TILE:
+                weight, reference = self.read(key)
+                checks[key] = judge(weight.values(), reference.values(), weight.scheme)
+        return checks

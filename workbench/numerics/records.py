@@ -1,0 +1,73 @@
+"""Measured figures, as results hold them. None stands for a NaN or infinity, or for a part that a layer lacks."""
+
+import math
+from dataclasses import dataclass, field
+
+Figure = float | None
+
+
+def figure(value: float) -> Figure:
+    return float(f"{value:.4g}") if math.isfinite(value) else None
+
+
+@dataclass(frozen=True)
+class TokenError:
+    position: int  # among all the tokens measured
+    text: str
+    context: str  # the tokens before it
+    error: Figure
+
+
+@dataclass(frozen=True)
+class PartFigures:
+    isolated: Figure  # given the reference's input
+    cumulative: Figure  # with FP8 running from the first layer on
+
+
+@dataclass(frozen=True)
+class ExpertFigures:
+    """One layer's routed experts; each list has an entry per expert."""
+
+    tokens: list[int]  # routed there by the reference; an expert with few or none is tried on others too
+    output_error: list[Figure]
+    routing_changed: list[Figure]  # the share of its tokens that FP8 sends elsewhere
+    weight_error: dict[str, list[Figure]]  # by projection: gate, up, down
+    projection_error: dict[str, list[Figure]]  # of each projection's own output, given the reference's input
+
+
+@dataclass(frozen=True)
+class LayerFigures:
+    index: int
+    status: str = "ok"  # ok, faulty (a weight or input scale of its own is beyond the band) or non-finite
+    moe_error: Figure = None
+    hidden_error: Figure = None
+    routing_changed: Figure = None
+    moe_expected: Figure = None  # the same figures with a correct quantization in place of whatever is faulty
+    hidden_expected: Figure = None
+    weight_error: Figure = None  # the worst matrix
+    weight_expected: Figure = None  # a correct quantization of that matrix
+    weight_limit: Figure = None  # the top of its band
+    parts: dict[str, PartFigures] = field(default_factory=dict)  # attention, router, experts, shared_expert, mlp
+    weight_share: Figure = None  # of the experts' squared error; the rest comes from rounding activations
+    clipped: Figure = None  # shares of the activations that enter FP8 modules
+    underflowed: Figure = None
+    cost: Figure = None  # estimated share of the output's KL
+    worst_tokens: list[TokenError] = field(default_factory=list)
+    experts: ExpertFigures | None = None
+
+
+@dataclass(frozen=True)
+class OutputFigures:
+    tokens: int
+    kl: Figure
+    top1_agreement: Figure
+    kl_median: Figure = None
+    kl_p99: Figure = None
+    kl_standard_error: Figure = None
+    kl_expected: Figure = None
+    perplexity: Figure = None
+    reference_perplexity: Figure = None
+    first_bad_layer: int | None = None
+    first_non_finite: str | None = None  # such as "layer 0, router"
+    kernel_gap: Figure = None  # vLLM's kernel against our emulation, in the worst layer
+    worst_tokens: list[TokenError] = field(default_factory=list)

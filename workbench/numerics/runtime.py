@@ -1,0 +1,113 @@
+"""The device, the memory budget, and reading ahead of the arithmetic."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+
+from workbench.engine.kernel import Kernel
+from workbench.errors import WorkbenchError
+from workbench.numerics.fp8 import Weight
+
+Item = TypeVar("Item")
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    memory: int  # bytes on that device
+    kernel: Kernel | None = None
+    batch_experts: bool = False  # a GPU wants few large products; a CPU wants matrices that stay in its cache
+
+    def experts_at_once(self, matrix: tuple[int, ...], rows: int) -> int:
+        if not self.batch_experts:
+            return 1
+        # Both sides, the next group in flight, float32 copies, and padded inputs and outputs.
+        per_expert = 20 * matrix[0] * matrix[1] + 10 * rows * sum(matrix)
+        return max(self.memory // 3 // per_expert, 1)
+
+    def require(self, needed: int, what: str) -> None:
+        if needed > self.memory:
+            raise WorkbenchError(
+                f"{what} needs about {needed / 1e9:.2f} GB, and the memory budget is {self.memory / 1e9:.2f} GB. "
+                "Raise --memory or lower --tokens."
+            )
+
+    def read_ahead(
+        self, items: Iterable[Item], read: Callable[[Item], list[Weight]]
+    ) -> Iterator[tuple[Item, list[Weight]]]:
+        """Each item's weights on the device, the next being read and copied while the caller computes."""
+        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+        def fetch(item: Item) -> tuple[Item, list[Weight]]:
+            if stream is None:
+                return item, read(item)
+            with torch.cuda.stream(stream):
+                weights = [weight.to(self.device) for weight in read(item)]
+            stream.synchronize()
+            return item, weights
+
+        def claimed(item: Item, weights: list[Weight]) -> tuple[Item, list[Weight]]:
+            if stream is not None:  # or the allocator may hand their memory to the next copy too early
+                for tensor in (tensor for weight in weights for tensor in weight.tensors().values()):
+                    tensor.record_stream(torch.cuda.current_stream(self.device))
+            return item, weights
+
+        with ThreadPoolExecutor(1) as reader:
+            pending = None
+            for item in items:
+                ready, pending = pending, reader.submit(fetch, item)
+                if ready is not None:
+                    yield claimed(*ready.result())
+            if pending is not None:
+                yield claimed(*pending.result())
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")  # TF32 would add error of its own to every sum
+        try:
+            with torch.no_grad():
+                yield
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise WorkbenchError(
+                    f"Out of memory on {self.device}, with a budget of {self.memory / 1e9:.1f} GB. "
+                    "Lower --memory or --tokens, or choose another --device."
+                ) from None
+            raise
+        finally:
+            torch.set_float32_matmul_precision(precision)
+
+
+def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
+    chosen = _device(device)
+    on_gpu = chosen.type == "cuda"
+    free = torch.cuda.mem_get_info(chosen)[0] if on_gpu else psutil.virtual_memory().available
+    return Runtime(chosen, int(0.8 * free) if memory is None else parse_size(memory), batch_experts=on_gpu)
+
+
+def parse_size(size: str | int) -> int:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([KMGT]I?|)B?\s*", str(size).upper())
+    if not match:
+        raise WorkbenchError(f"--memory {size!r} is not a size. Write it like 4GB or 512MiB.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", str(name))
+    if not match:
+        raise WorkbenchError(f"--device {name!r} is not supported. Use cpu, cuda or cuda:N.")
+    if name == "cpu":
+        return torch.device("cpu")
+    if int(match[1] or 0) >= torch.cuda.device_count():
+        raise WorkbenchError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices. Use --device cpu.")
+    return torch.device("cuda", int(match[1] or 0))
