@@ -131,7 +131,9 @@ def quantize(
     source, folder, options = open_checkpoint(model), Path(out).expanduser(), Options(engine)
     check_destination(folder, source)
     version = ask_engine(source, options, progress).version
-    write_checkpoint(quantized(source, scheme, [ignore] if isinstance(ignore, str) else ignore, version), folder, {}, progress)
+    write_checkpoint(
+        quantized(source, scheme, [ignore] if isinstance(ignore, str) else ignore, version), folder, {}, progress
+    )
     result = audit_checkpoint(open_checkpoint(folder), options, False, progress)
     return replace(result, command="quantize", reference=source.name, out=str(folder))
 

@@ -34,7 +34,8 @@ Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
 Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to compare versions.")]
 Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
 Hide = Annotated[
-    bool, typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old vLLM did.")
+    bool,
+    typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old vLLM did."),
 ]
 Prompts = Annotated[Path | None, typer.Option(help="A prompt a line, or JSON Lines with text, prompt or messages.")]
 Tokens = Annotated[int, typer.Option(help="The most tokens to measure.")]
@@ -78,7 +79,9 @@ def demo(out: Annotated[Path, typer.Option(help="Where the models and the report
 
     numbered = (out.expanduser() / f"run-{number}" for number in itertools.count(2))
     taken = ("broken", "fixed", "report.html", "result.json")
-    folder = next(f for f in itertools.chain([out.expanduser()], numbered) if not any((f / name).exists() for name in taken))
+    folder = next(
+        f for f in itertools.chain([out.expanduser()], numbered) if not any((f / name).exists() for name in taken)
+    )
     _run(run_demo, {"folder": folder, "json": folder / "result.json", "html": folder / "report.html"})
 
 
@@ -121,7 +124,9 @@ def compare(
     tokens: Tokens = DEFAULT_TOKENS,
     device: Device = None,
     memory: Memory = None,
-    kernel: Annotated[str, typer.Option(help="auto, torch (our emulation) or vllm (its own fused-MoE kernel).")] = "auto",
+    kernel: Annotated[
+        str, typer.Option(help="auto, torch (our emulation) or vllm (its own fused-MoE kernel).")
+    ] = "auto",
     tp: Tp = 1,
     engine: Engines = None,
     hide_modules_to_not_convert: Hide = False,
@@ -210,7 +215,9 @@ def sync(
 
 @app.command()
 def report(
-    result: Annotated[Path, typer.Argument(help="A file written by --json.")], html: Html = None, markdown: Markdown = None
+    result: Annotated[Path, typer.Argument(help="A file written by --json.")],
+    html: Html = None,
+    markdown: Markdown = None,
 ) -> None:
     """Show a saved result again, with no model at hand."""
     _run(lambda progress: load_result(result), {"html": html, "markdown": markdown})

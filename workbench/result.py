@@ -144,9 +144,13 @@ def load_result(path: str | os.PathLike[str]) -> Result:
 
     document: dict[str, Any] = read_json(Path(path).expanduser())
     if document.get("schema_version") != SCHEMA_VERSION:
-        raise WorkbenchError(f"{path} is not a result of schema version {SCHEMA_VERSION}. A newer fp8-workbench may read it.")
+        raise WorkbenchError(
+            f"{path} is not a result of schema version {SCHEMA_VERSION}. A newer fp8-workbench may read it."
+        )
     try:
         return TypeAdapter(Result).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
-        raise WorkbenchError(f"{path} is not a saved result: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise WorkbenchError(
+            f"{path} is not a saved result: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None

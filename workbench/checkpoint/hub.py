@@ -87,7 +87,9 @@ def _explained(name: str) -> Iterator[None]:
 def _in_words(name: str, error: BaseException) -> WorkbenchError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return WorkbenchError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN.")
+        return WorkbenchError(
+            f"{name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+        )
     if isinstance(error, errors.RevisionNotFoundError):
         return WorkbenchError(f"{name}: the repository has no such revision.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
@@ -96,8 +98,12 @@ def _in_words(name: str, error: BaseException) -> WorkbenchError:
             "Check the name; if it is private, run `hf auth login` or set HF_TOKEN."
         )
     if status == 429:
-        return WorkbenchError(f"{name}: the hub's rate limit was reached. Wait a few minutes, or log in for a higher one.")
+        return WorkbenchError(
+            f"{name}: the hub's rate limit was reached. Wait a few minutes, or log in for a higher one."
+        )
     transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     if transport or isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
-        return _Offline(f"{name} is not a folder here, and the hub cannot be reached (offline). No whole copy is cached.")
+        return _Offline(
+            f"{name} is not a folder here, and the hub cannot be reached (offline). No whole copy is cached."
+        )
     return WorkbenchError(f"{name}: could not be read from the hub: {error}")

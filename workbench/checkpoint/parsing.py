@@ -27,7 +27,9 @@ def parse_json(raw: bytes, origin: object) -> Json:
     try:
         parsed = json.loads(raw)
     except json.JSONDecodeError as error:
-        raise WorkbenchError(f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}.") from None
+        raise WorkbenchError(
+            f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+        ) from None
     except RecursionError:
         raise WorkbenchError(f"{origin}: JSON is nested past the limit of {MAX_NESTING} levels.") from None
     except ValueError as error:
@@ -69,9 +71,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     tensors, end = parse_entries(header, Shard(path.name, path, 8 + length, len(header)), path)
     if 8 + length + end > size:
-        raise WorkbenchError(
-            f"{path} is cut short: it has {size:,} of {8 + length + end:,} bytes. Download it again."
-        )
+        raise WorkbenchError(f"{path} is cut short: it has {size:,} of {8 + length + end:,} bytes. Download it again.")
     return tensors
 
 

@@ -65,7 +65,9 @@ def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json],
     }
     needed, free = sum(total_bytes(tensors) for tensors in to_write.values()), shutil.disk_usage(folder).free
     if needed > free:
-        raise WorkbenchError(f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed.")
+        raise WorkbenchError(
+            f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
+        )
     done = 0
     for name, tensors in to_write.items():
         _write_shard(folder / name, tensors, progress, done, needed)

@@ -54,7 +54,9 @@ class Explainer:
         values, scheme = weight.values(), weight.scheme
         tried = []
         for code, undo in hypotheses.REVERSIBLE.items():
-            if (undone := undo(model, key)) is not None and not (check := judge(undone.values(), wanted, scheme)).faulty:
+            if (undone := undo(model, key)) is not None and not (
+                check := judge(undone.values(), wanted, scheme)
+            ).faulty:
                 tried.append(Cause(code, before, check.error))
         whole, gain = hypotheses.fitted_gain(values, wanted)
         if not (check := judge(whole, wanted, scheme)).faulty:

@@ -17,12 +17,16 @@ _FIX = "Fix: download the checkpoint again, or restore them from the BF16 origin
 def missing_tensors(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     checkpoint, story = stories.checkpoint, stories.story
     indexed = {name for name in checkpoint.absent if not _NO_WEIGHT.search(name)}
-    present = {tensor.shard.name for tensor in checkpoint.tensors.values() if hasattr(tensor, "shard")} if indexed else ()
+    present = (
+        {tensor.shard.name for tensor in checkpoint.tensors.values() if hasattr(tensor, "shard")} if indexed else ()
+    )
     lost_shards = sorted({checkpoint.absent[name] for name in indexed}.difference(present))
     # A module whose scale went with a lost shard is part of the same loss.
     indexed |= {name for name, shard in checkpoint.absent.items() if shard in lost_shards}
     if indexed:
-        cause = f"{counted(len(lost_shards), 'shard')} that the index lists cannot be found: {', '.join(lost_shards[:4])}."
+        cause = (
+            f"{counted(len(lost_shards), 'shard')} that the index lists cannot be found: {', '.join(lost_shards[:4])}."
+        )
         yield _missing(indexed, "error", cause if lost_shards else "The index lists tensors that no shard holds.")
 
     expected = _holes_among_experts(checkpoint)
@@ -38,7 +42,9 @@ def missing_tensors(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     held = {place.layer for place in checkpoint.places if place.tower == "text"}
     lost_layers = set(range(checkpoint.layer_count)) - held
     if lost_layers and story.knows_architecture and not indexed and not expected:
-        message = f"The config has {checkpoint.layer_count} layers, but there is no weight of {number_ranges(lost_layers)}."
+        message = (
+            f"The config has {checkpoint.layer_count} layers, but there is no weight of {number_ranges(lost_layers)}."
+        )
         yield finding("missing-tensor", "error", [], message, _FIX)
 
 

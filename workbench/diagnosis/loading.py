@@ -35,7 +35,11 @@ def with_engine_objections(stories: Stories, findings: list[Finding], blamed: se
         owners = set(map(owner_of, refusal.tensors))
         groups = set(map(group_of, owners))
         for at, found in enumerate(findings):
-            if found.severity == "error" and "refusal" not in found.details and groups & set(map(group_of, found.modules)):
+            if (
+                found.severity == "error"
+                and "refusal" not in found.details
+                and groups & set(map(group_of, found.modules))
+            ):
                 message = f"{found.message} {_refusal_words(story, refusal)}"
                 findings[at] = replace(found, message=message, details=found.details | {"refusal": refusal.message})
         rest = [name for name in refusal.tensors if owner_of(name) not in blamed]
@@ -59,8 +63,6 @@ def with_engine_objections(stories: Stories, findings: list[Finding], blamed: se
             )
         )
     return findings
-
-
 
 
 def _refusal_words(story: Story, refusal: Refusal) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from statistics import median
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
-from workbench.numerics.records import figure
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
 from workbench.diagnosis.finding import Finding, finding, subject
 from workbench.diagnosis.values import check_values
 from workbench.numerics.comparison import Measurement
 from workbench.numerics.pair import Pair
+from workbench.numerics.records import figure
 from workbench.progress import Progress
 
 DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized

@@ -47,7 +47,9 @@ def sync_rows(trainer: Catalog, sent: Mapping[str, str], held: Mapping[str, bool
         place = trainer.slots[trainer.keys_of(name)[0]].module.place
         alike[place, how, held[name]].append(name)
     return [
-        SyncRow(abbreviate(names).strip("`"), how, "FP8" if fp8 else "BF16", is_sound(how, fp8), place.layer, len(names))
+        SyncRow(
+            abbreviate(names).strip("`"), how, "FP8" if fp8 else "BF16", is_sound(how, fp8), place.layer, len(names)
+        )
         for (place, how, fp8), names in alike.items()
     ]
 
@@ -68,5 +70,7 @@ def sync_findings(sender: str, sent: Mapping[str, str], held: Mapping[str, bool]
 
 def unplaced_finding(names: Iterable[str]) -> Finding:
     modules = set(map(owner_of, names))
-    message = f"The served model has no place for {counted(len(modules), 'tensor')} of the trainer's: {abbreviate(modules)}."
+    message = (
+        f"The served model has no place for {counted(len(modules), 'tensor')} of the trainer's: {abbreviate(modules)}."
+    )
     return finding("tensor-not-loaded", "warning", modules, message)

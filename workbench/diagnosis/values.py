@@ -34,7 +34,9 @@ _FAULTS = {
 }
 
 
-def check_values(checkpoint: Checkpoint, progress: Progress, weights_of: Collection[str] | None = None) -> list[Finding]:
+def check_values(
+    checkpoint: Checkpoint, progress: Progress, weights_of: Collection[str] | None = None
+) -> list[Finding]:
     """Reads every scale, and the weights of all modules or only of those named."""
     intent, tensors = read_intent(checkpoint), checkpoint.tensors
     found: dict[str, list[str]] = defaultdict(list)

@@ -277,7 +277,9 @@ class _Observation:
                 verdicts[len(cuts) - 1] = True, layer.refusal
             elif (size := cuts[-1].broken_slice(tp)) is None:
                 continue
-            elif said := next((m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""):
+            elif said := next(
+                (m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""
+            ):
                 verdicts[len(cuts) - 1] = True, said
             elif layer.split == "experts":
                 refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-
 from workbench.checkpoint.catalog import Key, common_name
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name, owner_of
@@ -147,7 +146,11 @@ def _restore(edit: Edit) -> Checkpoint:
     weights = Weights(replace(checkpoint.with_tensors(added), absent={}))
     fp8_parts = {module.place.part for module in checkpoint.modules.values() if module.kind == "fp8"}
     modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
-    wanted = [m.name for m in modules if m.scale or (m.place.part in fp8_parts and weights.intent.decide(m).scheme.kind == "fp8")]
+    wanted = [
+        m.name
+        for m in modules
+        if m.scale or (m.place.part in fp8_parts and weights.intent.decide(m).scheme.kind == "fp8")
+    ]
     keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
     return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, "fp8")
 
@@ -166,7 +169,9 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> di
     if not place.projection and slot.module.kind == "plain":
         return {name: reference.checkpoint.tensors[slot.module.weight]}
     shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
-    return pack(Target(name, "", shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys])
+    return pack(
+        Target(name, "", shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys]
+    )
 
 
 ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
@@ -196,4 +201,6 @@ def apply_fix(checkpoint: Checkpoint, fix: Fix, reference: Checkpoint | None = N
     try:
         return ACTIONS[fix.action](Edit(checkpoint, fix, reference))
     except (KeyError, TypeError, ValueError) as error:  # a replayed plan may be for another model, or edited by hand
-        raise WorkbenchError(f'"{fix.title}" does not fit {checkpoint.name}: {type(error).__name__}: {error}.') from None
+        raise WorkbenchError(
+            f'"{fix.title}" does not fit {checkpoint.name}: {type(error).__name__}: {error}.'
+        ) from None

@@ -57,7 +57,9 @@ def _fused(weights: Weights, keys: list[Key], group: str, transposed: bool) -> d
     wanted = {keys[0]._replace(part=part, expert=expert) for part in PROJECTIONS for expert in range(count)}
     modules = [weights.slots[key].module for key in keys]
     if wanted != set(keys) or len({module.kind for module in modules}) > 1 or any(m.input_scale for m in modules):
-        raise WorkbenchError(f"{group} cannot be fused: its experts are incomplete, unlike, or have static input scales.")
+        raise WorkbenchError(
+            f"{group} cannot be fused: its experts are incomplete, unlike, or have static input scales."
+        )
     made: dict[str, LazyTensor] = {}
     for leaf, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
         first = keys[0]._replace(part=parts[0], expert=0)

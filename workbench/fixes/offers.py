@@ -1,7 +1,7 @@
 """The fixes that might repair each finding, the least invasive first. Measuring decides which one does."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from workbench.checkpoint.model import Checkpoint

@@ -20,7 +20,9 @@ _QUANTIZED_ROLES = ("expert", "attention", "shared_expert", "mlp")
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj")  # a few rows that steer much, like a router
 
 
-def quantized(source: Checkpoint, scheme: str = "block", ignore: Sequence[str] = (), version: str = VERSION) -> Checkpoint:
+def quantized(
+    source: Checkpoint, scheme: str = "block", ignore: Sequence[str] = (), version: str = VERSION
+) -> Checkpoint:
     if scheme not in SCHEMES:
         raise WorkbenchError(f"--scheme {scheme!r} is not known. Choose from {', '.join(SCHEMES)}.")
     if read_intent(source).dialect != "none" or any(module.kind != "plain" for module in source.modules.values()):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.names import group_of, locate
+from workbench.checkpoint.names import group_of
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.stories import Stories
@@ -77,7 +77,7 @@ def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     new = after.errors() - before.errors()
     if fix.action in _UNCOVERING:
         touched = {group_of(name) for name in found.modules}
-        return not any(code in ("engine-refuses", "tensor-not-loaded") and group_of(name) in touched for code, name in new)
+        return not any(
+            code in ("engine-refuses", "tensor-not-loaded") and group_of(name) in touched for code, name in new
+        )
     return not new
-
-

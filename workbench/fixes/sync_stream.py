@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key, common_name
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module, owner_of
+from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import locate
 from workbench.diagnosis.sync import holds_fp8
 from workbench.engine.story import Story
@@ -35,7 +35,9 @@ class StreamQuantizer:
                 if len(waiting[module]) == len(self._weights.catalog.keys_of(module.name)):
                     yield from self._quantized(module, waiting.pop(module))
         if waiting:
-            raise WorkbenchError(f"The stream ended with only part of `{next(iter(waiting)).name}`, which is sent whole.")
+            raise WorkbenchError(
+                f"The stream ended with only part of `{next(iter(waiting)).name}`, which is sent whole."
+            )
 
     def _matrices(self, name: str, tensor: Tensor) -> dict[Key, Tensor]:
         """The engine's FP8 matrices within this tensor; none if it holds them unquantized."""
@@ -57,7 +59,9 @@ class StreamQuantizer:
             tensor = tensor.mT
         needed = (served.expert_count or len(tensor), *whole) if fused else whole
         if tensor.shape != needed:
-            raise WorkbenchError(f"`{name}` is {list(tensor.shape)}, but the engine holds {list(needed)}. Gather it whole.")
+            raise WorkbenchError(
+                f"`{name}` is {list(tensor.shape)}, but the engine holds {list(needed)}. Gather it whole."
+            )
         if not place.projection:
             return {first: tensor}
         return {

@@ -67,7 +67,9 @@ class Audit:
         if story.knows_architecture:
             checked.append(f"What the engine builds and loads: {engine}.")
         if story.basis != "observed":
-            not_checked.insert(0, "The real vLLM's loader (`fp8-workbench engine install VERSION`, then `--engine vllm`).")
+            not_checked.insert(
+                0, "The real vLLM's loader (`fp8-workbench engine install VERSION`, then `--engine vllm`)."
+            )
         return Result(
             command,
             checkpoint.name,

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.checkpoint.catalog import EMBEDDING
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import read_config
 from workbench.diagnosis.finding import Finding, counted, finding
 from workbench.diagnosis.measured import check_measurement, different_model
-from workbench.diagnosis.values import check_values
 from workbench.engine.kernel import choose_kernel
 from workbench.errors import WorkbenchError
-from workbench.jobs.auditing import NOT_COMPARED, VALUES_READ, VALUES_UNREAD, Audit, covering
+from workbench.jobs.auditing import NOT_COMPARED, VALUES_UNREAD, Audit, covering
 from workbench.jobs.options import Options
 from workbench.numerics.comparison import Comparison, Measurement, Trail, compare_weights
 from workbench.numerics.fit import first_misfit, least_memory, needed_shapes
@@ -21,7 +20,7 @@ from workbench.numerics.pair import Pair
 from workbench.numerics.runtime import make_runtime
 from workbench.numerics.skeleton import Skeleton, why_not_runnable
 from workbench.numerics.text import Tokenizer, read_prompts, tokenize
-from workbench.numerics.weights import DequantizedWeights, LoadedWeights, Weights
+from workbench.numerics.weights import LoadedWeights, Weights
 from workbench.progress import Progress
 from workbench.result import Generation, Result
 
@@ -63,12 +62,16 @@ def compare_checkpoint(
             kernel = choose_kernel(options.kernel, options.engines[0], str(runtime.device))
             comparison = Comparison(pair, skeleton, tokens, replace(runtime, kernel=kernel), trail)
     if obstacle and pair.self_referenced and "remote code" in obstacle:
-        raise WorkbenchError(f"{obstacle}. `audit --values` works, and so does a comparison of weights with --reference.")
+        raise WorkbenchError(
+            f"{obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
+        )
 
     with runtime.computing():
         measured = comparison.measure(progress) if comparison else compare_weights(pair, progress)
         if not measured.checks:
-            raise WorkbenchError(f"{pair.reference.checkpoint.name} has no weight that matches one of {checkpoint.name}.")
+            raise WorkbenchError(
+                f"{pair.reference.checkpoint.name} has no weight that matches one of {checkpoint.name}."
+            )
         findings = check_measurement(pair, measured, audit.findings, progress)
     result = _result(audit, pair, options, [*findings, *_kernel_fault(measured, findings + audit.findings)])
     result = replace(result, layers=measured.layers, output=measured.output)
@@ -110,13 +113,17 @@ def _with_coverage(
         compared = f"{counted(len(measured.checks), 'weight')} against the reference, each against its FP8 band."
         result = covering(result, NOT_COMPARED, compared)
     if left := len(pair.model.slots) - len(measured.checks):
-        gaps.append(f"{counted(left, 'tensor')} that the text model does not run, or that the reference has no match for.")
+        gaps.append(
+            f"{counted(left, 'tensor')} that the text model does not run, or that the reference has no match for."
+        )
     if comparison is None:
         notes.append(f"{obstacle}. Only weights were compared.")
         return replace(result, notes=notes, not_checked=["Layer outputs and KL.", *gaps, *result.not_checked])
     tokens, runtime = comparison.tokens, comparison.runtime
     if tokens.tokenizer is None:
-        notes.append("There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those.")
+        notes.append(
+            "There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."
+        )
     if any(found.details.get("refusal") for found in result.findings):
         notes.append("The engine would refuse this checkpoint. The figures are for what it would hold if it did not.")
     real_kernel = measured.output is not None and measured.output.kernel_gap is not None
@@ -140,7 +147,10 @@ def generate_text(
         raise WorkbenchError(f"{checkpoint.name} cannot be run: {misfit}.")
     tokenizer, vocabulary = Tokenizer.find(checkpoint, *others), skeleton.config.vocab_size
     if tokenizer is None:
-        ids, notes = tokenize([], 8, None, vocabulary, 0).sequences[0], ["There is no tokenizer.json: seeded ids in, ids out."]
+        ids, notes = (
+            tokenize([], 8, None, vocabulary, 0).sequences[0],
+            ["There is no tokenizer.json: seeded ids in, ids out."],
+        )
     else:
         chat = tokenizer.chat_template and not raw
         ids, notes = tokenizer.encode([{"role": "user", "content": prompt}] if chat else prompt, ask=True), []

@@ -1,10 +1,9 @@
 """`fix`: choose repairs, prove them with the same checks, and write the result."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.checkpoint.tensors import LazyTensor, byte_size, total_bytes
+from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
 from workbench.errors import WorkbenchError
 from workbench.fixes.offers import keep_in_bf16
@@ -69,7 +68,9 @@ def _keep_costliest(session: Session, start: Result, count: int, progress: Progr
         raise WorkbenchError("--keep-bf16 ranks layers by running them, and this model's layers could not be run.")
     base = session.checkpoint
     quantized = {module.place.layer for module in base.modules.values() if module.kind == "fp8"}
-    ranked = [layer.index for layer in sorted(start.layers, key=lambda layer: -(layer.cost or 0)) if layer.index in quantized]
+    ranked = [
+        layer.index for layer in sorted(start.layers, key=lambda layer: -(layer.cost or 0)) if layer.index in quantized
+    ]
     count = min(count, len(ranked))
     result, points = start, [TradeOff([], 0, start.output.kl)]
     for size in sorted({min(2**power, count) for power in range(count.bit_length() + 1)} - {0}):

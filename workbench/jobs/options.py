@@ -42,7 +42,11 @@ class Options:
         return list(dict.fromkeys(map(os.fspath, chosen))) or ["auto"]
 
     def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
-        changed = {field.name: getattr(self, field.name) for field in fields(self) if getattr(self, field.name) != field.default}
+        changed = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        }
         if command == "audit":
             changed = {name: changed[name] for name in changed.keys() & {"tp", "hide_modules_to_not_convert"}}
         changed.pop("engine", None)

@@ -151,7 +151,9 @@ class Session:
         named = (key for key in in_layer if key.expert is None and pair.model.slots[key].module.place.part == part)
         key = next(named, None) if expert is None else Key(layer, part, expert)
         if key is None or not pair.comparable(key):
-            raise WorkbenchError(f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect.")
+            raise WorkbenchError(
+                f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
+            )
         inspection = inspect_matrix(pair, key)
         if expert is None or not compared or not compared.comparison or len(self._trail.steps) < layer:
             return inspection

@@ -32,7 +32,9 @@ def check_sync(
     served: Checkpoint, trainer: Checkpoint, sender: SenderChoice, options: Options, measure: bool, progress: Progress
 ) -> Result:
     if any(module.kind != "plain" for module in trainer.modules.values()):
-        raise WorkbenchError(f"The trainer's checkpoint {trainer.name} is quantized. Give the BF16 weights that it trains.")
+        raise WorkbenchError(
+            f"The trainer's checkpoint {trainer.name} is quantized. Give the BF16 weights that it trains."
+        )
     rule = choose_sender(sender) if isinstance(sender, str) else None
     audit = Audit.of(served, options, progress)
     engine, trained = Weights(served), Weights(trainer)
@@ -84,7 +86,9 @@ def check_sync(
 def _collect(stream: Iterable[tuple[str, Tensor]]) -> dict[str, LazyTensor]:
     """Copies each tensor, since a sender may reuse its buffers."""
     return {
-        name: Computed(dtype_name(tensor.dtype), tuple(tensor.shape), partial(torch.detach, tensor.to("cpu", copy=True)))
+        name: Computed(
+            dtype_name(tensor.dtype), tuple(tensor.shape), partial(torch.detach, tensor.to("cpu", copy=True))
+        )
         for name, tensor in stream
     }
 
@@ -98,7 +102,9 @@ def _how_sent(stream: Catalog, keys: list[Key], held_in_fp8: bool) -> str:
     return min(ways, key=lambda how: (is_sound(how, held_in_fp8), how))
 
 
-def _received(engine: Weights, source: Weights, trained: Weights, sent: dict[str, str], held: dict[str, bool]) -> Checkpoint:
+def _received(
+    engine: Weights, source: Weights, trained: Weights, sent: dict[str, str], held: dict[str, bool]
+) -> Checkpoint:
     updates: dict[Key, Make] = {}
     for name, how in sent.items():
         for key in trained.catalog.keys_of(name):

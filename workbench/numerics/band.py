@@ -95,7 +95,9 @@ class Tally:
             return
         pairs = zip(weight.tiles(), reference.tiles(), strict=True) if weight.data.ndim == 2 else [(weight, reference)]
         for tile, reference_tile in pairs:
-            self.add_group([key], as_matrix(tile.values())[None], as_matrix(reference_tile.values())[None], weight.scheme)
+            self.add_group(
+                [key], as_matrix(tile.values())[None], as_matrix(reference_tile.values())[None], weight.scheme
+            )
 
     def checks(self) -> dict[Key, WeightCheck]:
         sums: dict[Key, list[float]] = {}

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, Key
+from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.numerics.activations import Clipping
 from workbench.numerics.band import Tally, WeightCheck
 from workbench.numerics.layer import Batch
@@ -160,7 +160,11 @@ def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:
 
 def _with_costs(outcomes: list[LayerOutcome]) -> list[LayerFigures]:
     """Shares the output's error among the healthy layers, by how much each disturbs the hidden state."""
-    healthy = {o.figures.index: o.disturbance for o in outcomes if o.figures.status != "faulty" and math.isfinite(o.disturbance)}
+    healthy = {
+        o.figures.index: o.disturbance
+        for o in outcomes
+        if o.figures.status != "faulty" and math.isfinite(o.disturbance)
+    }
     total = sum(healthy.values()) or math.inf
     return [replace(o.figures, cost=figure(healthy.get(o.figures.index, math.nan) / total)) for o in outcomes]
 

@@ -39,7 +39,9 @@ class ExpertStudy:
 
         def read(step: Step) -> list[Weight]:
             weight = read_group(pair.model, layer, step)
-            return [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
+            return (
+                [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
+            )
 
         rows = (2 + len(others)) * len(self.reference.x)
         steps = plan_steps([pair.model, pair.reference], layer, self._count, rows, runtime)

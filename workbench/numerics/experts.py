@@ -52,7 +52,9 @@ class Rows:
         return Rows(torch.cat([token, borrowed]), torch.cat([expert, extra]), weight, counted, expert_count)
 
     def subset(self, chosen: Tensor) -> Rows:
-        return Rows(self.token[chosen], self.expert[chosen], self.weight[chosen], self.counted[chosen], len(self.counts))
+        return Rows(
+            self.token[chosen], self.expert[chosen], self.weight[chosen], self.counted[chosen], len(self.counts)
+        )
 
     def span(self, experts: range) -> slice:
         return slice(self.starts[experts.start], self.starts[experts.stop])
@@ -75,7 +77,9 @@ class Rows:
 class Passage:
     """One set of tokens on its way through a layer's experts. It takes every gate, then every up, then every down."""
 
-    def __init__(self, x: Tensor, rows: Rows, activation: Callable[[Tensor], Tensor], round_inputs: bool = True) -> None:
+    def __init__(
+        self, x: Tensor, rows: Rows, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
+    ) -> None:
         self.x, self.rows, self._activation, self._round_inputs = x, rows, activation, round_inputs
         self.projected: dict[str, Tensor] = {}  # [R, I] for gate and up
         self.inner: Tensor | None = None  # [R, I]; set it beforehand to run `down` alone
@@ -135,7 +139,9 @@ def plan_steps(sides: Sequence[Weights], layer: int, expert_count: int, rows: in
     for projection in PROJECTIONS:
         keys = Step(projection, range(expert_count)).keys(layer)
         size = runtime.experts_at_once(sides[0].slots[keys[0]].shape, rows)
-        if size > 1 and any(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) > 1 for side in sides):
+        if size > 1 and any(
+            len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) > 1 for side in sides
+        ):
             size = 1  # unlike experts cannot be stacked
         for start in range(0, expert_count, size):
             yield Step(projection, range(start, min(start + size, expert_count)))

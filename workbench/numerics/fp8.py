@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
 from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import Key, common_name
+from workbench.numerics.experts import Passage, Rows
 from workbench.numerics.fp8 import Weight, quantize_activations
 from workbench.numerics.skeleton import Arguments, Skeleton
 from workbench.numerics.weights import Weights
-from workbench.numerics.experts import Passage, Rows
 
 _ROLES = {
     **dict.fromkeys(("self_attn", "linear_attn"), "attention"),
@@ -139,7 +139,10 @@ class Layer:
         elif weight.scale is not None:  # a router: its class multiplies, so both sides are rounded beforehand
             scheme, scale = weight.scheme, weight.input_scale
             owner.register_forward_pre_hook(
-                lambda _, args: (quantize_activations(args[0].flatten(0, -2), scheme, scale).to(args[0].dtype), *args[1:])
+                lambda _, args: (
+                    quantize_activations(args[0].flatten(0, -2), scheme, scale).to(args[0].dtype),
+                    *args[1:],
+                )
             )
         empty = getattr(owner, leaf)
         wide = empty is not None and empty.dtype == torch.float32

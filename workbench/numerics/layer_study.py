@@ -73,7 +73,9 @@ class LayerStudy:
     def run(self, streams: Streams) -> tuple[LayerOutcome, Streams]:
         tally, meter = Tally(), ActivationMeter()
         model, reference = self._load(tally)
-        hooks = [part.register_forward_pre_hook(partial(self._meter, meter, key)) for key, part in reference.linears.items()]
+        hooks = [
+            part.register_forward_pre_hook(partial(self._meter, meter, key)) for key, part in reference.linears.items()
+        ]
         wanted = reference.begin(streams.reference, self.batches)
         runs = [model.begin(hidden, self.batches) for hidden in streams[1:] if hidden is not None]
         study, kernel_gap, isolated = None, None, {}
@@ -115,7 +117,9 @@ class LayerStudy:
             hidden_error=median_error(got.output, wanted.output),
             hidden_expected=median_error(got.output if control is None else control, wanted.output),
             parts={
-                role: PartFigures(median_error(isolated[role], call.tensor), median_error(got.calls[role].tensor, call.tensor))
+                role: PartFigures(
+                    median_error(isolated[role], call.tensor), median_error(got.calls[role].tensor, call.tensor)
+                )
                 for role, call in wanted.calls.items()
             },
             clipped=figure(clipped),
@@ -143,7 +147,9 @@ class LayerStudy:
     def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
         """The tokens on which one expert is furthest from the reference."""
         model, reference = self._load(Tally())
-        study = ExpertStudy(self.pair, self.index, reference.begin(hidden, self.batches).routing, model.expert_count, model.activation)
+        study = ExpertStudy(
+            self.pair, self.index, reference.begin(hidden, self.batches).routing, model.expert_count, model.activation
+        )
         study.sweep([], Tally(), self.runtime, self.tick)
         span = study.rows.span(range(expert, expert + 1))
         return worst_tokens(study.row_errors()[span], self.tokens, study.rows.token[span])

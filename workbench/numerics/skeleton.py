@@ -59,14 +59,18 @@ class Skeleton:
 
         settings = {key: value for key, value in checkpoint.text_config.items() if key not in _NOT_ARCHITECTURE}
         # These can name code on the hub.
-        settings = {key: value for key, value in settings.items() if not key.endswith("_implementation") and key[:1] != "_"}
+        settings = {
+            key: value for key, value in settings.items() if not key.endswith("_implementation") and key[:1] != "_"
+        }
         try:
             self.config = AutoConfig.for_model(family_of(checkpoint), **copy.deepcopy(settings))
             with torch.device("meta"):
                 self._base = AutoModel.from_config(self.config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
             self._base.rotary_emb = type(self._base.rotary_emb)(self.config).to(device)
         except Exception as error:  # transformers reports a bad config in many ways
-            raise WorkbenchError(f"{checkpoint.name}/config.json: transformers cannot build this model: {error}") from None
+            raise WorkbenchError(
+                f"{checkpoint.name}/config.json: transformers cannot build this model: {error}"
+            ) from None
         self.device = device
         self.tied = bool(checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings))
         self.logits_divisor = getattr(self.config, "logits_scaling", 1)
@@ -80,7 +84,9 @@ class Skeleton:
     def empty_layer(self, index: int) -> nn.Module:
         return copy.deepcopy(self.templates[index], {id(self.config): self.config})
 
-    def forward(self, embedded: Tensor, run_layer: RunLayer, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
+    def forward(
+        self, embedded: Tensor, run_layer: RunLayer, cache: Any = None, use_cache: bool = False
+    ) -> tuple[Tensor, Any]:
         """The model's own forward, less the final norm, with `run_layer` in each layer's place."""
 
         def relay(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -51,7 +51,9 @@ def _record(line: str, where: str) -> Prompt:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise WorkbenchError(f"{where}: broken JSON ({getattr(error, 'msg', error)}). Give one object a line.") from None
+        raise WorkbenchError(
+            f"{where}: broken JSON ({getattr(error, 'msg', error)}). Give one object a line."
+        ) from None
     fields = record if isinstance(record, dict) else {}
     prompt = next((fields[key] for key in ("text", "prompt", "messages") if fields.get(key) is not None), None)
     if isinstance(prompt, str):
@@ -83,7 +85,9 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         template_file = folder / "chat_template.jinja"
-        template = template_file.read_text("utf-8-sig") if template_file.exists() else self._settings.get("chat_template")
+        template = (
+            template_file.read_text("utf-8-sig") if template_file.exists() else self._settings.get("chat_template")
+        )
         self.chat_template = template if isinstance(template, str) else None
 
     @staticmethod

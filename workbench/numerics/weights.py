@@ -65,7 +65,9 @@ class Weights:
 
     def scale_fits(self, slot: Slot) -> bool:
         module, tensors = slot.module, self.checkpoint.tensors
-        shapes = scale_shapes(self.fp8_scheme(module), tensors[module.weight].shape, slot.half is not None, slot.transposed)
+        shapes = scale_shapes(
+            self.fp8_scheme(module), tensors[module.weight].shape, slot.half is not None, slot.transposed
+        )
         return module.scale is not None and tensors[module.scale].shape in shapes
 
     def _data(self, slot: Slot, rows: Rows) -> Tensor:

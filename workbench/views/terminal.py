@@ -96,7 +96,9 @@ def _tables(result: Result) -> Iterator[Table]:
     if result.sync:
         sent: Counter[tuple[str, ...]] = Counter()
         for row in result.sync:
-            sent[re.sub(r"\{[\d,-]+\}|(?<=\.)\d+(?=\.)", "*", row.name), row.sent, row.held, "ok" if row.ok else "WRONG"] += row.count
+            sent[
+                re.sub(r"\{[\d,-]+\}|(?<=\.)\d+(?=\.)", "*", row.name), row.sent, row.held, "ok" if row.ok else "WRONG"
+            ] += row.count
         yield _table(("tensor", "sent", "held", "", "count"), ((*key, f"{count:,}") for key, count in sent.items()))
     elif not result.layers:
         modules: Counter[tuple[str, ...]] = Counter()
@@ -113,7 +115,10 @@ def _tables(result: Result) -> Iterator[Table]:
         verdicts = ((v.version, v.basis, words[v.loads], ", ".join(v.codes)) for v in result.engines)
         yield _table(("vLLM", "basis", "loads properly", "errors"), verdicts)
     if result.trade_offs:
-        points = ((", ".join(map(str, t.layers)) or "none", f"{t.added_bytes / 1e6:,.1f} MB", _number(t.kl)) for t in result.trade_offs)
+        points = (
+            (", ".join(map(str, t.layers)) or "none", f"{t.added_bytes / 1e6:,.1f} MB", _number(t.kl))
+            for t in result.trade_offs
+        )
         yield _table(("layers in BF16", "added size", "KL"), points)
 
 
@@ -121,7 +126,12 @@ def _layer_table(result: Result) -> Table:
     rows = []
     for layer in result.layers:
         sparse, ran = layer.experts is not None, bool(layer.parts)
-        shares = [(layer.weight_error, True), (layer.moe_error, sparse), (layer.hidden_error, ran), (layer.routing_changed, sparse)]
+        shares = [
+            (layer.weight_error, True),
+            (layer.moe_error, sparse),
+            (layer.hidden_error, ran),
+            (layer.routing_changed, sparse),
+        ]
         cells = [_percent(share) if present else "-" for share, present in shares]
         rows.append((layer.index, *cells, "" if layer.status == "ok" else layer.status))
     return _table(("layer", "worst weight", "MoE error", "hidden error", "routing changed", ""), rows)
