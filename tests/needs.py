@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+NEWEST_VLLM = "0.35.0"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def need(present, what):
@@ -28,3 +30,26 @@ def sparse_checkpoint(name, out):
     tool, listing = shared("tools/sparse_checkpoint.py"), shared(f"checkpoints/{name}")
     subprocess.run([sys.executable, tool, listing, out], check=True)
     return out
+
+
+def tool(relative):
+    """Another project's code, which `make tools` installs."""
+    need((ROOT / ".cache" / relative).exists(), f".cache/{relative}: run `make tools`")
+    return ROOT / ".cache" / relative
+
+
+def vllm(version=NEWEST_VLLM):
+    """The Python that has this release."""
+    from workbench.engine.installs import list_engines
+
+    found = [engine.python for engine in list_engines() if engine.version == version]
+    return need(found, f"vLLM {version}: run `make tools`")[0]
+
+
+def granite():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(GRANITE))
+    except Exception as error:
+        need(False, f"{GRANITE} from the hub ({error})")

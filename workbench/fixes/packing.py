@@ -32,7 +32,7 @@ def conform(weight: Weight, scheme: Scheme) -> Weight:
     values = weight.data if weight.scale is None else weight.values()
     if not scheme.block[0] or 128 % scheme.block[0]:
         return quantize(values, scheme)
-    tiles = [quantize(values[start:stop], scheme) for start, stop in row_tiles(*shape, on_cpu=values.is_cpu)]
+    tiles = [quantize(values[start:stop], scheme) for start, stop in row_tiles(shape, on_cpu=values.is_cpu)]
     if len(tiles) == 1:
         return tiles[0]
     scale = torch.cat([tile.scale for tile in tiles if tile.scale is not None])

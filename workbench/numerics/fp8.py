@@ -100,7 +100,7 @@ class Weight:
         return replace(self, scale=scale[..., start // finer : -(-stop // finer), :], block=(finer, columns))
 
     def tiles(self) -> Iterator[Weight]:
-        for start, stop in row_tiles(*self.data.shape[-2:], on_cpu=self.data.is_cpu):
+        for start, stop in row_tiles(self.data.shape, on_cpu=self.data.is_cpu):
             yield self.rows(start, stop)
 
     def to(self, device: torch.device) -> Weight:
@@ -116,7 +116,8 @@ class Weight:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-def row_tiles(height: int, width: int, on_cpu: bool = True) -> list[tuple[int, int]]:
+def row_tiles(shape: tuple[int, ...], on_cpu: bool = True) -> list[tuple[int, int]]:
+    height, width = shape[-2:]
     step = max((TILE if on_cpu else 16 * TILE) // max(width, 1) // 128, 1) * 128
     return [(start, min(start + step, height)) for start in range(0, height, step)]
 

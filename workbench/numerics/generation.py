@@ -52,10 +52,9 @@ class Decoder:
 
     def _head(self, normed: Tensor) -> Tensor:
         key = self._skeleton.head_key(self._weights)
-        height, width = self._weights.slots[key].shape
         slices = [
             linear(normed, self._weight((key, rows), partial(self._weights.read, key, rows)))
-            for rows in row_tiles(height, width)
+            for rows in row_tiles(self._weights.slots[key].shape)
         ]
         return torch.cat(slices, -1) / self._skeleton.logits_divisor
 

@@ -184,7 +184,7 @@ def weight_figures(pair: Pair, checks: dict[Key, WeightCheck]) -> dict[str, Any]
     """A layer's worst weight, beside a real quantization of that weight's first rows."""
     worst = max(checks, key=lambda key: math.inf if math.isnan(checks[key].error) else checks[key].error)
     shape = pair.reference.slots[worst].shape
-    sample = pair.reference.read(worst, row_tiles(*shape[:2])[0] if len(shape) == 2 else None)
+    sample = pair.reference.read(worst, row_tiles(shape)[0] if len(shape) == 2 else None)
     expected = expected_error(as_matrix(sample.values()), pair.model.scheme(worst))
     return {
         "weight_error": figure(checks[worst].error),

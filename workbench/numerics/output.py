@@ -58,7 +58,7 @@ def measure_output(
     def read(ids: tuple[int, int]) -> list[Weight]:
         return [pair.model.read(key, ids), pair.reference.read(reference_key, ids)]
 
-    for (first_id, _), (head, given) in runtime.read_ahead(row_tiles(*pair.model.slots[key].shape[:2]), read):
+    for (first_id, _), (head, given) in runtime.read_ahead(row_tiles(pair.model.slots[key].shape), read):
         tally.add(key, head, given)
         reference_head = Weight(given.bf16())
         for start in range(0, len(targets), TOKENS_AT_ONCE):

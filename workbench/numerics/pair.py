@@ -36,7 +36,7 @@ class Pair:
     def screen(self, key: Key, tally: Tally) -> None:
         """Screens a weight that no layer needs in memory, a tile at a time."""
         shape = self.model.slots[key].shape
-        for rows in row_tiles(*shape[:2]) if len(shape) == 2 else [None]:
+        for rows in row_tiles(shape) if len(shape) == 2 else [None]:
             tally.add(key, *self.read(key, rows))
 
     def confirmed(self, tally: Tally) -> dict[Key, WeightCheck]:

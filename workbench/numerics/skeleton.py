@@ -75,6 +75,7 @@ class Skeleton:
         self.tied = bool(checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings))
         self.logits_divisor = getattr(self.config, "logits_scaling", 1)
         self.templates = list(self._base.layers)
+        self._base.layers = nn.ModuleList(map(copy.copy, self.templates))  # these get another `forward`
         self._norm, self._base.norm = self._base.norm, nn.Identity()
         self._cache_name = "cache" if "cache" in inspect.signature(self._base.forward).parameters else "past_key_values"
 
@@ -92,13 +93,13 @@ class Skeleton:
         def relay(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return run_layer(index, hidden_states, Arguments(args, kwargs))
 
-        for index, template in enumerate(self.templates):
-            template.forward = partial(relay, index)
+        for index, layer in enumerate(self._base.layers):
+            layer.forward = partial(relay, index)
         try:
             output = self._base(inputs_embeds=embedded, use_cache=use_cache, **{self._cache_name: cache})
         finally:
-            for template in self.templates:
-                del template.forward
+            for layer in self._base.layers:
+                del layer.forward
         return output.last_hidden_state, output.get(self._cache_name)
 
     def embed(self, weights: Weights, ids: Tensor) -> Tensor:
