@@ -34,20 +34,26 @@ class ProbeOrRules:
 
 def choose_engine(choice: str) -> Engine:
     """`auto`, `rules`, `vllm`, a version of vLLM, or the path of a Python that has one. Starts nothing yet."""
-    if choice == "rules":
+    if (python := choose_python(choice)) is None:
         return Rules()
+    return ProbeOrRules(Probe(python)) if choice == "auto" else Probe(python)
+
+
+def choose_python(choice: str) -> Path | None:
+    """The Python whose vLLM is meant; None for the rules."""
+    if choice == "rules":
+        return None
     if choice in ("auto", "vllm"):
         if engines := list_engines():
-            probe = Probe(engines[0].python)
-            return probe if choice == "vllm" else ProbeOrRules(probe)
+            return engines[0].python
         if choice == "auto":
-            return Rules()
+            return None
         raise WorkbenchError(f"No vLLM is installed. Run `fp8-workbench engine install {Rules().version}`.")
     if re.match(r"v?\d+\.\d+[^/]*$", choice):
-        return Probe(_python_with(parse_version(choice)))
+        return _python_with(parse_version(choice))
     path = os.path.expanduser(choice)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if choice.isprintable() and (python := shutil.which(path) or shutil.which(f"{path}/bin/python")) and "/" in path:
-        return Probe(Path(python))
+        return Path(python)
     raise WorkbenchError(f"--engine {choice!r}: expected auto, rules, vllm, a version, or the path of a Python.")
 
 

@@ -1,4 +1,4 @@
-"""The probe's process, from the outside: started once for each interpreter, asked through files, ended at exit."""
+"""A process in the engine's Python, from the outside: started once, asked through files, ended at exit."""
 
 import atexit
 import contextlib
@@ -25,22 +25,23 @@ _BOOTSTRAP = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("fp8_probe", sys.argv[1])
 sys.modules["fp8_probe"] = importlib.util.module_from_spec(spec)
-importlib.import_module("fp8_probe.server").serve()
+importlib.import_module(f"fp8_probe.{sys.argv[2]}").serve(*sys.argv[3:])
 """
 
 
 class ProbeError(WorkbenchError):
-    """The probe failed. That says nothing about the checkpoint."""
+    """The probe failed, or the process that runs the kernel. That says nothing about the checkpoint."""
 
-    def __init__(self, cause: str, log: Path | None = None) -> None:
+    def __init__(self, job: str, cause: str, log: Path | None = None) -> None:
         where = f" Its log is {log}." if log else ""
-        super().__init__(f"The vLLM probe failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
+        super().__init__(f"The vLLM {job} failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
         self.log = log
 
 
-class ProbeProcess:
-    def __init__(self, python: Path) -> None:
-        self.python = python
+class EngineProcess:
+    def __init__(self, python: Path, job: str, arguments: tuple[str, ...]) -> None:
+        """`job` is the module of `worker` that serves, with these arguments: `probe` or `kernel`."""
+        self.python, self.job, self.arguments = python, job, arguments
         self.silence_seconds = SILENCE_SECONDS
         self._process: subprocess.Popen[bytes] | None = None
         self._folder = Path()
@@ -53,7 +54,7 @@ class ProbeProcess:
         return self._process.pid if self._process else None
 
     def ask(self, files: dict[str, bytes], progress: Progress) -> Json:
-        """Hands over these files, and waits for the answer."""
+        """Hands over these files, and waits for the answer. Files that it lists under `attached` are read into it."""
         while not self._turn.acquire(timeout=PROGRESS_SECONDS):
             progress("Waiting for vLLM", 0, 0)
         try:
@@ -69,8 +70,9 @@ class ProbeProcess:
                 except BaseException:
                     self._send("")
                     raise
+                answer |= {file: (Path(name) / file).read_bytes() for file in answer.get("attached", ())}
         except OSError as error:
-            raise ProbeError(f"{error.filename or self.python}: {error.strerror}") from None
+            raise ProbeError(self.job, f"{error.filename or self.python}: {error.strerror}") from None
         finally:
             self._turn.release()
         if "failure" in answer:
@@ -79,7 +81,7 @@ class ProbeProcess:
 
     def failure(self, cause: str) -> ProbeError:
         self._keep_log = True
-        return ProbeError(cause, self._log)
+        return ProbeError(self.job, cause, self._log)
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -93,12 +95,13 @@ class ProbeProcess:
 
     @property
     def _log(self) -> Path:
-        return self._folder / "probe.log"
+        return self._folder / f"{self.job}.log"
 
     def _start(self) -> None:
         self.close()
-        self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix="fp8-workbench-probe-")), False
-        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(Path(__file__).with_name("worker") / "__init__.py")]
+        self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
+        worker = Path(__file__).with_name("worker") / "__init__.py"
+        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(worker), self.job, *self.arguments]
         try:
             with self._log.open("wb") as log:
                 # In its own session, so that Ctrl-C cancels the question and keeps the imported vLLM.
@@ -143,10 +146,10 @@ class ProbeProcess:
         return f"{self.python} ended with status {status}" + (f": {last_words}" if last_words else "")
 
 
-_PROCESSES: dict[Path, ProbeProcess] = {}
+_PROCESSES: dict[tuple[Path, str, tuple[str, ...]], EngineProcess] = {}
 
 
-def process_for(python: Path) -> ProbeProcess:
+def process_for(python: Path, job: str = "probe", *arguments: str) -> EngineProcess:
     # Not resolved: a virtual environment's Python is a link to one that lacks its packages.
-    python = python.absolute()
-    return _PROCESSES.get(python) or _PROCESSES.setdefault(python, ProbeProcess(python))
+    key = python.absolute(), job, arguments
+    return _PROCESSES.get(key) or _PROCESSES.setdefault(key, EngineProcess(*key))

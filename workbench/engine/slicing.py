@@ -86,7 +86,7 @@ def refined_block(cut: Cut, tp: int, hidden_size: int) -> int | None:
 def gather(
     checkpoint: Checkpoint, cuts: Iterable[Cut], verdicts: Mapping[int, tuple[bool, str]]
 ) -> tuple[Slicing, ...]:
-    """One record for each verdict (refused or not, and the detail), given by position among the cuts."""
+    """One record for the cuts that are refused and one for the rest. Verdicts go by position among the cuts."""
     if not verdicts:
         return ()
     cuts = list(cuts)
@@ -97,7 +97,9 @@ def gather(
         if not uneven_heads(checkpoint, tp)
         and all(cut.broken_slice(tp) is None and not (cut.split and cut.sizes[0] % tp) for cut in distinct)
     )
-    names: dict[tuple[bool, str], list[str]] = defaultdict(list)
-    for position, verdict in verdicts.items():
-        names[verdict] += (module.name for module in cuts[position].modules)
-    return tuple(Slicing(tuple(modules), refused, working, detail) for (refused, detail), modules in names.items())
+    names: dict[bool, list[str]] = defaultdict(list)
+    details: dict[bool, str] = {}
+    for position, (refused, detail) in verdicts.items():
+        names[refused] += (module.name for module in cuts[position].modules)
+        details.setdefault(refused, detail)
+    return tuple(Slicing(tuple(modules), refused, working, details[refused]) for refused, modules in names.items())

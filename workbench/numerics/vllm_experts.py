@@ -1,48 +1,84 @@
 """A layer's routed experts through vLLM's own kernel, a group of experts at a time."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.numerics.experts import Rows, Step, read_group
-from workbench.numerics.fp8 import Weight
+from workbench.numerics.experts import Passage, Step, read_group
+from workbench.numerics.fp8 import AMAX_FLOOR, LARGEST, Weight
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.weights import Weights
 
 
-def run_kernel(
-    weights: Weights, layer: int, routings: list[tuple[Tensor, ...]], count: int, runtime: Runtime
-) -> list[Tensor] | None:
-    """The experts' output for each routing; None where the kernel does not take this layer's weights as they are."""
-    first = Key(layer, "gate", 0)
+def run_kernel(weights: Weights, layer: int, passages: Sequence[Passage], runtime: Runtime) -> list[Tensor] | None:
+    """The kernel's output for each passage that the emulation has finished; None where the emulation's must stand."""
+    if (kernel := runtime.kernel) is None:
+        return None
+    count, first = len(passages[0].rows.counts), Key(layer, "gate", 0)
     scheme, (inner, hidden) = weights.scheme(first), weights.slots[first].shape
-    alike = all(weights.scheme(Key(layer, part, e)) == scheme for part in PROJECTIONS for e in range(count))
-    ragged = scheme.granularity == "block" and any(size % side for size in (inner, hidden) for side in scheme.block)
-    special = scheme.activations == "none" or scheme.power_of_two or scheme.activation_limit
-    if runtime.kernel is None or scheme.kind != "fp8" or not alike or ragged or special:
+    if scheme.kind != "fp8":
+        return None
+    if obstacle := _obstacle(weights, layer, count):
+        if (
+            note := f"vLLM's fused-MoE kernel was not run on experts {obstacle}: those are emulated."
+        ) not in kernel.notes:
+            kernel.notes.append(note)
         return None
 
-    # All the routings go in one call, each token-expert pair as a token of its own, so that experts can be split up.
-    x, choices, shares = (torch.cat(parts) for parts in zip(*routings, strict=True))
-    rows = Rows.routed(choices, shares, count)
-    total = torch.zeros(x.shape, device=x.device)
+    options = {
+        "block_shape": list(scheme.block) if scheme.granularity == "block" else None,
+        "per_channel_quant": scheme.granularity == "channel",
+    }
+    # Passages share a call, unless each has its own scale for all of its inputs.
+    batches = [[passage] for passage in passages] if scheme.activations == "tensor" else [list(passages)]
+    totals = {passage: torch.zeros(passage.x.shape, device=passage.x.device) for passage in passages}
     size = max(runtime.memory // 8 // (3 * inner * hidden), 1)
     for experts in (range(start, min(start + size, count)) for start in range(0, count, size)):
-        span = rows.span(experts)
-        if span.start == span.stop:
-            continue
-        tensors = kernel_weights(*(read_group(weights, layer, Step(part, experts)) for part in PROJECTIONS))
-        tensors |= {
-            "x": x[rows.token[span]],
-            "topk_ids": (rows.expert[span, None] - experts.start).int(),
-            "topk_weights": rows.weight[span, None].float(),
-        }
-        options = {
-            "block_shape": list(scheme.block) if scheme.granularity == "block" else None,
-            "per_channel_quant": scheme.granularity == "channel",
-        }
-        total.index_add_(0, rows.token[span], runtime.kernel.run(tensors, options).to(total))
-    return list(total.to(x.dtype).chunk(len(routings)))
+        matrices = kernel_weights(*(read_group(weights, layer, Step(part, experts)) for part in PROJECTIONS))
+        for batch in batches:
+            tokens, pairs = zip(*(_pairs(passage, experts) for passage in batch), strict=True)
+            tensors = matrices | {name: torch.cat([each[name] for each in pairs]) for name in pairs[0]}
+            if not len(tensors["x"]):
+                continue
+            if scheme.activations == "tensor":
+                tensors |= _whole_batch_scales(batch[0])
+            if (output := kernel.run(tensors, options)) is None:
+                return None
+            for passage, token, rows in zip(batch, tokens, output.split(list(map(len, tokens))), strict=True):
+                totals[passage].index_add_(0, token, rows.to(totals[passage]))
+    return [totals[passage].to(passage.x.dtype) for passage in passages]
+
+
+def _obstacle(weights: Weights, layer: int, count: int) -> str:
+    first = Key(layer, "gate", 0)
+    scheme, shape = weights.scheme(first), weights.slots[first].shape
+    if any(weights.scheme(Key(layer, part, expert)) != scheme for part in PROJECTIONS for expert in range(count)):
+        return "that differ in scheme within a layer"
+    if scheme.granularity == "block" and any(size % side for size in shape for side in scheme.block):
+        return "that are not whole blocks"
+    if weights.checkpoint.text_config.get("hidden_act", "silu") not in ("silu", "swish"):
+        return "whose activation is not SiLU"
+    taken = {"block": ("group",), "channel": ("token",), "tensor": ("tensor", "static")}[scheme.granularity]
+    if scheme.activations not in taken or scheme.power_of_two or scheme.activation_limit:
+        return "whose inputs are rounded in a way that it does not offer"
+    return ""
+
+
+def _pairs(passage: Passage, experts: range) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token-expert pair as a token of its own, so that the experts can be split up; and the tokens' numbers."""
+    rows, span = passage.rows, passage.rows.span(experts)
+    token, expert, weight = (field[span][rows.counted[span]] for field in (rows.token, rows.expert, rows.weight))
+    choices = (expert[:, None] - experts.start).int()
+    return token, {"x": passage.x[token], "topk_ids": choices, "topk_weights": weight[:, None].float()}
+
+
+def _whole_batch_scales(passage: Passage) -> dict[str, Tensor]:
+    """The kernel sees only a part of the batch. Scales found from that would round every input differently."""
+    assert passage.inner is not None
+    inputs = {"a1_scale": passage.x, "a2_scale": passage.inner}
+    return {name: x.abs().amax().float().clamp(min=AMAX_FLOOR).reshape(1) / LARGEST for name, x in inputs.items()}
 
 
 def kernel_weights(gate: Weight, up: Weight, down: Weight) -> dict[str, Tensor]:

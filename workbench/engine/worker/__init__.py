@@ -1,4 +1,5 @@
-"""The probe's own process. Any Python that has vLLM runs it, so it imports nothing from the rest of `workbench`.
+"""What runs in the engine's own Python: `probe` and `kernel`. It imports nothing from the rest of `workbench`.
 
-It reports plain observations: which layers were built, and which tensor was written where. `observed.py` reads them.
+The probe reports plain observations: which layers were built, and which tensor was written where. `observed.py` reads
+them.
 """

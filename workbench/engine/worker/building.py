@@ -20,26 +20,11 @@ from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.model_executor.models.registry import ModelRegistry
 
 from . import stand_ins
+from .exchange import Unsupported, summary
 
-MAX_MESSAGE = 400
 _UNKNOWN_METHOD = re.compile(r"Unknown quantization method|Unknown ModelOpt quant algo")
 _UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
-
-
-class Unsupported(Exception):
-    """This vLLM cannot be asked about this model."""
-
-
-def summary(error: BaseException) -> str:
-    text = str(error)
-    if hasattr(error, "errors"):  # pydantic wraps what vLLM's configs raise
-        said = ((*map(str, item["loc"][-1:]), item["msg"].removeprefix("Value error, ")) for item in error.errors())
-        text = "; ".join(": ".join(parts) for parts in said)
-    text = " ".join(text.partition(" The available parameters")[0].split())[:MAX_MESSAGE]
-    if isinstance(error, Unsupported):
-        return text
-    return f"{type(error).__name__}: {text or traceback.extract_tb(error.__traceback__)[-1].line}"
 
 
 def storage_of(tensor: torch.Tensor) -> int:

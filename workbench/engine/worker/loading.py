@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import set_current_vllm_config
 
 from . import stand_ins
-from .building import Build, offset_of, storage_of, summary, targets_of
+from .building import Build, offset_of, storage_of, targets_of
+from .exchange import summary
 
 MAX_LOGGED_REFUSALS = 20
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")

@@ -10,7 +10,6 @@ import contextlib
 import importlib
 import os
 import re
-import socket
 import sys
 import traceback
 import types
@@ -18,14 +17,10 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import MagicMock
 
+from .offline import go_offline
+
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # a real card stays untouched, and vLLM keeps the real Triton
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # otherwise it opens a socket to learn its address
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     "OMP_NUM_THREADS": "1",  # a pool of threads would not survive the fork
 }
@@ -56,7 +51,7 @@ def is_our_failure(error: BaseException) -> bool:
 def install() -> None:
     """Call before anything imports torch or vLLM."""
     os.environ.update(_ENVIRONMENT)
-    _close_network()
+    go_offline()
     import torch
 
     for name in _EXTENSIONS:
@@ -70,13 +65,6 @@ def install() -> None:
     _answer_driver_queries(torch)
     with contextlib.suppress(ImportError):
         importlib.import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("meta"))
-
-
-def _close_network() -> None:
-    def refuse(self: socket.socket, address: object) -> None:
-        raise OSError("the probe opens no connections")
-
-    socket.socket.connect = socket.socket.connect_ex = refuse  # type: ignore[method-assign,assignment]
 
 
 def _answer_kernel_queries(torch: Any) -> None:

@@ -3,8 +3,7 @@
 vLLM keeps a model's settings in class attributes and environment variables, so a second model in the same process
 would be built differently. A child also takes its crashes and its memory with it, and can be stopped at once.
 
-A question is a folder, named by a line on standard input; any further line cancels it. The folder holds
-`question.json` and the model's configs and headers. `progress` appears in it meanwhile, and `answer.json` at the end.
+A question holds `question.json` and the model's configs and headers. Any further line on standard input cancels it.
 """
 
 from __future__ import annotations
@@ -17,14 +16,12 @@ import os
 import select
 import signal
 import sys
-import time
 import traceback
 from pathlib import Path
 from typing import Any
 
 from . import stand_ins
-
-REPORT_SECONDS = 0.2
+from .exchange import publish, questions, reporter, summary
 
 
 def serve() -> None:
@@ -32,12 +29,9 @@ def serve() -> None:
     from . import building, loading  # noqa: F401 (imported here, once, for every child)
 
     imported_by_child: list[str] = []
-    with os.fdopen(0, "rb", buffering=0) as questions:
-        for line in questions:
-            folder = Path(os.fsdecode(line.strip()))
-            if line.strip() and folder.is_dir():
-                _preload(imported_by_child)
-                imported_by_child = _answer_in_child(folder)
+    for folder in questions():
+        _preload(imported_by_child)
+        imported_by_child = _answer_in_child(folder)
 
 
 def _preload(modules: list[str]) -> None:
@@ -54,7 +48,7 @@ def _answer_in_child(folder: Path) -> list[str]:
     if child == 0:
         try:
             before = set(sys.modules)
-            _publish(folder / "answer.json", _answer(folder))
+            publish(folder / "answer.json", _answer(folder))
             with os.fdopen(writer, "w") as pipe:
                 json.dump([name for name in list(sys.modules) if name not in before], pipe)
         finally:
@@ -68,21 +62,14 @@ def _answer_in_child(folder: Path) -> list[str]:
         imported = pipe.read() if finished else ""
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if finished and status:
-        _publish(folder / "answer.json", {"failure": f"it was ended with status {status}"})
+        publish(folder / "answer.json", {"failure": f"it was ended with status {status}"})
     return json.loads(imported) if imported.endswith("]") else []
 
 
 def _answer(folder: Path) -> dict[str, Any]:
     from . import building, loading
 
-    last_report = 0.0
-
-    def report(task: str, done: int, total: int) -> None:
-        nonlocal last_report
-        if time.monotonic() - last_report > REPORT_SECONDS:
-            last_report = time.monotonic()
-            _publish(folder / "progress", [task, done, total])
-
+    report = reporter(folder)
     gc.disable()  # the child is short-lived, and collecting among its many tensors is slow
     try:
         question = json.loads((folder / "question.json").read_bytes())
@@ -94,11 +81,4 @@ def _answer(folder: Path) -> dict[str, Any]:
         return {**build.describe(), **loaded}
     except BaseException as error:
         traceback.print_exc()
-        return {"failure": building.summary(error)}
-
-
-def _publish(path: Path, content: object) -> None:
-    with contextlib.suppress(FileNotFoundError):  # the question was withdrawn
-        draft = path.with_suffix(".part")
-        draft.write_text(json.dumps(content))
-        draft.replace(path)
+        return {"failure": summary(error)}
