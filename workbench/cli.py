@@ -245,6 +245,7 @@ def list_installed() -> None:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads slow a busy machine tenfold
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
         app()

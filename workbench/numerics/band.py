@@ -85,9 +85,9 @@ class Tally:
         self._keys: list[Key] = []
         self._rows: list[Tensor] = []
 
-    def add_group(self, keys: Iterable[Key], values: Tensor, reference: Tensor, scheme: Scheme) -> None:
+    def add_screened(self, keys: Iterable[Key], rows: Tensor) -> None:
         self._keys += keys
-        self._rows.append(screen(values, reference, scheme))
+        self._rows.append(rows)
 
     def add(self, key: Key, weight: Weight, reference: Weight) -> None:
         """A whole weight, or some of its rows."""
@@ -95,9 +95,8 @@ class Tally:
             return
         pairs = zip(weight.tiles(), reference.tiles(), strict=True) if weight.data.ndim == 2 else [(weight, reference)]
         for tile, reference_tile in pairs:
-            self.add_group(
-                [key], as_matrix(tile.values())[None], as_matrix(reference_tile.values())[None], weight.scheme
-            )
+            values, wanted = (as_matrix(side.values())[None] for side in (tile, reference_tile))
+            self.add_screened([key], screen(values, wanted, weight.scheme))
 
     def checks(self) -> dict[Key, WeightCheck]:
         sums: dict[Key, list[float]] = {}

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS, Key
 from workbench.numerics.activations import ActivationMeter
-from workbench.numerics.band import Tally, WeightCheck
-from workbench.numerics.experts import Passage, Rows, Step, advance, plan_steps, read_group
+from workbench.numerics.band import Tally, WeightCheck, screen
+from workbench.numerics.experts import Passage, Rows, Step, advance, read_group, sweep
 from workbench.numerics.fp8 import Weight, relative_error
 from workbench.numerics.pair import Pair
 from workbench.numerics.records import ExpertFigures, Figure, figure
@@ -43,33 +43,36 @@ class ExpertStudy:
                 [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
             )
 
-        rows = (2 + len(others)) * len(self.reference.x)
-        steps = plan_steps([pair.model, pair.reference], layer, self._count, rows, runtime)
-        for step, (weight, *given) in runtime.read_ahead(steps, read):
-            tick()
+        def work(step: Step, weights: list[Weight]) -> tuple[Tensor, dict[str, Tensor]]:
+            weight, *given = weights
             values = weight.values()
             reference = given[0].bf16() if given else values.bfloat16()
-            tally.add_group(step.keys(layer), values, reference, weight.scheme)
-            advance([self.reference], step, Weight(reference))
-            passages = [self.isolated, self._weights_only, *others]
-            if step.projection == "down":
-                if self._down_alone.inner is None and self.reference.inner is not None:
-                    self._down_alone.inner = self.reference.inner[self._sampled]
-                passages.append(self._down_alone)
-            advance(passages, step, weight, values)
-            self._record(step)
+            return screen(values, reference, weight.scheme), self._advance(step, weight, values, reference, others)
 
-    def _record(self, step: Step) -> None:
-        wanted = self.reference.latest
+        passages = [self.reference, self.isolated, *others]
+        for step, (screened, errors) in sweep([pair.model, pair.reference], layer, passages, runtime, read, work):
+            tick()
+            tally.add_screened(step.keys(layer), screened)
+            for name, rows in errors.items():
+                self._errors[name].append(rows)
+
+    def _advance(
+        self, step: Step, weight: Weight, values: Tensor, reference: Tensor, others: list[Passage]
+    ) -> dict[str, Tensor]:
+        """The error in each of the step's rows."""
+        (wanted,) = advance([self.reference], step, Weight(reference))
+        passages = [self.isolated, self._weights_only, *others]
         if step.projection != "down":
-            if step.experts.stop == self._count:
-                sides = (passage.projected[step.projection] for passage in (self.isolated, self.reference))
-                self._errors[step.projection].append(relative_error(*sides))
-            return
-        self._errors["output"].append(relative_error(self.isolated.latest, wanted))
+            return {step.projection: relative_error(advance(passages, step, weight, values)[0], wanted)}
+        if self._down_alone.inner is None and self.reference.inner is not None:
+            self._down_alone.inner = self.reference.inner[self._sampled]
+        alone, got, weights_only, *_ = advance([self._down_alone, *passages], step, weight, values)
         sample = wanted[self._sampled[self._down_alone.rows.span(step.experts)] - self.rows.starts[step.experts.start]]
-        self._errors["down"].append(relative_error(self._down_alone.latest, sample))
-        self._errors["weights_only"].append(relative_error(self._weights_only.latest, sample))
+        return {
+            "output": relative_error(got, wanted),
+            "down": relative_error(alone, sample),
+            "weights_only": relative_error(weights_only, sample),
+        }
 
     def meter(self, meter: ActivationMeter) -> None:
         model = self._pair.model

@@ -6,19 +6,21 @@ weight; round; sum. Letters: T tokens, R token-expert pairs, G experts in a grou
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.numerics.fp8 import Weight, quantize_activations
+from workbench.numerics.fp8 import Weight, multiply, quantize_activations
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.weights import Weights
+
+Done = TypeVar("Done")
 
 
 class Step(NamedTuple):
@@ -75,49 +77,58 @@ class Rows:
 
 
 class Passage:
-    """One set of tokens on its way through a layer's experts. It takes every gate, then every up, then every down."""
+    """One set of tokens on its way through a layer's experts. It takes every gate, then every up, then every down.
+
+    Within one projection, several threads may each advance it by other experts.
+    """
 
     def __init__(
         self, x: Tensor, rows: Rows, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
     ) -> None:
         self.x, self.rows, self._activation, self._round_inputs = x, rows, activation, round_inputs
-        self.projected: dict[str, Tensor] = {}  # [R, I] for gate and up
-        self.inner: Tensor | None = None  # [R, I]; set it beforehand to run `down` alone
-        self.latest = x[:0]  # the last step's rows, before any routing weight
-        self._rounded: tuple[object, Tensor] | None = None
-        self._total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+        self.inner: Tensor | None = None  # [R, I]: gate's output, then down's input. Set it to run `down` alone
+        self._rounded: dict[object, Tensor] = {}
+        self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
+        self._lock = threading.Lock()
 
     def inputs(self, step: Step, weight: Weight) -> Tensor:
-        down = step.projection == "down"
-        if down and self.inner is None:
-            self.inner = self._activation(self.projected.pop("gate")) * self.projected.pop("up")
+        span, down = self.rows.span(step.experts), step.projection == "down"
         source = self.inner if down and self.inner is not None else self.x
-        if weight.scale is not None:
-            tag = down, weight.scheme, weight.input_scale is None
-            if self._rounded is None or self._rounded[0] != tag:
-                scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
-                self._rounded = tag, quantize_activations(source, scheme, weight.input_scale)
-            source = self._rounded[1]
-        span = self.rows.span(step.experts)
-        return self.rows.pad(source[span] if down else source.index_select(0, self.rows.token[span]), step.experts)
+        scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
+        if weight.scale is None:
+            chosen = source[span] if down else source.index_select(0, self.rows.token[span])
+        elif down and scheme.activations != "tensor":  # only that scheme needs all the rows at once
+            chosen = quantize_activations(source[span], scheme, weight.input_scale)
+        else:
+            with self._lock:
+                if (tag := (down, scheme, weight.input_scale is None)) not in self._rounded:
+                    self._rounded[tag] = quantize_activations(source, scheme, weight.input_scale)
+            chosen = self._rounded[tag][span] if down else self._rounded[tag].index_select(0, self.rows.token[span])
+        return self.rows.pad(chosen, step.experts)
 
-    def accept(self, step: Step, padded: Tensor) -> None:
+    def accept(self, step: Step, padded: Tensor) -> Tensor:
+        """Gives back the step's rows, before any routing weight."""
         rows, span = self.rows, self.rows.span(step.experts)
-        self.latest = rows.unpad(padded, step.experts)
+        product = rows.unpad(padded, step.experts)
         if step.projection == "down":
-            weighted = (self.latest * rows.weight[span, None]).to(self.x.dtype).float()
-            self._total.index_add_(0, rows.token[span], weighted.masked_fill_(~rows.counted[span, None], 0))
-            return
-        if step.projection not in self.projected:
-            self.projected[step.projection] = self.x.new_empty(len(rows.token), padded.shape[-1])
-        self.projected[step.projection][span] = self.latest
+            weighted = (product * rows.weight[span, None]).to(self.x.dtype).double()
+            weighted.masked_fill_(~rows.counted[span, None], 0)
+            with self._lock:
+                self._total.index_add_(0, rows.token[span], weighted)
+            return product
+        with self._lock:
+            if self.inner is None:
+                self.inner = self.x.new_empty(len(rows.token), product.shape[-1])
+        gate = step.projection == "gate"
+        self.inner[span] = product if gate else self._activation(self.inner[span]) * product.to(self.x.dtype)
+        return product
 
     def output(self) -> Tensor:
-        return self._total.to(self.x.dtype)
+        return self._total.float().to(self.x.dtype)
 
 
-def advance(passages: Sequence[Passage], step: Step, weight: Weight, values: Tensor | None = None) -> None:
-    """One product for all the passages. `values` saves dequantizing [G, N, K] twice."""
+def advance(passages: Sequence[Passage], step: Step, weight: Weight, values: Tensor | None = None) -> list[Tensor]:
+    """One product for all the passages, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
     inputs = [passage.inputs(step, weight) for passage in passages]
     if weight.scale is None:  # apart, since a BF16 product's rounding can depend on its number of rows
         matrix = weight.data.to(inputs[0].dtype)
@@ -127,24 +138,35 @@ def advance(passages: Sequence[Passage], step: Step, weight: Weight, values: Ten
             values = weight.served().values()
         product = _multiply(torch.cat(inputs, 1), values)
         products = list(product.split([rows.shape[1] for rows in inputs], 1))
-    for passage, product in zip(passages, products, strict=True):
-        passage.accept(step, product)
+    return [passage.accept(step, product) for passage, product in zip(passages, products, strict=True)]
 
 
 def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
-    return F.linear(rows[0], matrix[0])[None] if len(matrix) == 1 else rows @ matrix.mT
+    return multiply(rows[0], matrix[0])[None] if len(matrix) == 1 else rows @ matrix.mT
 
 
-def plan_steps(sides: Sequence[Weights], layer: int, expert_count: int, rows: int, runtime: Runtime) -> Iterator[Step]:
+def sweep(
+    sides: Sequence[Weights],
+    layer: int,
+    passages: Sequence[Passage],
+    runtime: Runtime,
+    read: Callable[[Step], list[Weight]],
+    work: Callable[[Step, list[Weight]], Done],
+) -> Iterator[tuple[Step, Done]]:
+    """Reads each of a layer's expert matrices once and works on it, within the memory budget."""
+    count, rows = len(passages[0].rows.counts), sum(len(passage.x) for passage in passages)
     for projection in PROJECTIONS:
-        keys = Step(projection, range(expert_count)).keys(layer)
+        keys = Step(projection, range(count)).keys(layer)
         size = runtime.experts_at_once(sides[0].slots[keys[0]].shape, rows)
-        if size > 1 and any(
-            len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) > 1 for side in sides
-        ):
+        if not runtime.batch_experts:
+            steps = [Step(projection, range(expert, expert + 1)) for expert in range(count)]
+            yield from zip(steps, runtime.side_by_side(steps, lambda step: work(step, read(step)), size), strict=True)
+            continue
+        if any(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) > 1 for side in sides):
             size = 1  # unlike experts cannot be stacked
-        for start in range(0, expert_count, size):
-            yield Step(projection, range(start, min(start + size, expert_count)))
+        steps = [Step(projection, range(start, min(start + size, count))) for start in range(0, count, size)]
+        for step, weights in runtime.read_ahead(steps, read):
+            yield step, work(step, weights)
 
 
 def read_group(weights: Weights, layer: int, step: Step) -> Weight:

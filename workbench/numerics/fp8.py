@@ -147,7 +147,15 @@ def quantize_activations(x: Tensor, scheme: Scheme, input_scale: Tensor | None =
     return _from_blocks(decoded.mul_(factor).mul_(scale), x.shape)
 
 
+def multiply(x: Tensor, matrix: Tensor) -> Tensor:
+    """[T, K] by [N, K], giving [T, N]."""
+    if x.dtype != torch.float32 or not x.is_cpu or len(x) < 32 or not torch.backends.mkldnn.is_available():
+        return F.linear(x, matrix)
+    # oneDNN is up to twice as fast as the default here, but compiles for each shape, so rows are padded to few shapes.
+    return F.linear(F.pad(x, (0, 0, 0, -len(x) % 16)).to_mkldnn(), matrix.contiguous()).to_dense()[: len(x)]
+
+
 def relative_error(values: Tensor, reference: Tensor) -> Tensor:
     """‖values − reference‖ / ‖reference‖ for each row."""
     reference = reference.float()
-    return (values - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-30)
+    return (values.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-30)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import Key, common_name
 from workbench.numerics.experts import Passage, Rows
-from workbench.numerics.fp8 import Weight, quantize_activations
+from workbench.numerics.fp8 import Weight, multiply, quantize_activations
 from workbench.numerics.skeleton import Arguments, Skeleton
 from workbench.numerics.weights import Weights
 
@@ -67,7 +67,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if scheme.activations == "tensor":  # vLLM's linear layers take a dynamic scale per token wherever they can
         scheme = replace(scheme, activations="token")
     rounded = quantize_activations(x.flatten(0, -2), scheme, weight.input_scale)
-    product = torch.cat([rounded @ tile.served().values().T for tile in weight.tiles()], -1)
+    product = torch.cat([multiply(rounded, tile.served().values()) for tile in weight.tiles()], -1)
     return (product if bias is None else product + bias).to(x.dtype).view(*x.shape[:-1], -1)
 
 

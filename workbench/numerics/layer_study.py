@@ -20,7 +20,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.numerics.activations import ActivationMeter, Clipping
 from workbench.numerics.band import MATRIX_MARGIN, ROUNDING, Tally, WeightCheck, as_matrix, expected_error
 from workbench.numerics.expert_study import ExpertStudy
-from workbench.numerics.experts import advance, plan_steps, read_group
+from workbench.numerics.experts import advance, read_group, sweep
 from workbench.numerics.fp8 import Weight, relative_error, row_tiles
 from workbench.numerics.layer import Batch, Layer, Run, load_layer, needed_weights
 from workbench.numerics.pair import Pair
@@ -85,11 +85,9 @@ class LayerStudy:
             study.sweep(passages, tally, self.runtime, self.tick)
             study.meter(meter)
             outputs = [passage.output() for passage in (study.isolated, *passages)]
-            if self.runtime.kernel is not None:
-                routings = [run.routing for run in (wanted, *runs)]
-                if real := run_kernel(self.pair.model, self.index, routings, model.expert_count, self.runtime):
-                    kernel_gap = relative_error(real[0], outputs[0]).median().item()
-                    outputs = real
+            if real := run_kernel(self.pair.model, self.index, [study.isolated, *passages], self.runtime):
+                kernel_gap = relative_error(real[0], outputs[0]).median().item()
+                outputs = real
             isolated["experts"] = outputs[0]
             reference.finish(wanted, study.reference.output(), self.batches)
             for run, output in zip(runs, outputs[1:], strict=True):
@@ -173,10 +171,15 @@ class LayerStudy:
         if not run.routing:
             return run.output, None
         passages = [layer.passage(*routing) for routing in (run.routing, wanted.routing)]
-        steps = plan_steps([weights], self.index, layer.expert_count, 2 * len(hidden), self.runtime)
-        for step, (weight,) in self.runtime.read_ahead(steps, lambda step: [read_group(weights, self.index, step)]):
+        for _ in sweep(
+            [weights],
+            self.index,
+            passages,
+            self.runtime,
+            read=lambda step: [read_group(weights, self.index, step)],
+            work=lambda step, read: len(advance(passages, step, read[0])),
+        ):
             self.tick()
-            advance(passages, step, weight)
         return layer.finish(run, passages[0].output(), self.batches).output, passages[1].output()
 
 

@@ -15,6 +15,8 @@ from workbench.errors import WorkbenchError
 from workbench.numerics.fp8 import Weight
 
 Item = TypeVar("Item")
+Done = TypeVar("Done")
+MOST_WORKERS = 4  # more would wait for the interpreter's lock
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
@@ -26,8 +28,6 @@ class Runtime:
     batch_experts: bool = False  # a GPU wants few large products; a CPU wants matrices that stay in its cache
 
     def experts_at_once(self, matrix: tuple[int, ...], rows: int) -> int:
-        if not self.batch_experts:
-            return 1
         # Both sides, the next group in flight, float32 copies, and padded inputs and outputs.
         per_expert = 20 * matrix[0] * matrix[1] + 10 * rows * sum(matrix)
         return max(self.memory // 3 // per_expert, 1)
@@ -38,6 +38,16 @@ class Runtime:
                 f"{what} needs about {needed / 1e9:.2f} GB, and the memory budget is {self.memory / 1e9:.2f} GB. "
                 "Raise --memory or lower --tokens."
             )
+
+    def side_by_side(self, items: Iterable[Item], work: Callable[[Item], Done], most: int) -> Iterator[Done]:
+        """On a CPU, threads that each read and multiply one small matrix beat threads that share each product."""
+        cores = torch.get_num_threads()
+        workers = min(cores, most, MOST_WORKERS)
+        try:
+            with ThreadPoolExecutor(workers, initializer=_use_cores, initargs=[cores // workers]) as pool:
+                yield from pool.map(work, items)
+        finally:
+            torch.set_num_threads(cores)  # or new threads would inherit the workers' setting
 
     def read_ahead(
         self, items: Iterable[Item], read: Callable[[Item], list[Weight]]
@@ -84,6 +94,11 @@ class Runtime:
             raise
         finally:
             torch.set_float32_matmul_precision(precision)
+
+
+def _use_cores(count: int) -> None:
+    torch.get_num_threads()  # a thread's first call resets it to the global setting
+    torch.set_num_threads(count)
 
 
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
