@@ -1,0 +1,190 @@
+"""Error layer by layer. With fixes, before and after share the axes."""
+
+import math
+from collections.abc import Callable
+
+from workbench.numerics.records import Figure, LayerFigures
+from workbench.result import Result
+from workbench.views.figures.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    Plot,
+    Spec,
+    axis,
+    counting_axis,
+    figure,
+    text,
+)
+
+BAND = 1.7  # the margin that weights are judged with
+_PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
+Series = dict[int, Figure]  # by layer; None is a NaN, and a layer that lacks the figure is left out
+
+
+def layer_plots(result: Result) -> list[Plot]:
+    def plot(title: str, caption: str, y: str, name: str, has: Callable[[LayerFigures], object]) -> list[Plot]:
+        def read(stage: Result | None, field: str) -> Series:
+            return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
+
+        now, before = read(result, name), read(result.before, name)
+        if not now:
+            return []
+        lines = [_line(before, "before", ORANGE, "diamond", "dash")] if before else []
+        lines.append(_line(now, "after" if before else "measured", BLUE, "circle"))
+        stem = name.removesuffix("_error")
+        band = _band(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
+        nans = {"NaN before": before, "NaN after": now} if before else {"NaN": now}
+        return [Plot(title, caption, _by_layer(result, band + lines, nans, y), "layer")]
+
+    return [
+        *plot(
+            "Isolated error",
+            "The routed experts, given the reference's input. A spike is that layer's own fault.",
+            "error of the experts' output",
+            "moe_error",
+            lambda layer: layer.experts,
+        ),
+        *plot(
+            "Cumulative error",
+            "The hidden state, with FP8 running from the first layer on.",
+            "error of the layer's output",
+            "hidden_error",
+            lambda layer: layer.parts,
+        ),
+        *plot(
+            "Worst weight",
+            "Each layer's worst matrix. Rounding to FP8 costs about 2.6%.",
+            "error of the weights",
+            "weight_error",
+            lambda layer: True,
+        ),
+        *plot(
+            "Routing change",
+            "Tokens whose set of experts changes. Some change is normal.",
+            "share of tokens",
+            "routing_changed",
+            lambda layer: layer.experts,
+        ),
+    ]
+
+
+def part_plots(result: Result) -> list[Plot]:
+    """Which part of each layer the error comes from, and what each layer costs."""
+    parts = {
+        name: {layer.index: layer.parts[name].isolated for layer in result.layers if name in layer.parts}
+        for name in dict.fromkeys(name for layer in result.layers for name in layer.parts)
+    }
+    if not parts:
+        return []
+    lines = [
+        _line(series, text(name.replace("_", " ")), *_PART_STYLES[number % len(_PART_STYLES)])
+        for number, (name, series) in enumerate(parts.items())
+    ]
+    nans: Series = {index: None for series in parts.values() for index, value in series.items() if value is None}
+    drawn = _by_layer(result, lines, {"NaN": nans}, "error of the part's output")
+    plots = [Plot("Isolated error by part", "Each part, given the reference's input.", drawn, "layer")]
+    if costs := {layer.index: layer.cost for layer in result.layers if layer.cost is not None}:
+        bars = {"type": "bar", "x": list(costs), "y": list(costs.values()), "name": "cost", "marker": {"color": BLUE}}
+        drawn = figure([bars], _layer_axis(result), axis("share of the KL", tickformat=".3~%"), showlegend=False)
+        plots.append(Plot("Cost", "Estimated for healthy layers. Keep the costliest in BF16 first.", drawn, "layer"))
+    return plots
+
+
+def trade_off_plot(result: Result) -> Plot:
+    points = result.trade_offs
+    line = _line({}, "KL", BLUE, "circle") | {
+        "x": [point.added_bytes / 1e6 for point in points],
+        "y": [point.kl for point in points],
+        "hovertemplate": "%{x:,.1f} MB more: KL %{y:.3g}<extra></extra>",
+    }
+    drawn = figure([line], axis("added size (MB)"), axis("KL (nats)", rangemode="tozero"), showlegend=False)
+    return Plot("Mixed precision", "What keeping the costliest layers in BF16 buys.", drawn)
+
+
+def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "solid") -> Spec:
+    return {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": name,
+        "x": list(series),
+        "y": list(series.values()),
+        "line": {"color": colour, "width": 2, "dash": dash},
+        "marker": {"symbol": symbol, "size": (7 if len(series) < 30 else 5) + 3 * (dash == "dash")},
+        "cliponaxis": False,
+        "hovertemplate": "layer %{x}: %{y:.3~%}",
+    }
+
+
+def _band(expected: Series, limits: Series) -> list[Spec]:
+    known = {index: value for index, value in expected.items() if value}
+    if not known:
+        return []
+    x = list(known)
+    x = [x[0] - 0.5, *x, x[-1] + 0.5]
+    low = [value / BAND for value in known.values()]
+    high = [limits.get(index) or value * BAND for index, value in known.items()]
+    return [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": "expected band",
+            "x": x + x[::-1],
+            "y": [low[0], *low, low[-1], high[-1], *high[::-1], high[0]],
+            "fill": "toself",
+            "fillcolor": "rgba(0,158,115,0.17)",
+            "line": {"width": 0},
+            "hoverinfo": "skip",
+        }
+    ]
+
+
+def _layer_axis(result: Result) -> Spec:
+    indices = [layer.index for layer in result.layers]
+    return counting_axis("layer", len(indices), range=[min(indices) - 0.5, max(indices) + 0.5])
+
+
+def _by_layer(result: Result, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
+    values = [value for trace in traces for value in trace["y"] if value and value > 0]
+    least, most = min(values, default=0.01), max(values, default=0.01)
+    # The top fifth is kept clear, for the NaN marks and the label of the first bad layer.
+    y = axis(y_title, tickformat=".3~%", range=[0, most * 1.35])
+    if most > 2 or most > 200 * least:
+        low, high = math.log10(least), math.log10(most)
+        y |= {"type": "log", "range": [low - 0.2, high + 0.35 * (high - low) + 0.2], "nticks": 6}
+        y |= {"tickformat": ".0e"} if most > 1000 else {}
+    for row, (name, series) in enumerate(nans.items()):
+        if broken := [index for index, value in series.items() if value is None]:
+            marks = {
+                "type": "scatter",
+                "mode": "markers+text" if len(result.layers) <= 10 else "markers",
+                "name": name,
+                "x": broken,
+                "y": [0.84 - 0.06 * row] * len(broken),
+                "yaxis": "y2",
+                "text": "NaN",
+                "textposition": "middle right",
+                "textfont": {"color": RED},
+                "marker": {"symbol": "x-open" if row else "x", "size": 9, "color": RED},
+                "hovertemplate": "layer %{x}: NaN or infinite",
+            }
+            traces = [*traces, marks]
+    strip = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    return figure(traces, _layer_axis(result), y, yaxis2=strip, **_first_bad_layer(result))
+
+
+def _first_bad_layer(result: Result) -> Spec:
+    for stage, words in ((result, "first bad layer"), (result.before, "first bad layer, before")):
+        bad = next((layer.index for layer in (stage.layers if stage else []) if layer.status != "ok"), None)
+        if bad is not None:
+            left = bad <= result.layers[-1].index / 2
+            rule = {"type": "line", "x0": bad, "x1": bad, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
+            label = {"x": bad, "y": 1, "yref": "paper", "xanchor": "left" if left else "right", "yanchor": "top"}
+            return {
+                "shapes": [rule | {"line": {"color": RED, "width": 1.5, "dash": "dot"}}],
+                "annotations": [label | {"text": f"{words}: {bad}", "showarrow": False, "font": {"color": RED}}],
+            }
+    return {}

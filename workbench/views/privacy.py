@@ -1,0 +1,42 @@
+"""What leaves the machine in a report holds no access token and no home path."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from workbench.result import Result
+
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "JUPYTER_TOKEN")
+_SECRETS = (
+    r"hf_[A-Za-z0-9]{16,}",
+    r"(?<=://)[^/\s@]{1,500}(?=@)",
+    r"(?<=[?&]token=)[^&\s'\"`]+",
+    r"(?<=Bearer )[\w.~+/=-]{16,}",
+)
+# A saved result may come from someone else's machine.
+_HOMES = (r"/(?:home|Users)/[^/\s'\"`]+", r"[A-Za-z]:\\Users\\[^\\\s'\"`]+", r"/root(?![\w.-])")
+
+
+def shareable(result: Result) -> Result:
+    own = [re.escape(value) for name in _SECRET_VARIABLES if len(value := os.environ.get(name, "").strip()) >= 8]
+    secrets = re.compile("|".join([*own, *_SECRETS]))
+    home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
+    spellings = sorted({home.rstrip("/"), os.path.realpath(home).rstrip("/")} - {"", "~"}, key=len, reverse=True)
+    exact = [rf"{re.escape(spelling)}(?![\w-])" for spelling in spellings]
+    # Homes are often mounted deeper, as in /mnt/nfs/home/ada, and the whole prefix goes.
+    homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
+    return _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)(item if type(item) is float else _with_strings(item, change) for item in value)
+    if isinstance(value, dict):
+        return {_with_strings(key, change): _with_strings(item, change) for key, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _with_strings(item, change) for name, item in vars(value).items()})
+    return value

@@ -1,0 +1,65 @@
+"""A result as pandas tables. A figure that is not finite, or that a layer lacks, is NaN."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from typing import Any
+
+import pandas as pd
+
+from workbench.diagnosis.finding import Finding
+from workbench.diagnosis.stories import ModuleRow
+from workbench.diagnosis.sync import SyncRow
+from workbench.errors import WorkbenchError
+from workbench.numerics.records import Figure, LayerFigures
+from workbench.result import EngineVerdict, Result, TradeOff
+
+_PROJECTIONS = ("gate", "up", "down")
+
+
+def make_table(result: Result, name: str) -> pd.DataFrame:
+    if name not in _TABLES:
+        raise WorkbenchError(f"There is no table {name!r}. Choose from {', '.join(_TABLES)}.")
+    return _TABLES[name](result)
+
+
+def _records(kind: Any, records: Iterable[object], *left_out: str) -> pd.DataFrame:
+    """The columns are there even with no rows, so that code written for one result runs on any."""
+    kept = [field for field in fields(kind) if field.name not in left_out]
+    table = pd.DataFrame(list(map(vars, records)), columns=[field.name for field in kept])
+    figures = {field.name: "float64" for field in kept if field.type in (Figure, "Figure")}
+    return table.astype(figures | ({"layer": "Int64"} if "layer" in table else {}))
+
+
+def _layers(result: Result) -> pd.DataFrame:
+    table = _records(LayerFigures, result.layers, "parts", "worst_tokens", "experts")
+    for part in dict.fromkeys(part for layer in result.layers for part in layer.parts):
+        for way in ("isolated", "cumulative"):
+            values = [getattr(layer.parts.get(part), way, None) for layer in result.layers]
+            table[f"{part}_{way}"] = pd.Series(values, dtype="float64")
+    return table
+
+
+def _experts(result: Result) -> pd.DataFrame:
+    counts, figures = ["layer", "expert", "tokens"], ["output_error", "routing_changed"]
+    figures += [f"{part}_{what}_error" for what in ("weight", "projection") for part in _PROJECTIONS]
+    rows: list[tuple[Figure, ...]] = []
+    for layer in result.layers:
+        if experts := layer.experts:
+            count = len(experts.tokens)
+            columns = [experts.tokens, experts.output_error, experts.routing_changed]
+            for by_part in (experts.weight_error, experts.projection_error):
+                columns += [by_part.get(part) or [None] * count for part in _PROJECTIONS]
+            rows += zip([layer.index] * count, range(count), *columns, strict=False)
+    types = dict.fromkeys(counts, "int64") | dict.fromkeys(figures, "float64")
+    return pd.DataFrame(rows, columns=counts + figures).astype(types)
+
+
+_TABLES: dict[str, Callable[[Result], pd.DataFrame]] = {
+    "findings": lambda result: _records(Finding, result.findings, "details"),
+    "modules": lambda result: _records(ModuleRow, result.modules),
+    "layers": _layers,
+    "experts": _experts,
+    "engines": lambda result: _records(EngineVerdict, result.engines),
+    "sync": lambda result: _records(SyncRow, result.sync),
+    "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
+}
