@@ -1,12 +1,14 @@
 """Decides which files make up a checkpoint, for a folder and a hub repository alike."""
 
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import read_config, read_header, read_json
-from workbench.checkpoint.tensors import LazyTensor, Stored
+from workbench.checkpoint.tensors import Stored
 from workbench.errors import WorkbenchError
 
 CONFIG = "config.json"
@@ -18,16 +20,19 @@ _STRAY = re.compile(r"consolidated|adapter|optimizer|\.")
 
 
 def open_folder(folder: Path, name: str | None = None) -> Checkpoint:
+    name = name or str(folder)
     files = {path.name for path in folder.iterdir()}
+    if CONFIG not in files and (inner := sorted([*folder.glob(f"*/{CONFIG}"), *folder.glob(f"snapshots/*/{CONFIG}")])):
+        raise WorkbenchError(f"{name} has no {CONFIG}. Did you mean {inner[0].parent}?")
     index = read_index(folder)
     files |= {shard for shard in set(index.values()) if (folder / shard).exists()}
-    shards = choose_shards(name or str(folder), files, index)
-    return assemble(name or str(folder), folder, index, shards, (read_header(folder / shard) for shard in shards))
+    shards = choose_shards(name, files, index)
+    return assemble(name, folder, files, index, {shard: read_header(folder / shard) for shard in shards})
 
 
 def read_index(folder: Path) -> dict[str, str]:
     path = folder / INDEX
-    if not path.exists():
+    if not os.path.lexists(path):
         return {}
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict) or not set(map(type, index.values())) <= {str}:
@@ -36,7 +41,7 @@ def read_index(folder: Path) -> dict[str, str]:
         parts = PurePosixPath(shard.replace("\\", "/"))
         if parts.is_absolute() or ".." in parts.parts or ":" in shard:
             raise WorkbenchError(f"{path} points outside the checkpoint's folder: {shard!r}.")
-        if not shard.isprintable() or len(shard) > 255:
+        if not shard.isprintable() or not 0 < len(shard) < 256:
             raise WorkbenchError(f"{path}: {shard[:80]!r} is not a file name.")
     return index
 
@@ -64,27 +69,37 @@ def choose_shards(name: str, files: Collection[str], index: Mapping[str, str]) -
 
 
 def assemble(
-    name: str, folder: Path, index: Mapping[str, str], shards: list[str], headers: Iterable[dict[str, Stored]]
+    name: str, folder: Path, files: Collection[str], index: Mapping[str, str], headers: Mapping[str, dict[str, Stored]]
 ) -> Checkpoint:
-    if not (folder / CONFIG).exists():
+    """`folder` holds the configs, `files` names all that the checkpoint has, and `headers` are the chosen shards'."""
+    if CONFIG not in files:
         raise WorkbenchError(f"{name} has no {CONFIG}.")
     config = read_config(folder / CONFIG)
-    side_config = read_config(folder / SIDE_CONFIG) if (folder / SIDE_CONFIG).exists() else None
-    tensors: dict[str, LazyTensor] = {}
-    for shard, header in zip(shards, headers, strict=True):
-        if twice := tensors.keys() & header.keys():
-            first = tensors[min(twice)]
-            assert isinstance(first, Stored)
-            raise WorkbenchError(f"{name}: tensor {min(twice)} is in two shards, {first.shard.name} and {shard}.")
-        tensors |= header
-    if not tensors:
-        raise WorkbenchError(f"{name}: {shards[0]} holds no tensors.")
+    side_config = read_config(folder / SIDE_CONFIG) if SIDE_CONFIG in files else None
+    tensors = _joined(name, headers)
 
-    notes: tuple[str, ...] = ()
-    if index and shards[0] not in set(index.values()):
-        notes, index = (f"{INDEX} is stale: it names none of the files present, so it was set aside.",), {}
-    absent = {tensor: shard for tensor, shard in index.items() if tensor not in tensors}
-    checkpoint = Checkpoint(name, config, tensors, side_config, folder, absent, notes)
+    notes = []
+    if index and min(headers) not in index.values():
+        notes.append(f"{INDEX} is stale: it names none of the files present, so it was set aside.")
+        index = {}
+    if strays := sorted(f for f in files if f.endswith(".safetensors") and f not in headers and "/" not in f):
+        more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
+        notes.append(f"Not read, as no part of the model's shards: {', '.join(strays[:3])}{more}.")
+    absent = {tensor: index[tensor] for tensor in filterfalse(tensors.__contains__, index)}
+    checkpoint = Checkpoint(name, config, tensors, side_config, folder, absent, tuple(notes))
     if checkpoint.layer_count > MAX_LAYERS or checkpoint.expert_count > MAX_EXPERTS:
         raise WorkbenchError(f"{folder / CONFIG} is past the limit of {MAX_LAYERS} layers or {MAX_EXPERTS} experts.")
     return checkpoint
+
+
+def _joined(name: str, headers: Mapping[str, dict[str, Stored]]) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for shard, header in headers.items():
+        expected = len(tensors) + len(header)
+        tensors |= header
+        if len(tensors) < expected:
+            other, twice = next((o, t) for o in headers if o != shard for t in header if t in headers[o])
+            raise WorkbenchError(f"{name}: tensor {twice} is in two shards, {other} and {shard}.")
+    if not tensors:
+        raise WorkbenchError(f"{name}: {min(headers)} holds no tensors.")
+    return tensors

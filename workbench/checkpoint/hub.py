@@ -1,61 +1,100 @@
 """Checkpoints on the Hugging Face hub: headers alone by range requests, or a full download."""
 
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG, assemble, choose_shards, open_folder, read_index
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.parsing import parse_entries
-from workbench.checkpoint.tensors import Shard, Stored
+from workbench.checkpoint.parsing import parse_header
+from workbench.checkpoint.tensors import Stored
 from workbench.errors import WorkbenchError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.md", "LICENSE*"]
+_FIRST_READ = 1 << 17  # most headers fit, and then take one request
+_TIMEOUT_SECONDS = 30
+
+
+class _Listing(NamedTuple):
+    folder: Path  # in the cache, with the configs and the index
+    commit: str | None
+    files: set[str]
+    weight_map: dict[str, str]
+    shards: list[str]
 
 
 def fetch_headers(repo: str, revision: str | None) -> Checkpoint:
     name = f"{repo}@{revision}" if revision else repo
     try:
         with _explained(name):
-            folder, index, shards = _fetch_listing(name, repo, revision)
+            folder, commit, files, index, shards = _fetch_listing(name, repo, revision)
             with ThreadPoolExecutor(8) as pool:
-                headers = list(pool.map(lambda shard: _fetch_header(repo, revision, shard), shards))
+                fetched = pool.map(lambda shard: _fetch_header(repo, commit or revision, shard), shards)
+                headers = dict(zip(shards, fetched, strict=True))
     except _Offline as offline:
         return _from_cache(name, repo, revision, offline)
-    return assemble(name, folder, index, shards, headers)
+    return assemble(name, folder, files, index, headers)
 
 
 def download(repo: str, revision: str | None) -> Checkpoint:
     name = f"{repo}@{revision}" if revision else repo
     try:
         with _explained(name):
-            _, _, shards = _fetch_listing(name, repo, revision)
+            shards = _fetch_listing(name, repo, revision).shards
             folder = snapshot_download(repo, revision=revision, allow_patterns=[*shards, *_SMALL_FILES])
     except _Offline as offline:
         return _from_cache(name, repo, revision, offline)
     return open_folder(Path(folder), name)
 
 
-def _fetch_listing(name: str, repo: str, revision: str | None) -> tuple[Path, dict[str, str], list[str]]:
-    info = HfApi().model_info(repo, revision=revision, timeout=30)
+def _fetch_listing(name: str, repo: str, revision: str | None) -> _Listing:
+    info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     files = {sibling.rfilename for sibling in info.siblings or []}
     if CONFIG not in files:
-        choose_shards(name, files, {})
+        choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
         raise WorkbenchError(f"{name} has no {CONFIG}.")
     fetched = [hf_hub_download(repo, file, revision=revision) for file in files & {CONFIG, SIDE_CONFIG, INDEX}]
     folder = Path(fetched[0]).parent
     index = read_index(folder)
-    return folder, index, choose_shards(name, files, index)
+    return _Listing(folder, info.sha, files, index, choose_shards(name, files, index))
 
 
 def _fetch_header(repo: str, revision: str | None, shard: str) -> dict[str, Stored]:
-    found = HfApi().parse_safetensors_file_metadata(repo, shard, revision=revision).tensors
-    header = {name: vars(info) for name, info in found.items()}
-    return parse_entries(header, Shard(shard, None, 0, len(header)), f"{repo}/{shard}")[0]
+    # The client's own header reader misses a cut file, and takes in a whole shard from a mirror that ignores ranges.
+    url = hf_hub_url(repo, shard, revision=revision)
+    first, size = _fetch_start(url, _FIRST_READ)
+
+    def read(start: int, count: int) -> bytes:
+        held = min(start + count, size) <= len(first)
+        return (first if held else _fetch_start(url, start + count)[0])[start : start + count]
+
+    return parse_header(read, size, f"{repo}/{shard}", shard)
+
+
+def _fetch_start(url: str, count: int) -> tuple[bytes, int]:
+    """A file's first bytes, and its whole size."""
+    headers = build_hf_headers() | {"range": f"bytes=0-{count - 1}", "accept-encoding": "identity"}
+    retried = (500, 502, 503, 504)
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, max_retries=2, retry_on_status_codes=retried
+    ) as response:
+        if response.status_code == 416:  # no range fits an empty file
+            return b"", 0
+        hf_raise_for_status(response)
+        received = bytearray()
+        for piece in response.iter_bytes():
+            received += piece
+            if len(received) > count:
+                break
+        size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
+    return bytes(received[:count]), int(size) if size.isdecimal() else sys.maxsize
 
 
 class _Offline(WorkbenchError):
@@ -92,10 +131,14 @@ def _in_words(name: str, error: BaseException) -> WorkbenchError:
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return WorkbenchError(f"{name}: the repository has no such revision.")
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
         return WorkbenchError(
             f"{name} is not a folder here and was not found on the hub. "
             "Check the name; if it is private, run `hf auth login` or set HF_TOKEN."
+        )
+    if status in (401, 403):
+        return WorkbenchError(
+            f"{name}: the hub refused access (HTTP {status}). Check HF_TOKEN, or run `hf auth login`."
         )
     if status == 429:
         return WorkbenchError(
@@ -106,4 +149,4 @@ def _in_words(name: str, error: BaseException) -> WorkbenchError:
         return _Offline(
             f"{name} is not a folder here, and the hub cannot be reached (offline). No whole copy is cached."
         )
-    return WorkbenchError(f"{name}: could not be read from the hub: {error}")
+    return WorkbenchError(f"{name}: could not be read from the hub: {' '.join(str(error).split())}")

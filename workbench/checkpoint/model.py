@@ -58,6 +58,11 @@ class Checkpoint:
         return find_modules(self.tensors, self.layer_count)
 
     @cached_property
+    def outside_experts(self) -> list[str]:
+        """The names of all tensors but the routed experts': a few thousand at most."""
+        return [name for name in self.tensors if ".experts." not in name]
+
+    @cached_property
     def places(self) -> dict[Place, list[Module]]:
         """Modules by place: one each, but for experts stored one by one."""
         places = defaultdict(list)

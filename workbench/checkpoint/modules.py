@@ -9,7 +9,9 @@ from workbench.checkpoint.tensors import FP8, PLAIN_DTYPES, LazyTensor
 SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale", "_weight_scale", "_scale_inv", "_scale")
 INPUT_SCALE_SUFFIXES = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", "_blocks")
+_OWNED_SUFFIXES = (".weight", *INPUT_SCALE_SUFFIXES, *SCALE_SUFFIXES, *_PACKED_SUFFIXES)
 _NOT_WEIGHTS = (*SCALE_SUFFIXES, "scales", "scale_2", "bias", "zeros", "zero_point")
+_KINDS = {FP8: "fp8", **dict.fromkeys(PLAIN_DTYPES, "plain")}
 
 
 class Module(NamedTuple):
@@ -29,40 +31,44 @@ class Module(NamedTuple):
 def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int) -> dict[str, Module]:
     scales: dict[str, str] = {}
     input_scales: dict[str, str] = {}
-    weights: dict[str, str] = {}
+    weights: list[tuple[str, str, str]] = []  # module, tensor and dtype
     for name, tensor in tensors.items():
         owner, _, leaf = name.rpartition(".")
         if leaf == "weight":
             if len(tensor.shape) > 1:
-                weights[owner] = name
+                weights.append((owner, name, tensor.dtype))
         elif leaf == "weight_scale_inv":
             scales[owner] = name
+        elif leaf == "weight_scale":
+            scales.setdefault(owner, name)
+        elif (module := owner_of(name)) == name:
+            if len(tensor.shape) == 3 and owner.endswith("experts") and not name.endswith(_NOT_WEIGHTS):
+                weights.append((name, name, tensor.dtype))
         elif name.endswith(INPUT_SCALE_SUFFIXES):
-            input_scales[_without(name, INPUT_SCALE_SUFFIXES)] = name
+            input_scales[module] = name
         elif name.endswith(SCALE_SUFFIXES):
-            scales.setdefault(_without(name, SCALE_SUFFIXES), name)
-        elif name.endswith(_PACKED_SUFFIXES):
-            weights[_without(name, _PACKED_SUFFIXES)] = name
-        elif len(tensor.shape) == 3 and not name.endswith(_NOT_WEIGHTS) and owner.endswith("experts"):
-            weights[name] = name
+            scales.setdefault(module, name)
+        elif len(tensor.shape) > 1:
+            weights.append((module, name, tensor.dtype))
 
-    kinds = {FP8: "fp8", **dict.fromkeys(PLAIN_DTYPES, "plain")}
-    return {
-        name: Module(
-            name,
-            weight,
-            scales.get(name),
-            input_scales.get(name),
-            kinds.get(tensors[weight].dtype, "other"),
-            *locate(name, layer_count),
+    make, scale_of, input_scale_of, kind_of = tuple.__new__, scales.get, input_scales.get, _KINDS.get
+    modules = {}
+    for name, weight, dtype in weights:
+        place, expert = locate(name, layer_count)
+        # `make` is half the cost of calling the class.
+        modules[name] = make(
+            Module, (name, weight, scale_of(name), input_scale_of(name), kind_of(dtype, "other"), place, expert)
         )
-        for name, weight in weights.items()
-    }
+    return modules
 
 
 def owner_of(tensor_name: str) -> str:
-    """The module that a weight or scale belongs to; any other tensor stands for itself."""
-    return _without(tensor_name, (".weight", *INPUT_SCALE_SUFFIXES, *SCALE_SUFFIXES, *_PACKED_SUFFIXES))
+    """The module that a weight or scale belongs to; any other tensor, such as `k_scale`, stands for itself."""
+    for suffix in _OWNED_SUFFIXES:
+        # Only fused experts, which have no `.weight`, are joined to their companions by an underscore.
+        if tensor_name.endswith(suffix) and (suffix[0] == "." or tensor_name.rpartition(".")[0].endswith("experts")):
+            return tensor_name.removesuffix(suffix)
+    return tensor_name
 
 
 def companion_name(module: Module, leaf: str) -> str:
@@ -70,7 +76,3 @@ def companion_name(module: Module, leaf: str) -> str:
     if module.weight != module.name:
         return f"{module.name}.{leaf}"
     return f"{module.name}_{leaf.removeprefix('weight_')}"
-
-
-def _without(name: str, suffixes: tuple[str, ...]) -> str:
-    return next((name.removesuffix(suffix) for suffix in suffixes if name.endswith(suffix)), name)

@@ -30,10 +30,10 @@ _ROLES = tuple(
         ("embedding", r"embed|(?:^|\.)w[tp]e$"),
         ("head", r"(?:^|\.)(?:lm_head|head)$"),
         ("other", r"conv|norm|shared_expert_gate$"),
-        ("router", r"(?:^|\.)(?:gate|router)(?:\.layer|\.wg)?$"),
+        ("router", r"(?:^|\.)(?:gate|router)(?:\.layer|\.wg|\.classifier|\.proj)?$"),
         ("shared_expert", r"shared_(?:expert|mlp)"),
-        ("attention", r"attn|attention"),
-        ("mlp", r"mlp|ffn|feed_forward"),
+        ("attention", r"attn|attention|(?:^|\.)[qkvo]_proj$"),
+        ("mlp", r"mlp|ffn|feed_forward|(?:up|down)_proj$"),
     )
 )
 

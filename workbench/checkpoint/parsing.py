@@ -2,12 +2,14 @@
 
 import json
 import math
+import stat
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.model import Json
-from workbench.checkpoint.tensors import DTYPES, Shard, Stored
+from workbench.checkpoint.tensors import DTYPES, Shape, Shard, Stored
 from workbench.errors import WorkbenchError
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
@@ -41,11 +43,20 @@ def parse_json(raw: bytes, origin: object) -> Json:
 
 def read_json(path: Path, limit: int = MAX_INDEX_BYTES) -> Json:
     try:
-        if path.stat().st_size > limit:
+        if _file_size(path) > limit:
             raise WorkbenchError(f"{path} is larger than the limit of {limit // 10**6} MB.")
         return parse_json(path.read_bytes(), path)
     except OSError as error:
         raise WorkbenchError(f"{path}: {error.strerror}.") from None
+
+
+def _file_size(path: Path) -> int:
+    if path.is_symlink() and not path.exists():
+        raise WorkbenchError(f"{path} is a link to a file that is gone. Download it again.")
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+        raise WorkbenchError(f"{path} is not a regular file.")
+    return status.st_size
 
 
 def read_config(path: Path) -> Json:
@@ -61,62 +72,81 @@ def read_config(path: Path) -> Json:
 
 def read_header(path: Path) -> dict[str, Stored]:
     try:
-        size = path.stat().st_size
+        size = _file_size(path)
         with path.open("rb") as file:
-            length = _header_length(path, file.read(len(_LFS_POINTER)), size)
-            file.seek(8)
-            header = parse_json(file.read(length), f"The header of {path}")
+
+            def read(start: int, count: int) -> bytes:
+                file.seek(start)
+                return file.read(count)
+
+            return parse_header(read, size, path, path.name, path)
     except OSError as error:
         raise WorkbenchError(f"{path}: {error.strerror}.") from None
+
+
+def parse_header(
+    read: Callable[[int, int], bytes], size: int, origin: object, name: str, path: Path | None = None
+) -> dict[str, Stored]:
+    """The tensors of a safetensors file of `size` bytes. `read` takes a start and a count."""
+    length = _header_length(origin, read(0, len(_LFS_POINTER)), size)
+    header = parse_json(read(8, length), f"The header of {origin}")
     header.pop("__metadata__", None)
-    tensors, end = parse_entries(header, Shard(path.name, path, 8 + length, len(header)), path)
+    tensors, end = _parse_entries(header, Shard(name, path, 8 + length, len(header)), origin)
     if 8 + length + end > size:
-        raise WorkbenchError(f"{path} is cut short: it has {size:,} of {8 + length + end:,} bytes. Download it again.")
+        raise WorkbenchError(
+            f"{origin} is cut short: it has {size:,} of {8 + length + end:,} bytes. Download it again."
+        )
     return tensors
 
 
-def _header_length(path: Path, start: bytes, size: int) -> int:
+def _header_length(origin: object, start: bytes, size: int) -> int:
     if not start:
-        raise WorkbenchError(f"{path} is empty. Download it again.")
+        raise WorkbenchError(f"{origin} is empty. Download it again.")
     if start == _LFS_POINTER:
-        raise WorkbenchError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        raise WorkbenchError(f"{origin} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     (length,) = struct.unpack("<Q", start[:8].ljust(8, b"\0"))
     if length > MAX_HEADER_BYTES:
         raise WorkbenchError(
-            f"{path} claims a header of {length:,} bytes, past the limit of {MAX_HEADER_BYTES // 10**6} MB. "
+            f"{origin} claims a header of {length:,} bytes, past the limit of {MAX_HEADER_BYTES // 10**6} MB. "
             "It is damaged or not a safetensors file."
         )
     if 8 + length > size:
-        raise WorkbenchError(f"{path} is cut short inside its header. Download it again.")
+        raise WorkbenchError(f"{origin} is cut short inside its header. Download it again.")
     return length
 
 
-def parse_entries(header: Json, shard: Shard, origin: object) -> tuple[dict[str, Stored], int]:
+def _parse_entries(header: Json, shard: Shard, origin: object) -> tuple[dict[str, Stored], int]:
     """A header's tensors, and the length of the data that they need."""
     tensors: dict[str, Stored] = {}
-    checked: dict[tuple[Any, ...], int] = {}  # few dtypes and shapes recur over many tensors
-    spans = []
+    checked: dict[tuple[Any, ...], tuple[str, Shape, int]] = {}  # few dtypes and shapes recur over many tensors
+    make = tuple.__new__  # half the cost of calling the class
+    end, in_order = 0, True
     for name, entry in header.items():
         try:
-            dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            size = checked.get((dtype, shape))
-            if size is None:
-                size = checked[dtype, shape] = _checked_size(dtype, shape)
+            form = entry["dtype"], tuple(entry["shape"])
+            start, stop = entry["data_offsets"]
+            dtype, shape, size = checked.get(form) or checked.setdefault(form, (*form, _checked_size(*form)))
             if stop - start != size or type(start) is not int or start < 0:
                 raise ValueError("its offsets do not fit its dtype and shape")
-            if len(name) > MAX_NAME_LENGTH:
-                raise ValueError(f"its name is past the limit of {MAX_NAME_LENGTH} characters")
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise WorkbenchError(f"{origin}: the header entry for {name[:200]!r} is damaged: {cause}.") from None
-        tensors[name] = Stored(dtype, shape, shard, start, name)
-        spans.append((start, stop))
+        tensors[name] = make(Stored, (dtype, shape, shard, start, name))
+        if start < end:
+            in_order = False
+        end = stop
+    if max(map(len, header), default=0) > MAX_NAME_LENGTH:
+        raise WorkbenchError(f"{origin}: a tensor's name is past the limit of {MAX_NAME_LENGTH} characters.")
+    return tensors, end if in_order else _end_without_overlap(header, origin)
+
+
+def _end_without_overlap(header: Json, origin: object) -> int:
     end = 0
-    for start, stop in sorted(spans):
+    for start, stop in sorted(tuple(entry["data_offsets"]) for entry in header.values()):
         if start < end:
             raise WorkbenchError(f"{origin}: the header is damaged: two tensors overlap at byte {start:,}.")
         end = stop
-    return tensors, end
+    return end
 
 
 def _checked_size(dtype: str, shape: tuple[Any, ...]) -> int:

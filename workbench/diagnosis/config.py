@@ -11,6 +11,8 @@ from workbench.diagnosis.stories import Stories
 def shadowed_ignore_lists(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     lists = {names.key: set(names.entries) for names in stories.intent.ignore_lists}
     read = stories.story.ignore_key or next(iter(lists), "")
+    if stories.intent.default.kind != "fp8":
+        return
     for key, entries in lists.items():
         if read in lists and (hidden := entries - lists[read]):
             yield finding(
@@ -29,21 +31,22 @@ def dead_ignore_entries(stories: Stories, blamed: set[str]) -> Iterator[Finding]
         return
     # One expert stands for its cohort: entries that name others in full are looked up directly.
     names = {name for cohort in stories.cohorts for name in (cohort.first.name, cohort.place.group)}
-    loose = [name for name in checkpoint.tensors if ".experts." not in name]
-    names.update(loose, (name.rpartition(".")[0] for name in loose))
+    names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
+    used = {cohort.decision.reason for cohort in stories.cohorts}
     for listed in stories.intent.ignore_lists:
-        used = {cohort.decision.reason for cohort in stories.cohorts}
         dead = [
             entry
             for entry in listed.unused(names)
-            if entry not in checkpoint.modules and entry != "lm_head" and f"`{entry}` in `{listed.key}`" not in used
+            if entry not in checkpoint.modules and f"`{entry}` in `{listed.key}`" not in used
+            if entry != "lm_head"  # a tied head has no tensor
         ]
         if dead:
+            verb = "matches" if len(dead) == 1 else "match"
             yield finding(
                 "dead-ignore-entry",
                 "info",
                 [],
-                f"{counted(len(dead), 'entry', 'entries')} of `{listed.key}` {'matches' if len(dead) == 1 else 'match'}",
+                f"{counted(len(dead), 'entry', 'entries')} of `{listed.key}` {verb}",
                 f"nothing in the checkpoint: {abbreviate(dead)}. That is harmless in itself.",
                 entries=dead,
             )
@@ -52,19 +55,29 @@ def dead_ignore_entries(stories: Stories, blamed: set[str]) -> Iterator[Finding]
 def unchecked_modules(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     by_format = defaultdict(list)
     for cohort in stories.cohorts:
-        if cohort.kind == "other":
-            scheme = cohort.decision.scheme
-            by_format[scheme.format if scheme.kind == "other" else f"a packed or {cohort.dtype} form"] += cohort.names
+        if name := stories.unchecked_format(cohort):
+            by_format[name] += cohort.names
     for name, modules in by_format.items():
-        message = f"{subject(modules, 'is', 'are')} in {name}: not checked."
-        yield finding("not-checked", "info", modules, message, "Only FP8 (E4M3) and unquantized modules are.")
+        message = f"{subject(modules, 'is', 'are')} stored as {name}: not checked."
+        yield finding("not-checked", "info", modules, message, "The checks cover FP8 (E4M3) and unquantized modules.")
 
-    if not stories.story.knows_architecture and stories.intent.default.kind == "fp8":
-        yield finding(
-            "unknown-architecture",
-            "warning",
-            [],
-            f"The built-in rules do not know `{stories.checkpoint.architecture or 'this architecture'}`, so what vLLM",
-            "builds from it was not checked. Ask the real engine: `fp8-workbench engine install VERSION`, then",
-            "`--engine vllm`.",
-        )
+
+def unknown_architecture(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
+    story, cohorts = stories.story, stories.cohorts
+    if story.knows_architecture or "fp8" not in {stories.intent.default.kind, *(cohort.kind for cohort in cohorts)}:
+        return
+    differing = [name for c in cohorts if {c.kind, c.decision.scheme.kind} == {"fp8", "plain"} for name in c.names]
+    architecture = f"`{stories.checkpoint.architecture}`" if stories.checkpoint.architecture else "this architecture"
+    yield finding(
+        "unknown-architecture",
+        "warning",
+        [],
+        f"{story.title} does not know {architecture}, so what it builds was not checked."
+        if story.basis == "observed"
+        else f"The built-in rules do not know {architecture}, so what vLLM builds from it was not checked.",
+        f"{subject(differing, 'is', 'are')} not stored as the config declares, which is harmless only if the engine"
+        " makes the same exception."
+        if differing
+        else "",
+        "Ask the real engine: `fp8-workbench engine install VERSION`, then `--engine vllm`.",
+    )

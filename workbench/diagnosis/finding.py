@@ -7,6 +7,7 @@ from typing import Any
 from workbench.checkpoint.names import abbreviate, locate, natural_key, split_label
 
 SEVERITIES = ("error", "warning", "info")
+MAY_BE_CUSTOM = "That may be this family's custom. Ask the real engine: `--engine vllm`."
 _NOUNS = {
     "router": "router",
     "expert": "expert projection",
@@ -47,6 +48,10 @@ def subject(names: Collection[str], one: str = "", many: str = "") -> str:
     return f"{counted(len(names), noun)} ({abbreviate(names)}) {many}".strip()
 
 
+def it_or_them(names: Collection[str]) -> str:
+    return "it" if len(names) == 1 else "them"
+
+
 def quoted(text: str, most: int = 300) -> str:
     text = " ".join(text.split())
-    return f'"{text[:most]}{"…" if len(text) > most else ""}"'
+    return f'"{text[:most]}{"..." if len(text) > most else ""}"'

@@ -11,14 +11,15 @@ from workbench.diagnosis.stories import ModuleRow, Stories
 # A check is given the modules already blamed, and passes over them: one cause is one finding. So order matters.
 CHECKS: tuple[Callable[[Stories, set[str]], Iterable[Finding]], ...] = (
     completeness.missing_tensors,
+    scales.faulty_scales,
     precision.mixed_fused_modules,
     precision.unquantized_in_fp8_modules,
     precision.fp8_in_unquantized_modules,
-    scales.faulty_scales,
     loading.unsliceable_modules,
     config.shadowed_ignore_lists,
     config.dead_ignore_entries,
     config.unchecked_modules,
+    config.unknown_architecture,
 )
 
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from workbench.checkpoint.modules import companion_name, owner_of
-from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, finding, subject
 from workbench.diagnosis.stories import Cohort, Stories
 
 _NEEDS_REFERENCE = "A scale cannot be guessed. Fix: quantize again from the BF16 original (`--reference`)."
+_DRAFT = "This matters only with speculative decoding, which loads the draft layers."
 
 
 def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
@@ -18,6 +19,7 @@ def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
         (cohort, _fault(stories, cohort, bool(troubled)))
         for cohort in stories.cohorts
         if cohort.kind == "fp8" and len(cohort.shape) <= 3 and stories.intent.fp8_scheme(cohort.first).kind == "fp8"
+        if cohort.built.kind != "plain"  # no scale would help there
     ]
     sound = {(cohort.place.part, cohort.shape) for cohort, fault in faults if fault is None}
     found: dict[tuple[str, str], list[Cohort]] = defaultdict(list)
@@ -37,7 +39,7 @@ def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
             severity,
             names,
             *_words(stories, fault, cohorts[0], names),
-            "" if story.knows_architecture or severity == "error" else "Ask the real engine: `--engine vllm`.",
+            "" if severity == "error" else _DRAFT if story.knows_architecture else MAY_BE_CUSTOM,
             fault=fault,
         )
 
@@ -58,7 +60,7 @@ def _fault(stories: Stories, cohort: Cohort, engine_objects: bool) -> str | None
 def _words(stories: Stories, fault: str, cohort: Cohort, names: list[str]) -> tuple[str, ...]:
     engine, module = stories.story.title, cohort.first
     if fault == "absent":
-        left = "1" if cohort.place.role == "expert" else "−3.4e38"
+        left = "1" if cohort.place.role == "expert" else "-3.4e38"
         return (
             f"{subject(names, 'is', 'are')} stored as FP8 with no scale.",
             f"{engine} leaves such a scale at {left}, often with no message, so the output is wrong.",
@@ -79,5 +81,6 @@ def _words(stories: Stories, fault: str, cohort: Cohort, names: list[str]) -> tu
         f"{subject(names, 'has', 'have')} scales of the wrong shape.",
         f"`{module.scale}` is {list(cohort.scale_shape or ())}, but a {list(cohort.shape)} weight in",
         f"{stories.intent.fp8_scheme(module)} needs {list(stories.sound_scale_shapes(cohort)[0])}.",
-        "Fix: turn the grid or correct the config where that is all; otherwise quantize again from `--reference`.",
+        "Fix: if the grid is only transposed, or the config's block size is wrong, correct that;",
+        "otherwise quantize again from the BF16 original (`--reference`).",
     )

@@ -73,20 +73,41 @@ class Stories:
     @cached_property
     def cohorts(self) -> list[Cohort]:
         tensors, built_for, decide = self.checkpoint.tensors, self.story.built.get, self.intent.decide
+        one_by_one = self.intent.tells_experts_apart
         cohorts: list[Cohort] = []
         for modules in self.checkpoint.places.values():
             alike: dict[tuple[Any, ...], Cohort] = {}
             for module in modules:
-                name, weight_name, scale, input_scale = module[:4]
-                weight, decision, built = tensors[weight_name], decide(module), built_for(name, UNKNOWN)
+                name, weight_name, scale, input_scale, _, _, _ = module
+                weight, built = tensors[weight_name], built_for(name, UNKNOWN)
                 scale_shape = tensors[scale].shape if scale else None
-                spelling = scale and scale[len(name) :]
-                traits = weight.dtype, weight.shape, scale_shape, spelling, not input_scale, id(decision.scheme), built
+                scheme = id(decide(module).scheme) if one_by_one else None
+                spelling = scale and len(scale) - len(name)
+                traits = weight.dtype, weight.shape, scale_shape, spelling, not input_scale, scheme, built
                 if (cohort := alike.get(traits)) is None:
-                    cohort = alike[traits] = Cohort([], decision, built, weight.dtype, weight.shape, scale_shape)
+                    cohort = alike[traits] = Cohort([], decide(module), built, weight.dtype, weight.shape, scale_shape)
                 cohort.modules.append(module)
             cohorts += alike.values()
         return cohorts
+
+    def unchecked_format(self, cohort: Cohort) -> str:
+        """The name of a form that is only named, not checked. Empty for FP8 and unquantized modules."""
+        scheme = cohort.decision.scheme
+        if cohort.kind == "fp8" and self.intent.fp8_scheme(cohort.first).kind == "other":
+            return f"FP8 under a {self.intent.default.format} config"
+        if cohort.kind != "other":
+            return ""
+        if scheme.kind == "other":
+            return scheme.format
+        if cohort.dtype.startswith("F8"):
+            return cohort.dtype
+        return self._only_packed_format or f"packed {cohort.dtype}"
+
+    @cached_property
+    def _only_packed_format(self) -> str:
+        """For modules that the config targets by the engine's names for them."""
+        formats = {cohort.decision.scheme.format for cohort in self.cohorts if cohort.decision.scheme.kind == "other"}
+        return formats.pop() if len(formats) == 1 else ""
 
     @cached_property
     def rejected(self) -> set[str]:
@@ -110,19 +131,22 @@ class Stories:
     def _row(self, cohort: Cohort, modules: list[Module], found: tuple[tuple[str, str], ...]) -> ModuleRow:
         first, place, built, scheme = modules[0], cohort.place, cohort.built, cohort.decision.scheme
         experts = [module.expert for module in modules if module.expert is not None]
+        unchecked = self.unchecked_format(cohort)
         if found:
             status = found[0][0]
-        elif cohort.kind == "other" or built.kind in ("other", "unknown"):
+        elif unchecked or built.kind in ("other", "unknown"):
             status = "unchecked"
         else:
             status = "ok" if scheme.kind == cohort.kind and built.kind in (cohort.kind, "absent") else "differs"
-        named = scheme.format if scheme.kind == "other" else f"packed {cohort.dtype}"
-        stored = {"fp8": "FP8", "plain": cohort.dtype, "other": f"{named}, not checked"}[cohort.kind]
+        if unchecked:
+            stored = f"{unchecked}, not checked"
+        else:
+            stored = cohort.dtype if cohort.kind == "plain" else "FP8" if first.scale else "FP8, no scale"
         tensors = {name: self.checkpoint.tensors[name] for name in first[1:4] if isinstance(name, str)}
         return ModuleRow(
             name=place.pattern.replace("*", number_ranges(experts)) if len(experts) > 1 else first.name,
             intent=str(scheme),
-            stored=stored + (", no scale" if cohort.kind == "fp8" and first.scale is None else ""),
+            stored=stored,
             engine=_ENGINE_WORDS[built.kind],
             status=status,
             role=place.role,

@@ -1,5 +1,6 @@
 """Checks of the stored values themselves, streamed in pieces. Needs numpy, and no torch for files."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -9,15 +10,29 @@ from numpy.typing import NDArray
 from workbench.checkpoint.catalog import is_transposed
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
-from workbench.checkpoint.tensors import FP8, LazyTensor
+from workbench.checkpoint.names import locate
+from workbench.checkpoint.tensors import FP8, LazyTensor, byte_size, total_bytes
 from workbench.diagnosis.finding import Finding, finding, subject
 from workbench.intent import read_intent
-from workbench.intent.scheme import Scheme
+from workbench.intent.record import Intent
 from workbench.progress import Progress
+
+Floats = NDArray[np.floating]
+Faults = Iterator[tuple[str, list[str]]]  # a key of `_FAULTS`, and the modules that have it
 
 TINY_SCALE = 1e-19  # its square is the smallest normal float32
 # Read as integers, the smallest magnitude that is NaN or infinite.
-_NON_FINITE = {FP8: (1, 0x7F), "BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F800000)}
+_NON_FINITE = {
+    FP8: (1, 0x7F),
+    "BF16": (2, 0x7F80),
+    "F16": (2, 0x7C00),
+    "F32": (4, 0x7F800000),
+    "F64": (8, 0x7FF << 52),
+}
+_CACHE_SCALE = re.compile(r"\.(?:[qkv]|kv|prob)_scale$")
+# Other loose tensors, such as masks and clipping bounds, may be infinite by design.
+_LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
+_REPORT_EVERY = 1 << 25  # bytes
 _AGAIN = "Fix: quantize again from the BF16 original (`--reference`)."
 _FAULTS = {
     "nan-weight": ("nan-weight", "error", "NaN or infinite weights, which spread to every later layer.", _AGAIN),
@@ -25,6 +40,12 @@ _FAULTS = {
     "negative": ("bad-scale", "error", "a negative scale, which flips the sign of its weights.", _AGAIN),
     "zero": ("bad-scale", "error", "a zero scale on weights that are not zero, which erases them.", _AGAIN),
     "input": ("bad-scale", "error", "an input scale that is not a positive number.", "Fix: use dynamic activations."),
+    "cache": (
+        "bad-scale",
+        "error",
+        "a KV-cache scale that is not a positive number, which breaks attention under an FP8 KV cache.",
+        "Fix: calibrate again, or serve with the FP8 KV cache off.",
+    ),
     "tiny": (
         "tiny-scale",
         "warning",
@@ -38,30 +59,59 @@ def check_values(
     checkpoint: Checkpoint, progress: Progress, weights_of: Collection[str] | None = None
 ) -> list[Finding]:
     """Reads every scale, and the weights of all modules or only of those named."""
-    intent, tensors = read_intent(checkpoint), checkpoint.tensors
-    found: dict[str, list[str]] = defaultdict(list)
-    for done, (name, tensor) in enumerate(tensors.items()):
-        if done % 64 == 0:
-            progress("Reading values", done, len(tensors))
-        owner = owner_of(name)
-        module = checkpoint.modules.get(owner)
-        if module is None or name == module.weight:
-            if (weights_of is None or owner in weights_of) and _has_non_finite(tensor):
-                fused = module is not None and module.fused_experts
-                experts = [e for e in range(tensor.shape[0]) if _has_non_finite(tensor.expert(e))] if fused else []
-                found["nan-weight"] += _labels(owner, experts, tensor)
-        elif module.kind == "fp8" and name == module.scale:
-            for fault, labels in _scale_faults(checkpoint, module, intent.fp8_scheme(module)):
-                found[fault] += labels
-        elif module.kind == "fp8" and name == module.input_scale:
-            scale = _floats(tensor)
-            if not (np.isfinite(scale) & (scale > 0)).all():
-                found["input"].append(owner)
+    intent = read_intent(checkpoint)
+    found: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    total, done, due = total_bytes(checkpoint.tensors), 0, 0
+    for name, tensor in checkpoint.tensors.items():
+        if done >= due:
+            progress("Reading values", done, total)
+            due = done + _REPORT_EVERY
+        done += byte_size(tensor.dtype, tensor.shape)
+        for fault, labels in _faults(checkpoint, intent, name, weights_of):
+            found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
+    progress("Reading values", total, total)
     return [
-        finding(code, severity, found[fault], subject(found[fault], "has", "have"), what, fix, fault=fault)
-        for fault, (code, severity, what, fix) in _FAULTS.items()
-        if found[fault]
+        _finding(fault, draft, found[fault, draft])
+        for fault in _FAULTS
+        for draft in (False, True)
+        if found[fault, draft]
     ]
+
+
+def _finding(fault: str, draft: bool, labels: list[str]) -> Finding:
+    code, severity, what, fix = _FAULTS[fault]
+    where = "That is in a draft layer, which only speculative decoding loads." if draft else ""
+    severity = "warning" if draft else severity
+    return finding(code, severity, labels, subject(labels, "has", "have"), what, where, fix, fault=fault)
+
+
+def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Collection[str] | None) -> Faults:
+    owner, tensor = owner_of(name), checkpoint.tensors[name]
+    module = checkpoint.modules.get(owner)
+    if name == module.weight if module else _LEARNT.search(name):
+        if (weights_of is None or owner in weights_of) and _has_non_finite(tensor):
+            experts = range(tensor.shape[0] if module and _holds_experts(module, tensor) else 0)
+            yield "nan-weight", _labels(owner, [e for e in experts if _has_non_finite(tensor.expert(e))], tensor)
+    elif module is None:
+        if _CACHE_SCALE.search(name) and not _positive(_floats(tensor)).all():
+            yield "cache", [name]
+    elif module.kind == "fp8" and (scheme := intent.fp8_scheme(module)).kind == "fp8":
+        weight = checkpoint.tensors[module.weight]
+        per_expert = _holds_experts(module, weight) and tensor.shape[:1] == weight.shape[:1]
+        if name == module.scale:
+            block = scheme.block[::-1] if is_transposed(checkpoint, module) else scheme.block
+            yield from _scale_faults(module, weight, tensor, per_expert, block)
+        elif name == module.input_scale and not (sound := _positive(_floats(tensor))).all():
+            faulty = np.flatnonzero(~sound.reshape(weight.shape[0], -1).all(1)).tolist() if per_expert else []
+            yield "input", _labels(owner, faulty, weight)
+
+
+def _holds_experts(module: Module, weight: LazyTensor) -> bool:
+    return len(weight.shape) == 3 and (module.fused_experts or module.kind == "fp8")
+
+
+def _positive(scale: Floats) -> NDArray[np.bool_]:
+    return np.isfinite(scale) & (scale > 0)
 
 
 def _has_non_finite(tensor: LazyTensor) -> bool:
@@ -80,7 +130,7 @@ def _bytes(tensor: LazyTensor) -> bytes:
     return b"".join(map(bytes, tensor.chunks()))
 
 
-def _floats(tensor: LazyTensor) -> NDArray[np.floating]:
+def _floats(tensor: LazyTensor) -> Floats:
     raw = _bytes(tensor)
     if tensor.dtype == "BF16":
         return (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
@@ -89,36 +139,48 @@ def _floats(tensor: LazyTensor) -> NDArray[np.floating]:
         # An exponent of 0 is how these formats mark an all-zero block.
         return np.where(exponents == 255, np.nan, np.where(exponents == 0, 0, np.exp2(exponents - 127)))
     if tensor.dtype not in ("F16", "F32", "F64"):
-        return np.ones(1)
+        return np.ones(tensor.shape).ravel()  # packed integers: nothing to judge
     return np.frombuffer(raw, f"<f{int(tensor.dtype[1:]) // 8}")
 
 
-def _scale_faults(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> Iterator[tuple[str, list[str]]]:
-    weight, tensor = checkpoint.tensors[module.weight], checkpoint.tensors[module.scale or ""]
-    scale = _floats(tensor).astype(np.float64)
-    if not scale.size or (scale.min() >= TINY_SCALE and scale.max() < np.inf):
-        return
-    per_expert = module.fused_experts and tensor.shape[:1] == weight.shape[:1] and scale.size > 1
-    scale = scale.reshape(weight.shape[0] if per_expert else 1, -1)
-    tests = {"non-finite": ~np.isfinite(scale), "negative": np.isfinite(scale) & (scale < 0), "zero": scale == 0}
-    for fault, hit in (tests | {"tiny": (scale > 0) & (scale < TINY_SCALE)}).items():
-        rows = np.flatnonzero(hit.any(1)).tolist()
-        if fault == "zero":
-            turned = is_transposed(checkpoint, module)
-            rows = [r for r in rows if _erases(weight.expert(r) if per_expert else weight, hit[r], scheme, turned)]
-        if rows:
-            yield fault, _labels(module.name, rows if per_expert else [], weight)
+def _scale_faults(
+    module: Module, weight: LazyTensor, scales: LazyTensor, per_expert: bool, block: tuple[int, int]
+) -> Faults:
+    hit: dict[str, list[int]] = defaultdict(list)
+    for expert in range(weight.shape[0] if per_expert else 1):
+        scale = _floats(scales.expert(expert) if per_expert else scales)
+        if not scale.size or (float(scale.min()) >= TINY_SCALE and scale.max() < np.inf):
+            continue
+        zero, matrix = scale == 0, weight.expert(expert) if per_expert else weight
+        tests = {
+            "non-finite": not np.isfinite(scale).all(),
+            "negative": (np.isfinite(scale) & (scale < 0)).any(),
+            "zero": zero.any() and _erases(matrix, zero, block),
+            "tiny": ((scale > 0) & (scale < TINY_SCALE)).any(),
+        }
+        for fault in filter(tests.get, tests):
+            hit[fault].append(expert)
+    for fault, experts in hit.items():
+        yield fault, _labels(module.name, experts if per_expert else [], weight)
 
 
-def _erases(weight: LazyTensor, zero_scales: NDArray[np.bool_], scheme: Scheme, transposed: bool) -> bool:
-    nonzero = (np.frombuffer(_bytes(weight), np.uint8) & 0x7F).reshape(-1, weight.shape[-1])
-    if not nonzero.size:
+def _erases(weight: LazyTensor, zero_scales: NDArray[np.bool_], block: tuple[int, int]) -> bool:
+    if 0 in weight.shape:
         return False
-    block = scheme.block[::-1] if transposed else scheme.block
-    for axis, side in enumerate(block):
-        nonzero = np.maximum.reduceat(nonzero, range(0, nonzero.shape[axis], side or nonzero.shape[axis]), axis)
-    return bool(nonzero.ravel()[zero_scales].any() if nonzero.size == zero_scales.size else nonzero.any())
+    magnitudes = (np.frombuffer(_bytes(weight), np.uint8) & 0x7F).reshape(-1, weight.shape[-1])
+    # Gate and up in one tensor may have a grid each, one above the other or side by side.
+    for parts in ((1, 1), (2, 1), (1, 2)):
+        rows, columns = map(_block_starts, magnitudes.shape, block, parts)
+        if len(rows) * len(columns) == zero_scales.size:
+            largest = np.maximum.reduceat(np.maximum.reduceat(magnitudes, rows, 0), columns, 1)
+            return bool(largest.ravel()[zero_scales].any())
+    return bool(magnitudes.any())
+
+
+def _block_starts(length: int, side: int, parts: int) -> list[int]:
+    each = max(length // parts, 1)
+    return [start + at for start in range(0, length - each + 1, each) for at in range(0, each, side or each)]
 
 
 def _labels(name: str, experts: list[int], tensor: LazyTensor) -> list[str]:
-    return [f"{name}[{expert}]" for expert in experts] if 0 < len(experts) < tensor.shape[0] else [name]
+    return [f"{name}[{expert}]" for expert in experts] if experts and len(experts) < tensor.shape[0] else [name]

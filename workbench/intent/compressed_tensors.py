@@ -5,6 +5,7 @@ from workbench.intent.record import Decision, Intent, Settings
 from workbench.intent.scheme import PLAIN, Scheme, unchecked
 
 _UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
+_CLASSES = {"expert": "RoutedExperts", "embedding": "Embedding"}
 
 
 def read(settings: Settings, config: Settings) -> Intent:
@@ -24,12 +25,14 @@ def read(settings: Settings, config: Settings) -> Intent:
         for name in _names_of(module):
             if found := [entry for targets, _ in groups for entry in targets.entries_for(name)]:
                 return by_name[min(found, key=lambda entry: (entry.startswith("re:"), entry))]
-        return by_class
+        return by_name.get(_CLASSES.get(module.place.role, "Linear"), by_class)
 
     schemes = [decision.scheme for _, decision in groups]
     default = next((scheme for scheme in schemes if scheme.kind == "fp8"), schemes[0] if schemes else PLAIN)
     lists = settings.ignore_lists("ignore", "ignored_layers", style="exact")
-    return Intent("compressed-tensors", settings.values, default, target, lists)
+    return Intent(
+        "compressed-tensors", settings.values, default, target, lists, targets_single_experts=not only_classes
+    )
 
 
 def _names_of(module: Module) -> list[str]:

@@ -2,11 +2,10 @@
 
 import fnmatch
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-
-import regex
 
 from workbench.checkpoint.modules import Module
 from workbench.errors import WorkbenchError
@@ -14,11 +13,17 @@ from workbench.errors import WorkbenchError
 MAX_PATTERN_LENGTH = 10_000
 MAX_PATTERN_REPEATS = 100_000
 MAX_PATTERNS = 5_000
-MATCH_SECONDS = 0.05  # for one pattern on one name; a sound one takes microseconds
+# Processor time for one pattern on one name. A sound one takes microseconds.
+SLOW_SECONDS = 0.0005
+MATCH_SECONDS = 0.1
+MAX_SLOW_MATCHES = 200
+_INSIDE_EXPERTS = re.compile(r"(?:^|\.)experts\.|^(?:\d+\.?)?(?:(?:gate|up|down)_proj|w[123])?$")
 
 
 def compile_pattern(entry: str, expression: str, origin: str) -> Callable[[str], bool]:
     """A test that matches from the start of a name, and refuses an invalid or runaway expression."""
+    import regex  # unlike `re`, it can give up
+
     shown = f"{origin}: the pattern {entry[:120]!r}"
     repeats = math.prod(max(int(count[:9]), 1) for count in regex.findall(r"\{(\d+)", expression[:MAX_PATTERN_LENGTH]))
     if len(expression) > MAX_PATTERN_LENGTH or repeats > MAX_PATTERN_REPEATS:
@@ -28,12 +33,16 @@ def compile_pattern(entry: str, expression: str, origin: str) -> Callable[[str],
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise WorkbenchError(f"{shown} is not a valid regular expression: {error}.") from None
 
+    slow_matches = 0
+
     def matches(name: str) -> bool:
-        for _ in range(2):  # one slow try may be a busy machine
+        nonlocal slow_matches
+        for seconds in (SLOW_SECONDS, MATCH_SECONDS, MATCH_SECONDS):  # one slow try may be a busy machine
             try:
-                return compiled.match(name, timeout=MATCH_SECONDS) is not None
+                return compiled.match(name, timeout=seconds) is not None
             except TimeoutError:
-                continue
+                if (slow_matches := slow_matches + 1) > MAX_SLOW_MATCHES:
+                    break
         raise WorkbenchError(f"{shown} runs away: it takes too long on {name}. Simplify it.")
 
     return matches
@@ -56,7 +65,7 @@ class NameList:
         """The first entry that covers this module."""
         if self.style == "exact":
             return next(self.entries_for(module.name), None)
-        if module.expert is None or self._names_single_experts:
+        if module.expert is None or self.names_single_experts:
             return next(self.entries_for(module.name), None) or self._group_entry(module.place.group)
         return self._group_entry(module.place.group)
 
@@ -65,7 +74,7 @@ class NameList:
             if name in self._literal:
                 yield name
         elif self._literal:
-            parts = name.split(".")
+            parts = ["model", *name.split(".")]  # transformers adds that to the names of some towers
             runs = (".".join(parts[a:b]) for b in range(len(parts), 0, -1) for a in range(b))
             yield from (run for run in runs if run in self._literal)
         for entry, matches in self._patterns:
@@ -91,10 +100,9 @@ class NameList:
         return {}
 
     @cached_property
-    def _names_single_experts(self) -> bool:
-        """If not, a layer's thousands of expert modules are decided once, by their parent's name."""
-        inside = regex.compile(r"(?:^|\.)experts\.|^(?:\d+\.?)?(?:(?:gate|up|down)_proj|w[123])?$")
-        return bool(self._patterns) or any(inside.search(entry) for entry in self._literal)
+    def names_single_experts(self) -> bool:
+        """If not, a layer's thousands of expert modules are decided once."""
+        return bool(self._patterns) or any(map(_INSIDE_EXPERTS.search, self._literal))
 
     @cached_property
     def _literal(self) -> frozenset[str]:
@@ -111,6 +119,8 @@ class NameList:
     def _expression(self, entry: str) -> str | None:
         if entry.startswith("re:"):
             return entry[3:]
+        if self.style == "loose" and entry.startswith(".*"):  # transformers reads entries as expressions
+            return entry
         if self.style == "loose" and "*" in entry:
             return f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}"
         return None

@@ -7,7 +7,14 @@ from workbench.intent.record import Decision, Intent, Settings
 from workbench.intent.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
 
 _STATIC = replace(TENSOR, activations="static")
-_ALGORITHMS = {"": PLAIN, "FP8": _STATIC, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL, "FP8_PB_WO": BLOCK, "MXFP8": MXFP8}
+_ALGORITHMS = {
+    "": PLAIN,
+    "FP8": _STATIC,
+    "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
+    "FP8_PB_WO": BLOCK,
+    "FP8_BLOCK_SCALES": BLOCK,
+    "MXFP8": MXFP8,
+}
 _UNLISTED = Decision(PLAIN, "not in `quantized_layers`")
 
 
@@ -26,7 +33,8 @@ def read(settings: Settings, config: Settings) -> Intent:
         return listed.get(module.name) or listed.get(module.place.group, _UNLISTED)
 
     default = next((decision.scheme for decision in listed.values() if decision.scheme.kind == "fp8"), _STATIC)
-    return Intent("modelopt", settings.values, default, target, lists)
+    singly = any(".experts." in name for name in listed)
+    return Intent("modelopt", settings.values, default, target, lists, targets_single_experts=singly)
 
 
 def _scheme(settings: Settings) -> Scheme:

@@ -18,12 +18,18 @@ def read_fp8(settings: Settings, config: Settings) -> Intent:
         activations="static" if static else "group" if block else "tensor",
         power_of_two=settings.get("scale_fmt", str) == "ue8m0",
     )
-    experts = None
+    leaf = "weight_scale_inv" if block else "weight_scale"
+    return _uniform("fp8", settings, scheme, leaf, _four_bit_experts(settings, config))
+
+
+def _four_bit_experts(settings: Settings, config: Settings) -> Decision | None:
     if algorithm := settings.get("moe_quant_algo", str):
-        experts = Decision(unchecked(algorithm), "`moe_quant_algo`")
-    elif config.get("expert_dtype", str) == "fp4":
-        experts = Decision(unchecked("MXFP4"), "`expert_dtype`")
-    return _uniform("fp8", settings, scheme, "weight_scale_inv" if block else "weight_scale", experts)
+        return Decision(unchecked(algorithm), "`moe_quant_algo`")
+    for section in (settings, config, config.section("text_config")):
+        for key in ("expert_dtype", "store_dtype"):
+            if section.get(key, str) in ("fp4", "mxfp4"):
+                return Decision(unchecked("MXFP4"), f"`{key}`")
+    return None
 
 
 def read_mxfp8(settings: Settings, config: Settings) -> Intent:

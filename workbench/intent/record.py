@@ -27,6 +27,12 @@ class Intent:
     target: Callable[[Module], Decision]  # for a module that no ignore list covers
     ignore_lists: tuple[NameList, ...] = ()
     scale_leaf: str = "weight_scale"
+    targets_single_experts: bool = False
+
+    @property
+    def tells_experts_apart(self) -> bool:
+        """If not, all of a layer's experts that are stored alike get one decision."""
+        return self.targets_single_experts or any(names.names_single_experts for names in self.ignore_lists)
 
     def decide(self, module: Module) -> Decision:
         for names in self.ignore_lists:

@@ -20,6 +20,7 @@ from workbench.progress import Progress
 from workbench.result import EngineInfo, EngineVerdict, Result
 
 VALUES_UNREAD = "The stored values: NaN weights and bad scales (`--values`)."
+VALUES_READ = "Every stored value, for NaN weights and bad scales."
 NOT_COMPARED = "Weights and outputs against the BF16 original (`compare --reference`)."
 ENGINE_RUNTIME = (
     "Kernels, CUDA graphs and weight updates in a running engine, which leave no trace in a checkpoint. If the model "
@@ -93,9 +94,6 @@ def audit_checkpoint(checkpoint: Checkpoint, options: Options, values: bool, pro
     else:
         result = audit.result("audit", [])
     return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))
-
-
-VALUES_READ = "Every stored value, for NaN weights and bad scales."
 
 
 def covering(result: Result, gap: str, *checked: str) -> Result:

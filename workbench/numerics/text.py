@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,34 +18,45 @@ from workbench.resources import shipped
 
 Prompt = str | list[dict[str, Any]]  # text, or chat messages
 PromptSource = str | Path | Sequence[Prompt] | None
-MAX_PROMPT_FILE_BYTES = 200_000_000
+MAX_TEXT_CHARACTERS = 200_000_000
+_FIELDS = ("text", "prompt", "messages")
 WINDOW = 1024  # a longer prompt is cut into windows, so that time grows in step with --tokens
 
 
 def read_prompts(source: PromptSource) -> list[Prompt]:
     if source is not None and not isinstance(source, str | Path):
-        return list(source)
-    path = Path(source or shipped("data") / "prompts.jsonl").expanduser()
-    try:
-        if path.stat().st_size > MAX_PROMPT_FILE_BYTES:
-            raise WorkbenchError(f"{path} is larger than the limit of {MAX_PROMPT_FILE_BYTES // 10**6} MB.")
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-    except OSError as error:
-        raise WorkbenchError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise WorkbenchError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    split = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")  # splitlines would also cut at U+2028
+        return [_prompt(prompt, f"Prompt {number}") for number, prompt in enumerate(source, 1)]
+    path = Path(os.path.expanduser(source or shipped("data") / "prompts.jsonl"))  # noqa: PTH111 (never raises)
+    split = _read_text(path).split("\n")  # splitlines would also cut at U+2028
     lines = {number: line.strip() for number, line in enumerate(split, 1) if line.strip()}
     if not lines:
         raise WorkbenchError(f"{path} holds no prompts.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or all(map(_looks_like_record, lines.values())):
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(next(iter(lines.values()))):
         return [_record(line, f"{path}, line {number}") for number, line in lines.items()]
     return list(lines.values())
 
 
-def _looks_like_record(line: str) -> bool:
-    return line.startswith("{") and any(f'"{key}"' in line for key in ("text", "prompt", "messages"))
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_CHARACTERS + 1)  # counted, not taken from its size, so that a pipe works
+    except OSError as error:
+        raise WorkbenchError(f"{path}: {error.strerror}.") from None
+    except ValueError:
+        raise WorkbenchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise WorkbenchError(f"{path} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    if "\0" in text:
+        raise WorkbenchError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
+    return text
+
+
+def _is_record(line: str) -> bool:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and not record.keys().isdisjoint(_FIELDS)
 
 
 def _record(line: str, where: str) -> Prompt:
@@ -54,8 +66,13 @@ def _record(line: str, where: str) -> Prompt:
         raise WorkbenchError(
             f"{where}: broken JSON ({getattr(error, 'msg', error)}). Give one object a line."
         ) from None
-    fields = record if isinstance(record, dict) else {}
-    prompt = next((fields[key] for key in ("text", "prompt", "messages") if fields.get(key) is not None), None)
+    if isinstance(record, dict):
+        given = [record[key] for key in _FIELDS if record.get(key) is not None]
+        record = next(filter(None, given), given[0] if given else None)
+    return _prompt(record, where)
+
+
+def _prompt(prompt: object, where: str) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     if prompt and isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt):
@@ -85,9 +102,11 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         template_file = folder / "chat_template.jinja"
-        template = (
-            template_file.read_text("utf-8-sig") if template_file.exists() else self._settings.get("chat_template")
-        )
+        template = _read_text(template_file) if template_file.exists() else self._settings.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            template = next(
+                (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+            )
         self.chat_template = template if isinstance(template, str) else None
 
     @staticmethod

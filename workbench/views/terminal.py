@@ -1,12 +1,12 @@
 """Results as terminal text. Names and messages are printed as text, never as markup."""
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -16,6 +16,7 @@ from workbench.progress import Progress, silent
 from workbench.result import Result
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "dim"}
+_WIDEST = 120
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -46,8 +47,8 @@ def progress_bar() -> Iterator[Progress]:
 
 def show_result(result: Result) -> None:
     console = Console()
-    console.print(plain(f"{result.command} {result.model}", "bold"), soft_wrap=True)
-    console.print(plain(f"Engine: {result.engine}\n", "dim"))
+    _say(console, f"{result.command} {result.model}", "bold")
+    _say(console, f"Engine: {result.engine}", "dim", gap=True)
     texts = {made.label: made for made in result.generations}
     if result.before is not None:
         if "broken" in texts:
@@ -56,37 +57,55 @@ def show_result(result: Result) -> None:
         for applied in result.fixes:
             console.print(Text.assemble(("fix ", "bold green"), plain(applied.fix.title)))
             for line in applied.changes:
-                console.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
-        console.print()
+                _say(console, line, lead="  ", indent=4)
+        if result.fixes:
+            console.print()
     if "fixed" in texts:
         console.print(plain(f"> {texts['fixed'].prompt}\n{texts['fixed'].text}\n", "bold"))
     for table in _tables(result):
         console.print(table, "")
     for label, output in (("Before", result.before and result.before.output), ("Output", result.output)):
         if output:
-            console.print(plain(f"{label}: {_output_words(output)}\n"))
+            _say(console, f"{label}: {_output_words(output)}", gap=True)
     _findings(console, [found for found in result.findings if found.severity != "info" or not result.before])
     gaps = result.not_checked if result.ok else []
     for title, lines in (("Notes", result.notes), ("Checked", result.checked if gaps else []), ("Not checked", gaps)):
         if lines:
             console.print(title, style="bold")
             for line in lines:
-                console.print(Padding(plain(f"- {line}"), (0, 0, 0, 2), expand=False))
+                _say(console, line, lead="  - ", indent=4)
+            console.print()
     if result.out:
         console.print(plain(f"Wrote {result.out}"), soft_wrap=True)
-    console.print(plain(result.verdict, "bold green" if result.ok else "bold red"))
+    console.print(plain(result.verdict, "bold green" if result.ok else "bold red"), soft_wrap=True)
+
+
+def _say(console: Console, text: str, style: str = "", lead: str = "", indent: int = 0, gap: bool = False) -> None:
+    """Wraps between words only, so that a long name can still be copied or searched for."""
+    wrapped = textwrap.fill(
+        text,
+        min(max(console.width, 20), _WIDEST),
+        initial_indent=lead,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    console.print(plain(wrapped + "\n" * gap, style), soft_wrap=True)
 
 
 def _findings(console: Console, findings: list[Finding]) -> None:
     for found in findings:
-        console.print(Text.assemble((found.severity, _STYLES[found.severity]), " ", (found.code, "bold")))
-        console.print(Padding(plain(found.message), (0, 0, 1, 2), expand=False))
+        console.print(Text.assemble((found.severity, _STYLES[found.severity]), " ", plain(found.code, "bold")))
+        problem, fixable, fix = found.message.partition(" Fix: ")
+        _say(console, problem, lead="  ", indent=2, gap=not fixable)
+        if fixable:
+            _say(console, fix, lead="  Fix: ", indent=2, gap=True)
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", justify="right" if heading == "count" else "left")
     for row in rows:
         table.add_row(*map(plain, row))
     return table
@@ -101,13 +120,7 @@ def _tables(result: Result) -> Iterator[Table]:
             ] += row.count
         yield _table(("tensor", "sent", "held", "", "count"), ((*key, f"{count:,}") for key, count in sent.items()))
     elif not result.layers:
-        modules: Counter[tuple[str, ...]] = Counter()
-        for module in result.modules:
-            role = module.role.replace("_", " ") + ("" if module.tower == "text" else f" ({module.tower})")
-            mark = module.status if module.status in ("error", "warning") else ""
-            modules[role, module.intent, module.stored, module.engine, mark] += module.count
-        rows = ((f"{count:,}", *key) for key, count in sorted(modules.items()))
-        yield _table(("count", "modules", "intent", "stored", "engine", ""), rows)
+        yield _module_table(result)
     if result.layers:
         yield _layer_table(result)
     if result.engines:
@@ -120,6 +133,17 @@ def _tables(result: Result) -> Iterator[Table]:
             for t in result.trade_offs
         )
         yield _table(("layers in BF16", "added size", "KL"), points)
+
+
+def _module_table(result: Result) -> Table:
+    modules: Counter[tuple[str, ...]] = Counter()
+    for module in sorted(result.modules, key=lambda row: (row.tower != "text", row.tower, row.role)):
+        role = module.role.replace("_", " ").replace("mlp", "dense MLP")
+        mark = module.status if module.status in ("error", "warning", "differs") else ""
+        kind = role if module.tower == "text" else f"{module.tower} {role}"
+        modules[kind, module.intent, module.stored, module.engine, mark.replace("differs", "harmless")] += module.count
+    rows = ((f"{count:,}", *key) for key, count in modules.items())
+    return _table(("count", "modules", "config says", "stored as", "vLLM builds", ""), rows)
 
 
 def _layer_table(result: Result) -> Table:
