@@ -22,6 +22,11 @@ def render(template: str, **values: object) -> str:
     return words.printable(_environment().get_template(template).render(values))
 
 
+def fragment(macro: str, *arguments: object) -> str:
+    """One of the dashboard's pieces."""
+    return words.printable(str(getattr(_environment().get_template("dashboard.html").module, macro)(*arguments)))
+
+
 def static(*names: str) -> str:
     return "\n".join((_HERE / "static" / name).read_text("utf-8") for name in names)
 

@@ -23,20 +23,20 @@ _MEASURES: tuple[tuple[str, str, str, float, Callable[[ExpertFigures], list[Figu
 )
 
 
-def expert_plots(result: Result) -> list[dict[str, Plot]]:
-    """For each measure, a plot by stage. Before and after share one colour scale."""
+def expert_plots(result: Result) -> dict[str, dict[str, Plot]]:
+    """By measure, a plot by stage. Before and after share one colour scale."""
     stages = {"Before": result.before, "After" if result.before else "": result}
     layers = {
         name: sparse
         for name, stage in stages.items()
         if stage and (sparse := {one.index: one.experts for one in stage.layers if one.experts and one.experts.tokens})
     }
-    plots = []
+    plots = {}
     for title, caption, form, least, read in _MEASURES if layers else ():
         grids = {name: as_grid(list(map(read, sparse.values()))) for name, sparse in layers.items()}
         top = max(float(grid[np.isfinite(grid)].max(initial=least)) for grid in grids.values())
         drawn = {name: _plot(title, caption, form, grid, list(layers[name]), top) for name, grid in grids.items()}
-        plots.append(drawn)
+        plots[title] = drawn
     return plots
 
 

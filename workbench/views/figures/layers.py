@@ -43,7 +43,7 @@ def layer_plots(result: Result) -> list[Plot]:
     return [
         *plot(
             "Isolated error",
-            "The routed experts, given the reference's input. A spike is that layer's own fault.",
+            "The experts, given the reference's input. A spike is the layer's own.",
             "error of the experts' output",
             "moe_error",
             lambda layer: layer.experts,
@@ -123,7 +123,7 @@ def _band(expected: Series, limits: Series) -> list[Spec]:
     known = {index: value for index, value in expected.items() if value}
     if not known:
         return []
-    x = list(known)
+    x: list[float] = list(known)
     x = [x[0] - 0.5, *x, x[-1] + 0.5]
     low = [value / BAND for value in known.values()]
     high = [limits.get(index) or value * BAND for index, value in known.items()]

@@ -38,7 +38,7 @@ def _values(seen: Inspection) -> Plot:
     pairs = [pair for pair in zip(seen.reference_values, seen.fp8_values, strict=True) if None not in pair]
     known = [value for value in seen.reference_values if value is not None] or [0]
     ends = [min(known), max(known)]
-    traces = [
+    traces: list[Spec] = [
         {
             "type": "scatter",
             "mode": "lines",

@@ -34,7 +34,7 @@ def text(words: object) -> str:
 
 def axis(title: str, **more: Any) -> Spec:
     return {
-        "title": {"text": title, "standoff": 8},
+        "title": {"text": title, "standoff": 8, "font": {"size": 12}},
         "gridcolor": _RULE,
         "linecolor": _RULE,
         "zeroline": False,
@@ -56,7 +56,7 @@ def figure(traces: list[Spec], x: Spec, y: Spec, height: int = 260, **more: Any)
         "margin": {"l": 56, "r": 12, "t": 30, "b": 44},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "font": {"family": "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif", "size": 11, "color": GREY},
+        "font": {"family": "-apple-system, 'Segoe UI', Helvetica, Arial, sans-serif", "size": 12, "color": GREY},
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
         "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": BLUE, "orientation": "v"},
         "showlegend": True,
@@ -83,7 +83,7 @@ def heatmap(values: Grid, rows: list[int], title: str, form: str, hover: str, to
             "zmax": top or float(values[finite].max()) or 1,
             "colorscale": "Viridis",
             "colorbar": {
-                "title": {"text": title, "side": "right"},
+                "title": {"text": title, "side": "right", "font": {"size": 12}},
                 "tickformat": form,
                 "thickness": 10,
                 "outlinewidth": 0,

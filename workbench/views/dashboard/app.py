@@ -1,0 +1,118 @@
+"""The panels, put together."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from workbench.errors import WorkbenchError
+from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.result import Result
+from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.findings import Findings
+from workbench.views.dashboard.fixes import Fixes
+from workbench.views.dashboard.inspector import Inspector
+from workbench.views.dashboard.layers import Layers
+from workbench.views.dashboard.share import Share
+from workbench.views.dashboard.start import Start
+from workbench.views.dashboard.subject import Subject
+from workbench.views.dashboard.sync import Sync
+from workbench.views.dashboard.widgets import Picked, set_visible
+from workbench.views.dashboard.worker import Worker
+
+if TYPE_CHECKING:
+    from workbench.numerics.text import PromptSource
+
+
+class Workbench:
+    """The dashboard. Put it last in a cell; it works in the background.
+
+    `model` is a folder, a hub id, a `Result` or a saved result's JSON file. With none, the demo opens.
+    The other arguments are those of `workbench.compare`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Result | None = None,
+        reference: str | os.PathLike[str] | None = None,
+        *,
+        engine: str = "auto",
+        device: str | None = None,
+        tokens: int = DEFAULT_TOKENS,
+        prompts: PromptSource = None,
+        memory: str | int | None = None,
+        tp: int = 1,
+    ) -> None:
+        options = Options(engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory)
+        named = "" if model is None or isinstance(model, Result) else os.fspath(model)
+        self._drawing = threading.RLock()
+        self._bench = bench = Bench(self._refresh)
+        self._worker = worker = Worker(self._show_progress, self._refresh)
+        self._start = Start(bench, worker, Subject(named, os.fspath(reference) if reference else None, options))
+        self._inspector = Inspector(bench, worker)
+        self._panels = {
+            "Findings": Findings(bench, worker, self._inspect),
+            "Layers": Layers(bench, worker, self._inspect),
+            "Inspector": self._inspector,
+            "Fixes": Fixes(bench, worker),
+            "Sync": Sync(bench, worker),
+            "Report": Share(bench, worker),
+        }
+        self._tabs = ipywidgets.Tab([panel.widget for panel in self._panels.values()], titles=list(self._panels))
+        self._widget = ipywidgets.VBox([self._start.widget, self._tabs])
+        for name in ("fp8", "fp8-dashboard", "tex2jax_ignore", "mathjax_ignore"):
+            self._widget.add_class(name)
+        self._refresh()
+        if isinstance(model, Result):
+            bench.show_saved(model)
+            self._refresh()
+        elif model is None:
+            self._start.open_demo()
+        else:
+            self._start.open()
+
+    @property
+    def result(self) -> Result | None:
+        """What the page shows now, with any fixes applied. None until the headers have been read."""
+        return self._bench.result
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Blocks until the work in hand is done, and raises what stopped it. The page waits too."""
+        try:
+            if not self._worker.wait(timeout):
+                raise TimeoutError(f"Still working after {timeout} seconds: {self._worker.step[0]}.")
+        except KeyboardInterrupt:
+            self._worker.cancel()
+            raise
+        failure, result = self._worker.failure, self.result
+        if failure or result is None:
+            raise WorkbenchError(f"{failure.message}\n{failure.trace}".strip() if failure else "It was cancelled.")
+        return result
+
+    def __repr__(self) -> str:
+        return "<Workbench: run this cell in JupyterLab to see the dashboard>"
+
+    def _repr_mimebundle_(self, **settings: Any) -> dict[str, Any]:
+        return self._widget._repr_mimebundle_(**settings) | {"text/plain": repr(self)}
+
+    def _refresh(self) -> None:
+        with self._drawing:
+            for panel in self._panels.values():
+                panel.refresh()
+            set_visible(self._tabs, self._bench.stage)
+            self._start.refresh()
+
+    def _show_progress(self) -> None:
+        with self._drawing:
+            self._start.show_progress()
+
+    def _inspect(self, picked: Picked) -> None:
+        if self._bench.subject is None:
+            return
+        with self._drawing:
+            self._tabs.selected_index = list(self._panels).index("Inspector")
+            if self._bench.session:
+                self._inspector.pick(picked)

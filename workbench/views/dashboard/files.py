@@ -1,0 +1,23 @@
+"""Where the dashboard writes: always into a new folder."""
+
+import itertools
+import os
+from pathlib import Path
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.writer import check_destination
+from workbench.result import Result
+
+
+def unused_name(stem: str) -> str:
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def write_report(result: Result, out: str, *sources: Checkpoint | None) -> None:
+    folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    check_destination(folder, *sources)
+    files = {"report.html": result.to_html(), "summary.md": result.to_markdown(), "result.json": result.to_json()}
+    folder.mkdir(parents=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, "utf-8")

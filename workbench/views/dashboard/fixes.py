@@ -1,0 +1,125 @@
+"""Tick, apply, compare, undo and export."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from workbench.diagnosis.finding import Finding
+from workbench.resources import DEMO_PROMPT
+from workbench.result import AppliedFix
+from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.files import unused_name
+from workbench.views.dashboard.snippets import python_for
+from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
+from workbench.views.dashboard.worker import Worker
+from workbench.views.words import printable
+
+if TYPE_CHECKING:
+    from workbench.jobs.session import Offer
+
+
+@dataclass
+class Choice:
+    applied: AppliedFix
+    mends: list[Finding]
+    tick: Any
+
+    def rivals(self, other: Choice) -> bool:
+        return other is not self and any(found in other.mends for found in self.mends)
+
+
+class Fixes(Panel):
+    def __init__(self, bench: Bench, worker: Worker) -> None:
+        super().__init__(bench, worker)
+        self.choices: list[Choice] = []
+        self._offers: list[Offer] | None = None
+        self.apply = button("Apply and measure", self._apply, primary=True)
+        self.undo = button("Undo", lambda: worker.submit("Undoing", bench.undo))
+        self.prompt = labelled(ipywidgets.Text, "Prompt", wide=True, value=DEMO_PROMPT)
+        self.length = labelled(ipywidgets.BoundedIntText, "Most new tokens", value=16, min=1, max=4096)
+        self.ask = button("Ask", self._ask)
+        self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-fixed"))
+        self.export = button("Export checkpoint", self._export)
+        self._list = ipywidgets.VBox()
+        self._hint, self._outcome, self._answers, self._written, self._python = (Pane() for _ in range(5))
+        self._choosing = ipywidgets.VBox([self._list, row(self.apply, self.undo)])
+        asking = Pane("heading", "Try a prompt", "Greedy decoding, as the engine would load each model.")
+        self._asking = ipywidgets.VBox([asking, row(self.prompt, self.length, self.ask)])
+        exporting = Pane("heading", "Export", "Your checkpoint is never changed.")
+        self._exporting = ipywidgets.VBox([exporting, row(self.folder, self.export), self._written])
+        parts = self._hint, self._choosing, self._asking, self._answers, self._outcome, self._exporting, self._python
+        self.widget = ipywidgets.VBox(parts)
+
+    def _apply(self) -> None:
+        fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]
+        self.worker.submit("Applying the fixes", partial(self.bench.apply, fixes))
+
+    def _ask(self) -> None:
+        self.worker.submit("Generating", partial(self.bench.ask, self.prompt.value, self.length.value))
+
+    def _export(self) -> None:
+        folder = self.folder.value.strip() or unused_name("fp8-fixed")
+        self.worker.submit("Writing the checkpoint", partial(self.bench.export, folder))
+
+    def _list_offers(self, offers: list[Offer]) -> None:
+        """A fix that mends several findings is listed once. The least invasive for each is ticked."""
+        choices: dict[str, Choice] = {}
+        for offer in offers:
+            for applied in offer.fixes:
+                key = repr(replace(applied.fix, code=""))
+                if key not in choices:
+                    tick = ipywidgets.Checkbox(description=printable(applied.fix.title.replace("`", "")), indent=False)
+                    choices[key] = Choice(applied, [], tick)
+                choices[key].mends.append(offer.finding)
+        self.choices, boxes = list(choices.values()), []
+        for choice in self.choices:
+            choice.tick.value = not any(other.tick.value for other in self.choices if choice.rivals(other))
+            choice.tick.observe(partial(self._ticked, choice), "value")
+            diff = Pane("offer", choice.applied, list(dict.fromkeys(found.code for found in choice.mends)))
+            boxes.append(ipywidgets.VBox([choice.tick, diff]).add_class("fp8-offer"))
+        lacking = "" if self.bench.subject and self.bench.subject.reference else " A BF16 reference may allow one."
+        for code in dict.fromkeys(offer.finding.code for offer in offers if not offer.fixes):
+            boxes.append(Pane("note", f"There is no fix here for {code}.{lacking}"))
+        self._list.children = boxes
+
+    def _ticked(self, choice: Choice, _: object) -> None:
+        for other in self.choices:
+            if choice.tick.value and choice.rivals(other):
+                other.tick.value = False
+        self._enable()
+
+    def _enable(self) -> None:
+        self.apply.disabled = not (self.ready and any(choice.tick.value for choice in self.choices))
+        self.undo.disabled = not (self.ready and len(self.bench.stages) > 1)
+        self.ask.disabled = self.export.disabled = not self.ready
+
+    def refresh(self) -> None:
+        stage, live = self.bench.stage, self.bench.session is not None
+        if stage is None:
+            return
+        if stage.offers is not self._offers:
+            self._offers = stage.offers
+            self._list_offers(stage.offers or [])
+        if not live:
+            self._hint.show(*(() if stage.result.fixes else ("empty", self.why_no_weights)))
+        elif stage.offers is None:
+            self._hint.show("heading", "Fixes", "Each one is tried against the engine before it is offered.")
+        elif stage.offers:
+            self._hint.show("heading", "Fixes", "Tick what to apply. Nothing is written until you export.")
+        else:
+            self._hint.show("heading", "Fixes", "Nothing is left to fix." if stage.result.fixes else "None is needed.")
+        self._enable()
+        set_visible(self.apply, self.choices)
+        set_visible(self.undo, self.choices or stage.result.fixes)
+        set_visible(self._choosing, live)
+        set_visible(self._asking, live)
+        set_visible(self._exporting, live and stage.result.fixes)
+        self._outcome.show("outcome", stage.result)
+        self._answers.show("generations", replace(stage.result, generations=stage.answers))
+        self._written.show(*(("done", f"Wrote `{stage.out}`.") if stage.out else ()))
+        code = python_for(self.bench)
+        self._python.show(*(("copyable", "Python", "The same steps, without the dashboard.", code) if code else ()))

@@ -1,0 +1,98 @@
+"""The pane that shows our templates, and Jupyter's controls as the panels use them."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import ipywidgets
+import traitlets
+from anywidget import AnyWidget
+
+from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.worker import Worker
+from workbench.views.templating import fragment, plotly_script, static
+
+Picked = dict[str, Any]  # a layer, a layer and an expert, or a module's row
+
+
+class Pane(AnyWidget):  # type: ignore[misc]
+    """HTML with live maps and plots. A FigureWidget would send its own 5 MB of plotly for every plot."""
+
+    _esm = static("page.js", "pane.js")
+    html = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, macro: str = "", *arguments: object, on_pick: Callable[[Picked], None] | None = None) -> None:
+        super().__init__()
+        self._on_pick = on_pick
+        self._shown: tuple[object, ...] = ()
+        self.on_msg(self._hear)
+        self.show(macro, *arguments)
+
+    def show(self, macro: str = "", *arguments: object) -> None:
+        """Draws only what has changed, so that a selection or a zoom outlives other work. No macro empties it."""
+        if (macro, *arguments) != self._shown:
+            self._shown = (macro, *arguments)
+            self.html = fragment(macro, *arguments) if macro else ""
+
+    def download(self, name: str, text: str) -> None:
+        self.send({"download": name}, [text.encode()])
+
+    def _hear(self, _: object, message: Picked, buffers: object) -> None:
+        if message.get("plotly"):
+            self.send({"plotly": True}, [_plotly_bytes()])
+        elif self._on_pick:
+            self._on_pick(message)
+
+
+class StyledPane(Pane):
+    """One for each dashboard: it brings the style sheet for all."""
+
+    _css = static("base.css", "controls.css", "map.css", "dashboard.css")
+
+
+class Panel:
+    """`refresh` is called after every change of state, from any thread but never from two at once."""
+
+    widget: Any
+
+    def __init__(self, bench: Bench, worker: Worker) -> None:
+        self.bench, self.worker = bench, worker
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def ready(self) -> bool:
+        return self.bench.session is not None and not self.worker.busy
+
+    @property
+    def why_no_weights(self) -> str:
+        if self.bench.subject is None:
+            return "This needs the model itself, and a saved result holds none. Enter its folder above."
+        if self.worker.busy:
+            return "This fills in once the weights are open."
+        return "This needs the weights. Press the button above to open and measure them."
+
+
+@cache
+def _plotly_bytes() -> bytes:
+    return plotly_script().encode()
+
+
+def button(label: str, action: Callable[[], object], primary: bool = False, tooltip: str = "") -> Any:
+    made = ipywidgets.Button(description=label, button_style="primary" if primary else "", tooltip=tooltip)
+    made.on_click(lambda _: action())
+    return made
+
+
+def labelled(kind: Any, label: str, wide: bool = False, **settings: Any) -> Any:
+    made = kind(description=label, **settings).add_class("fp8-field")
+    return made.add_class("fp8-wide") if wide else made
+
+
+def row(*children: Any) -> Any:
+    return ipywidgets.HBox(children).add_class("fp8-row")
+
+
+def set_visible(widget: Any, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
