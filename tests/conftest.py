@@ -1,4 +1,23 @@
 import os
 
+import pytest
+
 # Before anything can import vLLM or the hub client.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers
+
+
+@pytest.fixture(scope="session")
+def demo_bf16():
+    from workbench.resources import DEMO_MODEL
+
+    return DEMO_MODEL
+
+
+@pytest.fixture(scope="session")
+def demo_fp8(demo_bf16, tmp_path_factory):
+    import workbench
+
+    out = tmp_path_factory.mktemp("demo") / "fp8"
+    workbench.quantize(demo_bf16, out)
+    return out

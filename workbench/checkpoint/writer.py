@@ -65,8 +65,10 @@ def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json],
     }
     needed, free = sum(total_bytes(tensors) for tensors in to_write.values()), shutil.disk_usage(folder).free
     if needed > free:
+        copied = any(whole and name in to_write for name, (_, whole) in zip(names, shards, strict=True))
         raise WorkbenchError(
             f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
+            + (" On the source's file system, untouched shards would be linked and take none." if copied else "")
         )
     done = 0
     for name, tensors in to_write.items():
@@ -74,7 +76,7 @@ def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json],
         done += total_bytes(tensors)
 
     weight_map = {tensor: name for name, (tensors, _) in zip(names, shards, strict=True) for tensor in tensors}
-    index = {"metadata": {"total_size": total_bytes(checkpoint.tensors)}, "weight_map": weight_map}
+    index = {"metadata": {"total_size": total_bytes(checkpoint.tensors)}, "weight_map": dict(sorted(weight_map.items()))}
     documents = {CONFIG: checkpoint.config, SIDE_CONFIG: checkpoint.side_config, INDEX: index, **extra_files}
     if checkpoint.folder:
         _copy_companions(checkpoint.folder, folder, set(documents))

@@ -116,6 +116,11 @@ def _mend_scales(case: Case) -> Iterator[Fix]:
 
 def _mend_names(case: Case) -> Iterator[Fix]:
     tensors, modules = case.finding.details.get("tensors", []), case.modules
+    intent = read_intent(case.checkpoint)
+    if intent.dialect == "fp8" and not {"activation_scheme", "quant_method"} <= intent.settings.keys():
+        static = any(module.input_scale for module in case.checkpoint.modules.values())
+        settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
+        yield from case.listing("set-config", "Add the config keys that vLLM requires", [], settings=settings)
     if any(map(WRAPPERS.search, tensors)):
         yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
     needed = {name for m in modules for name in (m.weight, m.scale if m.kind == "fp8" else None)}

@@ -111,7 +111,9 @@ class Passage:
         rows, span = self.rows, self.rows.span(step.experts)
         product = rows.unpad(padded, step.experts)
         if step.projection == "down":
-            weighted = (product * rows.weight[span, None]).to(self.x.dtype).double()
+            weighted = product * rows.weight[span, None]
+            # The FP8 kernel rounds each expert's share; transformers' BF16 experts keep float32 routing weights whole.
+            weighted = (weighted if product.dtype == self.x.dtype else weighted.to(self.x.dtype)).double()
             weighted.masked_fill_(~rows.counted[span, None], 0)
             with self._lock:
                 self._total.index_add_(0, rows.token[span], weighted)

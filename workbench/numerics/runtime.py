@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-import psutil
 import torch
 
 from workbench.engine.kernel import Kernel
@@ -103,9 +102,16 @@ def _use_cores(count: int) -> None:
 
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
     chosen = _device(device)
-    on_gpu = chosen.type == "cuda"
-    free = torch.cuda.mem_get_info(chosen)[0] if on_gpu else psutil.virtual_memory().available
-    return Runtime(chosen, int(0.8 * free) if memory is None else parse_size(memory), batch_experts=on_gpu)
+    budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
+    return Runtime(chosen, budget, batch_experts=chosen.type == "cuda")
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil  # a bare GPU machine may lack it
+
+    return psutil.virtual_memory().available
 
 
 def parse_size(size: str | int) -> int:

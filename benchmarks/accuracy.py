@@ -1,0 +1,105 @@
+"""Plants seeded faults in the real Granite MoE and scores the diagnosis: `python -m benchmarks.accuracy [SEED]`."""
+
+import itertools
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import workbench
+from benchmarks.granite import GRANITE, HUGE_ACTIVATIONS, calibrated, with_values
+from benchmarks.planting import KINDS, Site
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import locate
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.checkpoint.tensors import Computed, LazyTensor
+
+ROUNDS = {"block": 6, "channel": 2, "tensor": 1, "static": 2}
+compare = partial(workbench.compare, engine="rules", tokens=256, kernel="torch")
+
+
+class Score(NamedTuple):
+    kind: str
+    exact_modules: bool  # in its layer, these modules are blamed and no others
+    right_cause: bool
+
+
+def play_round(
+    healthy: Checkpoint, reference: Checkpoint, load: list[list[int]], kinds: list[str], draw: random.Random
+) -> tuple[list[Score], set[str]]:
+    """One fault in each of several layers, half of them at its least used expert. Also gives any blame elsewhere."""
+    others = [layer for layer in range(healthy.layer_count) if layer not in HUGE_ACTIVATIONS]
+    layers = [*HUGE_ACTIVATIONS, *draw.sample(others, len(kinds) - len(HUGE_ACTIVATIONS))]
+    draw.shuffle(layers)
+    planted, broken = {}, healthy
+    for layer, kind in zip(layers, kinds, strict=True):
+        coldest = load[layer].index(min(load[layer]))
+        site = Site(healthy, layer, draw.choice([coldest, draw.randrange(healthy.expert_count)]), draw)
+        planted[layer] = kind, KINDS[kind].plant(site)
+        broken = with_values(broken, site.edits)
+    errors = compare(broken, reference).errors
+    blamed = {(name, found.code) for found in errors for name in found.modules or [found.code]}
+    scores = []
+    for layer, (kind, modules) in planted.items():
+        here = {(name, code) for name, code in blamed if locate(name, 0)[0].layer == layer}
+        blamed -= here
+        scores.append(Score(kind, {name for name, _ in here} == modules, {c for _, c in here} == {KINDS[kind].code}))
+        if not all(scores[-1]):
+            print(f"  missed {kind} in {sorted(modules)}: got {sorted(here)}")
+    return scores, {name for name, _ in blamed}
+
+
+def fine_tuned(reference: Checkpoint, drift: float) -> Checkpoint:
+    def moved(tensor: LazyTensor) -> torch.Tensor:
+        values = tensor.read()
+        return values + drift * values.flatten().roll(12345).view(values.shape)
+
+    def lazily(tensor: LazyTensor) -> Computed:
+        if len(tensor.shape) < 3:
+            return Computed(tensor.dtype, tensor.shape, partial(moved, tensor))
+        return Computed(tensor.dtype, tensor.shape, lambda expert: moved(tensor.expert(expert)), by_row=True)
+
+    return reference.with_tensors({name: lazily(t) for name, t in reference.tensors.items() if len(t.shape) > 1})
+
+
+def healthy_copies(reference: Checkpoint, folder: Path) -> Iterator[tuple[str, Checkpoint]]:
+    assert reference.folder is not None
+    for scheme in ("block", "channel", "tensor"):
+        workbench.quantize(reference, folder / scheme, scheme=scheme)
+        yield scheme, open_checkpoint(folder / scheme)
+    yield "static", calibrated(open_checkpoint(folder / "tensor"), reference.folder)
+
+
+def main(seed: int) -> None:
+    draw, reference = random.Random(seed), open_checkpoint(GRANITE)
+    scores: list[Score] = []
+    stray: list[str] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for scheme, healthy in healthy_copies(reference, Path(folder)):
+            result = compare(healthy, reference)
+            alarms = [f.message for f in (*result.findings, *compare(healthy).findings) if f.severity != "info"]
+            print(f"{scheme}: KL {result.output and result.output.kl}; alarms when healthy: {alarms}", flush=True)
+            load = [layer.experts.tokens for layer in result.layers if layer.experts]
+            kinds = itertools.cycle([kind for kind in KINDS if scheme in KINDS[kind].schemes])
+            for _ in range(ROUNDS[scheme]):
+                scored, elsewhere = play_round(healthy, reference, load, list(itertools.islice(kinds, 12)), draw)
+                scores += scored
+                stray += elsewhere
+            if scheme == "block":
+                found = [(f.code, f.modules) for f in compare(healthy, fine_tuned(reference, 0.05)).errors]
+                scores.append(Score("wrong reference", *[found == [("wrong-reference", [])]] * 2))
+    for kind, count in Counter(score.kind for score in scores).items():
+        exact, right = (sum(score[column] for score in scores if score.kind == kind) for column in (1, 2))
+        print(f"| {kind} | {count} | {exact} | {right} |")
+    print(f"| all | {len(scores)} | {sum(s.exact_modules for s in scores)} | {sum(s.right_cause for s in scores)} |")
+    print(f"Blamed in layers with no fault: {stray}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 0)

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import workbench
+from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.numerics.generation import Decoder
+from workbench.numerics.runtime import make_runtime
+from workbench.numerics.skeleton import Skeleton
+from workbench.numerics.text import tokenize
+from workbench.numerics.weights import Weights
+
+QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    whole = tiny_model(request.param, folder / "bf16")
+    workbench.quantize(folder / "bf16", folder / "fp8")
+    return whole, folder / "bf16", folder / "fp8"
+
+
+def decoder(folder):
+    checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
+    return Decoder(Weights(checkpoint), Skeleton(checkpoint, runtime.device), runtime)
+
+
+@torch.no_grad()
+def test_streamed_logits_equal_the_whole_models(family):
+    whole, bf16, _ = family
+    ids = torch.randint(3, 300, (40,), generator=torch.Generator().manual_seed(0))
+    assert torch.equal(decoder(bf16).logits(ids.tolist()), whole(ids[None]).logits[0])
+
+
+@torch.no_grad()
+def test_decoding_with_a_cache_follows_the_whole_model(family):
+    whole, bf16, _ = family
+    expected = whole.generate(torch.tensor([[5, 17, 99]]), max_new_tokens=5, do_sample=False, eos_token_id=[319])
+    assert decoder(bf16).generate([5, 17, 99], 5, stops=[]) == expected[0, 3:].tolist()
+
+
+@torch.no_grad()
+def test_fp8_form_is_healthy_and_its_reference_stream_is_the_whole_model(family):
+    whole, bf16, fp8 = family
+    result = workbench.compare(fp8, bf16, **QUICK)
+    assert problems(result) == {}
+    assert all(0.01 < layer.moe_error < 0.07 for layer in result.layers if layer.experts)
+    assert 0 < result.output.kl < 0.02
+    ids = torch.tensor(tokenize([], QUICK["tokens"], None, 320, 0).sequences)
+    loss = torch.nn.functional.cross_entropy(whole(ids).logits[0, :-1].float(), ids[0, 1:])
+    assert result.output.reference_perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
+
+
+def test_planted_gain_is_found(family, tmp_path):
+    _, bf16, fp8 = family
+    scales = sorted(name for name in tensors_of(fp8) if "layers.1." in name and name.endswith("_scale_inv"))
+    scale = next((name for name in scales if ".experts.3." in name), scales[0])
+    broken = edited(fp8, tmp_path / "broken", lambda tensors, _: tensors[scale].mul_(1.25))
+    result = workbench.compare(broken, bf16, **QUICK)
+    assert problems(result) == {"scale-gain": {scale.removesuffix(".weight_scale_inv")}}
+    assert result.output.first_bad_layer == 1
+
+
+def test_other_architectures_get_the_weight_comparison(tmp_path):
+    tiny_model("olmoe", tmp_path / "bf16", num_experts=4, num_experts_per_tok=2)
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
+    module = "model.layers.1.mlp.experts.2.up_proj"
+    broken = edited(tmp_path / "fp8", tmp_path / "broken", lambda t, _: t[f"{module}.weight_scale_inv"].mul_(2))
+    result = workbench.compare(broken, tmp_path / "bf16", **QUICK)
+    assert [(found.code, found.modules) for found in result.errors] == [("scale-gain", [module])]
+    assert result.output is None
+    assert any("Only weights were compared" in note for note in result.notes)
