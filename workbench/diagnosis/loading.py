@@ -9,6 +9,8 @@ from workbench.diagnosis.finding import Finding, counted, finding, quoted, subje
 from workbench.diagnosis.stories import Stories
 from workbench.engine.story import Refusal, Story
 
+_TOO_OLD = "This release does not know the config's `model_type`. Try a newer vLLM."
+
 
 def unsliceable_modules(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     for slicing in stories.story.slicing:
@@ -47,21 +49,17 @@ def with_engine_objections(stories: Stories, findings: list[Finding], blamed: se
             findings.append(_refused(stories, refusal._replace(tensors=tuple(rest))))
         explained |= groups
 
-    if dropped := [name for name in story.dropped if owner_of(name) not in blamed]:
+    # Once one of a module's tensors is refused, the loader may never get to the others.
+    told = blamed.union(owner_of(name) for refusal in story.refusals for name in refusal.tensors)
+    if dropped := [name for name in story.dropped if owner_of(name) not in told]:
         findings += _dropped(stories, dropped)
     explained |= {group_of(owner_of(name)) for name in story.dropped}
     gaps = [gap for gap in story.unloaded if not {group_of(owner_of(name)) for name in gap.tensors} & explained]
     if gaps and not story.refusals and not dropped:
         names = {owner_of(name) for gap in gaps for name in gap.tensors or [gap.parameter]}
-        findings.append(
-            finding(
-                "tensor-not-loaded",
-                "error",
-                names,
-                f"{story.title} leaves {counted(len(gaps), 'parameter')} wholly or partly unloaded, `{gaps[0].parameter}`",
-                f"first. It expects them from {abbreviate(names)}.",
-            )
-        )
+        left = f"{counted(len(gaps), 'parameter')} wholly or partly unloaded, `{gaps[0].parameter}` first"
+        message = f"{story.title} leaves {left}. It expects them from {abbreviate(names)}."
+        findings.append(finding("tensor-not-loaded", "error", names, message))
     return findings
 
 
@@ -79,7 +77,7 @@ def _refused(stories: Stories, refusal: Refusal) -> Finding:
         names,
         _refusal_words(stories.story, refusal),
         f"This concerns {abbreviate(names)}." if len(names) > 1 else "",
-        _explanation(stories, refusal.tensors),
+        _TOO_OLD if "does not recognize this architecture" in refusal.message else _explanation(stories, refusal.tensors),
         refusal=refusal.message,
         tensors=list(refusal.tensors),
     )
@@ -117,6 +115,13 @@ def _explanation(stories: Stories, tensors: Iterable[str]) -> str:
         return "The module that it builds takes no such scale. Fix: remove them."
     if first.startswith(("module.", "_orig_mod.", "base_model.")) or "_wrapped_module." in first:
         return "The names carry a training wrapper's prefix. Fix: strip it."
-    if locate(owner_of(first), 0)[0].role == "expert":
+    role, config = locate(owner_of(first), 0)[0].role, stories.checkpoint.text_config
+    renamed = stories.checkpoint.architecture.startswith("Qwen") and "num_experts" not in config
+    if role == "router" and renamed and "num_local_experts" in config:
+        return (
+            "The config counts its experts in `num_local_experts`, as transformers 5 writes it, and a vLLM built on "
+            "transformers 4 reads `num_experts`. Fix: add that key to config.json."
+        )
+    if role == "expert":
         return "This version expects other names or another layout for this family's experts. Fix: convert them."
     return "The tensor's name or shape does not fit the model that the config describes."

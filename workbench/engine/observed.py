@@ -45,10 +45,11 @@ class _Layer(NamedTuple):
 def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json, predicted: Story) -> Story:
     if not answer["refusal"]:
         return _Observation(checkpoint, names, answer, predicted).story(tp)
-    source = f"predicted by the rules for vLLM {VERSION}" if predicted.knows_architecture else "not known"
+    known = predicted.knows_architecture
+    source = f"predicted by the rules for vLLM {VERSION}" if known else "not known"
     note = f"vLLM {answer['version']} refused to build the model, so what it would make of each module is {source}."
     refusals = (Refusal(answer["refusal"]),)
-    return Story(answer["version"], "observed", predicted.built, refusals=refusals, notes=(note,))
+    return Story(answer["version"], "observed", predicted.built, known, refusals=refusals, notes=(note,))
 
 
 class _Observation:

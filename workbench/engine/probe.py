@@ -22,8 +22,9 @@ class Probe:
         """Raises ProbeError if the probe fails. What vLLM refuses is part of the story."""
         predicted = Rules().story(checkpoint, tp)  # for the reasons; first, since it rejects a runaway pattern at once
         names = sorted(checkpoint.tensors)
+        dtypes = {name: spelt for name, (_, spelt) in DTYPES.items()}
         documents = {
-            "question.json": {"tp": tp, "dtypes": {name: spelt for name, (_, spelt) in DTYPES.items()}},
+            "question.json": {"tp": tp, "dtypes": dtypes, "has_code": "auto_map" in checkpoint.config},
             "model/config.json": _without_code(checkpoint.config),
             "model/hf_quant_config.json": checkpoint.side_config,
         }

@@ -11,7 +11,7 @@ from workbench.checkpoint.names import FUSED_PARTS
 from workbench.engine.families import VERSION, Family, family_of
 from workbench.intent import read_intent
 
-_GRANITE_RENAMED = "0.20"
+_GRANITE_RENAMED = "0.29"  # the first release whose Granite loader takes `gate_proj`, and no longer `w1`
 
 
 def ignore_entries(checkpoint: Checkpoint, modules: Iterable[Module], version: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.checkpoint.catalog import PROJECTIONS
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.stories import ModuleRow
 from workbench.diagnosis.sync import SyncRow
@@ -13,7 +14,6 @@ from workbench.errors import WorkbenchError
 from workbench.numerics.records import Figure, LayerFigures
 from workbench.result import EngineVerdict, Result, TradeOff
 
-_PROJECTIONS = ("gate", "up", "down")
 
 
 def make_table(result: Result, name: str) -> pd.DataFrame:
@@ -41,14 +41,14 @@ def _layers(result: Result) -> pd.DataFrame:
 
 def _experts(result: Result) -> pd.DataFrame:
     counts, figures = ["layer", "expert", "tokens"], ["output_error", "routing_changed"]
-    figures += [f"{part}_{what}_error" for what in ("weight", "projection") for part in _PROJECTIONS]
+    figures += [f"{part}_{what}_error" for what in ("weight", "projection") for part in PROJECTIONS]
     rows: list[tuple[Figure, ...]] = []
     for layer in result.layers:
         if experts := layer.experts:
             count = len(experts.tokens)
             columns = [experts.tokens, experts.output_error, experts.routing_changed]
             for by_part in (experts.weight_error, experts.projection_error):
-                columns += [by_part.get(part) or [None] * count for part in _PROJECTIONS]
+                columns += [by_part.get(part) or [None] * count for part in PROJECTIONS]
             rows += zip([layer.index] * count, range(count), *columns, strict=False)
     types = dict.fromkeys(counts, "int64") | dict.fromkeys(figures, "float64")
     return pd.DataFrame(rows, columns=counts + figures).astype(types)

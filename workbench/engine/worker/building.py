@@ -18,11 +18,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.model_executor.models.registry import ModelRegistry
+from vllm.transformers_utils.config import get_config
 
 from . import stand_ins
 from .exchange import Unsupported, summary
 
-_UNKNOWN_METHOD = re.compile(r"Unknown quantization method|Unknown ModelOpt quant algo")
+_BAD_CONFIG = re.compile(r"Unknown quantization method|Unknown ModelOpt quant algo|implement the 'embedding' method")
+_UNKNOWN_TYPE = "does not recognize this architecture"
 _UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
 
@@ -105,12 +107,13 @@ def _is_padded(moe: Any) -> bool:
     return any(getattr(moe, f"{side}_unpadded", None) not in (None, getattr(moe, side, None)) for side in sides)
 
 
-def build(folder: Path, tp: int) -> Build:
+def build(folder: Path, tp: int, has_code: bool = False) -> Build:
+    """`has_code`: the checkpoint ships code, which a server might be told to trust and the probe never runs."""
     result = Build()
-    _register(json.loads((folder / "config.json").read_bytes()))
     stand_ins.pose_as_last_rank(tp)
     reading_quantization = False
     try:
+        _register(folder)
         model_config = ModelConfig(
             model=str(folder),
             trust_remote_code=False,
@@ -129,11 +132,14 @@ def build(folder: Path, tp: int) -> Build:
         with set_current_vllm_config(result.config), stand_ins.on_meta_device(result.config):
             result.model = initialize_model(result.config)
     except Exception as error:
-        if "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
+        if _UNKNOWN_TYPE in str(error) and not has_code:
+            result.refusal = summary(error).partition(_UNKNOWN_TYPE)[0] + f"{_UNKNOWN_TYPE}."
+            return result
+        if "trust_remote_code" in str(error) or _UNKNOWN_TYPE in str(error):
             raise Unsupported(f"vLLM {vllm.__version__} cannot read this config without the model's code") from error
         # Any other failure to build may be the probe's own, so only these count as refusals.
         said = summary(error)
-        refused = reading_quantization or _UNKNOWN_METHOD.search(said) or (tp > 1 and _UNEVEN.search(said))
+        refused = reading_quantization or _BAD_CONFIG.search(said) or (tp > 1 and _UNEVEN.search(said))
         if not refused or stand_ins.is_our_failure(error):
             raise
         traceback.print_exc()
@@ -141,11 +147,13 @@ def build(folder: Path, tp: int) -> Build:
     return result
 
 
-def _register(config: dict[str, Any]) -> None:
+def _register(folder: Path) -> None:
     """Loads the model class here; vLLM would otherwise inspect it in a process that has no stand-ins."""
-    names = config.get("architectures")
+    names = json.loads((folder / "config.json").read_bytes()).get("architectures")
     name = names[0] if isinstance(names, list) and names else None
     if not isinstance(name, str) or name not in ModelRegistry.models:
+        # If its transformers can read the config, vLLM may serve that library's class, which the probe cannot follow.
+        get_config(str(folder), trust_remote_code=False)
         raise Unsupported(f"vLLM {vllm.__version__} has no model class for the architecture {name!r}")
     lazy = type(ModelRegistry.models[name])
     loaded = type(ModelRegistry).register_model.__globals__["_RegisteredModel"]

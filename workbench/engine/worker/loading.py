@@ -59,10 +59,8 @@ class _Watch(TorchDispatchMode):
             # A loader reads a value only to store it, or to check it against another.
             self.last_read = self.origins_of(args)
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
-        if op is _ops.copy_.default and args[0].shape == args[1].shape:
-            made = args[0]  # nothing to check, and torch's own meta copy is slow
-        else:
-            made = op(*args, **(kwargs or {}))
+        fits = op is _ops.copy_.default and args[0].shape == args[1].shape
+        made = args[0] if fits else op(*args, **(kwargs or {}))  # torch's own meta copy is slow
         origins = self.origins_of(args)
         if op in _WRITES and storage_of(args[0]) in self.targets:
             if op is _ops.fill_.Scalar:

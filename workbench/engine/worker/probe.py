@@ -74,7 +74,7 @@ def _answer(folder: Path) -> dict[str, Any]:
     try:
         question = json.loads((folder / "question.json").read_bytes())
         report("building the model", 0, 0)
-        build = building.build(folder / "model", question["tp"])
+        build = building.build(folder / "model", question["tp"], question.get("has_code", False))
         entries = json.loads((folder / "model/model.safetensors").read_bytes()[8:])
         headers = [(name, question["dtypes"][entry["dtype"]], entry["shape"]) for name, entry in entries.items()]
         loaded = loading.load(build, headers, report) if build.model is not None else {}

@@ -87,6 +87,8 @@ def _answer_driver_queries(torch: Any) -> None:
     torch.cuda.current_device = lambda: torch.device("meta")
     if hasattr(torch, "accelerator"):
         torch.accelerator.current_device_index = torch.cuda.current_device
+    with contextlib.suppress(ImportError):  # older Tritons ask for the driver as soon as a tuned kernel is defined
+        importlib.import_module("triton.runtime").driver.set_active(MagicMock())
 
 
 def _pose_as_hopper(torch: Any) -> None:

@@ -62,7 +62,8 @@ class Workbench:
             "Report": Share(bench, worker),
         }
         self._tabs = ipywidgets.Tab([panel.widget for panel in self._panels.values()], titles=list(self._panels))
-        self._widget = ipywidgets.VBox([self._start.widget, self._tabs])
+        self._widget = self._start.widget
+        self._widget.children += (self._tabs,)  # in one box, so that the status line can stick above the tabs
         for name in ("fp8", "fp8-dashboard", "tex2jax_ignore", "mathjax_ignore"):
             self._widget.add_class(name)
         self._refresh()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 from workbench.checkpoint.model import Checkpoint
@@ -9,9 +10,10 @@ from workbench.checkpoint.writer import check_destination
 from workbench.result import Result
 
 
-def unused_name(stem: str) -> str:
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not os.path.lexists(name))
+def unused_name(wanted: str) -> str:
+    stem = re.sub(r"(-\d{1,2})?/*$", "", wanted, count=1)
+    names = itertools.chain([wanted], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(os.path.expanduser(name)))  # noqa: PTH111
 
 
 def write_report(result: Result, out: str, *sources: Checkpoint | None) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets
 
 from workbench.diagnosis.finding import Finding
+from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import AppliedFix
 from workbench.views.dashboard.bench import Bench
@@ -38,32 +39,37 @@ class Fixes(Panel):
         self.choices: list[Choice] = []
         self._offers: list[Offer] | None = None
         self.apply = button("Apply and measure", self._apply, primary=True)
-        self.undo = button("Undo", lambda: worker.submit("Undoing", bench.undo))
+        self.undo = button("Undo", lambda: worker.start("Undoing", bench.undo))
         self.prompt = labelled(ipywidgets.Text, "Prompt", wide=True, value=DEMO_PROMPT)
         self.length = labelled(ipywidgets.BoundedIntText, "Most new tokens", value=16, min=1, max=4096)
         self.ask = button("Ask", self._ask)
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-fixed"))
         self.export = button("Export checkpoint", self._export)
         self._list = ipywidgets.VBox()
-        self._hint, self._outcome, self._answers, self._written, self._python = (Pane() for _ in range(5))
+        self._hint, self._applied, self._outcome, self._answers, self._written, self._python = (Pane() for _ in range(6))
         self._choosing = ipywidgets.VBox([self._list, row(self.apply, self.undo)])
         asking = Pane("heading", "Try a prompt", "Greedy decoding, as the engine would load each model.")
         self._asking = ipywidgets.VBox([asking, row(self.prompt, self.length, self.ask)])
         exporting = Pane("heading", "Export", "Your checkpoint is never changed.")
         self._exporting = ipywidgets.VBox([exporting, row(self.folder, self.export), self._written])
-        parts = self._hint, self._choosing, self._asking, self._answers, self._outcome, self._exporting, self._python
-        self.widget = ipywidgets.VBox(parts)
+        above = self._hint, self._applied, self._choosing, self._asking, self._answers
+        self.widget = ipywidgets.VBox([*above, self._outcome, self._exporting, self._python])
 
     def _apply(self) -> None:
         fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]
-        self.worker.submit("Applying the fixes", partial(self.bench.apply, fixes))
+        self.worker.start("Applying the fixes", partial(self.bench.apply, fixes))
 
     def _ask(self) -> None:
-        self.worker.submit("Generating", partial(self.bench.ask, self.prompt.value, self.length.value))
+        self.worker.start("Generating", partial(self.bench.ask, self.prompt.value, self.length.value))
 
     def _export(self) -> None:
         folder = self.folder.value.strip() or unused_name("fp8-fixed")
-        self.worker.submit("Writing the checkpoint", partial(self.bench.export, folder))
+
+        def job(progress: Progress) -> None:
+            self.bench.export(folder, progress)
+            self.folder.value = unused_name(folder)
+
+        self.worker.start("Writing the checkpoint", job)
 
     def _list_offers(self, offers: list[Offer]) -> None:
         """A fix that mends several findings is listed once. The least invasive for each is ticked."""
@@ -84,7 +90,10 @@ class Fixes(Panel):
         lacking = "" if self.bench.subject and self.bench.subject.reference else " A BF16 reference may allow one."
         for code in dict.fromkeys(offer.finding.code for offer in offers if not offer.fixes):
             boxes.append(Pane("note", f"There is no fix here for {code}.{lacking}"))
-        self._list.children = boxes
+        old, self._list.children = self._list.children, boxes
+        for box in old:
+            for widget in (*getattr(box, "children", ()), box):
+                widget.close()
 
     def _ticked(self, choice: Choice, _: object) -> None:
         for other in self.choices:
@@ -118,6 +127,8 @@ class Fixes(Panel):
         set_visible(self._choosing, live)
         set_visible(self._asking, live)
         set_visible(self._exporting, live and stage.result.fixes)
+        self.apply.description = "Apply and measure" if stage.measured else "Apply"
+        self._applied.show("applied", stage.result)
         self._outcome.show("outcome", stage.result)
         self._answers.show("generations", replace(stage.result, generations=stage.answers))
         self._written.show(*(("done", f"Wrote `{stage.out}`.") if stage.out else ()))

@@ -5,6 +5,7 @@ from functools import partial
 
 import ipywidgets
 
+from workbench.checkpoint.catalog import PROJECTIONS
 from workbench.checkpoint.names import EXPERT_PROJECTIONS, split_label
 from workbench.diagnosis.stories import ModuleRow
 from workbench.result import Result
@@ -13,7 +14,7 @@ from workbench.views.dashboard.widgets import Pane, Panel, Picked, button, label
 from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
 
-PROJECTIONS = ("gate", "up", "down")
+TASK = "Inspecting"
 
 
 class Inspector(Panel):
@@ -33,8 +34,11 @@ class Inspector(Panel):
         """From a click on a plot or on the map."""
         if (stage := self.bench.stage) is None:
             return
+        blamed = [one for one in self._rows if one.layer == picked.get("layer") and one.status == "error"]
         if "module" in picked:
             layer, part, expert = _matrix_of(stage.result.modules[picked["module"]], stage.result)
+        elif blamed and "expert" not in picked:
+            layer, part, expert = _matrix_of(blamed[0], stage.result)
         else:
             layer = picked["layer"]
             part, expert = _worst_matrix(stage.result, layer, picked.get("expert"))
@@ -47,7 +51,7 @@ class Inspector(Panel):
 
     def _inspect(self) -> None:
         expert = self.expert.value if self.part.value in PROJECTIONS else None
-        self.worker.submit("Inspecting", partial(self.bench.inspect, self.layer.value, self.part.value, expert))
+        self.worker.submit(TASK, partial(self.bench.inspect, self.layer.value, self.part.value, expert))
 
     def _list_parts(self) -> None:
         rows = [one for one in self._rows if one.layer == self.layer.value]
@@ -70,8 +74,10 @@ class Inspector(Panel):
             self._pane.show("empty", self.why_no_weights)
             return
         self.expert.max = max(session.original.expert_count - 1, 0)
-        if stage.inspection:
-            self._pane.show("inspection", *stage.inspection)
+        if self.worker.is_waiting(TASK):
+            self._pane.show("empty", "This follows the work in hand.")
+        elif stage.inspection:
+            self._pane.show("inspection", *stage.inspection, session.reference is not None)
         else:
             self._pane.show("empty", "Pick a matrix, or click an expert under Layers. Only its layer is loaded.")
 

@@ -15,8 +15,8 @@ class Share(Panel):
         super().__init__(bench, worker)
         self.about = labelled(ipywidgets.Dropdown, "About", options=("the diagnosis", "the sync check"))
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-report"))
-        self.save = button("Save report", lambda: worker.submit("Saving the report", self._save), primary=True)
-        self.download = button("Download HTML", lambda: worker.submit("Drawing the report", self._download))
+        self.save = button("Save report", lambda: worker.start("Saving the report", self._save), primary=True)
+        self.download = button("Download HTML", lambda: worker.start("Drawing the report", self._download))
         heading = Pane("heading", "Report", "One HTML file that opens offline, with no access token or home path.")
         self._written, self._summary = Pane(), Pane()
         self._summed: Result | None = None
@@ -33,6 +33,7 @@ class Share(Panel):
         if result := self._chosen():
             write_report(result, folder, *((session.original, session.reference) if session else ()))
             self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{folder}`.")
+            self.folder.value = unused_name(folder)
 
     def _download(self, progress: Progress) -> None:
         if result := self._chosen():

@@ -31,11 +31,12 @@ class Start(Panel):
         self.diagnose = button("Diagnose", self.open, primary=True)
         self.demo = button("Demo", self.open_demo, tooltip="Open a tiny trained model whose routers are broken")
         self.cancel = button("Cancel", worker.cancel)
-        self.resume = button("Measure", lambda: worker.submit("Measuring", bench.finish))
+        self.resume = button("Measure", lambda: worker.start("Measuring", bench.finish))
         self._status, self._failure, self._verdict = Pane(), Pane(), StyledPane()
-        self._status_row = row(self._status, self.cancel, self.resume).add_class("fp8-status")
+        status = row(self._status, self.cancel, self.resume).add_class("fp8-status")
         fields = row(self.model, self.reference, self.engine, self.device, self.tokens, self.diagnose, self.demo)
-        self.widget = ipywidgets.VBox([fields, self._status_row, self._failure, self._verdict])
+        news = ipywidgets.VBox([status, self._failure]).add_class("fp8-news")
+        self.widget = ipywidgets.VBox([fields, news, self._verdict])
 
     def open(self) -> None:
         model, reference = self.model.value.strip(), self.reference.value.strip() or None
@@ -46,11 +47,11 @@ class Start(Panel):
                 raise WorkbenchError("Enter a model's folder or hub id, or press Demo.")
             self.bench.open(Subject(model, reference, options), progress)
 
-        self.worker.submit("Opening", job)
+        self.worker.start("Opening", job)
 
     def open_demo(self) -> None:
         options = replace(self._chosen_options(), tokens=min(self.tokens.value, DEMO_TOKENS))
-        self.worker.submit("Opening", partial(self.bench.open_demo, options))
+        self.worker.start("Opening", partial(self.bench.open_demo, options))
 
     def _chosen_options(self) -> Options:
         typed = self.engine.value.strip() or "auto"
@@ -77,11 +78,23 @@ class Start(Panel):
             words = ["Cancelled."] * worker.cancelled
             if stage and unfinished and not stage.measured:
                 words.append(f"The weights have not been {'downloaded' if to_fetch else 'measured'}.")
-            self._status.show("note", " ".join(words))
+            self._status.show("note", " ".join(words) or self._next_step())
         self.resume.description = "Download and measure" if to_fetch else "Measure"
         self.cancel.disabled = worker.cancelled
         set_visible(self.cancel, worker.busy)
         set_visible(self.resume, unfinished and not worker.busy)
-        set_visible(self._status_row, worker.busy or worker.cancelled or unfinished)
         failure = worker.failure
         self._failure.show(*(("failure", failure.message, failure.trace) if failure else ()))
+
+    def _next_step(self) -> str:
+        stage, subject = self.bench.stage, self.bench.subject
+        if stage is None:
+            return "Enter a model and press Diagnose."
+        if subject is None:
+            return "This is a saved result. Enter the model above to inspect or fix it."
+        if any(offer.fixes for offer in stage.offers or ()):
+            demo = "This is the demo, a tiny trained MoE whose routers are broken. " if subject.demo else ""
+            return f"{demo}The Fixes tab has a repair to try."
+        if stage.result.fixes and not stage.out:
+            return "The fixes are in memory only. Export them from the Fixes tab."
+        return "The Report tab has what to attach to a bug thread."

@@ -36,7 +36,7 @@ class Sync(Panel):
             served = stage.out or "fp8-fixed" if stage.result.fixes else subject.model
             self._code[id(stage.sync)] = python_for_sync(subject, served, trainer, sender)
 
-        self.worker.submit("Checking the sync", job)
+        self.worker.start("Checking the sync", job)
 
     def refresh(self) -> None:
         subject, stage = self.bench.subject, self.bench.stage

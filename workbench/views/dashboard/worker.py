@@ -38,6 +38,14 @@ class Worker:
     def busy(self) -> bool:
         return self._running
 
+    def start(self, title: str, job: Job) -> None:
+        """Only when idle: the second half of a double click arrives before its button is disabled."""
+        if not self._running:
+            self.submit(title, job)
+
+    def is_waiting(self, title: str) -> bool:
+        return title in self._waiting
+
     def submit(self, title: str, job: Job) -> None:
         """A job takes the place of a waiting one with the same title, so only the last of many clicks is answered."""
         with self._lock:
@@ -46,6 +54,7 @@ class Worker:
                 self._running, self.cancelled, self.failure, self.step = True, False, None, (title, 0, 0)
                 self._thread = threading.Thread(target=self._work, name="fp8-workbench", daemon=True)
                 self._thread.start()
+        self._on_change()
 
     def cancel(self) -> None:
         with self._lock:

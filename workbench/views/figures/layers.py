@@ -22,6 +22,7 @@ from workbench.views.figures.style import (
 
 BAND = 1.7  # the margin that weights are judged with
 _PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
+_ROW = 0.09  # of a plot's height
 Series = dict[int, Figure]  # by layer; None is a NaN, and a layer that lacks the figure is left out
 
 
@@ -89,7 +90,7 @@ def part_plots(result: Result) -> list[Plot]:
     plots = [Plot("Isolated error by part", "Each part, given the reference's input.", drawn, "layer")]
     if costs := {layer.index: layer.cost for layer in result.layers if layer.cost is not None}:
         bars = {"type": "bar", "x": list(costs), "y": list(costs.values()), "name": "cost", "marker": {"color": BLUE}}
-        drawn = figure([bars], _layer_axis(result), axis("share of the KL", tickformat=".3~%"), showlegend=False)
+        drawn = figure([bars], _layer_axis(result), axis("share of the KL", tickformat=".3~%"), 280, showlegend=False)
         plots.append(Plot("Cost", "Estimated for healthy layers. Keep the costliest in BF16 first.", drawn, "layer"))
     return plots
 
@@ -150,30 +151,36 @@ def _layer_axis(result: Result) -> Spec:
 def _by_layer(result: Result, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
     values = [value for trace in traces for value in trace["y"] if value and value > 0]
     least, most = min(values, default=0.01), max(values, default=0.01)
-    # The top fifth is kept clear, for the NaN marks and the label of the first bad layer.
-    y = axis(y_title, tickformat=".3~%", range=[0, most * 1.35])
+    y = axis(y_title, tickformat=".3~%", range=[0, most * 1.1])
     if most > 2 or most > 200 * least:
         low, high = math.log10(least), math.log10(most)
-        y |= {"type": "log", "range": [low - 0.2, high + 0.35 * (high - low) + 0.2], "nticks": 6}
+        y |= {"type": "log", "range": [low - 0.2, high + 0.05 * (high - low) + 0.2], "nticks": 6}
         y |= {"tickformat": ".0e"} if most > 1000 else {}
-    for row, (name, series) in enumerate(nans.items()):
-        if broken := [index for index, value in series.items() if value is None]:
-            marks = {
-                "type": "scatter",
-                "mode": "markers+text" if len(result.layers) <= 10 else "markers",
-                "name": name,
-                "x": broken,
-                "y": [0.84 - 0.06 * row] * len(broken),
-                "yaxis": "y2",
-                "text": "NaN",
-                "textposition": "middle right",
-                "textfont": {"color": RED},
-                "marker": {"symbol": "x-open" if row else "x", "size": 9, "color": RED},
-                "hovertemplate": "layer %{x}: NaN or infinite",
-            }
-            traces = [*traces, marks]
-    strip = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-    return figure(traces, _layer_axis(result), y, yaxis2=strip, **_first_bad_layer(result))
+    broken = {name: [index for index, value in series.items() if value is None] for name, series in nans.items()}
+    broken = {name: layers for name, layers in broken.items() if layers}
+    marks = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": name,
+            "x": layers,
+            "y": [row] * len(layers),
+            "yaxis": "y2",
+            "showlegend": False,
+            "cliponaxis": False,
+            "marker": {"symbol": "x", "size": 9 if len(result.layers) < 30 else 7, "color": RED},
+            "hovertemplate": "layer %{x}: NaN or infinite<extra></extra>",
+        }
+        for row, (name, layers) in enumerate(broken.items())
+    ]
+    # NaNs have rows of their own above the scale, under a row for the label of the first bad layer.
+    marked = _first_bad_layer(result)
+    top = 1 - _ROW * bool(marked)
+    y["domain"] = [0, top - _ROW * len(marks) - 0.03 * bool(marks)]
+    if marks:
+        rows = {"tickvals": list(range(len(marks))), "ticktext": list(broken), "range": [len(marks) - 0.5, -0.5]}
+        marked["yaxis2"] = axis("", domain=[top - _ROW * len(marks), top], fixedrange=True, **rows)
+    return figure(traces + marks, _layer_axis(result), y, 280, **marked)
 
 
 def _first_bad_layer(result: Result) -> Spec:
@@ -185,6 +192,6 @@ def _first_bad_layer(result: Result) -> Spec:
             label = {"x": bad, "y": 1, "yref": "paper", "xanchor": "left" if left else "right", "yanchor": "top"}
             return {
                 "shapes": [rule | {"line": {"color": RED, "width": 1.5, "dash": "dot"}}],
-                "annotations": [label | {"text": f"{words}: {bad}", "showarrow": False, "font": {"color": RED}}],
+                "annotations": [label | {"text": f"{words}: {bad}", "showarrow": False, "borderpad": 3, "font": {"color": RED}}],
             }
     return {}

@@ -31,10 +31,14 @@ export default {
   },
   render({ model, el }) {
     let cleanUp, library;
+    function tell(picked) {
+      el.closest(".widget-tab")?.firstChild.scrollIntoView({ block: "nearest" }); // the Inspector is about to open
+      model.send(picked);
+    }
     function show() {
       cleanUp?.();
       el.innerHTML = model.get("html");
-      cleanUp = activate(el, () => (library ??= loadPlotly(model)), (picked) => model.send(picked));
+      cleanUp = activate(el, () => (library ??= loadPlotly(model)), tell);
     }
     show();
     model.on("change:html", show);
