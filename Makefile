@@ -1,0 +1,56 @@
+PYTHON ?= python3
+# The release that the figures in docs/ were taken with. Any from 2.11 on works.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+UV_INSTALL := $(BIN)/uv pip install --quiet
+# A GPU machine often has torch and no network, so these two targets install nothing where torch sees a card.
+GPU_PYTHON = $(shell for python in $(BIN)/python $(PYTHON); do \
+	$$python -c 'import torch, transformers; assert torch.cuda.is_available()' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: demo lab test lint tools bench bench-accuracy test-gpu
+
+demo: .venv/installed
+	$(BIN)/fp8-workbench demo
+
+lab: .venv/installed
+	$(BIN)/fp8-workbench lab
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -ra
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu:
+	$(or $(GPU_PYTHON),$(error No Python here has transformers and a torch that sees a CUDA device)) -m tests.gpu
+
+bench:
+	$(if $(GPU_PYTHON),$(GPU_PYTHON),$(MAKE) .venv/installed && $(BIN)/python) -m benchmarks.speed $(ROWS)
+
+bench-accuracy: .venv/installed
+	$(BIN)/python -m benchmarks.accuracy
+
+# Other projects' real code, which the tests hold ours to.
+tools: .venv/installed .cache/llmcompressor/installed .cache/verl-0.9.0 .cache/verl-0.9.1
+	$(BIN)/fp8-workbench engine install 0.35.0
+	$(BIN)/fp8-workbench engine install 0.10.1
+
+.cache/llmcompressor/installed: | .venv/installed
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D) llmcompressor==0.15.0
+	touch $@
+
+.cache/verl-%: | .venv/installed
+	$(UV_INSTALL) --python $(BIN)/python --no-deps --target $@ verl==$*
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv '$(TORCH)'
+	$(UV_INSTALL) --python $(BIN)/python --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(UV_INSTALL) --python $(BIN)/python --editable '.[dev]'
+	touch $@
