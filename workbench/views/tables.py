@@ -15,7 +15,6 @@ from workbench.numerics.records import Figure, LayerFigures
 from workbench.result import EngineVerdict, Result, TradeOff
 
 
-
 def make_table(result: Result, name: str) -> pd.DataFrame:
     if name not in _TABLES:
         raise WorkbenchError(f"There is no table {name!r}. Choose from {', '.join(_TABLES)}.")

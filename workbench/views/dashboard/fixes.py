@@ -46,7 +46,9 @@ class Fixes(Panel):
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-fixed"))
         self.export = button("Export checkpoint", self._export)
         self._list = ipywidgets.VBox()
-        self._hint, self._applied, self._outcome, self._answers, self._written, self._python = (Pane() for _ in range(6))
+        self._hint, self._applied, self._outcome, self._answers, self._written, self._python = (
+            Pane() for _ in range(6)
+        )
         self._choosing = ipywidgets.VBox([self._list, row(self.apply, self.undo)])
         asking = Pane("heading", "Try a prompt", "Greedy decoding, as the engine would load each model.")
         self._asking = ipywidgets.VBox([asking, row(self.prompt, self.length, self.ask)])

@@ -192,6 +192,8 @@ def _first_bad_layer(result: Result) -> Spec:
             label = {"x": bad, "y": 1, "yref": "paper", "xanchor": "left" if left else "right", "yanchor": "top"}
             return {
                 "shapes": [rule | {"line": {"color": RED, "width": 1.5, "dash": "dot"}}],
-                "annotations": [label | {"text": f"{words}: {bad}", "showarrow": False, "borderpad": 3, "font": {"color": RED}}],
+                "annotations": [
+                    label | {"text": f"{words}: {bad}", "showarrow": False, "borderpad": 3, "font": {"color": RED}}
+                ],
             }
     return {}
