@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 test-gpu:
-	$(or $(GPU_PYTHON),$(error No Python here has transformers and a torch that sees a CUDA device)) -m tests.gpu
+	$(or $(GPU_PYTHON),$(error No Python here has transformers and a torch that sees a CUDA device)) -m pytest -ra -m gpu tests/gpu
 
 bench:
 	$(if $(GPU_PYTHON),$(GPU_PYTHON),$(MAKE) .venv/installed && $(BIN)/python) -m benchmarks.speed $(ROWS)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 
 import workbench
-from benchmarks.granite import GRANITE, HUGE_ACTIVATIONS, calibrated, with_values
+from benchmarks import GRANITE
+from benchmarks.granite import HUGE_ACTIVATIONS, calibrated, with_values
 from benchmarks.planting import KINDS, Site
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import locate

@@ -13,22 +13,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import Computed, dtype_name
 from workbench.intent import with_settings
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HUGE_ACTIVATIONS = (5, 23)  # layers
-# Run by llm-compressor's own Python, with the source, the output and the scheme as arguments.
-LLM_COMPRESSOR = """
-import sys
-from llmcompressor import oneshot
-from llmcompressor.modeling.moe.linearize import load_quantizable_moe
-from llmcompressor.modifiers.quantization import QuantizationModifier
-from transformers import AutoModelForCausalLM
-
-source, out, scheme = sys.argv[1:]
-with load_quantizable_moe():
-    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
-oneshot(model=model, recipe=QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"]))
-model.save_pretrained(out)
-"""
 
 
 def with_values(checkpoint: Checkpoint, values: Mapping[str, Tensor | None]) -> Checkpoint:

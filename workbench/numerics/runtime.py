@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+import psutil
 import torch
 
 from workbench.engine.kernel import Kernel
@@ -109,8 +110,6 @@ def make_runtime(device: str | None = None, memory: str | int | None = None) -> 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    import psutil  # a bare GPU machine may lack it
-
     return psutil.virtual_memory().available
 
 

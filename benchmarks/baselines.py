@@ -1,0 +1,63 @@
+"""What each speed figure is held against. Each runs as its own process: `python baselines.py NAME ARGUMENT...`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+CHUNK = 1 << 24
+
+
+def parse_headers(folder: str) -> None:
+    index = json.loads(Path(folder, "model.safetensors.index.json").read_bytes())
+    for shard in set(index["weight_map"].values()):
+        with Path(folder, shard).open("rb") as file:
+            json.loads(file.read(int.from_bytes(file.read(8), "little")))
+
+
+def _read_into(buffer: memoryview, *folders: str) -> Iterator[int]:
+    for path in (path for folder in folders for path in Path(folder).glob("*.safetensors")):
+        with path.open("rb") as file:
+            while size := file.readinto(buffer):
+                yield size
+
+
+def sum_bytes(folder: str) -> None:
+    import numpy as np
+
+    buffer = np.empty(CHUNK, np.uint8)
+    print(sum(int(buffer[:size].sum()) for size in _read_into(buffer.data, folder)))
+
+
+def copy_to_card(*folders: str) -> None:
+    import torch
+
+    buffer = torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True)
+    for size in _read_into(buffer.numpy().data, *folders):
+        buffer[:size].cuda()
+
+
+def one_pass(folder: str, tokens: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with torch.no_grad():
+        model(torch.randint(model.config.vocab_size, (1, int(tokens)), generator=torch.Generator().manual_seed(0)))
+
+
+def llm_compressor(source: str, out: str, scheme: str) -> None:
+    from llmcompressor import oneshot
+    from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from transformers import AutoModelForCausalLM
+
+    with load_quantizable_moe():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"])
+    oneshot(model=model, recipe=recipe)
+    model.save_pretrained(out)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,159 @@
+"""Whole processes against their baselines, as a Markdown table: `python -m benchmarks.speed [ROW...]`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from benchmarks import GRANITE
+from benchmarks.process import Usage, measure
+from workbench.engine.installs import list_engines
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+WORKBENCH = (sys.executable, "-m", "workbench")
+BASELINES = ROOT / "benchmarks" / "baselines.py"
+RUNS = 3
+Command = Sequence[object]
+
+
+class NotRun(Exception):
+    """Something that a row needs is absent."""
+
+
+def present(path: Path) -> Path:
+    if not path.exists():
+        raise NotRun(f"needs {path.name}")
+    return path
+
+
+def need_space(folder: Path, gigabytes: int) -> None:
+    if shutil.disk_usage(folder).free < gigabytes * 1e9:
+        raise NotRun(f"needs {gigabytes} GB free in {folder.parent}")
+
+
+def granite() -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(GRANITE)
+    except Exception as error:
+        raise NotRun(f"needs {GRANITE}") from error
+
+
+def granite_fp8(folder: Path) -> Path:
+    measure(*WORKBENCH, "quantize", granite(), "--out", folder / "fp8")
+    return folder / "fp8"
+
+
+def listing(name: str, folder: Path) -> Path:
+    tool = present(SHARED / "tools" / "sparse_checkpoint.py")
+    measure(sys.executable, tool, SHARED / "checkpoints" / name, folder / name)
+    return folder / name
+
+
+def synthetic(size: str, layers: int, folder: Path) -> Path:
+    measure(sys.executable, "-m", "benchmarks.synthetic", size, layers, folder)
+    return folder
+
+
+def compare(pair: Path, tokens: int, device: str = "cpu") -> Command:
+    options = ("--tokens", tokens, "--device", device, "--engine", "rules", "--kernel", "torch")
+    return (*WORKBENCH, "compare", pair / "fp8", "--reference", pair / "bf16", *options)
+
+
+def race(work: str, target: str, ours: Command, baseline: Command, output: Path | None = None) -> str:
+    """The two take turns, and each counts its median time and its highest peak."""
+    runs: list[list[Usage]] = [[], []]
+    for _ in range(RUNS):
+        for usages, command in zip(runs, (ours, baseline), strict=True):
+            usages.append(measure(*command))
+            if output:
+                shutil.rmtree(output)
+    mine, theirs = (Usage(sorted(each)[RUNS // 2].seconds, max(usage.peak for usage in each)) for each in runs)
+    return f"| {work} | {mine} | {theirs} | {mine.seconds / theirs.seconds:.2f} | {target} |"
+
+
+def audit_row(folder: Path) -> Iterator[str]:
+    model = listing("Qwen--Qwen3-Next-80B-A3B-Instruct-FP8", folder)
+    ours = (*WORKBENCH, "audit", model, "--engine", "rules", "--json", folder / "result.json")
+    yield race("`audit` of Qwen3-Next", "5", ours, (sys.executable, BASELINES, "parse_headers", model))
+
+
+def probe_row(folder: Path) -> Iterator[str]:
+    if not (engines := list_engines()):
+        raise NotRun("needs vLLM")
+    model, python = listing("Qwen--Qwen3-30B-A3B-FP8", folder), engines[0].python
+    ours = (*WORKBENCH, "audit", model, "--engine", python)
+    yield race("`audit` of Qwen3-30B by vLLM", "1.3", ours, (python, SHARED / "tools" / "vllm_trace.py", model))
+
+
+def values_row(folder: Path) -> Iterator[str]:
+    model = granite_fp8(folder)
+    ours = (*WORKBENCH, "audit", model, "--values", "--engine", "rules")
+    yield race("`audit --values` of Granite", "3", ours, (sys.executable, BASELINES, "sum_bytes", model))
+
+
+def compare_row(folder: Path) -> Iterator[str]:
+    granite_fp8(folder)
+    (folder / "bf16").symlink_to(granite())
+    baseline = (sys.executable, BASELINES, "one_pass", granite(), 512)
+    yield race("`compare` of Granite, 512 tokens", "3, 1.5 GiB", compare(folder, 512), baseline)
+
+
+def quantize_row(folder: Path) -> Iterator[str]:
+    python, out = present(ROOT / ".cache" / "llmcompressor") / "bin" / "python", folder / "out"
+    baseline = (python, BASELINES, "llm_compressor", granite(), out, "FP8_BLOCK")
+    yield race("`quantize` of Granite", "0.5, 1 GiB", (*WORKBENCH, "quantize", granite(), "--out", out), baseline, out)
+
+
+def scaling_rows(folder: Path) -> Iterator[str]:
+    few, many = (synthetic("small", layers, folder / str(layers)) for layers in (4, 40))
+    yield race("`compare`, 40 layers against 4", "11, same memory", compare(many, 512), compare(few, 512))
+    yield race("`compare`, 5,120 tokens against 512", "11", compare(few, 5120), compare(few, 512))
+
+
+def deepseek_row(folder: Path) -> Iterator[str]:
+    need_space(folder, 36)
+    usage = measure(*compare(synthetic("deepseek-v3", 1, folder), 2048), "--memory", "4GB")
+    yield f"| `compare` of a DeepSeek-V3 layer, `--memory 4GB` | {usage} | | | 3.73 GiB |"
+
+
+def gpu_row(folder: Path) -> Iterator[str]:
+    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
+        raise NotRun("needs a CUDA device")
+    need_space(folder, 24)
+    pair = synthetic("qwen3-30b", 12, folder)
+    baseline = (sys.executable, BASELINES, "copy_to_card", pair / "fp8", pair / "bf16")
+    yield race("`compare` of 12 Qwen3-30B layers on a GPU", "2", compare(pair, 2048, "cuda"), baseline)
+
+
+ROWS: dict[str, Callable[[Path], Iterator[str]]] = {
+    "gpu": gpu_row,
+    "audit": audit_row,
+    "probe": probe_row,
+    "values": values_row,
+    "compare": compare_row,
+    "quantize": quantize_row,
+    "scaling": scaling_rows,
+    "deepseek": deepseek_row,
+}
+
+
+def main(chosen: Sequence[str]) -> None:
+    if unknown := set(chosen) - ROWS.keys():
+        sys.exit(f"There is no row {min(unknown)}. Choose from {', '.join(ROWS)}.")
+    print("| Work | Ours | Baseline | Time ratio | At most |\n|---|---|---|---|---|")
+    for name in chosen or ROWS:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for line in ROWS[name](Path(folder)):
+                    print(line, flush=True)
+            except NotRun as reason:
+                print(f"| {name} | not run: {reason} | | | |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
