@@ -6,12 +6,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from contextlib import AbstractContextManager
+import time
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
 from packaging.version import InvalidVersion, Version
 
 from workbench.errors import WorkbenchError
@@ -61,6 +60,8 @@ def install_engine(version: str, progress: Progress = silent) -> Installed:
     import uv
 
     release = parse_version(version)
+    if version.count(".") == 1 and release.base_version == release.public:
+        release = Version(f"{release}.0")  # one folder, however it is spelt
     folder = home() / "engines" / str(release)
     log, task = folder.with_name(f"{release}.log"), f"Installing vLLM {release}"
     bounds = [bound for before, bound in _UPPER_BOUNDS if release < Version(before)]
@@ -73,13 +74,14 @@ def install_engine(version: str, progress: Progress = silent) -> Installed:
     )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _wait_for(filelock.FileLock(folder.with_name(f"{release}.lock")), task, progress):
+        with folder.with_name(f"{release}.lock").open("w") as lock:
+            _wait_for(lock.fileno(), task, progress)
             if (folder / _FINISHED).exists() and (engine := _engine_in(folder)):
                 return engine
             shutil.rmtree(folder, ignore_errors=True)
             try:
                 for command in steps:
-                    _run(command, log, task, progress)
+                    _run(command, log, lock.fileno(), task, progress)
                 if not (engine := _engine_in(folder)):
                     raise WorkbenchError(f"{task} left no vLLM in {folder}. The log is {log}.")
                 (folder / _FINISHED).touch()
@@ -101,17 +103,23 @@ def _engine_in(folder: Path) -> Installed | None:
     return Installed(found.version, _python_in(folder)) if found and _python_in(folder).exists() else None
 
 
-def _wait_for(lock: filelock.BaseFileLock, task: str, progress: Progress) -> AbstractContextManager[object]:
+def _wait_for(lock: int, task: str, progress: Progress) -> None:
+    import fcntl  # like vLLM itself, not on Windows
+
     while True:
         try:
-            return lock.acquire(timeout=TICK_SECONDS)
-        except filelock.Timeout:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             progress(f"{task}: waiting for another install", 0, 0)
+            time.sleep(TICK_SECONDS)
 
 
-def _run(command: list[str], log: Path, task: str, progress: Progress) -> None:
-    # Run from the engines' folder, so that no project's uv settings apply.
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=log.parent) as process:
+def _run(command: list[str], log: Path, lock: int, task: str, progress: Progress) -> None:
+    # From the engines' folder, so that no project's uv settings apply. uv holds the lock too, since it outlives a kill.
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, cwd=log.parent, pass_fds=[lock]) as process,
+    ):
         try:
             while process.poll() is None:
                 text = log.read_text(errors="replace")
