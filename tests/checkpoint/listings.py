@@ -38,7 +38,9 @@ class Listing:
         return self.config["quantization_config"]
 
     def ignore_list(self):
-        return next(self.settings[key] for key in ("modules_to_not_convert", "ignored_layers", "ignore") if key in self.settings)
+        return next(
+            self.settings[key] for key in ("modules_to_not_convert", "ignored_layers", "ignore") if key in self.settings
+        )
 
     def modules(self, pattern):
         """The weight matrices whose name, less `.weight`, holds this pattern."""

@@ -107,7 +107,9 @@ def test_a_layer_of_bf16_experts(dialect, fused, found):
     experts = listing.modules(r"layers\.1\.mlp\.experts")
     listing.unquantize(experts)
     assert found(listing) == [error("unquantized-in-fp8-module", *experts)]
-    listing.ignore_list().append(r"re:model\.layers\.1\.mlp\.experts" if "compr" in dialect else "model.layers.1.mlp.experts")
+    listing.ignore_list().append(
+        r"re:model\.layers\.1\.mlp\.experts" if "compr" in dialect else "model.layers.1.mlp.experts"
+    )
     assert found(listing) == []
 
 
@@ -382,7 +384,9 @@ def test_fp8_under_a_config_that_is_not_read_is_marked_unchecked(tmp_path):
 def test_an_audit_imports_neither_torch_nor_transformers(values, tmp_path):
     folder = fp8_moe().write(tmp_path / "model", filled=True)
     arguments = ["audit", folder, "--engine", "rules", "--json", tmp_path / "out.json", *values]
-    ran = subprocess.run([sys.executable, "-X", "importtime", "-m", "workbench", *arguments], capture_output=True, text=True)
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "workbench", *arguments], capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in ran.stderr.splitlines()}
     assert ran.returncode == 0
     assert "workbench" in imported

@@ -69,11 +69,32 @@ BLOCK, CHANNEL, STATIC = fp8(blocks("weight_scale_inv")), fp8(channels("BF16")),
 SHORT_BLOCK = fp8(blocks("scale", "F8_E8M0"))
 MISTRAL = fp8(lambda *_: {"weight_scale_inv": ("BF16",), "activation_scale": ("BF16",)})
 MISTRAL_EXPERTS = fp8(lambda *_: {"weight_scale_inv": ("BF16", 1, 1), "activation_scale": ("BF16",)})
-AWQ = packed(lambda n, k: {".qweight": ("I32", k, n // 8), ".qzeros": ("I32", k // 128, n // 8), ".scales": ("F16", k // 128, n)})
+AWQ = packed(
+    lambda n, k: {".qweight": ("I32", k, n // 8), ".qzeros": ("I32", k // 128, n // 8), ".scales": ("F16", k // 128, n)}
+)
 GPTQ = packed(lambda n, k: {".qweight": ("I32", k // 8, n), ".scales": ("F16", k // 128, n), ".g_idx": ("I32", k)})
-INT4 = packed(lambda n, k: {".weight_packed": ("I32", n, k // 8), ".weight_scale": ("BF16", n, k // 32), ".weight_shape": ("I32", 2)})
-NVFP4 = packed(lambda n, k: {".weight": ("U8", n, k // 2), ".weight_scale": (FP8, n, k // 16), ".weight_scale_2": ("F32",), ".input_scale": ("F32",)})
-PACKED_NVFP4 = packed(lambda n, k: {".weight_packed": ("U8", n, k // 2), ".weight_scale": (FP8, n, k // 16), ".weight_global_scale": ("F32", 1)})
+INT4 = packed(
+    lambda n, k: {
+        ".weight_packed": ("I32", n, k // 8),
+        ".weight_scale": ("BF16", n, k // 32),
+        ".weight_shape": ("I32", 2),
+    }
+)
+NVFP4 = packed(
+    lambda n, k: {
+        ".weight": ("U8", n, k // 2),
+        ".weight_scale": (FP8, n, k // 16),
+        ".weight_scale_2": ("F32",),
+        ".input_scale": ("F32",),
+    }
+)
+PACKED_NVFP4 = packed(
+    lambda n, k: {
+        ".weight_packed": ("U8", n, k // 2),
+        ".weight_scale": (FP8, n, k // 16),
+        ".weight_global_scale": ("F32", 1),
+    }
+)
 QUARK = packed(lambda n, k: {".weight": ("U8", n, k // 2), ".weight_scale": ("U8", n, k // 32)})
 SHORT_FP4 = packed(lambda n, k: {".weight": ("I8", n, k // 2), ".scale": ("F8_E8M0", n, k // 32)})
 BLOCKS_FP4 = packed(lambda k, n: {"_blocks": ("U8", n, k // 32, 16), "_scales": ("U8", n, k // 32)})
@@ -137,8 +158,10 @@ def disk_shapes(config):
     from transformers.core_model_loading import revert_weight_conversion
 
     prefix = ""
-    if config["model_type"] == "kimi_k25":  # its language model is DeepSeek-V3
-        config, prefix = config["text_config"] | {"model_type": "deepseek_v3"}, "language_model."
+    if config["model_type"] == "kimi_k25":
+        config, prefix = config["text_config"], "language_model."
+    if config["model_type"] == "kimi_k2":
+        config = config | {"model_type": "deepseek_v3"}
     kind = getattr(transformers, config["architectures"][0], None)
     settings = transformers.AutoConfig.for_model(**{k: v for k, v in config.items() if k != "quantization_config"})
     with torch.device("meta"):

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ class Key(NamedTuple):
 EMBEDDING, FINAL_NORM, HEAD = (Key(None, f"{name}.weight") for name in ("embed_tokens", "norm", "lm_head"))
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Slot:
     """One matrix or vector: a whole module, or one expert's projection within a fused tensor."""
 
     module: Module

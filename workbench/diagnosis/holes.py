@@ -54,7 +54,13 @@ def common_parts(checkpoint: Checkpoint) -> Iterator[str]:
     for place in places:
         parent, _, leaf = place.pattern.rpartition(".")
         if place.role == "expert":
-            sets = [leaves for leaves in _EXPERT_SETS if leaf in leaves]
+            # `down_proj` is in two sets: on its own, its layout says which.
+            fused = checkpoint.places[place][0].fused_experts
+            sets = [
+                leaves
+                for leaves in _EXPERT_SETS
+                if leaf in leaves and (leaf != "down_proj" or fused == (len(leaves) == 2))
+            ]
             for pattern in {f"{parent}.{other}" for other in sets[0]} - patterns if len(sets) == 1 else ():
                 yield from _named_like(checkpoint.places[place][0], range(checkpoint.expert_count), pattern)
             if not routed:
