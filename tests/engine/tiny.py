@@ -6,7 +6,7 @@ from functools import cache
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name
-from workbench.checkpoint.tensors import FP8, Computed
+from workbench.checkpoint.tensors import DTYPES, FP8, Computed
 
 EXPERTS = 4
 _SIZES = {
@@ -70,6 +70,13 @@ LAYOUTS = {
 
 def header(dtype, *shape):
     return Computed(dtype, shape, None)
+
+
+def ones(tensor):
+    import torch
+
+    dtype = getattr(torch, DTYPES[tensor.dtype][1])
+    return Computed(tensor.dtype, tensor.shape, lambda: torch.ones(tensor.shape).to(dtype))
 
 
 @cache

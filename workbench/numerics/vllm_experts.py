@@ -11,6 +11,8 @@ from workbench.numerics.fp8 import AMAX_FLOOR, LARGEST, Weight
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.weights import Weights
 
+_BUDGET_SHARE = 1 / 8  # for one group of experts, which is copied several times on its way to the kernel
+
 
 def run_kernel(weights: Weights, layer: int, passages: Sequence[Passage], runtime: Runtime) -> list[Tensor] | None:
     """The kernel's output for each passage that the emulation has finished; None where the emulation's must stand."""
@@ -34,7 +36,7 @@ def run_kernel(weights: Weights, layer: int, passages: Sequence[Passage], runtim
     # Passages share a call, unless each has its own scale for all of its inputs.
     batches = [[passage] for passage in passages] if scheme.activations == "tensor" else [list(passages)]
     totals = {passage: torch.zeros(passage.x.shape, device=passage.x.device) for passage in passages}
-    size = max(runtime.memory // 8 // (3 * inner * hidden), 1)
+    size = max(int(runtime.memory * _BUDGET_SHARE) // (3 * inner * hidden), 1)
     for experts in (range(start, min(start + size, count)) for start in range(0, count, size)):
         matrices = kernel_weights(*(read_group(weights, layer, Step(part, experts)) for part in PROJECTIONS))
         for batch in batches:
