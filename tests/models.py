@@ -7,6 +7,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.numerics.generation import Decoder
+from workbench.numerics.runtime import make_runtime
+from workbench.numerics.skeleton import Skeleton
+from workbench.numerics.weights import Weights
+
 TEXT = {
     "vocab_size": 320,
     "hidden_size": 256,
@@ -68,6 +74,11 @@ def tiny_model(family, folder, **changes):
             tensor += 0.05 * torch.randn(tensor.shape)
     model.save_pretrained(folder)
     return auto.from_pretrained(folder, dtype=torch.bfloat16)
+
+
+def decoder(folder):
+    checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
+    return Decoder(Weights(checkpoint), Skeleton(checkpoint, runtime.device), runtime)
 
 
 def tensors_of(folder):

@@ -2,13 +2,8 @@ import pytest
 import torch
 
 import workbench
-from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
-from workbench.checkpoint.sources import open_checkpoint
-from workbench.numerics.generation import Decoder
-from workbench.numerics.runtime import make_runtime
-from workbench.numerics.skeleton import Skeleton
+from tests.models import FAMILIES, decoder, edited, problems, tensors_of, tiny_model
 from workbench.numerics.text import tokenize
-from workbench.numerics.weights import Weights
 
 QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
 
@@ -19,11 +14,6 @@ def family(request, tmp_path_factory):
     whole = tiny_model(request.param, folder / "bf16")
     workbench.quantize(folder / "bf16", folder / "fp8")
     return whole, folder / "bf16", folder / "fp8"
-
-
-def decoder(folder):
-    checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
-    return Decoder(Weights(checkpoint), Skeleton(checkpoint, runtime.device), runtime)
 
 
 @torch.no_grad()

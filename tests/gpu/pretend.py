@@ -1,0 +1,90 @@
+"""A pretend CUDA device, for machines with none. It computes on the CPU, and refuses what torch refuses on a card:
+mixing devices, and handing a card's memory to NumPy. It says nothing of a real card's kernels, streams or speed."""
+
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CARD = torch.device("cuda", 0)
+WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "equal", "bincount"}
+calls = Counter()
+_to = torch.Tensor.to
+
+
+class OnCard(torch.Tensor):
+    device = property(lambda self: CARD)
+    is_cpu = property(lambda self: False)
+    is_cuda = property(lambda self: True)
+
+    def record_stream(self, stream):
+        calls["record_stream"] += 1
+
+    def numpy(self):
+        raise TypeError("can't convert a cuda tensor to numpy")
+
+    def cpu(self):
+        return self.to("cpu")
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        name = func.__name__
+        calls["wait"] += name in WAITS
+        # Scalars, and indices into a tensor on the card, may stay on the host.
+        checked = (args[0], *args[2:]) if name in ("__getitem__", "__setitem__") else (args, kwargs)
+        on_host = [t for t in tree_leaves(checked) if isinstance(t, torch.Tensor) and t.is_cpu and t.ndim]
+        if on_host and name not in ("copy_", "_has_compatible_shallow_copy_type"):
+            raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found cuda and cpu")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _placed(tensor, on_card):
+    with torch._C.DisableTorchFunction():
+        return tensor.as_subclass(OnCard if on_card else torch.Tensor)
+
+
+def _move(tensor, *args, **kwargs):
+    copy = kwargs.pop("copy", False)
+    with torch._C.DisableTorchFunction():
+        device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+        if args and isinstance(args[0], OnCard):
+            device = CARD
+        if device is None or device.type == "meta" or tensor.is_meta:
+            moved = _to(tensor, *args, **kwargs, copy=copy)
+            return _placed(moved, True) if isinstance(tensor, OnCard) and not moved.is_meta else moved
+        crosses = (device.type == "cuda") != isinstance(tensor, OnCard)
+        calls["wait"] += crosses and device.type == "cpu"
+        if crosses and device.type == "cuda":
+            calls[tensor.dtype] += tensor.nbytes
+        moved = _to(tensor, dtype or tensor.dtype, copy=copy or crosses, memory_format=layout or torch.preserve_format)
+        return _placed(moved, device.type == "cuda")
+
+
+class _Factories(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is _to or not str(kwargs.get("device")).startswith("cuda"):
+            return func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda t: _placed(t, True), func(*args, **kwargs | {"device": "cpu"}))
+
+
+@contextmanager
+def pretend_card():
+    cuda = {
+        "device_count": lambda: 1,
+        "mem_get_info": lambda device: (8 << 30, 8 << 30),
+        "Stream": mock.Mock(),
+        "stream": lambda stream: nullcontext(),
+        "current_stream": mock.Mock(),
+        "is_current_stream_capturing": lambda: False,
+    }
+    calls.clear()
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch.Tensor, to=_move, pin_memory=lambda tensor: tensor),
+        _Factories(),
+    ):
+        yield

@@ -1,0 +1,108 @@
+"""The GPU path. Those marked `gpu` need a card, and no network, vLLM or Jupyter; their twins use a pretend one."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import workbench
+from tests.faults import FAULTS
+from tests.gpu import pretend
+from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
+from workbench.jobs.options import Options
+from workbench.jobs.session import Session
+
+QUICK = {"engine": "rules", "tokens": 96, "kernel": "torch"}
+REAL = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.fixture(params=[pytest.param(nullcontext, marks=REAL), pretend.pretend_card], ids=["real", "pretend"])
+def card(request):
+    return request.param
+
+
+def assert_card_agrees_with_cpu(card, model, reference, **options):
+    wanted = workbench.compare(model, reference, device="cpu", **QUICK)
+    with card():
+        got = workbench.compare(model, reference, device="cuda", **QUICK, **options)
+    assert problems(got) == problems(wanted)
+    for mine, theirs in zip(got.layers, wanted.layers, strict=True):
+        assert mine.weight_error == pytest.approx(theirs.weight_error, rel=2e-3)
+        assert (mine.moe_error or 0) == pytest.approx(theirs.moe_error or 0, rel=0.15)
+    assert got.output.reference_perplexity == pytest.approx(wanted.output.reference_perplexity, rel=0.05)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(card, family, tmp_path):
+    tiny_model(family, tmp_path / "bf16")
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
+    assert_card_agrees_with_cpu(card, tmp_path / "fp8", tmp_path / "bf16")
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
+def test_each_scheme_with_experts_in_several_groups(card, scheme, demo_bf16, tmp_path):
+    workbench.quantize(demo_bf16, tmp_path / "fp8", scheme=scheme)
+    assert_card_agrees_with_cpu(card, tmp_path / "fp8", demo_bf16, memory="20MB")
+    assert_card_agrees_with_cpu(card, tmp_path / "fp8", None)
+
+
+def test_static_input_scales(card, demo_bf16, tmp_path):
+    def make_static(tensors, config):
+        config["activation_scheme"] = "static"
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[name.replace("weight_scale", "input_scale")] = torch.tensor(1e-4 if "1.self" in name else 1.0)
+
+    workbench.quantize(demo_bf16, tmp_path / "fp8", scheme="tensor")
+    static = edited(tmp_path / "fp8", tmp_path / "static", make_static)
+    assert_card_agrees_with_cpu(card, static, demo_bf16)
+    assert set(problems(workbench.compare(static, demo_bf16, **QUICK))) == {"activation-clipping"}
+
+
+@pytest.mark.parametrize("name", ["list_hidden", "scale_lost", "nan_byte", "scales_doubled", "gate_and_up_swapped"])
+def test_fault_is_found_inspected_and_fixed(card, name, demo_fp8, demo_bf16, tmp_path):
+    fault = FAULTS[name]
+    session = Session(edited(demo_fp8, tmp_path / "broken", fault.plant), demo_bf16, Options(device="cuda", **QUICK))
+    with card():
+        assert [set(found.modules) for found in session.compare().errors] == [set(fault.modules)]
+        session.apply(session.choose())
+        assert problems(session.compare()) == {}
+        assert session.inspect(1, "up", expert=0).worst_tokens
+        assert "Paris" in session.generate("What is the capital of France?").text
+
+
+def test_sync_quantizer_stays_on_the_tensors_device(card, demo_fp8, demo_bf16):
+    quantizer, served = workbench.SyncQuantizer(demo_fp8), tensors_of(demo_fp8)
+    with card():
+        sent = dict(quantizer((name, tensor.to("cuda")) for name, tensor in tensors_of(demo_bf16).items()))
+        assert sent.keys() == served.keys() and all(tensor.is_cuda for tensor in sent.values())
+        for name, tensor in sent.items():  # a card's division may round the other way
+            assert (tensor.cpu().float() - served[name].float()).norm() <= 0.01 * served[name].float().norm()
+
+
+@pytest.mark.parametrize("card", [pytest.param(nullcontext, marks=REAL)])
+def test_tf32_is_off_while_measuring_and_restored_after(card, demo_fp8, demo_bf16):
+    exact = workbench.compare(demo_fp8, demo_bf16, device="cuda", **QUICK)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert workbench.compare(demo_fp8, demo_bf16, device="cuda", **QUICK).output == exact.output
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_fp8_crosses_as_fp8_and_waits_do_not_grow_with_experts(tmp_path):
+    waits = []
+    for count in (4, 16):
+        tiny_model("qwen3_moe", tmp_path / f"bf16-{count}", num_experts=count)
+        workbench.quantize(tmp_path / f"bf16-{count}", tmp_path / f"fp8-{count}")
+        with pretend.pretend_card():
+            workbench.compare(tmp_path / f"fp8-{count}", tmp_path / f"bf16-{count}", device="cuda", **QUICK)
+        stored = tensors_of(tmp_path / f"fp8-{count}").values()
+        assert pretend.calls[torch.float8_e4m3fn] == sum(t.nbytes for t in stored if t.dtype == torch.float8_e4m3fn)
+        waits.append(pretend.calls["wait"])
+    assert 0 < waits[1] == waits[0]
+
+
+def test_the_pretend_card_refuses_mixed_devices():
+    with pretend.pretend_card(), pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="cuda") + torch.ones(2)

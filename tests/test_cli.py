@@ -1,0 +1,133 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import workbench
+from tests.faults import FAULTS
+from tests.models import edited
+from workbench import cli
+
+RULES = ("--engine", "rules")
+ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(3)]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The exit status, and everything printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["fp8-workbench", *map(str, words)])
+        monkeypatch.setattr("gc.disable", lambda: None)
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, " ".join("".join(capsys.readouterr()).split())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def broken(demo_fp8, tmp_path_factory):
+    return edited(demo_fp8, tmp_path_factory.mktemp("cli") / "a broken model", FAULTS["list_hidden"].plant)
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def test_demo_goes_from_garbage_to_paris_and_never_overwrites(run, tmp_path):
+    status, printed = run("demo")
+    assert status == 0
+    assert printed.index("!!!!!!!!") < printed.index("unquantized-in-fp8-module") < printed.index("Paris")
+    assert "Paris" in (tmp_path / "fp8-demo" / "report.html").read_text()
+    assert run("demo")[0] == 0 and (tmp_path / "fp8-demo" / "run-2" / "fixed" / "config.json").exists()
+
+
+def test_json_is_strict_and_has_the_promised_names(run, broken, demo_bf16, tmp_path):
+    assert run("compare", broken, "--reference", demo_bf16, "--tokens", 32, *RULES, "--json", "out/r.json")[0] == 1
+    saved = strict_json(tmp_path / "out" / "r.json")
+    assert (saved["schema_version"], saved["engine"]["name"], saved["engine"]["basis"]) == (1, "vllm", "predicted")
+    assert {"name", "intent", "stored", "engine"} <= saved["modules"][0].keys()
+    assert saved["findings"][0].items() >= {"code": "unquantized-in-fp8-module", "modules": ROUTERS}.items()
+    assert {"index", "moe_error", "hidden_error", "routing_changed"} <= saved["layers"][0].keys()
+    assert (saved["output"]["kl"], saved["output"]["top1_agreement"]) == (None, 0)
+
+
+def test_saved_result_opens_whole_with_no_model(run, broken, demo_bf16, tmp_path):
+    options = ("--reference", demo_bf16, "--tokens", 32, "--keep-bf16", 1, *RULES)
+    assert run("fix", broken, "--dry-run", *options, "--json", "r.json")[0] == 0
+    assert json.loads(workbench.load_result(tmp_path / "r.json").to_json()) == strict_json(tmp_path / "r.json")
+    assert run("report", "r.json", "--html", "r.html", "--markdown", "r.md")[0] == 0
+    assert all("unquantized-in-fp8-module" in (tmp_path / name).read_text() for name in ("r.html", "r.md"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("audit", "--values", "--tp", 2),
+        ("compare", "--tokens", 16, "--memory", "2GB"),
+        ("fix", "--dry-run"),
+        ("fix", "--dry-run", "--no-values"),
+    ],
+)
+def test_the_reported_command_reproduces_the_result(run, broken, tmp_path, words):
+    run(words[0], broken, *words[1:], *RULES, "--json", "first.json")
+    first = strict_json(tmp_path / "first.json")
+    run(*shlex.split(first["reproduce"])[1:], "--json", "second.json")
+    assert strict_json(tmp_path / "second.json") == first
+
+
+def test_exit_status_follows_the_errors(run, broken, demo_bf16):
+    assert run("audit", broken, *RULES)[0] == 1
+    assert run("fix", broken, "--out", "fixed", *RULES)[0] == 0
+    assert run("audit", "fixed", *RULES)[0] == 0
+    assert run("quantize", demo_bf16, "--out", "fp8", "--scheme", "channel", "--ignore", "*.o_proj")[0] == 0
+    assert run("sync", "fp8", "--trainer", demo_bf16, "--sender", "workbench", "--no-measure", *RULES)[0] == 0
+    status, printed = run("generate", "fp8", "--prompt", "What is the capital of Japan?", *RULES)
+    assert status == 0 and "Tokyo" in printed
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (("compare", "--tokens", 0), "--tokens must be"),
+        (("compare", "--device", "tpu"), "--device 'tpu'"),
+        (("compare", "--memory", "lots"), "--memory 'lots'"),
+        (("compare", "--kernel", "fast"), "--kernel 'fast'"),
+        (("compare", "--prompts", "absent.txt"), "absent.txt"),
+        (("audit", "--json", "."), "cannot be written"),
+        (("audit", "--tp", 0), "--tp"),
+        (("fix",), "--out"),
+        (("fix", "--out", "."), "already exists"),
+        (("fix", "--dry-run", "--plan", "absent.json"), "absent.json"),
+        (("fix", "--dry-run", "--keep-bf16", 1), "--reference"),
+        (("generate", "--prompt", "Hi", "--max-tokens", 0), "--max-tokens"),
+    ],
+)
+def test_bad_arguments_get_one_message(run, broken, words, said):
+    status, printed = run(words[0], broken, *words[1:], *RULES)
+    assert status == 2 and said in printed and "Traceback" not in printed
+
+
+def test_output_never_replaces_a_file_of_the_checkpoint(run, broken):
+    before = (broken / "config.json").read_bytes()
+    assert run("audit", broken, *RULES, "--json", broken / "config.json")[0] == 2
+    assert (broken / "config.json").read_bytes() == before
+
+
+def imports_of(code, *arguments):
+    script = f"import sys, workbench, workbench.cli; {code}; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, check=True, text=True)
+    return set(done.stdout.split())
+
+
+def test_header_audit_imports_nothing_heavy(demo_fp8):
+    assert not {"torch", "transformers"} & imports_of("workbench.audit(sys.argv[1], engine='rules')", demo_fp8)
+
+
+def test_comparison_needs_nothing_that_a_bare_gpu_machine_lacks(demo_fp8):
+    imported = imports_of("workbench.compare(sys.argv[1], engine='rules', tokens=8).to_json()", demo_fp8)
+    assert "torch" in imported and not {"plotly", "ipywidgets", "anywidget", "jupyterlab", "vllm", "uv"} & imported

@@ -1,0 +1,50 @@
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+import uv
+
+from tests.needs import ROOT
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """The wheel in a new environment. Libraries are borrowed from this one, less its link to the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+
+    def run_uv(*words):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True, cwd=folder)
+
+    run_uv("build", "--out-dir", folder, "--python", sys.executable, ROOT)  # the source archive, then its wheel
+    run_uv("venv", "--python", sys.executable, "env")
+    run_uv("pip", "install", "--python", folder / "env", "--no-deps", *folder.glob("*.whl"))
+    (packages,) = (folder / "env").glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
+    where = [folder / "env/bin/python", "-c", "from workbench.resources import DEMO_MODEL; print(DEMO_MODEL)"]
+    assert subprocess.check_output(where, cwd=folder, text=True).startswith(str(packages))
+    return folder / "env/bin/fp8-workbench"
+
+
+def test_wheel_runs_the_demo(command, tmp_path):
+    printed = subprocess.check_output([command, "demo"], cwd=tmp_path, text=True)
+    assert "!!!!!!!!" in printed and "Paris" in printed
+    assert "unquantized-in-fp8-module" in (tmp_path / "fp8-demo/report.html").read_text()
+
+
+def test_wheel_serves_its_notebooks(command, tmp_path):
+    jupyter = {"JUPYTER_PATH": f"{sys.prefix}/share/jupyter", "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime")}
+    start = [command, "lab", "--no-browser"]
+    with subprocess.Popen(start, cwd=tmp_path, env=os.environ | jupyter, stderr=subprocess.PIPE, text=True) as lab:
+        try:
+            found = (re.search(r"(http://127\.0\.0\.1:\d+)/\S*(\?token=\w+)", line) for line in lab.stderr)
+            address, token = next(filter(None, found)).groups()
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            listed = json.load(direct.open(f"{address}/api/contents{token}", timeout=60))["content"]
+        finally:
+            lab.terminate()
+    assert {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} <= {entry["name"] for entry in listed}
