@@ -101,7 +101,7 @@ def test_a_faulty_kernel_is_blamed_and_the_checkpoint_is_not(python, models, dam
     monkeypatch.setattr(VllmKernel, "run", misreading_scales)
     result = workbench.compare(models / "block", models / "bf16", kernel="vllm", **QUICK)
     assert problems(result) == {"kernel-mismatch": set()} and not result.ok
-    assert result.output.kernel_gap == (pytest.approx(0.1, abs=0.01) if damage == 1.1 else None)
+    assert result.output.kernel_gap == (pytest.approx(0.1, abs=0.01) if damage == 1.1 else 1)
 
 
 def test_experts_that_the_kernel_does_not_take_are_emulated_with_a_note(python, tmp_path):

@@ -28,7 +28,7 @@ from workbench.numerics.records import Figure, LayerFigures, PartFigures, TokenE
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.skeleton import Skeleton
 from workbench.numerics.text import Tokens
-from workbench.numerics.vllm_experts import run_kernel
+from workbench.numerics.vllm_experts import gap_between, run_kernel
 from workbench.numerics.weights import CorrectedWeights
 
 WORST_TOKENS = 5
@@ -86,7 +86,7 @@ class LayerStudy:
             study.meter(meter)
             outputs = [passage.output() for passage in (study.isolated, *passages)]
             if real := run_kernel(self.pair.model, self.index, [study.isolated, *passages], self.runtime):
-                kernel_gap = relative_error(real[0], outputs[0]).median().item()
+                kernel_gap = gap_between(real[0], outputs[0])
                 outputs = real
             isolated["experts"] = outputs[0]
             reference.finish(wanted, study.reference.output(), self.batches)

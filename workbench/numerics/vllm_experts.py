@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS, Key
 from workbench.numerics.experts import Passage, Step, read_group
-from workbench.numerics.fp8 import AMAX_FLOOR, LARGEST, Weight
+from workbench.numerics.fp8 import AMAX_FLOOR, LARGEST, Weight, relative_error
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.weights import Weights
 
@@ -51,6 +51,15 @@ def run_kernel(weights: Weights, layer: int, passages: Sequence[Passage], runtim
             for passage, token, rows in zip(batch, tokens, output.split(list(map(len, tokens))), strict=True):
                 totals[passage].index_add_(0, token, rows.to(totals[passage]))
     return [totals[passage].to(passage.x.dtype) for passage in passages]
+
+
+def gap_between(kernel: Tensor, emulated: Tensor) -> float | None:
+    """The mean over tokens, since a median would hide one expert. 1 if the kernel alone gives NaN for any token."""
+    sound = emulated.float().norm(dim=-1).isfinite()
+    errors = relative_error(kernel[sound], emulated[sound])
+    if not len(errors):
+        return None
+    return errors.mean().item() if errors.isfinite().all() else 1.0
 
 
 def _obstacle(weights: Weights, layer: int, count: int) -> str:
