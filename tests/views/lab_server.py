@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-PATIENCE = 180  # seconds; nothing here is timed, and CI's cores are shared
+PATIENCE = 420  # seconds; nothing here is timed, and CI's cores are shared
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def run(tmp_path, monkeypatch):
     def execute(number, checks):
         notebook = nbformat.read(NOTEBOOKS[number], 4)
         notebook.cells.append(nbformat.v4.new_code_cell(checks))
-        client = NotebookClient(notebook, timeout=10 * PATIENCE, startup_timeout=PATIENCE, store_widget_state=False)
+        client = NotebookClient(notebook, timeout=4 * PATIENCE, startup_timeout=PATIENCE, store_widget_state=False)
         client.execute(cwd=tmp_path / "work")
         assert not list((tmp_path / "work").iterdir()), "a notebook left files in the user's folder"
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -42,7 +42,7 @@ def _prose(text: str) -> Markup:
 
 
 def _sync_groups(rows: list[SyncRow]) -> list[tuple[tuple[bool, str, str, str], int]]:
-    """Layers that agree share a line; the wrong ones come first."""
+    """Layers that agree share a line."""
     groups: Counter[tuple[bool, str, str, str]] = Counter()
     for row in rows:
         groups[row.ok, re.sub(r"\{[\d,-]+\}|(?<=\.)\d+(?=\.)", "*", row.name), row.sent, row.held] += row.count
@@ -62,6 +62,6 @@ def _environment() -> Environment:
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
     environment.filters["thousands"] = "{:,}".format
     helpers = (layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, ModuleMap)
-    environment.globals |= {helper.__name__: helper for helper in (*helpers, words.tone, words.speaker)}
+    environment.globals |= {helper.__name__: helper for helper in (*helpers, words.tone, words.headline, words.speaker)}
     environment.globals |= {"output_words": words.output_words, "sync_groups": _sync_groups, "BAND": BAND}
     return environment

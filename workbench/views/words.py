@@ -8,6 +8,9 @@ from workbench.result import Result
 # Control characters, lone surrogates, and the marks that reorder text.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 CODE_SPAN = re.compile(r"`([^`]+)`")
+_FIRST_CLAUSE = re.compile(r"(?:`[^`]*`|[^`])+?(?=[.:](?: |$)|, (?:so|which|or) )")
+_LISTED_NAMES = re.compile(r" \((?:`[^`]*`(?:, )?)+(?: and [\d,]+ more)?\)")
+LONGEST_HEADLINE = 150
 
 
 def printable(text: str) -> str:
@@ -25,6 +28,13 @@ def number(value: Figure) -> str:
 def tone(result: Result) -> str:
     """error, warning or ok."""
     return "error" if result.errors else "warning" if any(f.severity == "warning" for f in result.findings) else "ok"
+
+
+def headline(result: Result) -> str:
+    """The worst error in a sentence. Its list of names is left to the finding."""
+    message = _LISTED_NAMES.sub("", result.errors[0].message) if result.errors else ""
+    first = _FIRST_CLAUSE.match(message)
+    return f"{first[0]}." if first and len(first[0]) <= LONGEST_HEADLINE else result.verdict
 
 
 def output_words(output: OutputFigures) -> dict[str, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.writer import check_destination
 from workbench.result import Result
+from workbench.views.privacy import shareable
 
 
 def unused_name(wanted: str) -> str:
@@ -19,7 +20,8 @@ def unused_name(wanted: str) -> str:
 def write_report(result: Result, out: str, *sources: Checkpoint | None) -> None:
     folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     check_destination(folder, *sources)
-    files = {"report.html": result.to_html(), "summary.md": result.to_markdown(), "result.json": result.to_json()}
+    files = {"report.html": result.to_html(), "summary.md": result.to_markdown()}
+    files["result.json"] = shareable(result).to_json()  # the whole folder is for attaching
     folder.mkdir(parents=True)
     for name, text in files.items():
         (folder / name).write_text(text, "utf-8")

@@ -6,10 +6,13 @@ from pprint import pformat
 
 from workbench.fixes.plan import plan_document
 from workbench.jobs.options import Options
-from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.bench import Bench, Stage
+from workbench.views.dashboard.files import unused_name
 from workbench.views.dashboard.subject import Subject
 
 MOST_PLAN_CHARACTERS = 20_000
+_PLAN_FILE = "fp8-plan.json"
+_WRITE_PLAN = f"Path({_PLAN_FILE!r}).write_text(json.dumps(plan))"
 _GENERATE = ("engine", "device", "memory")
 _SYNC = (*_GENERATE, "prompts", "tokens")
 _COMPARE = (*_SYNC, "tp")
@@ -19,36 +22,48 @@ def python_for(bench: Bench) -> str:
     subject, stage = bench.subject, bench.stage
     if subject is None or stage is None:
         return ""
-    options, fixes = subject.options, [applied.fix for applied in stage.result.fixes]
-    lines = ["import workbench", "", f"model = {subject.model!r}", f"reference = {subject.reference!r}"]
+    options, lines = subject.options, []
     if stage.measured:
         lines.append(f"result = workbench.compare(model, reference{_keywords(options, _COMPARE)})")
     else:
         lines.append(f"result = workbench.audit(model{_keywords(options, ('engine', 'tp'))})")
-    asked = ["model"]
-    if fixes:
-        plan = pformat(plan_document(fixes), width=100, sort_dicts=False)
-        if len(plan) > MOST_PLAN_CHARACTERS:
-            lines += ["", "# This plan is too long to show. Export writes it into the new folder."]
-            source, out = stage.out or "fp8-fixed", "fp8-fixed-again"
-        else:
-            lines = ["import json", "from pathlib import Path", "", *lines, "", f"plan = {plan}"]
-            lines.append("Path('fp8-plan.json').write_text(json.dumps(plan))")
-            source, out = "fp8-plan.json", stage.out or "fp8-fixed"
-        lines.append(f"out = {out!r}  # must not exist yet")
-        lines.append(
-            f"fixed = workbench.fix(model, out, reference=reference, plan={source!r}{_keywords(options, _COMPARE)})"
-        )
-        asked.append("out")
+    lines += _fixing(subject, stage)
     if bench.question:
         prompt, length = bench.question
         rest = f"{prompt!r}, max_tokens={length}{_keywords(options, _GENERATE)}"
+        asked = ["model", "out"] if stage.result.fixes else ["model"]
         lines += ["", *(f"print(workbench.generate({name}, {rest}))" for name in asked)]
-    return "\n".join(lines)
+    return _script(subject, lines)
 
 
-def python_for_sync(subject: Subject, model: str, trainer: str, sender: str) -> str:
-    return f"import workbench\n\nworkbench.sync({model!r}, {trainer!r}, {sender!r}{_keywords(subject.options, _SYNC)})"
+def python_for_sync(subject: Subject, stage: Stage, trainer: str, sender: str) -> str:
+    served = "out" if stage.result.fixes else "model"
+    call = f"synced = workbench.sync({served}, {trainer!r}, {sender!r}{_keywords(subject.options, _SYNC)})"
+    return _script(subject, [*_fixing(subject, stage), call])
+
+
+def _script(subject: Subject, lines: list[str]) -> str:
+    imports = ["import json", "from pathlib import Path", ""] if _WRITE_PLAN in lines else []
+    sources = [f"model = {subject.model!r}", f"reference = {subject.reference!r}"]
+    return "\n".join([*imports, "import workbench", "", *sources, *lines])
+
+
+def _fixing(subject: Subject, stage: Stage) -> list[str]:
+    """Leaves the fixed checkpoint in the folder `out`."""
+    if not stage.result.fixes:
+        return []
+    plan = pformat(plan_document([applied.fix for applied in stage.result.fixes]), width=100, sort_dicts=False)
+    lines, source = [f"plan = {plan}", _WRITE_PLAN], _PLAN_FILE
+    if len(plan) > MOST_PLAN_CHARACTERS:
+        lines = ["# This plan is too long to show. Export writes it into the new folder."]
+        source = stage.out or "fp8-fixed"
+    keywords = _keywords(subject.options, _COMPARE)
+    return [
+        "",
+        *lines,
+        f"out = {unused_name('fp8-replayed')!r}  # must not exist yet",
+        f"fixed = workbench.fix(model, out, reference=reference, plan={source!r}{keywords})",
+    ]
 
 
 def _keywords(options: Options, names: tuple[str, ...]) -> str:

@@ -33,8 +33,7 @@ class Sync(Panel):
             if trainer is None:
                 raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
             self.bench.sync(sender, trainer, progress)
-            served = stage.out or "fp8-fixed" if stage.result.fixes else subject.model
-            self._code[id(stage.sync)] = python_for_sync(subject, served, trainer, sender)
+            self._code[id(stage.sync)] = python_for_sync(subject, stage, trainer, sender)
 
         self.worker.start("Checking the sync", job)
 

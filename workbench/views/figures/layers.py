@@ -136,7 +136,7 @@ def _band(expected: Series, limits: Series) -> list[Spec]:
             "x": x + x[::-1],
             "y": [low[0], *low, low[-1], high[-1], *high[::-1], high[0]],
             "fill": "toself",
-            "fillcolor": "rgba(0,158,115,0.17)",
+            "fillcolor": "rgba(0,158,115,0.22)",
             "line": {"width": 0},
             "hoverinfo": "skip",
         }

@@ -19,7 +19,7 @@ def matrix_plots(seen: Inspection) -> list[Plot]:
     errors = _blocks(seen.block_errors, "error", ".1%", top)
     plots = [Plot("Block errors", f"Against the reference, in blocks of {block}.", errors), _values(seen)]
     if seen.scales:
-        scales = _blocks(seen.scales, "scale", ".2e")
+        scales = _blocks(seen.scales, "scale", ".2~e")
         plots.insert(0, Plot("Block scales", "What the engine multiplies each block by.", scales))
     return plots
 

@@ -1,0 +1,228 @@
+"""The dashboard's behaviour, through its widgets and with no browser."""
+
+import json
+import shutil
+import threading
+
+import pytest
+from bs4 import BeautifulSoup
+
+import workbench
+from tests.faults import FAULTS, expert
+from tests.models import edited, tensors_of
+from tests.needs import vllm
+from tests.views.lab_server import PATIENCE
+from workbench.jobs.session import Session
+from workbench.views.dashboard.widgets import Pane
+
+
+class Board:
+    def __init__(self, *given, **options):
+        self.bench = workbench.Workbench(*given, **{"engine": "rules", "tokens": 64} | options)
+        self.start = self.bench._start
+        _, _, self.inspector, self.fixes, self.sync, self.share = self.bench._panels.values()
+
+    def settled(self):
+        assert self.bench._worker.wait(PATIENCE)
+        return self
+
+    def press(self, button):
+        assert button in self.settled().shown() and not button.disabled
+        button.click()
+        return self.settled()
+
+    def shown(self, widget=None):
+        widget = widget or self.bench._widget
+        inside = (one for child in getattr(widget, "children", ()) for one in self.shown(child))
+        return [] if widget.layout.display == "none" else [widget, *inside]
+
+    @property
+    def page(self):
+        return BeautifulSoup("".join(one.html for one in self.shown() if isinstance(one, Pane)), "html.parser")
+
+    @property
+    def text(self):
+        return " ".join(self.page.get_text().split())
+
+    @property
+    def result(self):
+        return self.bench.wait(PATIENCE)
+
+    def python(self, panel):
+        return BeautifulSoup(panel._python.html, "html.parser").pre.get_text()
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Keeps the first comparison reporting progress until it is cancelled."""
+    reached, compare = threading.Event(), Session.compare
+
+    def hold(session, progress):
+        reached.set()
+        monkeypatch.setattr(Session, "compare", compare)
+        for _ in range(PATIENCE * 100):
+            progress("Comparing", 1, 4)
+            threading.Event().wait(0.01)
+
+    monkeypatch.setattr(Session, "compare", hold)
+    return reached
+
+
+def test_the_audit_shows_while_the_numerics_run_and_cancel_keeps_it(broken, demo_bf16, held):
+    board = Board(broken, demo_bf16)
+    assert held.wait(PATIENCE)
+    assert "3 routers are stored as BF16" in board.text and "headers only so far" in board.text
+    assert board.start.diagnose.disabled and board.fixes.apply.disabled
+    board.start.cancel.click()
+    assert "Cancelled. The weights have not been measured." in board.settled().text
+    assert not board.result.layers
+
+    fixed = board.press(board.fixes.apply).result
+    assert fixed.ok and not fixed.layers
+    assert len(board.press(board.start.resume).result.layers) == 3
+
+
+def test_the_real_engine_fills_in_behind_the_rules(broken, monkeypatch):
+    seen, audit = [], Session.audit
+    ready = threading.Event()
+
+    def note_what_is_shown(session, **given):
+        ready.wait(PATIENCE)
+        seen.append(board.bench.result.engine.basis)
+        return audit(session, **given)
+
+    monkeypatch.setattr(Session, "audit", note_what_is_shown)
+    monkeypatch.setattr(Session, "offers", lambda *_: [])  # each offer would be one more question for vLLM
+    board = Board(broken, engine=str(vllm()))
+    ready.set()
+    assert board.result.engine.basis == "observed" and seen == ["predicted"]
+    assert board.result.errors[0].code == "unquantized-in-fp8-module"
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        ("model", "", "Enter a model's folder"),
+        ("model", "~nobody-here/x y", "no such folder"),
+        ("reference", "no where", "no such folder"),
+        ("device", "abacus", "'abacus' is not supported"),
+        ("engine", "no such engine", "no such engine"),
+    ],
+)
+def test_a_mistake_shows_in_words_and_can_be_put_right(demo_fp8, mended, field, value, words):
+    board = Board(mended)
+    board.start.model.value = str(demo_fp8)
+    entry = getattr(board.start, field)
+    right, entry.value = entry.value, value
+    alert = board.press(board.start.diagnose).page.find(role="alert").get_text()
+    assert words in alert and "Traceback" not in alert
+    with pytest.raises(workbench.WorkbenchError):
+        board.bench.wait()
+    entry.value = right
+    assert board.press(board.start.diagnose).result.ok and not board.page.find(role="alert")
+
+
+def test_a_bug_of_ours_is_not_blamed_on_the_checkpoint(broken, monkeypatch):
+    monkeypatch.setattr(Session, "compare", lambda *_: 1 / 0)
+    text = Board(broken).settled().text
+    assert "a bug in fp8-workbench" in text and "ZeroDivisionError" in text and "3 routers" in text
+
+
+def test_rival_fixes_untick_each_other_and_undo_restores_the_result(broken, demo_bf16):
+    board = Board(broken, demo_bf16)
+    before = board.result
+    config_only, quantize = board.fixes.choices
+    assert config_only.tick.value and "+ config ignored_layers" in board.text
+    quantize.tick.value = True
+    assert not config_only.tick.value
+    after = board.press(board.fixes.apply).result
+    assert after.ok and [applied.fix for applied in after.fixes] == [quantize.applied.fix]
+    assert board.press(board.fixes.undo).result == before
+
+
+def test_the_python_shown_writes_the_same_checkpoint_whatever_was_typed(demo_fp8, demo_bf16, tmp_path, capsys):
+    model = edited(demo_fp8, tmp_path / "it's \"<b>\\n{x}", FAULTS["gate_and_up_swapped"].plant)
+    board = Board(model, demo_bf16).settled()
+    board.fixes.prompt.value = prompt = '\'); raise SystemExit # \\ <i>"""'
+    board.press(board.fixes.ask).press(board.fixes.apply).press(board.fixes.export)
+    assert [(made.label, made.prompt) for made in board.result.generations] == [
+        (label, prompt) for label in ("reference", "broken", "fixed")
+    ]
+    exec(board.python(board.fixes), ran := {})
+    assert capsys.readouterr().out == "".join(f"{made.text}\n" for made in board.result.generations[1:])
+    clicked, replayed = tensors_of(tmp_path / "fp8-fixed"), tensors_of(tmp_path / ran["out"])
+    assert ran["fixed"].ok and clicked.keys() == replayed.keys()
+    assert all(tensor.float().equal(replayed[name].float()) for name, tensor in clicked.items())
+
+
+def test_a_click_on_the_map_or_a_plot_inspects_the_matrix_at_fault(demo_fp8, demo_bf16, tmp_path):
+    board = Board(edited(demo_fp8, tmp_path / "model", FAULTS["scales_doubled"].plant), demo_bf16).settled()
+    cell = int(board.page.select_one("[data-status=error][data-cell]")["data-cell"])
+    for picked in ({"module": cell}, {"layer": 1}, {"layer": 1, "expert": 4}):
+        board.bench._inspect({"layer": 0, "expert": 2})
+        assert "layers.0.mlp.experts.2." in board.settled().page.select_one(".inspected").get_text()
+        board.bench._inspect(picked)
+        assert f"{expert(4, 'down')} ✕ error" in board.settled().text and "Worst tokens" in board.text
+
+
+def test_nothing_is_exported_over_a_folder_or_into_the_checkpoint(broken, tmp_path):
+    model = shutil.copytree(broken, tmp_path / "model")
+    board, files = Board(model), sorted(model.iterdir())
+    board.press(board.fixes.apply)
+    for panel, button in ((board.fixes, board.fixes.export), (board.share, board.share.save)):
+        for folder, words in ((model, "already exists"), (model / "new", "inside the source")):
+            panel.folder.value = str(folder)
+            assert words in board.press(button).page.find(role="alert").get_text()
+    assert sorted(model.iterdir()) == files
+
+
+def test_the_sync_tab_tells_senders_apart_and_reports_on_them(tmp_path):
+    board = Board()
+    board.press(board.fixes.apply)
+    board.sync.sender.value = "workbench"
+    assert "sync-skips-tensor" not in board.press(board.sync.check).text and "What arrives" in board.text
+    board.sync.sender.value = "verl-0.9.0"
+    assert "sync-skips-tensor" in board.press(board.sync.check).text
+    board.share.about.value = "the sync check"
+    board.press(board.share.save)
+    assert workbench.load_result("fp8-report/result.json").errors[0].code == "sync-skips-tensor"
+
+    exec(board.python(board.sync), ran := {})
+    assert [found.code for found in ran["synced"].errors] == ["sync-skips-tensor"]
+
+
+def test_a_saved_result_opens_with_no_model_at_hand(broken, demo_bf16, tmp_path):
+    model = shutil.copytree(broken, tmp_path / "model")
+    result = workbench.compare(model, demo_bf16, tokens=64, engine="rules")
+    (tmp_path / "saved.json").write_text(result.to_json())
+    shutil.rmtree(model)
+    board = Board("saved.json")
+    assert json.loads(board.result.to_json()) == json.loads(result.to_json())
+    assert "This is a saved result" in board.text and board.page.select(".plot") and board.page.select(".cell")
+    assert not board.page.select("[data-inspect]") and board.fixes.apply not in board.shown()
+
+
+def test_every_file_of_a_saved_report_is_free_of_the_home_path(broken, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    board = Board(shutil.copytree(broken, tmp_path / "model"))
+    board.press(board.share.save).press(board.share.save)
+    for name in ("report.html", "summary.md", "result.json"):
+        text = (tmp_path / "fp8-report-2" / name).read_text()
+        assert "~/model" in text and str(tmp_path) not in text
+
+
+def test_a_hub_id_alone_fetches_headers_and_waits_to_be_asked_for_the_weights(broken, monkeypatch):
+    from workbench.checkpoint import hub
+    from workbench.checkpoint.sources import open_checkpoint
+
+    downloads = []
+    monkeypatch.setattr(hub, "fetch_headers", lambda *_: open_checkpoint(broken))
+    monkeypatch.setattr(hub, "download", lambda name, *_: downloads.append(name) or open_checkpoint(broken))
+    board = Board("org/model")
+    assert not board.result.ok and not downloads and board.start.resume.description == "Download and measure"
+    assert board.press(board.start.resume).result.layers and downloads == ["org/model"]
