@@ -17,6 +17,7 @@ _SECRETS = (
 )
 # A saved result may come from someone else's machine.
 _HOMES = (r"/(?:home|Users)/[^/\s'\"`]+", r"[A-Za-z]:\\Users\\[^\\\s'\"`]+", r"/root(?![\w.-])")
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"'"|[^\s'])+""")  # as shlex.join writes them
 
 
 def shareable(result: Result) -> Result:
@@ -27,7 +28,13 @@ def shareable(result: Result) -> Result:
     exact = [rf"{re.escape(spelling)}(?![\w-])" for spelling in spellings]
     # Homes are often mounted deeper, as in /mnt/nfs/home/ada, and the whole prefix goes.
     homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
-    return _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
+    clean = _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
+    return replace(clean, reproduce=_SHELL_WORD.sub(_tilde_outside, clean.reproduce))
+
+
+def _tilde_outside(word: re.Match[str]) -> str:
+    """A shell expands `~/'my model'`, but not `'~/my model'`."""
+    return f"~/'{word[0][3:]}" if word[0].startswith("'~/") else word[0]
 
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -66,7 +66,9 @@ def figure(traces: list[Spec], x: Spec, y: Spec, height: int = 260, **more: Any)
 
 def as_grid(rows: list[list[Figure]]) -> Grid:
     width = max(map(len, rows))
-    return np.array([row + [None] * (width - len(row)) for row in rows], dtype=np.float32)
+    values = np.array([row + [None] * (width - len(row)) for row in rows], dtype=np.float64)
+    largest = np.finfo(np.float32).max  # a scale that never loaded is this large, and rounding takes it beyond
+    return values.clip(-largest, largest).astype(np.float32)
 
 
 def heatmap(values: Grid, rows: list[int], title: str, form: str, hover: str, top: float | None = None) -> list[Spec]:
@@ -79,8 +81,8 @@ def heatmap(values: Grid, rows: list[int], title: str, form: str, hover: str, to
     if finite.any():
         trace = cells | {
             "z": _packed(np.where(finite, values, np.nan).astype("<f4"), "f4"),
-            "zmin": 0,
-            "zmax": top or float(values[finite].max()) or 1,
+            "zmin": (least := min(float(values[finite].min()), 0)),
+            "zmax": top or max(float(values[finite].max()), 0) or (0 if least else 1),
             "colorscale": "Viridis",
             "colorbar": {
                 "title": {"text": title, "side": "right", "font": {"size": 12}},
