@@ -99,7 +99,7 @@ def test_exit_status_follows_the_errors(run, broken, demo_bf16):
         (("compare", "--kernel", "fast"), "--kernel 'fast'"),
         (("compare", "--prompts", "absent.txt"), "absent.txt"),
         (("audit", "--json", "."), "cannot be written"),
-        (("audit", "--tp", 0), "--tp"),
+        (("audit", "--tp", 0), "tensor-parallel size"),
         (("fix",), "--out"),
         (("fix", "--out", "."), "already exists"),
         (("fix", "--dry-run", "--plan", "absent.json"), "absent.json"),

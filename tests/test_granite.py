@@ -59,6 +59,10 @@ def test_quantized_model_is_healthy_and_never_whole_in_memory(compared):
     assert HEALTHY_KL[0] < result.output.kl < HEALTHY_KL[1] and 0.9 < result.output.top1_agreement < 0.97
 
 
+def test_no_alarm_without_a_reference(fp8):
+    assert problems(workbench.compare(fp8, **QUICK | {"tokens": 16})) == {}
+
+
 @torch.no_grad()
 def test_streamed_logits_equal_the_whole_models(bf16):
     from transformers import AutoModelForCausalLM, AutoTokenizer

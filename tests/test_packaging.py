@@ -4,7 +4,10 @@ import re
 import site
 import subprocess
 import sys
+import time
 import urllib.request
+from contextlib import suppress
+from urllib.error import URLError
 
 import pytest
 import uv
@@ -44,7 +47,11 @@ def test_wheel_serves_its_notebooks(command, tmp_path):
             found = (re.search(r"(http://127\.0\.0\.1:\d+)/\S*(\?token=\w+)", line) for line in lab.stderr)
             address, token = next(filter(None, found)).groups()
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            listed = json.load(direct.open(f"{address}/api/contents{token}", timeout=60))["content"]
+            for _ in range(600):  # it prints its address just before it listens
+                with suppress(URLError):
+                    listed = json.load(direct.open(f"{address}/api/contents{token}", timeout=60))["content"]
+                    break
+                time.sleep(0.1)
         finally:
             lab.terminate()
     assert {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} <= {entry["name"] for entry in listed}

@@ -33,7 +33,7 @@ def audit(
     hide_modules_to_not_convert: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Compares each module's intent, stored form and engine form, from config and headers; `values` reads tensors too."""
+    """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
     options = Options(engine, tp, hide_modules_to_not_convert)
     return audit_checkpoint(open_checkpoint(model, values=values), options, values, progress)
 

@@ -86,6 +86,15 @@ def test_with_no_reference_an_outlier_among_siblings_is_a_warning(demo_fp8, tmp_
     assert any("no reference" in note for note in result.notes)
 
 
+@pytest.mark.parametrize("factors", [(0.2, 1.4, 1.4), (0.01, 0.02, 0.01)], ids=["offset", "dead"])
+def test_experts_shaped_by_training_do_not_stand_out(demo_fp8, tmp_path, factors):
+    def train(tensors, config):
+        for projection, factor in zip(("gate", "up", "down"), factors, strict=True):
+            tensors[expert(4, projection) + S].mul_(factor)
+
+    assert problems(workbench.compare(edited(demo_fp8, tmp_path / "trained", train), **QUICK)) == {}
+
+
 @pytest.mark.parametrize("memory", ["8GB", "470MB"])
 def test_batched_experts_as_on_a_gpu_give_the_same_figures(demo_fp8, demo_bf16, healthy, monkeypatch, memory):
     monkeypatch.setattr(comparing, "make_runtime", lambda *_: replace(make_runtime("cpu", memory), batch_experts=True))

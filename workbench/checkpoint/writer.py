@@ -76,7 +76,10 @@ def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json],
         done += total_bytes(tensors)
 
     weight_map = {tensor: name for name, (tensors, _) in zip(names, shards, strict=True) for tensor in tensors}
-    index = {"metadata": {"total_size": total_bytes(checkpoint.tensors)}, "weight_map": dict(sorted(weight_map.items()))}
+    index = {
+        "metadata": {"total_size": total_bytes(checkpoint.tensors)},
+        "weight_map": dict(sorted(weight_map.items())),
+    }
     documents = {CONFIG: checkpoint.config, SIDE_CONFIG: checkpoint.side_config, INDEX: index, **extra_files}
     if checkpoint.folder:
         _copy_companions(checkpoint.folder, folder, set(documents))

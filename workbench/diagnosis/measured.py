@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.checkpoint.catalog import EMBEDDING, PROJECTIONS, Key
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
 from workbench.diagnosis.finding import Finding, finding, subject
 from workbench.diagnosis.values import check_values
@@ -95,16 +95,15 @@ def _standing_out(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterat
     for key, check in measured.checks.items():
         if pair.model.slots[key].module.kind == "fp8" and key not in blamed and 0 < check.rms < math.inf:
             siblings[None if key.expert is None else key.layer, key.part][key] = math.log(check.rms)
-    ratios = {}
+    offsets, outliers = {}, []  # as logarithms of size over the siblings' median
     for sizes in siblings.values():
         usual = median(sizes.values())
-        spread = median(abs(size - usual) for size in sizes.values())
+        offsets |= {key: size - usual for key, size in sizes.items()}
         least = math.log(SIBLING_RATIO if len(sizes) >= FEWEST_SIBLINGS else 100)
-        limit = max(least, SIBLING_SPREADS * spread)
-        for key, size in sizes.items():
-            # Experts that training has let die are small, so a small one must stand out further.
-            if size - usual > limit or usual - size > limit * (1 if key.expert is None else 2):
-                ratios[key] = math.exp(size - usual)
+        limit = max(least, SIBLING_SPREADS * median(abs(offsets[key]) for key in sizes))
+        # Training shrinks an expert far more often than it grows one, so a small one must stand out further.
+        outliers += [key for key in sizes if not -limit * (1 if key.expert is None else 2) <= offsets[key] <= limit]
+    ratios = {key: math.exp(offsets[key]) for key in outliers if not _shaped_by_training(key, offsets)}
     if ratios:
         names = pair.model.catalog.labels(set(ratios))
         extreme = max(ratios.values(), key=lambda ratio: abs(math.log(ratio)))
@@ -115,6 +114,15 @@ def _standing_out(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterat
             f"{subject(names, 'stands', 'stand')} out in size, at up to {extreme:.3g} times the siblings' median.",
             "A wrong scale does that, and sometimes so does training. `--reference` would decide it.",
         )
+
+
+def _shaped_by_training(key: Key, offsets: dict[Key, float]) -> bool:
+    """A wrong scale leaves an expert's other projections ordinary. Training lets all die, or offsets one by another."""
+    if key.expert is None:
+        return False
+    others = [offsets.get(key._replace(part=part), 0) for part in PROJECTIONS if part != key.part]
+    dead = max(offsets[key], *others) < -math.log(SIBLING_RATIO)
+    return dead or any(other * offsets[key] < 0 and abs(other) > abs(offsets[key]) / 6 for other in others)
 
 
 def _clipping(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
@@ -130,7 +138,7 @@ def _clipping(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[F
             "error",
             names,
             f"{subject(names, 'has', 'have')} a static input scale too small for real activations: they reach",
-            f"{overshoot:.3g} times what it can hold, and up to {harmed:.0%} of tokens lose over a tenth of their size.",
-            "Fix: switch to dynamic activations, or calibrate again.",
+            f"{overshoot:.3g} times what it can hold, and up to {harmed:.0%} of tokens lose over a tenth of their",
+            "size. Fix: switch to dynamic activations, or calibrate again.",
             overshoot=figure(overshoot),
         )

@@ -24,11 +24,9 @@ def conform(weight: Weight, scheme: Scheme) -> Weight:
     if scheme.kind != "fp8":
         return weight if weight.scale is None else Weight(weight.bf16())
     shape = tuple(weight.data.shape)
-    if weight.scale is not None and weight.scale.shape == scheme.grid_of(shape):
-        if all(
-            min(a, side) == min(b, side) for a, b, side in zip(weight.block, scheme.block_of(shape), shape, strict=True)
-        ):
-            return weight
+    sides = zip(weight.block, scheme.block_of(shape), shape, strict=True)
+    if weight.scale is not None and all(min(own, side) == min(wanted, side) for own, wanted, side in sides):
+        return weight
     values = weight.data if weight.scale is None else weight.values()
     if not scheme.block[0] or 128 % scheme.block[0]:
         return quantize(values, scheme)

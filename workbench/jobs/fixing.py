@@ -52,13 +52,14 @@ def fix_checkpoint(
         notes.append("Nothing was written" + (": this was a dry run." if out is None else ", since no fix applies."))
         out = None
     more = {"reference": session.reference, "out": out, "dry_run": out is None, "plan": plan, "keep_bf16": keep_bf16}
+    more |= {"values": values, "no_values": values is False}
     return replace(
         result,
         command="fix",
         before=before if session.applied else None,
-        out=out and str(out),
+        out=str(out) if out else None,
         notes=notes,
-        reproduce=session.options.command_line("fix", session.original, **more, values=values),
+        reproduce=session.options.command_line("fix", session.original, **more),
     )
 
 
