@@ -14,7 +14,8 @@ status = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 sys.exit(status)
 """
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_SETTINGS["PYTHONDONTWRITEBYTECODE"] = ""  # or every run would also time compiling its imports
 
 
 class Usage(NamedTuple):
@@ -29,7 +30,7 @@ def measure(*command: object) -> Usage:
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-        done = subprocess.run(launch, stdout=subprocess.PIPE, stderr=log, env=os.environ | QUIET)
+        done = subprocess.run(launch, stdout=subprocess.PIPE, stderr=log, env=os.environ | _SETTINGS)
         seconds = time.perf_counter() - start
         if done.returncode:
             log.seek(0)
