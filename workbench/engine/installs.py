@@ -70,7 +70,7 @@ def install_engine(version: str, progress: Progress = silent) -> Installed:
         [program, "venv", "--no-project", "--python", sys.executable, str(folder)],
         # Built from source it would need a CUDA toolchain and hours.
         [program, "pip", "install", "--python", str(_python_in(folder)), "--only-binary", "vllm"]
-        + [f"vllm=={release}", *bounds],
+        + ["--compile-bytecode", f"vllm=={release}", *bounds],
     )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
