@@ -39,7 +39,9 @@ def experts_of(checkpoint):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_healthy_checkpoint_of_each_family_has_no_finding(newest, family):
-    result = workbench.audit(tiny.quantized(family, layout="fused" if family == "qwen3_vl_moe" else None), engine=newest)
+    result = workbench.audit(
+        tiny.quantized(family, layout="fused" if family == "qwen3_vl_moe" else None), engine=newest
+    )
     assert (result.engine.basis, problems(result)) == ("observed", {})
 
 

@@ -77,7 +77,9 @@ def _refused(stories: Stories, refusal: Refusal) -> Finding:
         names,
         _refusal_words(stories.story, refusal),
         f"This concerns {abbreviate(names)}." if len(names) > 1 else "",
-        _TOO_OLD if "does not recognize this architecture" in refusal.message else _explanation(stories, refusal.tensors),
+        _TOO_OLD
+        if "does not recognize this architecture" in refusal.message
+        else _explanation(stories, refusal.tensors),
         refusal=refusal.message,
         tensors=list(refusal.tensors),
     )

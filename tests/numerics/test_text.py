@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from workbench import WorkbenchError
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.numerics.text import Tokenizer, read_prompts, tokenize
+
+PROMPTS = ["What is 2 + 2?", "Столица Франции — Париж.", "東京は\u2028日本の首都です。", '{"not": "a record"} 🙂']
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n\n"])
+@pytest.mark.parametrize("field", [None, "text", "prompt"])
+def test_a_file_as_people_save_it_gives_the_same_prompts(tmp_path, encoding, newline, field):
+    lines = [json.dumps({"id": 1, field: text}, ensure_ascii=False) if field else text for text in PROMPTS]
+    (tmp_path / "prompts.txt").write_bytes(newline.join(lines).encode(encoding))
+    assert read_prompts(tmp_path / "prompts.txt") == PROMPTS
+
+
+def test_messages_go_through_the_chat_template(tmp_path, demo_bf16):
+    from transformers import AutoTokenizer
+
+    in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
+    (tmp_path / "chat.jsonl").write_text("\n".join(json.dumps({"messages": turns}) for turns in (CHAT, in_parts)))
+    wanted = AutoTokenizer.from_pretrained(demo_bf16).apply_chat_template(CHAT)["input_ids"]
+    tokenizer = Tokenizer.find(open_checkpoint(demo_bf16))
+    assert [tokenizer.encode(prompt) for prompt in read_prompts(tmp_path / "chat.jsonl")] == [wanted, wanted]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"\n\n", "holds no prompts"),
+        (b'{"text": "a"}\n\n{"text": "b"', "line 3: broken JSON"),
+        (b'{"text": "a"}\n{"question": "b"}', "line 2: expected an object with `text`"),
+        (b'{"messages": [{"content": "a"}]}', "line 1: expected"),
+        (b"[" * 10**5, "line 1: broken JSON"),
+        ('{"text": "é"}'.encode("cp1252"), "not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, content, said):
+    (tmp_path / "prompts.jsonl").write_bytes(content)
+    with pytest.raises(WorkbenchError, match=f"prompts.jsonl.*{said}"):
+        read_prompts(tmp_path / "prompts.jsonl")
+
+
+def test_prompts_are_used_whole_up_to_the_limit(demo_bf16):
+    tokenizer, prompts = Tokenizer.find(open_checkpoint(demo_bf16)), [" ".join(PROMPTS) * 20, "Short."]
+    total = sum(len(tokenizer.encode(prompt)) for prompt in prompts)
+    for limit in (7, total - 1, total + 100):
+        tokens = tokenize(prompts, limit, tokenizer, vocabulary=10**6, window=64)
+        assert tokens.count == min(limit, total) and max(map(len, tokens.sequences)) <= 64
