@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that the figures in docs/ were taken with. Any from 2.11 on works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# With this set, every run would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 # A GPU machine often has torch and no network, so these two targets install nothing where torch sees a card.
 GPU_PYTHON = $(shell for python in $(BIN)/python $(PYTHON); do \

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -33,12 +34,13 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = sorted(folder.iterdir())
         if "/tree/" in self.path:
-            tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": f.name} for f in files]
+            tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT} for f in files]
             return self.answer(200, json.dumps(tree).encode())
         if not file:
             info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
             return self.answer(200, json.dumps(info).encode())
-        whole, headers = (folder / file).read_bytes(), {"X-Repo-Commit": COMMIT, "ETag": f'"{file}"'}
+        whole = (folder / file).read_bytes()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(whole).hexdigest()}"'}
         if self.server.ranges and (wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", ""))):
             part = whole[: int(wanted[1]) + 1]
             return self.answer(206, part, headers | {"Content-Range": f"bytes 0-{len(part) - 1}/{len(whole)}"})

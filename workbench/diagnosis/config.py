@@ -53,7 +53,7 @@ def dead_ignore_entries(stories: Stories, blamed: set[str]) -> Iterator[Finding]
 
 
 def unchecked_modules(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
-    by_format = defaultdict(list)
+    by_format: dict[str, list[str]] = defaultdict(list)
     for cohort in stories.cohorts:
         if name := stories.unchecked_format(cohort):
             by_format[name] += cohort.names

@@ -95,7 +95,8 @@ def _standing_out(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterat
     for key, check in measured.checks.items():
         if pair.model.slots[key].module.kind == "fp8" and key not in blamed and 0 < check.rms < math.inf:
             siblings[None if key.expert is None else key.layer, key.part][key] = math.log(check.rms)
-    offsets, outliers = {}, []  # as logarithms of size over the siblings' median
+    offsets: dict[Key, float] = {}  # logarithms of size over the siblings' median
+    outliers = []
     for sizes in siblings.values():
         usual = median(sizes.values())
         offsets |= {key: size - usual for key, size in sizes.items()}

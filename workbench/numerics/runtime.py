@@ -44,7 +44,7 @@ class Runtime:
         cores = torch.get_num_threads()
         workers = min(cores, most, MOST_WORKERS)
         try:
-            with ThreadPoolExecutor(workers, initializer=_use_cores, initargs=[cores // workers]) as pool:
+            with ThreadPoolExecutor(workers, initializer=_use_cores, initargs=(cores // workers,)) as pool:
                 yield from pool.map(work, items)
         finally:
             torch.set_num_threads(cores)  # or new threads would inherit the workers' setting

@@ -70,7 +70,7 @@ class Build:
         }
 
     def _layer(self, layer: Any, parameters: dict[str, Any]) -> dict[str, Any]:
-        method = self.wanted.get(layer, getattr(layer, "quant_method", None))
+        method: Any = self.wanted.get(layer, getattr(layer, "quant_method", None))
         moe = getattr(layer, "moe_config", None)
         return {
             "prefix": getattr(layer, "layer_name" if moe else "prefix", ""),

@@ -31,7 +31,7 @@ def install() -> None:
     vars(fused_moe)["moe_align_block_size"] = _align
     _custom_ops.scaled_fp8_quant = _quantize
     _custom_ops.moe_sum = lambda parts, output: output.copy_(parts.float().sum(1))
-    torch.ops._C.silu_and_mul = _silu_and_mul
+    vars(torch.ops._C)["silu_and_mul"] = _silu_and_mul
     # Off CUDA, vLLM rounds groups of inputs with a Triton kernel.
     for query in ("is_cuda", "is_cuda_alike", "is_integrated_gpu"):
         setattr(type(current_platform), query, staticmethod(lambda *args: False))
