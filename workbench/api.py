@@ -174,6 +174,8 @@ class SyncQuantizer:
         from workbench.fixes.sync_stream import StreamQuantizer
 
         served = open_checkpoint(model, values=False)
+        if any(module.input_scale for module in served.modules.values()):
+            served = open_checkpoint(model, values=True)
         self._quantize = StreamQuantizer(served, ask_engine(served, Options(engine), silent))
 
     def __call__(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

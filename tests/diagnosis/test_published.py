@@ -182,6 +182,8 @@ def rebuilt(name):
         (experts, inputs, outputs), (parent, _, leaf) = shapes.pop(key), key.rpartition(".")
         leaves = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
         shapes |= {f"{parent}.{e}.{x}.weight": (outputs // len(leaves), inputs) for e in range(experts) for x in leaves}
+    if "Qwen3-VL" in name:  # published as [experts, inputs, outputs]
+        shapes |= {key: (shape[0], shape[2], shape[1]) for key, shape in shapes.items() if ".experts." in key}
     tensors = {key: ("BF16", shape) for key, shape in shapes.items()}
     listing = Listing(config, tensors, json.loads(side.read_text()) if side.exists() else None)
     for modules, store in [(listing.modules(pattern), store) for pattern, store in STORED[name][0].items()]:

@@ -34,7 +34,7 @@ _ROUTED = {
     "n_group": 1,
     "topk_group": 1,
 }
-_LATENT = {**_ROUTED, "num_key_value_heads": 4, "q_lora_rank": 128}
+_LATENT = {**_ROUTED, "num_key_value_heads": 4, "q_lora_rank": 128, "moe_layer_freq": 1}
 _BIASED = {**_LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _VISION = {"depth": 1, "hidden_size": 256, "intermediate_size": 256, "num_heads": 4, "out_hidden_size": 256}
 FAMILIES = {

@@ -130,6 +130,7 @@ def _run(command: list[str], log: Path, lock: int, task: str, progress: Progress
                     continue
         finally:
             process.kill()
+            process.wait()
     if process.returncode:
         said = " ".join(log.read_text(errors="replace").split())[-400:]
         raise WorkbenchError(f"{task} failed: {said} (the log is {log})")

@@ -74,3 +74,6 @@ class StreamQuantizer:
         sources = {key: partial(Weight, matrix) for key, matrix in matrices.items()}
         for name, tensor in repack(self._weights, module, sources, "fp8").items():
             yield name, tensor.read().contiguous()
+        if module.input_scale:  # calibrated, so a trainer has none to send
+            device = next(iter(matrices.values())).device
+            yield module.input_scale, self._weights.checkpoint.tensors[module.input_scale].read().to(device)
