@@ -69,7 +69,7 @@ def test_a_sender_does_what_its_release_does(really_sent, family, layout, releas
         for name, how in real.items()
         if how != (QUANTIZES if wanted[name].dtype == "F8_E4M3" else PASSES)
     }
-    assert QUANTIZES in real.values()
+    assert (QUANTIZES in real.values()) == (family != "qwen3_5_moe")  # whose names verl cannot follow
     assert {name: found.details["sent"] for found in result.errors for name in found.modules} == wrong
 
 

@@ -13,8 +13,9 @@ Sender = Callable[[str, Shape, bool], str]
 
 def _verl(is_candidate: Callable[[str], bool]) -> Sender:
     def send(name: str, shape: Shape, held_in_fp8: bool) -> str:
-        # It finds the engine's module by walking the name, so experts must be named `experts`.
-        found = len(shape) == 2 or ".experts." in name
+        # It finds the engine's module by walking the name as it is. Experts must be named `experts`, and vLLM's
+        # vision-language models have no `model.language_model`.
+        found = (len(shape) == 2 or ".experts." in name) and not name.startswith("model.language_model.")
         if not (is_candidate(name) and held_in_fp8 and found):
             return PASSES
         return QUANTIZES if len(shape) == 2 else CRASHES
