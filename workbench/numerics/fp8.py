@@ -50,8 +50,9 @@ def block_squares(matrix: Tensor, block: tuple[int, int]) -> Tensor:
     return torch.linalg.vector_norm(as_blocks(matrix, block), dim=-1).square_().sum(-2)
 
 
-def _scale_for(amax: Tensor, power_of_two: bool) -> Tensor:
-    scale = amax.float().clamp(min=AMAX_FLOOR) / LARGEST
+def _scale_for(amax: Tensor, power_of_two: bool, by_reciprocal: bool = False) -> Tensor:
+    floored = amax.float().clamp(min=AMAX_FLOOR)
+    scale = floored * (1 / LARGEST) if by_reciprocal else floored / LARGEST
     return scale.log2().ceil().exp2() if power_of_two else scale
 
 
@@ -142,7 +143,9 @@ def quantize_activations(x: Tensor, scheme: Scheme, input_scale: Tensor | None =
         scale = input_scale
     else:
         amax = groups.abs().amax(-1, keepdim=True) if scheme.activations != "tensor" else values.abs().amax()
-        scale = _scale_for(amax.clamp(max=scheme.activation_limit or math.inf), scheme.power_of_two)
+        amax = amax.clamp(max=scheme.activation_limit or math.inf)
+        # vLLM's group kernel multiplies. That last bit matters, since BF16 inputs often fall on FP8 ties.
+        scale = _scale_for(amax, scheme.power_of_two, by_reciprocal=scheme.activations == "group")
     decoded, factor = _decode(encode(groups / scale))
     return _from_blocks(decoded.mul_(factor).mul_(scale), x.shape)
 
