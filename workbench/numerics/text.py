@@ -160,8 +160,8 @@ class Tokens:
                 break
             offset -= len(sequence)
         decode = self.tokenizer.decode if self.tokenizer else lambda ids: "".join(f"<{id}>" for id in ids)
-        before = sequence[max(offset - 8, 0) : offset]
-        return TokenError(position, decode([sequence[offset]]), decode(before), figure(error))
+        before = decode(sequence[max(offset - 8, 0) : offset]).lstrip("\ufffd")  # the cut may fall inside a letter
+        return TokenError(position, decode([sequence[offset]]), before, figure(error))
 
 
 def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, vocabulary: int, window: int) -> Tokens:
