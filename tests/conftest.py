@@ -7,6 +7,18 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers
 
 
+@pytest.fixture
+def ordered_sums(monkeypatch):
+    """For equality to the last bit: oneDNN and threads split a sum differently for each shape of matrix."""
+    import torch
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def demo_bf16():
     from workbench.resources import DEMO_MODEL

@@ -64,7 +64,7 @@ def test_no_alarm_without_a_reference(fp8):
 
 
 @torch.no_grad()
-def test_streamed_logits_equal_the_whole_models(bf16):
+def test_streamed_logits_equal_the_whole_models(bf16, ordered_sums):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     ids = AutoTokenizer.from_pretrained(bf16)("The tide came in, and the boats rose with it.").input_ids

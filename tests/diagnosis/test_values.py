@@ -84,8 +84,14 @@ def test_a_zero_scale_beside_a_block_of_zeros_is_not(found):
 @pytest.mark.parametrize("dialect", FLOAT_SCALES)
 def test_a_tiny_scale_is_a_warning(dialect, found):
     listing = fp8_moe(dialect)
-    assert found(plant(listing, listing.scale(OUT), 1e-23)) == [("warning", "tiny-scale", [OUT])]
-    assert found(plant(listing, listing.scale(OUT), 1e-13)) == []
+    assert found(plant(listing, listing.scale(OUT), 1e-23, at=...)) == [("warning", "tiny-scale", [OUT])]
+    assert found(plant(listing, listing.scale(OUT), 1e-13, at=...)) == []
+
+
+@pytest.mark.parametrize(("dialect", "expected"), [("block", [("warning", "tiny-scale", [OUT])]), ("channel", [])])
+def test_a_dead_block_is_a_warning_and_a_dead_row_is_not(dialect, expected, found):
+    listing = fp8_moe(dialect)
+    assert found(plant(listing, listing.scale(OUT), 1e-23)) == expected
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])

@@ -17,14 +17,14 @@ def family(request, tmp_path_factory):
 
 
 @torch.no_grad()
-def test_streamed_logits_equal_the_whole_models(family):
+def test_streamed_logits_equal_the_whole_models(family, ordered_sums):
     whole, bf16, _ = family
     ids = torch.randint(3, 300, (40,), generator=torch.Generator().manual_seed(0))
     assert torch.equal(decoder(bf16).logits(ids.tolist()), whole(ids[None]).logits[0])
 
 
 @torch.no_grad()
-def test_decoding_with_a_cache_follows_the_whole_model(family):
+def test_decoding_with_a_cache_follows_the_whole_model(family, ordered_sums):
     whole, bf16, _ = family
     expected = whole.generate(torch.tensor([[5, 17, 99]]), max_new_tokens=5, do_sample=False, eos_token_id=[319])
     assert decoder(bf16).generate([5, 17, 99], 5, stops=[]) == expected[0, 3:].tolist()

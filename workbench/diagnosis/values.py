@@ -152,11 +152,13 @@ def _scale_faults(
         if not scale.size or (float(scale.min()) >= TINY_SCALE and scale.max() < np.inf):
             continue
         zero, matrix = scale == 0, weight.expert(expert) if per_expert else weight
+        tiny = (scale > 0) & (scale < TINY_SCALE)
         tests = {
             "non-finite": not np.isfinite(scale).all(),
             "negative": (np.isfinite(scale) & (scale < 0)).any(),
             "zero": zero.any() and _erases(matrix, zero, block),
-            "tiny": ((scale > 0) & (scale < TINY_SCALE)).any(),
+            # Trained models have dead rows, and the NaN is known only from kernels with block scales.
+            "tiny": tiny.all() if 1 in block else tiny.any(),
         }
         for fault in filter(tests.get, tests):
             hit[fault].append(expert)
