@@ -18,7 +18,7 @@ lab: .venv/installed
 	$(BIN)/fp8-workbench lab
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -ra
+	$(BIN)/python -m pytest -ra --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

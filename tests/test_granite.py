@@ -95,7 +95,7 @@ def test_sample_of_the_accuracy_benchmark(fp8, bf16, compared):
 
 
 def test_sync_fault_shows_in_every_layer_and_our_sender_mends_it(fp8, bf16):
-    broken = workbench.sync(fp8, bf16, "verl-0.9.0", **QUICK)
+    broken = workbench.sync(fp8, bf16, "verl-0.9.0", **QUICK | {"tokens": 32})
     (found,) = broken.errors
     assert found.code == "sync-skips-tensor" and len(found.modules) == 2 * 24
     assert all(layer.moe_error > 0.5 for layer in broken.layers) and broken.output.kl > 1

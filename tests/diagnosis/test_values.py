@@ -88,10 +88,10 @@ def test_a_tiny_scale_is_a_warning(dialect, found):
     assert found(plant(listing, listing.scale(OUT), 1e-13, at=...)) == []
 
 
-@pytest.mark.parametrize(("dialect", "expected"), [("block", [("warning", "tiny-scale", [OUT])]), ("channel", [])])
-def test_a_dead_block_is_a_warning_and_a_dead_row_is_not(dialect, expected, found):
-    listing = fp8_moe(dialect)
-    assert found(plant(listing, listing.scale(OUT), 1e-23)) == expected
+def test_a_dead_block_is_a_warning_and_a_dead_row_is_not(found):
+    blocks, rows = fp8_moe("block"), fp8_moe("compressed-channel")
+    assert found(plant(blocks, blocks.scale(OUT), 1e-23)) == [("warning", "tiny-scale", [OUT])]
+    assert found(plant(rows, rows.scale(OUT), 1e-23)) == []
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
