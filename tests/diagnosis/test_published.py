@@ -104,6 +104,7 @@ LINEAR = TEXT + r".*layers\..*(_proj|_proj_with_mqa|\.w[123]|in_proj_qkvz|indexe
 LINEAR = LINEAR.replace(TEXT, TEXT + r"(?!.*(weights|indexers)_proj)")
 ROUTED = r"\.experts\."
 V4_DENSE = r"attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)$|shared_experts"
+DEEPSEEK_V4_NAMES = {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc": "hc_head", r"attn\.norm": "attn.kv_norm"}
 # For each config with no listing: which modules are stored how, and the formats that are only named.
 STORED = {
     "MiniMaxAI--MiniMax-M2": ({LINEAR: BLOCK}, []),
@@ -176,8 +177,8 @@ def rebuilt(name):
     text = config.get("text_config", config)
     text.update({key: 2 for key in ("n_routed_experts", "num_local_experts", "num_experts") if key in text})
     shapes = disk_shapes(json.loads(json.dumps(config)))
-    if "DeepSeek-V4" in name:  # published with no prefix
-        shapes = {re.sub(r"^model\.", "", key).replace("embed_tokens", "embed"): shape for key, shape in shapes.items()}
+    for ours, published in DEEPSEEK_V4_NAMES.items() if "DeepSeek-V4" in name else ():
+        shapes = {re.sub(ours, published, key): shape for key, shape in shapes.items()}
     for key in [key for key in shapes if "Llama-4" in name and ".experts." in key]:  # published one by one
         (experts, inputs, outputs), (parent, _, leaf) = shapes.pop(key), key.rpartition(".")
         leaves = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]

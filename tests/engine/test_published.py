@@ -33,3 +33,32 @@ def test_a_vision_language_model_builds(newest, name, tmp_path):
     result = workbench.audit(rebuilt(name).write(tmp_path), engine=newest)
     assert (result.engine.basis, problems(result)) == ("observed", [])
     assert {row.engine for row in result.modules if row.tower == "vision"} == {"BF16"}
+
+
+@pytest.mark.parametrize("name", ["XiaomiMiMo--MiMo-V2-Flash", "meta-llama--Llama-4-Maverick-17B-128E-Instruct-FP8"])
+def test_a_family_that_only_the_engine_knows_is_judged_by_what_the_engine_misses(newest, name, tmp_path):
+    """Only some of MiMo's layers have an attention sink, and Llama 4 has no module called `mlp`."""
+    listing = rebuilt(name)
+    assert problems(workbench.audit(listing.write(tmp_path / "whole"), engine=newest)) == []
+    (lost,) = listing.modules(r"^(language_model\.)?model\.layers\.3\.self_attn\.o_proj")
+    listing.drop(lost)
+    assert problems(workbench.audit(listing.write(tmp_path / "holed"), engine=newest)) == [
+        error("missing-tensor", lost)
+    ]
+
+
+def test_a_config_with_no_quant_method_gets_that_key_and_nothing_else(newest, tmp_path):
+    model = rebuilt("Qwen--Qwen3-32B-FP8-Static-PerTensor").write(tmp_path / "model")
+    assert "has no `quant_method`" in workbench.audit(model, engine=newest).errors[0].message
+    workbench.fix(model, tmp_path / "fixed", engine=newest)
+    before, after = open_checkpoint(model), open_checkpoint(tmp_path / "fixed")
+    assert after.config["quantization_config"]["quant_method"] == "modelopt"
+    assert after.tensors.keys() == before.tensors.keys()
+    assert workbench.audit(after, engine=newest).findings == []
+
+
+def test_a_refusal_elsewhere_does_not_blame_scales_that_the_loader_renames(newest, tmp_path):
+    listing = rebuilt("deepseek-ai--DeepSeek-V4-Flash-Base")
+    listing.tensors["layers.3.attn.stray.weight"] = "BF16", (8,)
+    result = workbench.audit(listing.write(tmp_path), engine=newest)
+    assert problems(result) == [error("engine-refuses", "layers.3.attn.stray")]

@@ -11,6 +11,7 @@ from workbench.checkpoint.tensors import Stored
 from workbench.diagnosis import holes
 from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, counted, finding, subject
 from workbench.diagnosis.stories import Stories
+from workbench.engine.families import family_of
 
 MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
 _NO_WEIGHT = re.compile(r"scale(_inv|_2)?$|inv_freq$|zero_point$|weight_shape$")
@@ -36,10 +37,11 @@ def missing_tensors(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     evident = absent(holes.evident_holes(checkpoint))
     expected = evident | absent(holes.absent_experts(checkpoint), _unloaded_for_absence(stories))
     bare: dict[str, set[int]] = {}
-    if known:
+    if family_of(checkpoint):  # in other families, layers may rightly differ from one another
         layers = holes.Layers(checkpoint)
         expected |= absent(layers.holes(), holes.common_parts(checkpoint))
         bare = {} if indexed else layers.bare()
+    if known:
         yield from _short_fused_experts(checkpoint)
 
     needed = {name for name in expected if locate(name, checkpoint.layer_count)[0].tower != "draft"}

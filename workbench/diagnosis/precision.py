@@ -9,6 +9,7 @@ from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import locate
 from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, finding, it_or_them, subject
 from workbench.diagnosis.stories import Cohort, Stories
+from workbench.engine.story import NO_QUANT_METHOD
 
 _NO_SCALES = "The weights are cast with no scaling and their scales never load, so expect garbage such as `!!!!`."
 _OLD_SCALES = (
@@ -153,6 +154,8 @@ def _why_not_quantized(stories: Stories, cohort: Cohort) -> tuple[_Cause, str]:
     if stories.intent.dialect == "none":
         return _Cause("The checkpoint has no quantization config.", "declare one (config only)"), ""
     group, reason = stories.checkpoint.groups[cohort.place.group], cohort.built.reason
+    if reason == NO_QUANT_METHOD:
+        return _Cause(f"This is because {reason}.", "add that key (config only)"), ""
     entries = (names.match(module) for names in stories.intent.ignore_lists for module in group)
     # The engine matches more loosely than some producers do; its reason then quotes the entry.
     quoted = re.match(r"`(.+)` in `\w+` covers", reason)

@@ -16,7 +16,7 @@ def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     troubled = {owner_of(name) for gap in story.unloaded for name in gap.tensors}
     troubled.update(map(owner_of, stories.rejected))
     faults = [
-        (cohort, _fault(stories, cohort, bool(troubled)))
+        (cohort, _fault(stories, cohort, not troubled.isdisjoint(cohort.names)))
         for cohort in stories.cohorts
         if cohort.kind == "fp8" and len(cohort.shape) <= 3 and stories.intent.fp8_scheme(cohort.first).kind == "fp8"
         if cohort.built.kind != "plain"  # no scale would help there

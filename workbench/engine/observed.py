@@ -15,7 +15,7 @@ from workbench.engine import slicing
 from workbench.engine.families import VERSION, Family, family_of
 from workbench.engine.rules import DRAFT
 from workbench.engine.selection import DEPRECATED, selector_for
-from workbench.engine.story import UNKNOWN, Built, Refusal, Slicing, Story, Unloaded
+from workbench.engine.story import NO_QUANT_METHOD, UNKNOWN, Built, Refusal, Slicing, Story, Unloaded
 from workbench.intent import read_intent
 
 _PLAIN = {"torch.bfloat16", "torch.float16", "torch.float32", "torch.float64"}
@@ -55,6 +55,7 @@ def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json,
 class _Observation:
     def __init__(self, checkpoint: Checkpoint, names: list[str], answer: Json, predicted: Story) -> None:
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
+        self.overlooks_config = not answer["quantization"] and read_intent(checkpoint).dialect != "none"
         self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
         self.holders = {path: layer.prefix or path for path, layer in self.layers.items()}
         self.by_holder = {name: path for path, holder in self.holders.items() for name in (holder, _bare(path))}
@@ -95,8 +96,6 @@ class _Observation:
     def _notes(self) -> Iterator[str]:
         if self.answer["deprecated"]:
             yield DEPRECATED.format(self.answer["version"], self.answer["quantization"])
-        if not self.answer["quantization"] and read_intent(self.checkpoint).dialect != "none":
-            yield f"vLLM {self.answer['version']} finds no `quant_method` in the config, so it quantizes nothing."
         if any(layer.refusal and not layer.method for layer in self.layers.values()):
             yield "vLLM refused some fused modules, so what it would make of their parts is predicted by the rules."
 
@@ -149,6 +148,8 @@ class _Observation:
             leaf = (module.scale or "").rpartition(".")[2]
             return Built("fp8", holder, layer.method, "it dequantizes this module while loading", leaf)
         leaf = next((leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in leaves and kind == "fp8"), "")
+        if self.overlooks_config:
+            return Built(kind, holder, layer.method, NO_QUANT_METHOD, leaf)
         return Built(kind, holder, layer.method, predicted.reason if predicted.kind == kind else "", leaf)
 
     def _is_draft(self, name: str) -> bool:

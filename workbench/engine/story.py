@@ -19,6 +19,7 @@ class Built(NamedTuple):
 
 
 UNKNOWN = Built("unknown")
+NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"  # a `reason`
 
 
 class Refusal(NamedTuple):

@@ -9,7 +9,7 @@ from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import split_label
 from workbench.diagnosis.finding import Finding, counted
 from workbench.engine.spelling import expert_layout
-from workbench.engine.story import Story
+from workbench.engine.story import NO_QUANT_METHOD, Story
 from workbench.fixes.actions import WRAPPERS
 from workbench.fixes.config_edits import SCHEMES, settings_for
 from workbench.fixes.layout import LAYOUTS
@@ -72,7 +72,12 @@ def _unlisted(case: Case) -> Iterator[Fix]:
 
 
 def _overlisted(case: Case) -> Iterator[Fix]:
-    if read_intent(case.checkpoint).dialect == "none":
+    dialect = read_intent(case.checkpoint).dialect
+    if any(case.story.built[module.name].reason == NO_QUANT_METHOD for module in case.modules):
+        yield from case.listing(
+            "set-config", "Add `quant_method` to the config", [], settings={"quant_method": dialect}
+        )
+    elif dialect == "none":
         for name, scheme in SCHEMES.items():
             yield from case.listing("set-config", f"Declare FP8 with {name} scales", [], settings=settings_for(scheme))
     else:
