@@ -127,8 +127,10 @@ def _pose_as_hopper(torch: Any) -> None:
 def pose_as_last_rank(tp: int) -> None:
     """Groups that know their size and have no way to communicate. A slice that overruns shows on the last rank."""
     import torch
+    from vllm.config import PassConfig
     from vllm.distributed import parallel_state
 
+    PassConfig.flashinfer_max_size = lambda *args: None  # with several ranks, some releases import kernels to answer
     for name, annotation in parallel_state.__annotations__.items():
         if "GroupCoordinator" in str(annotation) and getattr(parallel_state, name) is None:
             size = tp if name in ("_WORLD", "_TP", "_EP") else 1
