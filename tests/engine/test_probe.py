@@ -15,6 +15,7 @@ from tests.faults import FAULTS
 from tests.models import edited, problems, tiny_model
 from workbench import cli
 from workbench.engine.choice import choose_engine
+from workbench.engine.process import EngineProcess
 from workbench.engine.spelling import expert_layout, ignore_entries
 from workbench.engine.story import Unloaded
 
@@ -199,3 +200,11 @@ def test_compare_follows_the_release_that_was_asked(oldest, newest, tmp_path):
     )
     assert max(layer.moe_error for layer in loaded) < 0.1
     assert [layer.moe_error for layer in dropped] == pytest.approx([1, 1])
+
+
+def test_a_fix_asks_vllm_once_before_and_once_after(newest, demo_fp8, tmp_path, monkeypatch):
+    broken = edited(demo_fp8, tmp_path / "broken", FAULTS["routers_unlisted"].plant)
+    asked, ask = [], EngineProcess.ask
+    monkeypatch.setattr(EngineProcess, "ask", lambda *given: asked.append(given) or ask(*given))
+    result = workbench.fix(broken, dry_run=True, engine=newest)
+    assert (result.before.ok, result.ok, len(asked)) == (False, True, 2)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.model import Checkpoint, Json
 from workbench.checkpoint.tensors import DTYPES
 from workbench.engine.observed import read_answer
 from workbench.engine.process import process_for
@@ -13,10 +13,13 @@ from workbench.engine.rules import Rules
 from workbench.engine.story import Refusal, Story
 from workbench.progress import Progress, silent
 
+REMEMBERED = 4  # a fix is tried, chosen and checked, and asking about a large model takes most of a minute
+
 
 class Probe:
     def __init__(self, python: Path) -> None:
         self.process = process_for(python)
+        self._answers: dict[tuple[bytes, ...], Json] = {}
 
     def story(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> Story:
         """Raises ProbeError if the probe fails. What vLLM refuses is part of the story."""
@@ -30,11 +33,18 @@ class Probe:
         }
         files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
         files["model/model.safetensors"] = _header(checkpoint, names)
-        answer = self.process.ask(files, progress)
+        answer = self._ask(files, progress)
         if not answer["refusal"] or tp == 1:
             return read_answer(checkpoint, names, tp, answer, predicted)
         whole = self.story(checkpoint, 1, progress)  # so that a size it refuses hides no other fault
         return replace(whole, refusals=tuple(dict.fromkeys((Refusal(answer["refusal"]), *whole.refusals))))
+
+    def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
+        question = tuple(files.values())
+        answer = self._answers.get(question) or self.process.ask(files, progress)
+        others = [pair for pair in self._answers.items() if pair[0] != question]
+        self._answers = dict([*others, (question, answer)][-REMEMBERED:])
+        return answer
 
 
 def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:

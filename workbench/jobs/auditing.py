@@ -12,7 +12,6 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.headers import check_headers, module_rows
 from workbench.diagnosis.stories import Stories
-from workbench.engine.choice import choose_engine
 from workbench.engine.story import Story
 from workbench.intent import read_intent, with_settings
 from workbench.jobs.options import Options
@@ -35,7 +34,7 @@ def ask_engine(checkpoint: Checkpoint, options: Options, progress: Progress, cho
         names.unused(place.pattern for place in checkpoint.places if place.role != "expert" and names.has_patterns)
     hidden = options.hide_modules_to_not_convert and intent.dialect != "none"
     shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
-    story = choose_engine(choice or options.engines[0]).story(shown, options.tp, progress)
+    story = options.engine_for(choice or options.engines[0]).story(shown, options.tp, progress)
     return replace(story, notes=(*story.notes, _WHAT_IF)) if hidden else story
 
 

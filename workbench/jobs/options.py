@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.engine.choice import choose_engine
+from workbench.engine.story import Engine
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -40,6 +43,11 @@ class Options:
     def engines(self) -> list[str]:
         chosen = [self.engine] if isinstance(self.engine, str | os.PathLike) else self.engine
         return list(dict.fromkeys(map(os.fspath, chosen))) or ["auto"]
+
+    @cached_property
+    def engine_for(self) -> Callable[[str], Engine]:
+        """One for each choice throughout a job, since a probe remembers its latest answers."""
+        return cache(choose_engine)
 
     def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
         changed = {
