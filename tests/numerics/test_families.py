@@ -61,3 +61,17 @@ def test_other_architectures_get_the_weight_comparison(tmp_path):
     assert [(found.code, found.modules) for found in result.errors] == [("scale-gain", [module])]
     assert result.output is None
     assert any("Only weights were compared" in note for note in result.notes)
+
+
+@torch.no_grad()
+def test_mla_by_heads_gives_the_same_logits_from_smaller_products(tmp_path, monkeypatch, ordered_sums):
+    whole, ids = tiny_model("deepseek_v3", tmp_path), torch.arange(3, 43)
+    expected = whole(ids[None]).logits[0]
+    heads, attend = set(), torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr("workbench.numerics.attention.MOST_SCORES", len(ids) ** 2)
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda query, *args, **kwargs: heads.add(query.shape[1]) or attend(query, *args, **kwargs),
+    )
+    assert torch.equal(decoder(tmp_path).logits(ids.tolist()), expected)
+    assert heads == {1} and whole.config.num_attention_heads > 1

@@ -78,7 +78,9 @@ class LayerStudy:
         ]
         wanted = reference.begin(streams.reference, self.batches)
         runs = [model.begin(hidden, self.batches) for hidden in streams[1:] if hidden is not None]
-        study, kernel_gap, isolated = None, None, {}
+        # Before the experts' rows are in memory, since attention needs much of its own.
+        isolated = {role: model.replay(role, call, self.batches).tensor for role, call in wanted.calls.items()}
+        study, kernel_gap = None, None
         if wanted.routing:
             study = ExpertStudy(self.pair, self.index, wanted.routing, model.expert_count, model.activation)
             passages = [model.passage(*run.routing) for run in runs]
@@ -95,7 +97,7 @@ class LayerStudy:
         for hook in hooks:
             hook.remove()
         for role, call in wanted.calls.items():
-            if role != "experts":
+            if role not in isolated:
                 isolated[role] = model.replay(role, call, self.batches).tensor
         del model, reference
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
+from workbench.numerics.attention import implementation_for
 from workbench.numerics.weights import Weights
 
 FAMILIES = frozenset(
@@ -64,8 +65,11 @@ class Skeleton:
         }
         try:
             self.config = AutoConfig.for_model(family_of(checkpoint), **copy.deepcopy(settings))
+            attention = implementation_for(self.config)
             with torch.device("meta"):
-                self._base = AutoModel.from_config(self.config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+                self._base = AutoModel.from_config(
+                    self.config, dtype=torch.bfloat16, attn_implementation=attention
+                ).eval()
             self._base.rotary_emb = type(self._base.rotary_emb)(self.config).to(device)
         except Exception as error:  # transformers reports a bad config in many ways
             raise WorkbenchError(
