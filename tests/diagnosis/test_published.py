@@ -177,8 +177,9 @@ def rebuilt(name):
     text = config.get("text_config", config)
     text.update({key: 2 for key in ("n_routed_experts", "num_local_experts", "num_experts") if key in text})
     shapes = disk_shapes(json.loads(json.dumps(config)))
-    for ours, published in DEEPSEEK_V4_NAMES.items() if "DeepSeek-V4" in name else ():
-        shapes = {re.sub(ours, published, key): shape for key, shape in shapes.items()}
+    if "DeepSeek-V4" in name:
+        for ours, published in DEEPSEEK_V4_NAMES.items():
+            shapes = {re.sub(ours, published, key): shape for key, shape in shapes.items()}
     for key in [key for key in shapes if "Llama-4" in name and ".experts." in key]:  # published one by one
         (experts, inputs, outputs), (parent, _, leaf) = shapes.pop(key), key.rpartition(".")
         leaves = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]

@@ -88,10 +88,12 @@ def test_a_tiny_scale_is_a_warning(dialect, found):
     assert found(plant(listing, listing.scale(OUT), 1e-13, at=...)) == []
 
 
-def test_a_dead_block_is_a_warning_and_a_dead_row_is_not(found):
-    blocks, rows = fp8_moe("block"), fp8_moe("compressed-channel")
-    assert found(plant(blocks, blocks.scale(OUT), 1e-23)) == [("warning", "tiny-scale", [OUT])]
-    assert found(plant(rows, rows.scale(OUT), 1e-23)) == []
+@pytest.mark.parametrize("dialect", FLOAT_SCALES)
+def test_one_tiny_scale_is_a_warning_unless_it_is_a_dead_row(dialect, found):
+    listing = fp8_moe(dialect)
+    expected = [] if dialect in ("compressed-channel", "fbgemm") else [("warning", "tiny-scale", [OUT])]
+    assert found(plant(listing, listing.scale(OUT), 1e-23)) == expected
+    assert found(plant(listing, listing.scale(OUT), 1e-13)) == []
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])

@@ -16,7 +16,7 @@ def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
     troubled = {owner_of(name) for gap in story.unloaded for name in gap.tensors}
     troubled.update(map(owner_of, stories.rejected))
     faults = [
-        (cohort, _fault(stories, cohort, not troubled.isdisjoint(cohort.names)))
+        (cohort, _fault(stories, cohort, troubled))
         for cohort in stories.cohorts
         if cohort.kind == "fp8" and len(cohort.shape) <= 3 and stories.intent.fp8_scheme(cohort.first).kind == "fp8"
         if cohort.built.kind != "plain"  # no scale would help there
@@ -44,13 +44,13 @@ def faulty_scales(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
         )
 
 
-def _fault(stories: Stories, cohort: Cohort, engine_objects: bool) -> str | None:
+def _fault(stories: Stories, cohort: Cohort, troubled: set[str]) -> str | None:
     module, leaf = cohort.first, cohort.built.scale_leaf
     if module.scale is None:
         return "absent"
     if cohort.scale_shape not in stories.sound_scale_shapes(cohort):
         return "shape"
-    if leaf and engine_objects and module.scale != companion_name(module, leaf):
+    if leaf and module.scale != companion_name(module, leaf) and troubled.intersection(cohort.names):
         return "spelling"
     if stories.intent.fp8_scheme(module).activations == "static" and module.input_scale is None:
         return "input"

@@ -148,9 +148,8 @@ class _Observation:
             leaf = (module.scale or "").rpartition(".")[2]
             return Built("fp8", holder, layer.method, "it dequantizes this module while loading", leaf)
         leaf = next((leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in leaves and kind == "fp8"), "")
-        if self.overlooks_config:
-            return Built(kind, holder, layer.method, NO_QUANT_METHOD, leaf)
-        return Built(kind, holder, layer.method, predicted.reason if predicted.kind == kind else "", leaf)
+        reason = predicted.reason if predicted.kind == kind else ""
+        return Built(kind, holder, layer.method, NO_QUANT_METHOD if self.overlooks_config else reason, leaf)
 
     def _is_draft(self, name: str) -> bool:
         return locate(name, self.checkpoint.layer_count)[0].tower == "draft"
