@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import GRANITE
 from benchmarks.process import Usage, measure
-from workbench.engine.installs import list_engines
+from workbench.engines.vllm.installs import list_engines
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

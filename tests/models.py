@@ -8,10 +8,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from workbench.checkpoint.sources import open_checkpoint
+from workbench.intent.weights import Weights
 from workbench.numerics.generation import Decoder
+from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.runtime import make_runtime
-from workbench.numerics.skeleton import Skeleton
-from workbench.numerics.weights import Weights
 
 TEXT = {
     "vocab_size": 320,
@@ -78,7 +78,7 @@ def tiny_model(family, folder, **changes):
 
 def decoder(folder):
     checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
-    return Decoder(Weights(checkpoint), Skeleton(checkpoint, runtime.device), runtime)
+    return Decoder(Weights(checkpoint), MetaModel(checkpoint, runtime.device), runtime)
 
 
 def tensors_of(folder):

@@ -40,7 +40,7 @@ def tool(relative):
 
 def vllm(version=NEWEST_VLLM):
     """The Python that has this release."""
-    from workbench.engine.installs import list_engines
+    from workbench.engines.vllm.installs import list_engines
 
     found = [engine.python for engine in list_engines() if engine.version == version]
     return need(found, f"vLLM {version}: run `make tools`")[0]

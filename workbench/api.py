@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.errors import WorkbenchError
-from workbench.jobs.auditing import Audit, ask_engine, audit_checkpoint
+from workbench.jobs.audit import Audit, ask_engine, audit_checkpoint
 from workbench.jobs.options import DEFAULT_TOKENS, Options
 from workbench.progress import Progress, silent
 from workbench.result import Generation, Result
@@ -18,7 +18,7 @@ from workbench.result import Generation, Result
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.jobs.syncing import SenderChoice
+    from workbench.jobs.sync import SenderChoice
     from workbench.numerics.text import PromptSource
 
 Folder = str | os.PathLike[str]
@@ -53,7 +53,7 @@ def compare(
     progress: Progress = silent,
 ) -> Result:
     """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong."""
-    from workbench.jobs.comparing import compare_checkpoint
+    from workbench.jobs.compare import compare_checkpoint
 
     options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel)
     checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
@@ -73,14 +73,14 @@ def generate(
     progress: Progress = silent,
 ) -> Generation:
     """Decodes greedily from the model as the engine would load it. `raw` leaves out the chat template."""
-    from workbench.jobs.comparing import generate_text
-    from workbench.numerics.weights import LoadedWeights
+    from workbench.intent.weights import LoadedWeights
+    from workbench.jobs.compare import generate_text
 
     options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory)
     checkpoint = open_checkpoint(model)
     audited = Audit.of(checkpoint, options, progress)
-    checked, story = audited.result("audit", []), audited.stories.story
-    made = generate_text(LoadedWeights(checkpoint, story), prompt, max_tokens, raw, options, progress)
+    checked, report = audited.result("audit", []), audited.table.report
+    made = generate_text(LoadedWeights(checkpoint, report), prompt, max_tokens, raw, options, progress)
     faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
     return replace(made, notes=[f"FP8 arithmetic emulated, as loaded by {checked.engine}.", *made.notes, *faults])
 
@@ -104,7 +104,7 @@ def fix(
     progress: Progress = silent,
 ) -> Result:
     """Applies the smallest set of fixes that clears the errors, checks again, and writes a new checkpoint."""
-    from workbench.jobs.fixing import fix_checkpoint
+    from workbench.jobs.fix import fix_checkpoint
     from workbench.jobs.session import Session
 
     if out is None and not dry_run:
@@ -156,7 +156,7 @@ def sync(
     `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, or the `(name, tensor)`
     pairs that your sender yields. Without `measure` only headers are read.
     """
-    from workbench.jobs.syncing import check_sync
+    from workbench.jobs.sync import check_sync
 
     options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory)
     served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
@@ -171,7 +171,7 @@ class SyncQuantizer:
     """
 
     def __init__(self, model: Source, *, engine: str = "rules") -> None:
-        from workbench.fixes.sync_stream import StreamQuantizer
+        from workbench.weight_sync.quantizer import StreamQuantizer
 
         served = open_checkpoint(model, values=False)
         if any(module.input_scale for module in served.modules.values()):

@@ -226,7 +226,7 @@ def report(
 @engine_app.command("install")
 def install(version: Annotated[str, typer.Argument(help="A vLLM release, such as 0.35.0.")]) -> None:
     """Install a vLLM release in an environment of its own."""
-    from workbench.engine.installs import install_engine
+    from workbench.engines.vllm.installs import install_engine
 
     with progress_bar() as progress:
         installed = install_engine(version, progress)
@@ -236,7 +236,7 @@ def install(version: Annotated[str, typer.Argument(help="A vLLM release, such as
 @engine_app.command("list")
 def list_installed() -> None:
     """List the vLLM versions found, this Python's included."""
-    from workbench.engine.installs import list_engines
+    from workbench.engines.vllm.installs import list_engines
 
     lines = [f"{installed.version}  {installed.python}" for installed in list_engines()]
     nothing = "No vLLM was found, so the built-in rules are used. Add one with `fp8-workbench engine install VERSION`."

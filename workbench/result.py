@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.parsing import read_json
 from workbench.diagnosis.finding import Finding, counted
-from workbench.diagnosis.stories import ModuleRow
-from workbench.diagnosis.sync import SyncRow
+from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures
+from workbench.weight_sync.checks import SyncRow
 
 if TYPE_CHECKING:
     import pandas as pd

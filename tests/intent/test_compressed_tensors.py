@@ -14,7 +14,7 @@ from tests import needs
 from tests.checkpoint.listings import DIALECTS, bf16_moe
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.intent import read_intent
-from workbench.numerics.weights import Weights
+from workbench.intent.weights import Weights
 
 NAMES = bf16_moe().modules("layers|lm_head")
 GROUPS = {

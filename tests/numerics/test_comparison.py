@@ -7,7 +7,7 @@ import workbench
 from tests.faults import FAULTS, OUT, S, expert
 from tests.models import edited, problems, tensors_of, tiny_model
 from workbench.checkpoint.tensors import Stored
-from workbench.jobs import comparing
+from workbench.jobs import compare
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
 from workbench.numerics.runtime import make_runtime
@@ -29,12 +29,12 @@ def test_a_model_against_itself_has_no_error_at_all(demo_bf16):
 
 @torch.no_grad()
 def test_output_figures_equal_those_of_two_whole_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.numerics.fp8.TILE", 1)  # the vocabulary in several slices
+    monkeypatch.setattr("workbench.formats.weight.TILE", 1)  # the vocabulary in several slices
     first = tiny_model("llama", tmp_path / "first")
     name = "model.layers.1.mlp.down_proj.weight"
     second = type(first).from_pretrained(edited(tmp_path / "first", tmp_path / "second", lambda t, _: t[name].mul_(2)))
     output = workbench.compare(tmp_path / "second", tmp_path / "first", **QUICK).output
-    ids = torch.tensor(comparing.tokenize([], 128, None, 320, 0).sequences)
+    ids = torch.tensor(compare.tokenize([], 128, None, 320, 0).sequences)
     wanted, got = (model(ids).logits[0].float().log_softmax(-1) for model in (first, second))
     assert output.kl == pytest.approx((wanted.exp() * (wanted - got)).sum(-1).mean().item(), rel=2e-3)
     assert output.top1_agreement == pytest.approx((wanted.argmax(-1) == got.argmax(-1)).float().mean().item(), abs=1e-3)
@@ -97,7 +97,7 @@ def test_experts_shaped_by_training_do_not_stand_out(demo_fp8, tmp_path, factors
 
 @pytest.mark.parametrize("memory", ["8GB", "470MB"])
 def test_batched_experts_as_on_a_gpu_give_the_same_figures(demo_fp8, demo_bf16, healthy, monkeypatch, memory):
-    monkeypatch.setattr(comparing, "make_runtime", lambda *_: replace(make_runtime("cpu", memory), batch_experts=True))
+    monkeypatch.setattr(compare, "make_runtime", lambda *_: replace(make_runtime("cpu", memory), batch_experts=True))
     batched = workbench.compare(demo_fp8, demo_bf16, **QUICK)
     assert problems(batched) == {}
     for got, wanted in zip(batched.layers, healthy.layers, strict=True):

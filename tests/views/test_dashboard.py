@@ -18,12 +18,12 @@ from workbench.views.dashboard.widgets import Pane
 
 class Board:
     def __init__(self, *given, **options):
-        self.bench = workbench.Workbench(*given, **{"engine": "rules", "tokens": 64} | options)
-        self.start = self.bench._start
-        _, _, self.inspector, self.fixes, self.sync, self.share = self.bench._panels.values()
+        self.dashboard = workbench.Workbench(*given, **{"engine": "rules", "tokens": 64} | options)
+        self.start = self.dashboard._start
+        _, _, self.inspector, self.fixes, self.sync, self.share = self.dashboard._panels.values()
 
     def settled(self):
-        assert self.bench._worker.wait(PATIENCE)
+        assert self.dashboard._worker.wait(PATIENCE)
         return self
 
     def press(self, button):
@@ -32,7 +32,7 @@ class Board:
         return self.settled()
 
     def shown(self, widget=None):
-        widget = widget or self.bench._widget
+        widget = widget or self.dashboard._widget
         inside = (one for child in getattr(widget, "children", ()) for one in self.shown(child))
         return [] if widget.layout.display == "none" else [widget, *inside]
 
@@ -46,7 +46,7 @@ class Board:
 
     @property
     def result(self):
-        return self.bench.wait(PATIENCE)
+        return self.dashboard.wait(PATIENCE)
 
     def python(self, panel):
         return BeautifulSoup(panel._python.html, "html.parser").pre.get_text()
@@ -93,11 +93,11 @@ def test_the_real_engine_fills_in_behind_the_rules(broken, monkeypatch):
 
     def note_what_is_shown(session, **given):
         ready.wait(PATIENCE)
-        seen.append(board.bench.result.engine.basis)
+        seen.append(board.dashboard.result.engine.basis)
         return audit(session, **given)
 
     monkeypatch.setattr(Session, "audit", note_what_is_shown)
-    monkeypatch.setattr(Session, "offers", lambda *_: [])  # each offer would be one more question for vLLM
+    monkeypatch.setattr(Session, "suggestions", lambda *_: [])  # each suggestion would be one more question for vLLM
     board = Board(broken, engine=str(vllm()))
     ready.set()
     assert board.result.engine.basis == "observed" and seen == ["predicted"]
@@ -122,7 +122,7 @@ def test_a_mistake_shows_in_words_and_can_be_put_right(demo_fp8, mended, field, 
     alert = board.press(board.start.diagnose).page.find(role="alert").get_text()
     assert words in alert and "Traceback" not in alert
     with pytest.raises(workbench.WorkbenchError):
-        board.bench.wait()
+        board.dashboard.wait()
     entry.value = right
     assert board.press(board.start.diagnose).result.ok and not board.page.find(role="alert")
 
@@ -164,9 +164,9 @@ def test_a_click_on_the_map_or_a_plot_inspects_the_matrix_at_fault(demo_fp8, dem
     board = Board(edited(demo_fp8, tmp_path / "model", FAULTS["scales_doubled"].plant), demo_bf16).settled()
     cell = int(board.page.select_one("[data-status=error][data-cell]")["data-cell"])
     for picked in ({"module": cell}, {"layer": 1}, {"layer": 1, "expert": 4}):
-        board.bench._inspect({"layer": 0, "expert": 2})
+        board.dashboard._inspect({"layer": 0, "expert": 2})
         assert "layers.0.mlp.experts.2." in board.settled().page.select_one(".inspected").get_text()
-        board.bench._inspect(picked)
+        board.dashboard._inspect(picked)
         assert f"{expert(4, 'down')} ✕ error" in board.settled().text and "Worst tokens" in board.text
 
 

@@ -1,1 +1,1 @@
-"""Checks that turn headers, engine stories and measurements into findings."""
+"""Checks that turn headers, engine table and measurements into findings."""

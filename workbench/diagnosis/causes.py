@@ -12,8 +12,8 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.finding import Finding, finding, subject
 from workbench.numerics import hypotheses
-from workbench.numerics.band import judge, judged_block
-from workbench.numerics.pair import Pair
+from workbench.numerics.expected_error import judge, judged_block
+from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
 
@@ -37,7 +37,7 @@ class Cause(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: ModelPair) -> None:
         self._pair = pair
         self._sketches: tuple[Key, list[int], Tensor] | None = None
 
@@ -91,7 +91,7 @@ class Explainer:
         return experts[int((sketches - values[: rows[1]]).square().sum((1, 2)).argmin())]
 
 
-def findings_of(pair: Pair, causes: dict[Key, Cause]) -> Iterator[Finding]:
+def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
     by_code: dict[str, dict[Key, Cause]] = defaultdict(dict)
     for key, cause in causes.items():
         by_code[cause.code][key] = cause

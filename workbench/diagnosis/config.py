@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding, counted, finding, subject
-from workbench.diagnosis.stories import Stories
+from workbench.diagnosis.module_table import ModuleTable
 
 
-def shadowed_ignore_lists(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
-    lists = {names.key: set(names.entries) for names in stories.intent.ignore_lists}
-    read = stories.story.ignore_key or next(iter(lists), "")
-    if stories.intent.default.kind != "fp8":
+def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    lists = {names.key: set(names.entries) for names in table.intent.ignore_lists}
+    read = table.report.ignore_key or next(iter(lists), "")
+    if table.intent.default.kind != "fp8":
         return
     for key, entries in lists.items():
         if read in lists and (hidden := entries - lists[read]):
@@ -25,15 +25,15 @@ def shadowed_ignore_lists(stories: Stories, blamed: set[str]) -> Iterator[Findin
             )
 
 
-def dead_ignore_entries(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
-    checkpoint = stories.checkpoint
-    if not stories.intent.ignore_lists:
+def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    checkpoint = table.checkpoint
+    if not table.intent.ignore_lists:
         return
-    # One expert stands for its cohort: entries that name others in full are looked up directly.
-    names = {name for cohort in stories.cohorts for name in (cohort.first.name, cohort.place.group)}
+    # One expert stands for its row: entries that name others in full are looked up directly.
+    names = {name for row in table.rows for name in (row.first.name, row.place.group)}
     names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
-    used = {cohort.decision.reason for cohort in stories.cohorts}
-    for listed in stories.intent.ignore_lists:
+    used = {row.decision.reason for row in table.rows}
+    for listed in table.intent.ignore_lists:
         dead = [
             entry
             for entry in listed.unused(names)
@@ -52,28 +52,28 @@ def dead_ignore_entries(stories: Stories, blamed: set[str]) -> Iterator[Finding]
             )
 
 
-def unchecked_modules(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
+def unchecked_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     by_format: dict[str, list[str]] = defaultdict(list)
-    for cohort in stories.cohorts:
-        if name := stories.unchecked_format(cohort):
-            by_format[name] += cohort.names
+    for row in table.rows:
+        if name := table.unchecked_format(row):
+            by_format[name] += row.names
     for name, modules in by_format.items():
         message = f"{subject(modules, 'is', 'are')} stored as {name}: not checked."
         yield finding("not-checked", "info", modules, message, "The checks cover FP8 (E4M3) and unquantized modules.")
 
 
-def unknown_architecture(stories: Stories, blamed: set[str]) -> Iterator[Finding]:
-    story, cohorts = stories.story, stories.cohorts
-    if story.knows_architecture or "fp8" not in {stories.intent.default.kind, *(cohort.kind for cohort in cohorts)}:
+def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    report, rows = table.report, table.rows
+    if report.knows_architecture or "fp8" not in {table.intent.default.kind, *(row.kind for row in rows)}:
         return
-    differing = [name for c in cohorts if {c.kind, c.decision.scheme.kind} == {"fp8", "plain"} for name in c.names]
-    architecture = f"`{stories.checkpoint.architecture}`" if stories.checkpoint.architecture else "this architecture"
+    differing = [name for c in rows if {c.kind, c.decision.scheme.kind} == {"fp8", "plain"} for name in c.names]
+    architecture = f"`{table.checkpoint.architecture}`" if table.checkpoint.architecture else "this architecture"
     yield finding(
         "unknown-architecture",
         "warning",
         [],
-        f"{story.title} does not know {architecture}, so what it builds was not checked."
-        if story.basis == "observed"
+        f"{report.title} does not know {architecture}, so what it builds was not checked."
+        if report.basis == "observed"
         else f"The built-in rules do not know {architecture}, so what vLLM builds from it was not checked.",
         f"{subject(differing, 'is', 'are')} not stored as the config declares, which is harmless only if the engine"
         " makes the same exception."

@@ -1,16 +1,16 @@
-"""Every check that needs only the config, the headers and the engine's story."""
+"""Every check that needs only the config, the headers and the engine's report."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from workbench.checkpoint.names import split_label
-from workbench.diagnosis import completeness, config, loading, precision, scales
+from workbench.diagnosis import config, loading, missing_tensors, precision, scales
 from workbench.diagnosis.finding import Finding, worst_first
-from workbench.diagnosis.stories import ModuleRow, Stories
+from workbench.diagnosis.module_table import ModuleRow, ModuleTable
 
 # A check is given the modules already blamed, and passes over them: one cause is one finding. So order matters.
-CHECKS: tuple[Callable[[Stories, set[str]], Iterable[Finding]], ...] = (
-    completeness.missing_tensors,
+CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
+    missing_tensors.missing_tensors,
     scales.faulty_scales,
     precision.mixed_fused_modules,
     precision.unquantized_in_fp8_modules,
@@ -23,21 +23,21 @@ CHECKS: tuple[Callable[[Stories, set[str]], Iterable[Finding]], ...] = (
 )
 
 
-def check_headers(stories: Stories) -> list[Finding]:
+def check_headers(table: ModuleTable) -> list[Finding]:
     findings: list[Finding] = []
     blamed: set[str] = set()
     for check in CHECKS:
-        for found in check(stories, blamed):
+        for found in check(table, blamed):
             findings.append(found)
             if found.severity == "error":
                 blamed.update(found.modules)
-    return loading.with_engine_objections(stories, findings, blamed)
+    return loading.with_engine_objections(table, findings, blamed)
 
 
-def module_rows(stories: Stories, findings: list[Finding]) -> list[ModuleRow]:
+def module_rows(table: ModuleTable, findings: list[Finding]) -> list[ModuleRow]:
     blame = defaultdict(list)
     for found in worst_first(findings):
         if found.severity != "info":
             for name in {split_label(label)[0] for label in found.modules}:
                 blame[name].append((found.severity, found.code))
-    return stories.rows(blame)
+    return table.module_rows(blame)

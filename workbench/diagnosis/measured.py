@@ -10,7 +10,7 @@ from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, perc
 from workbench.diagnosis.finding import Finding, finding, subject
 from workbench.diagnosis.values import check_values
 from workbench.numerics.comparison import Measurement
-from workbench.numerics.pair import Pair
+from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
 
@@ -21,7 +21,9 @@ FEWEST_SIBLINGS = 6
 _SAMPLE = 48
 
 
-def check_measurement(pair: Pair, measured: Measurement, known: list[Finding], progress: Progress) -> list[Finding]:
+def check_measurement(
+    pair: ModelPair, measured: Measurement, known: list[Finding], progress: Progress
+) -> list[Finding]:
     """`known` findings' modules are not blamed again."""
     model = pair.model
     faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
@@ -39,13 +41,13 @@ def check_measurement(pair: Pair, measured: Measurement, known: list[Finding], p
     return [*findings, *_clipping(pair, measured, blamed)]
 
 
-def _keys(pair: Pair, found: Finding) -> Iterator[Key]:
+def _keys(pair: ModelPair, found: Finding) -> Iterator[Key]:
     if found.code != "block-vs-tp":
         for label in found.modules:
             yield from pair.model.catalog.keys_of(label)
 
 
-def different_model(pair: Pair, evidence: str, severity: str = "error") -> Finding:
+def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> Finding:
     return finding(
         "wrong-reference",
         severity,
@@ -56,7 +58,7 @@ def different_model(pair: Pair, evidence: str, severity: str = "error") -> Findi
     )
 
 
-def _wrong_reference(pair: Pair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
+def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
     checks, slots = measured.checks, pair.model.slots
     matrices = [key for key in checks if len(slots[key].shape) == 2]
     untouched = [key for key in matrices if slots[key].module.kind == "plain" and pair.model.faithful(key)]
@@ -73,12 +75,12 @@ def _wrong_reference(pair: Pair, measured: Measurement, faulty: dict[Key, float]
     return different_model(pair, evidence, "warning" if behaves_alike and not faulty else "error")
 
 
-def _mostly_unexplained(pair: Pair, faulty: dict[Key, float]) -> bool:
+def _mostly_unexplained(pair: ModelPair, faulty: dict[Key, float]) -> bool:
     explainer, sample = Explainer(pair), list(faulty)[:: max(len(faulty) // _SAMPLE, 1)]
     return 2 * sum(explainer.explain(key, faulty[key]).code == UNEXPLAINED for key in sample) > len(sample)
 
 
-def _broken_reference(pair: Pair, faulty: dict[Key, float]) -> Iterator[Finding]:
+def _broken_reference(pair: ModelPair, faulty: dict[Key, float]) -> Iterator[Finding]:
     """Takes out of `faulty` the weights that the reference holds as NaN."""
     broken = [k for k, e in faulty.items() if math.isnan(e) and not pair.reference.read(k).values().isfinite().all()]
     for key in broken:
@@ -89,7 +91,7 @@ def _broken_reference(pair: Pair, faulty: dict[Key, float]) -> Iterator[Finding]
         yield finding("wrong-reference", "error", [], message, "The figures from there on say nothing of the model.")
 
 
-def _standing_out(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
+def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
     """With no reference: FP8 matrices far larger or smaller than their siblings."""
     siblings: dict[tuple[int | None, str], dict[Key, float]] = defaultdict(dict)
     for key, check in measured.checks.items():
@@ -126,7 +128,7 @@ def _shaped_by_training(key: Key, offsets: dict[Key, float]) -> bool:
     return dead or any(other * offsets[key] < 0 and abs(other) > abs(offsets[key]) / 6 for other in others)
 
 
-def _clipping(pair: Pair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
+def _clipping(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
     clipped = {key: clip for key, clip in measured.clipping.items() if clip.harmful}
     bad_scales = {(key.layer, pair.model.slots[key].module.place.group) for key in blamed if key in clipped}
     clipped = {k: c for k, c in clipped.items() if (k.layer, pair.model.slots[k].module.place.group) not in bad_scales}

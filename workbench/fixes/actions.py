@@ -15,11 +15,11 @@ from workbench.fixes import config_edits
 from workbench.fixes.layout import relayout
 from workbench.fixes.packing import Make, Target, pack, rewrite
 from workbench.fixes.plan import Fix
+from workbench.formats.scheme import PLAIN
+from workbench.formats.weight import Weight
 from workbench.intent import with_settings
-from workbench.intent.scheme import PLAIN
+from workbench.intent.weights import Weights
 from workbench.numerics import hypotheses
-from workbench.numerics.fp8 import Weight
-from workbench.numerics.weights import Weights
 
 WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
 
@@ -189,7 +189,7 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "floor-scales": _floor_scales,
     "turn-grids": _turn_grids,
     "invert-scales": partial(_undo, undo=hypotheses.inverted),
-    "transpose-scales": partial(_undo, undo=hypotheses.turned),
+    "transpose-scales": partial(_undo, undo=hypotheses.transposed),
     "swap-gate-up": partial(_move, destination=lambda weights, key, _: hypotheses.partner(weights, key)),
     "reorder-experts": partial(_move, destination=lambda _, key, rest: key._replace(expert=rest[0])),
 }

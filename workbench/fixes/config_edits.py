@@ -6,10 +6,10 @@ from typing import Any
 
 from workbench.checkpoint.model import Checkpoint, Json
 from workbench.checkpoint.modules import Module
-from workbench.engine.spelling import ignore_entries
+from workbench.engines.vllm.engine_names import ignore_entries
+from workbench.formats.scheme import BLOCK, CHANNEL, TENSOR, Scheme
 from workbench.intent import read_intent, with_settings
 from workbench.intent.matching import NameList
-from workbench.intent.scheme import BLOCK, CHANNEL, TENSOR, Scheme
 
 SCHEMES = {"block": BLOCK, "channel": CHANNEL, "tensor": TENSOR}
 

@@ -9,7 +9,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.errors import WorkbenchError
 from workbench.fixes.packing import Target, pack
-from workbench.numerics.weights import Weights, read_scale
+from workbench.intent.weights import Weights, read_scale
 
 PER_EXPERT = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
 LAYOUTS = (*PER_EXPERT, "fused", "fused-transposed")

@@ -11,10 +11,10 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, companion_name
 from workbench.checkpoint.tensors import FP8, Computed, LazyTensor, Shape
-from workbench.intent.grids import scale_shapes
-from workbench.intent.scheme import PLAIN, Scheme
-from workbench.numerics.fp8 import Weight, quantize, row_tiles
-from workbench.numerics.weights import Weights
+from workbench.formats.grids import scale_shapes
+from workbench.formats.scheme import PLAIN, Scheme
+from workbench.formats.weight import Weight, quantize, row_tiles
+from workbench.intent.weights import Weights
 
 Make = Callable[[], Weight]
 

@@ -5,16 +5,16 @@ from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.engine.families import VERSION, family_of
-from workbench.engine.rules import Rules
-from workbench.engine.spelling import expert_layout
+from workbench.engines.vllm.engine_names import expert_layout
+from workbench.engines.vllm.families import VERSION, family_of
+from workbench.engines.vllm.rules import Rules
 from workbench.errors import WorkbenchError
 from workbench.fixes.config_edits import SCHEMES, with_scheme, with_true_ignore_list
 from workbench.fixes.layout import relayout
 from workbench.fixes.packing import rewrite
 from workbench.intent import read_intent
 from workbench.intent.matching import NameList
-from workbench.numerics.weights import Weights
+from workbench.intent.weights import Weights
 
 _QUANTIZED_ROLES = ("expert", "attention", "shared_expert", "mlp")
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj")  # a few rows that steer much, like a router
@@ -37,10 +37,10 @@ def quantized(
         raise WorkbenchError(f"--ignore {dead[0]!r} matches no module of {source.name}.")
 
     declared = with_scheme(laid_out, SCHEMES[scheme])
-    story = Rules().story(declared)
-    refused = {name for slicing in story.slicing if slicing.refused for name in slicing.modules}
+    report = Rules().load(declared)
+    refused = {name for slicing in report.slicing if slicing.refused for name in slicing.modules}
     left_out = {module.place.group for module in every if unwanted.match(module) or module.name in refused}
-    left_out |= {m.place.group for m in declared.modules.values() if story.built[m.name].kind == "plain"}
+    left_out |= {m.place.group for m in declared.modules.values() if report.built[m.name].kind == "plain"}
     weights = Weights(declared)
     keys = [
         key

@@ -7,12 +7,12 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import group_of
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.headers import check_headers
-from workbench.diagnosis.stories import Stories
-from workbench.engine.story import Story
+from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.load_report import LoadReport
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
-from workbench.fixes.offers import Case, candidates
 from workbench.fixes.plan import Fix
+from workbench.fixes.suggestions import Case, candidates
 
 MOST_FIXES = 24
 # Renaming lets the engine reach modules that it never got to, whose own faults then show for the first time.
@@ -22,7 +22,7 @@ _UNCOVERING = ("strip-wrappers", "convert-experts")
 @dataclass(frozen=True)
 class State:
     checkpoint: Checkpoint
-    story: Story
+    report: LoadReport
     findings: list[Finding]  # from the headers
 
     def errors(self) -> set[tuple[str, str]]:
@@ -31,17 +31,17 @@ class State:
 
 @dataclass(frozen=True)
 class Search:
-    ask: Callable[[Checkpoint], Story]
+    ask: Callable[[Checkpoint], LoadReport]
     reference: Checkpoint | None
 
     def state(self, checkpoint: Checkpoint) -> State:
-        story = self.ask(checkpoint)
-        return State(checkpoint, story, check_headers(Stories(checkpoint, story)))
+        report = self.ask(checkpoint)
+        return State(checkpoint, report, check_headers(ModuleTable(checkpoint, report)))
 
     def working_fixes(self, state: State, found: Finding) -> Iterator[tuple[Fix, State]]:
         """The fixes after which the engine no longer objects to this finding's modules, nor to any that it took."""
         offered = set()
-        for fix in candidates(Case(state.checkpoint, state.story, found, self.reference is not None)):
+        for fix in candidates(Case(state.checkpoint, state.report, found, self.reference is not None)):
             if fix.action in offered:
                 continue
             try:

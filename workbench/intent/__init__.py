@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.formats.scheme import PLAIN
 from workbench.intent import compressed_tensors, modelopt, native
 from workbench.intent.record import Decision, Intent, Settings
-from workbench.intent.scheme import PLAIN
 
 _READERS: dict[str, Callable[[Settings, Settings], Intent]] = {
     "fp8": native.read_fp8,

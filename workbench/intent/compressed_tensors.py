@@ -1,8 +1,8 @@
 """compressed-tensors, as llm-compressor writes it: groups of targets, and one ignore list."""
 
 from workbench.checkpoint.modules import Module
+from workbench.formats.scheme import PLAIN, Scheme, unchecked
 from workbench.intent.record import Decision, Intent, Settings
-from workbench.intent.scheme import PLAIN, Scheme, unchecked
 
 _UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
 _CLASSES = {"expert": "RoutedExperts", "embedding": "Embedding"}

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from workbench.checkpoint.modules import Module
+from workbench.formats.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
 from workbench.intent.record import Decision, Intent, Settings
-from workbench.intent.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
 
 _STATIC = replace(TENSOR, activations="static")
 _ALGORITHMS = {

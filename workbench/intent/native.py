@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from workbench.checkpoint.modules import Module
+from workbench.formats.scheme import CHANNEL, MXFP8, PLAIN, Scheme, unchecked
 from workbench.intent.record import Decision, Intent, Settings
-from workbench.intent.scheme import CHANNEL, MXFP8, PLAIN, Scheme, unchecked
 
 IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from workbench.checkpoint.model import Json
 from workbench.checkpoint.modules import Module
 from workbench.errors import WorkbenchError
+from workbench.formats.scheme import PLAIN, Scheme
 from workbench.intent.matching import NameList
-from workbench.intent.scheme import PLAIN, Scheme
 
 
 class Decision(NamedTuple):

@@ -10,8 +10,8 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.engine.choice import choose_engine
-from workbench.engine.story import Engine
+from workbench.engines.load_report import Engine
+from workbench.engines.vllm.choice import choose_engine
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:

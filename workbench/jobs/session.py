@@ -18,22 +18,22 @@ from workbench.fixes.actions import apply_fix
 from workbench.fixes.changes import describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
 from workbench.fixes.search import Search
-from workbench.jobs.auditing import Audit, ask_engine, audit_checkpoint
-from workbench.jobs.comparing import Compared, compare_checkpoint, generate_text
+from workbench.intent.weights import DequantizedWeights, LoadedWeights, Weights
+from workbench.jobs.audit import Audit, ask_engine, audit_checkpoint
+from workbench.jobs.compare import Compared, compare_checkpoint, generate_text
 from workbench.jobs.options import Options
-from workbench.numerics.comparison import Trail
+from workbench.numerics.comparison import LayerCache
 from workbench.numerics.inspection import Inspection, inspect_matrix
-from workbench.numerics.pair import Pair
-from workbench.numerics.weights import DequantizedWeights, LoadedWeights, Weights
+from workbench.numerics.pair import ModelPair
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, Result
 
 if TYPE_CHECKING:
-    from workbench.jobs.syncing import SenderChoice
+    from workbench.jobs.sync import SenderChoice
 
 
 @dataclass(frozen=True)
-class Offer:
+class Suggestion:
     """The fixes that the engine accepts for one finding, the preferred one first."""
 
     finding: Finding
@@ -54,7 +54,7 @@ class Session:
         self.original = open_checkpoint(model)
         self.reference = None if reference is None else open_checkpoint(reference)
         self._stages = [_Stage(self.original, [])]
-        self._trail = Trail()
+        self._layer_cache = LayerCache()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -78,8 +78,8 @@ class Session:
     def compare(self, progress: Progress = silent) -> Result:
         """Starts at the first layer that has changed since the last comparison."""
         audit = Audit.of(self.checkpoint, self.options, progress)
-        # With no reference a fix changes the stand-in too; the trail notices, since the layer's tensors changed.
-        compared = compare_checkpoint(audit, self.reference, self.options, progress, self._trail)
+        # With no reference a fix changes the stand-in too; the layer_cache notices, since the layer's tensors changed.
+        compared = compare_checkpoint(audit, self.reference, self.options, progress, self._layer_cache)
         self._stages[-1].compared = compared
         return self._keep(compared.result)
 
@@ -87,17 +87,17 @@ class Session:
         self._stages[-1].result = result
         return self.result or result
 
-    def offers(self, progress: Progress = silent) -> list[Offer]:
+    def suggestions(self, progress: Progress = silent) -> list[Suggestion]:
         """For each error and warning of the latest result. One with no fixes cannot be mended with what is at hand."""
         search = self._search(progress)
         state = search.state(self.checkpoint)
-        offers = []
+        suggestions = []
         for found in (self.result or self.audit(progress=progress)).findings:
             if found.severity != "info":
                 working = search.working_fixes(state, found)
                 fixes = [AppliedFix(fix, describe_changes(self.checkpoint, after.checkpoint)) for fix, after in working]
-                offers.append(Offer(found, fixes))
-        return offers
+                suggestions.append(Suggestion(found, fixes))
+        return suggestions
 
     def choose(self, progress: Progress = silent) -> list[Fix]:
         """The fewest and least invasive fixes that clear what the latest result found."""
@@ -155,18 +155,18 @@ class Session:
                 f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
             )
         inspection = inspect_matrix(pair, key)
-        if expert is None or not compared or not compared.comparison or len(self._trail.steps) < layer:
+        if expert is None or not compared or not compared.comparison or len(self._layer_cache.steps) < layer:
             return inspection
         with compared.comparison.runtime.computing():
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
 
-    def _pair(self, progress: Progress) -> Pair:
-        story = ask_engine(self.checkpoint, self.options, progress)
-        return Pair(LoadedWeights(self.checkpoint, story), Weights(self.reference or self.checkpoint))
+    def _pair(self, progress: Progress) -> ModelPair:
+        report = ask_engine(self.checkpoint, self.options, progress)
+        return ModelPair(LoadedWeights(self.checkpoint, report), Weights(self.reference or self.checkpoint))
 
     def sync(self, sender: SenderChoice, trainer: Source | None = None, progress: Progress = silent) -> Result:
         """The trainer's weights are the reference's, unless others are given."""
-        from workbench.jobs.syncing import check_sync
+        from workbench.jobs.sync import check_sync
 
         if (source := trainer or self.reference) is None:
             raise WorkbenchError("The sync check needs the trainer's BF16 checkpoint.")

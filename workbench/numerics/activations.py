@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.intent.scheme import Scheme
-from workbench.numerics.fp8 import LARGEST, quantize_activations, relative_error
+from workbench.formats.scheme import Scheme
+from workbench.formats.weight import LARGEST, quantize_activations, relative_error
 
 SAMPLE_ROWS = 128
 HARMFUL_LOSS = 0.1  # of one token's activations; about four times what rounding costs

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.numerics.activations import Clipping
-from workbench.numerics.band import Tally, WeightCheck
+from workbench.numerics.expected_error import WeightCheck, WeightErrors
 from workbench.numerics.layer import Batch
-from workbench.numerics.layer_study import LayerOutcome, LayerStudy, Streams, weight_figures
-from workbench.numerics.output import measure_output
-from workbench.numerics.pair import Pair
+from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
+from workbench.numerics.meta_model import Arguments, MetaModel
+from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import LayerFigures, OutputFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
-from workbench.numerics.skeleton import Arguments, Skeleton
+from workbench.numerics.scorer import measure_output
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
 
@@ -37,7 +37,7 @@ class Measurement:
     clipping: dict[Key, Clipping] = field(default_factory=dict)
 
 
-class Trail:
+class LayerCache:
     """The last comparison's layers, with their outputs on disk, so that the next starts at the first change."""
 
     def __init__(self) -> None:
@@ -59,14 +59,14 @@ class Trail:
 
 @dataclass(frozen=True)
 class Comparison:
-    pair: Pair
-    skeleton: Skeleton
+    pair: ModelPair
+    meta_model: MetaModel
     tokens: Tokens
     runtime: Runtime
-    trail: Trail | None = None
+    layer_cache: LayerCache | None = None
 
     def measure(self, progress: Progress) -> Measurement:
-        count = len(self.skeleton)
+        count = len(self.meta_model)
         outcomes = self._unchanged_outcomes()
         batches, streams = self._enter(len(outcomes))
         for index in range(len(outcomes), count):
@@ -74,16 +74,16 @@ class Comparison:
             tick()
             outcome, streams = self._study(index, batches, tick).run(streams)
             outcomes.append(outcome)
-            if self.trail is not None:
-                self.trail.record(index, self._fingerprint(index), outcome, streams)
+            if self.layer_cache is not None:
+                self.layer_cache.record(index, self._fingerprint(index), outcome, streams)
         progress("Comparing layers", count, count + 1)
 
-        tally = Tally()
-        output = measure_output(self.pair, self.skeleton, streams, self.tokens, self.runtime, tally)
-        checks = tally.checks()
+        weight_errors = WeightErrors()
+        output = measure_output(self.pair, self.meta_model, streams, self.tokens, self.runtime, weight_errors)
+        checks = weight_errors.checks()
         if EMBEDDING not in checks:
-            self.pair.screen(EMBEDDING, tally := Tally())
-            checks |= tally.checks()
+            self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
+            checks |= weight_errors.checks()
         if streams.control is None and any(check.faulty for check in checks.values()):
             output = replace(output, kl_expected=None)
         layers = _with_costs(outcomes)
@@ -100,13 +100,13 @@ class Comparison:
         return Measurement(checks, layers, output, clipping)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
-        """One expert's worst tokens. Needs a trail that reaches this layer, and loads this layer only."""
+        """One expert's worst tokens. Needs a layer_cache that reaches this layer, and loads this layer only."""
         batches, streams = self._enter(layer)
         tick = partial(progress, f"Loading layer {layer}", 0, 0)
         return self._study(layer, batches, tick).expert_errors(streams.reference, expert)
 
-    def _study(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerStudy:
-        return LayerStudy(self.pair, self.skeleton, batches, self.tokens, self.runtime, index, tick)
+    def _study(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerComparison:
+        return LayerComparison(self.pair, self.meta_model, batches, self.tokens, self.runtime, index, tick)
 
     def _fingerprint(self, index: int) -> Hashable:
         model = self.pair.model
@@ -114,7 +114,7 @@ class Comparison:
 
     def _unchanged_outcomes(self) -> list[LayerOutcome]:
         outcomes = []
-        for index, (fingerprint, outcome) in enumerate(self.trail.steps if self.trail else []):
+        for index, (fingerprint, outcome) in enumerate(self.layer_cache.steps if self.layer_cache else []):
             if fingerprint != self._fingerprint(index):
                 break
             outcomes.append(outcome)
@@ -123,7 +123,7 @@ class Comparison:
     def _enter(self, layer: int) -> tuple[list[Batch], Streams]:
         """The batches, and the streams as they enter this layer."""
         ids = torch.tensor([id for sequence in self.tokens.sequences for id in sequence])
-        embedded = [self.skeleton.embed(weights, ids) for weights in (self.pair.reference, self.pair.model)]
+        embedded = [self.meta_model.embed(weights, ids) for weights in (self.pair.reference, self.pair.model)]
         batches, entering = [], []
         for rows, real in _pad(self.tokens, self.runtime.device):
             arguments: list[Arguments] = []
@@ -133,10 +133,10 @@ class Comparison:
                 return hidden
 
             # With no layer acting, what comes out is what the first layer would be given.
-            entering.append([self.skeleton.forward(side[rows], record)[0].flatten(0, 1)[real] for side in embedded])
+            entering.append([self.meta_model.forward(side[rows], record)[0].flatten(0, 1)[real] for side in embedded])
             batches.append(Batch(rows, real, arguments))
-        if layer and self.trail is not None:
-            return batches, self.trail.streams_after(layer - 1, self.runtime.device)
+        if layer and self.layer_cache is not None:
+            return batches, self.layer_cache.streams_after(layer - 1, self.runtime.device)
         reference, fp8 = (torch.cat(side) for side in zip(*entering, strict=True))
         return batches, Streams(reference, fp8, None if torch.equal(reference, fp8) else reference)
 
@@ -169,16 +169,16 @@ def _with_costs(outcomes: list[LayerOutcome]) -> list[LayerFigures]:
     return [replace(o.figures, cost=figure(healthy.get(o.figures.index, math.nan) / total)) for o in outcomes]
 
 
-def compare_weights(pair: Pair, progress: Progress) -> Measurement:
+def compare_weights(pair: ModelPair, progress: Progress) -> Measurement:
     """For a model whose layers cannot be run: every weight that both sides hold."""
     checks: dict[Key, WeightCheck] = {}
     layers = []
     for done, (layer, keys) in enumerate(pair.model.catalog.layers.items()):
-        tally = Tally()
+        weight_errors = WeightErrors()
         for key in filter(pair.comparable, keys):
             progress("Comparing weights", done, len(pair.model.catalog.layers))
-            pair.screen(key, tally)
-        found = pair.confirmed(tally)
+            pair.screen(key, weight_errors)
+        found = pair.confirmed(weight_errors)
         checks |= found
         if found and layer is not None:
             status = "faulty" if any(check.faulty for check in found.values()) else "ok"

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.numerics.fp8 import Weight, multiply, quantize_activations
+from workbench.formats.weight import Weight, multiply, quantize_activations
+from workbench.intent.weights import Weights
 from workbench.numerics.runtime import Runtime
-from workbench.numerics.weights import Weights
 
 Done = TypeVar("Done")
 
@@ -76,7 +76,7 @@ class Rows:
         return self.expert[span] - experts.start, self.rank[span]
 
 
-class Passage:
+class ExpertBatch:
     """One set of tokens on its way through a layer's experts. It takes every gate, then every up, then every down.
 
     Within one projection, several threads may each advance it by other experts.
@@ -129,9 +129,11 @@ class Passage:
         return self._total.float().to(self.x.dtype)
 
 
-def advance(passages: Sequence[Passage], step: Step, weight: Weight, values: Tensor | None = None) -> list[Tensor]:
-    """One product for all the passages, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
-    inputs = [passage.inputs(step, weight) for passage in passages]
+def advance(
+    expert_batches: Sequence[ExpertBatch], step: Step, weight: Weight, values: Tensor | None = None
+) -> list[Tensor]:
+    """One product for all the batches, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
+    inputs = [expert_batch.inputs(step, weight) for expert_batch in expert_batches]
     if weight.scale is None:  # apart, since a BF16 product's rounding can depend on its number of rows
         matrix = weight.data.to(inputs[0].dtype)
         products = [_multiply(rows, matrix) for rows in inputs]
@@ -140,7 +142,7 @@ def advance(passages: Sequence[Passage], step: Step, weight: Weight, values: Ten
             values = weight.served().values()
         product = _multiply(torch.cat(inputs, 1), values)
         products = list(product.split([rows.shape[1] for rows in inputs], 1))
-    return [passage.accept(step, product) for passage, product in zip(passages, products, strict=True)]
+    return [expert_batch.accept(step, product) for expert_batch, product in zip(expert_batches, products, strict=True)]
 
 
 def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -150,13 +152,13 @@ def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
 def sweep(
     sides: Sequence[Weights],
     layer: int,
-    passages: Sequence[Passage],
+    expert_batches: Sequence[ExpertBatch],
     runtime: Runtime,
     read: Callable[[Step], list[Weight]],
     work: Callable[[Step, list[Weight]], Done],
 ) -> Iterator[tuple[Step, Done]]:
     """Reads each of a layer's expert matrices once and works on it, within the memory budget."""
-    count, rows = len(passages[0].rows.counts), sum(len(passage.x) for passage in passages)
+    count, rows = len(expert_batches[0].rows.counts), sum(len(expert_batch.x) for expert_batch in expert_batches)
     for projection in PROJECTIONS:
         keys = Step(projection, range(count)).keys(layer)
         size = runtime.experts_at_once(sides[0].slots[keys[0]].shape, rows)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import PROJECTIONS
 from workbench.checkpoint.tensors import byte_size
+from workbench.formats.weight import Weight, row_tiles
+from workbench.intent.weights import Weights
 from workbench.numerics.experts import Step, advance, read_group
-from workbench.numerics.fit import PROCESS_BYTES
-from workbench.numerics.fp8 import Weight, row_tiles
 from workbench.numerics.layer import Layer, linear, load_layer
+from workbench.numerics.meta_model import Arguments, MetaModel
+from workbench.numerics.requirements import PROCESS_BYTES
 from workbench.numerics.runtime import Runtime
-from workbench.numerics.skeleton import Arguments, Skeleton
-from workbench.numerics.weights import Weights
 from workbench.progress import Progress, silent
 
 Loaded = TypeVar("Loaded")
@@ -24,8 +24,8 @@ Loaded = TypeVar("Loaded")
 class Decoder:
     """Keeps what it has read while that fits in the budget, and reads the rest again for each token."""
 
-    def __init__(self, weights: Weights, skeleton: Skeleton, runtime: Runtime) -> None:
-        self._weights, self._skeleton = weights, skeleton
+    def __init__(self, weights: Weights, meta_model: MetaModel, runtime: Runtime) -> None:
+        self._weights, self._meta_model = weights, meta_model
         self._room = (runtime.memory - PROCESS_BYTES) // 2
         self._resident: dict[Hashable, Any] = {}
         self._cache: Any = None
@@ -46,37 +46,37 @@ class Decoder:
         return made
 
     def _hidden(self, ids: list[int]) -> Tensor:
-        embedded = self._skeleton.embed(self._weights, torch.tensor([ids]))
-        hidden, self._cache = self._skeleton.forward(embedded, self._run_layer, self._cache, use_cache=True)
-        return self._skeleton.final_norm(self._weights, hidden[0])
+        embedded = self._meta_model.embed(self._weights, torch.tensor([ids]))
+        hidden, self._cache = self._meta_model.forward(embedded, self._run_layer, self._cache, use_cache=True)
+        return self._meta_model.final_norm(self._weights, hidden[0])
 
     def _head(self, normed: Tensor) -> Tensor:
-        key = self._skeleton.head_key(self._weights)
+        key = self._meta_model.head_key(self._weights)
         slices = [
             linear(normed, self._weight((key, rows), partial(self._weights.read, key, rows)))
             for rows in row_tiles(self._weights.slots[key].shape)
         ]
-        return torch.cat(slices, -1) / self._skeleton.logits_divisor
+        return torch.cat(slices, -1) / self._meta_model.logits_divisor
 
     def _run_layer(self, index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
         def load() -> tuple[Layer, int]:
             slots = (self._weights.slots[key] for key in self._weights.catalog.layers[index] if key.expert is None)
-            return load_layer(self._weights, self._skeleton, index), sum(byte_size("BF16", s.shape) for s in slots)
+            return load_layer(self._weights, self._meta_model, index), sum(byte_size("BF16", s.shape) for s in slots)
 
         layer = self._kept(index, load)
         return layer.run_whole(hidden, arguments, partial(self._run_experts, layer))
 
     def _run_experts(self, layer: Layer, *routing: Tensor) -> Tensor:
-        passage = layer.passage(*routing)
-        chosen = [expert for expert, count in enumerate(passage.rows.counts) if count]
+        expert_batch = layer.expert_batch(*routing)
+        chosen = [expert for expert, count in enumerate(expert_batch.rows.counts) if count]
         for step in (Step(projection, range(e, e + 1)) for projection in PROJECTIONS for e in chosen):
             weight = self._weight((layer.index, step), partial(read_group, self._weights, layer.index, step))
-            advance([passage], step, weight)
-        return passage.output()
+            advance([expert_batch], step, weight)
+        return expert_batch.output()
 
     def _weight(self, name: Hashable, read: Callable[[], Weight]) -> Weight:
         def load() -> tuple[Weight, int]:
-            weight = read().to(self._skeleton.device)
+            weight = read().to(self._meta_model.device)
             return weight, weight.data.nbytes
 
         return self._kept(name, load)

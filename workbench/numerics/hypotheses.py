@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.numerics.band import as_matrix
-from workbench.numerics.fp8 import Weight, as_blocks, block_squares
-from workbench.numerics.weights import Weights
+from workbench.formats.weight import Weight, as_blocks, block_squares
+from workbench.intent.weights import Weights
+from workbench.numerics.expected_error import as_matrix
 
 _OTHER_HALF = {"gate": "up", "up": "gate"}
 
@@ -19,7 +19,7 @@ def inverted(weights: Weights, key: Key) -> Weight | None:
     return None if weight.scale is None else replace(weight, scale=1 / weight.scale)
 
 
-def turned(weights: Weights, key: Key) -> Weight | None:
+def transposed(weights: Weights, key: Key) -> Weight | None:
     """With the scale grid transposed. Gate and up in one tensor share one grid."""
     weight, half = weights.stored(key), weights.slots[key].half
     if weight.scale is None:
@@ -45,7 +45,7 @@ def partner(weights: Weights, key: Key) -> Key | None:
 # Those that a repair can apply with no reference at hand.
 REVERSIBLE: dict[str, Callable[[Weights, Key], Weight | None]] = {
     "scale-inverted": inverted,
-    "scale-transposed": turned,
+    "scale-transposed": transposed,
 }
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.numerics.band import as_matrix, expected_error, judge, judged_block
-from workbench.numerics.fp8 import block_squares
-from workbench.numerics.pair import Pair
+from workbench.formats.weight import block_squares
+from workbench.numerics.expected_error import as_matrix, expected_error, judge, judged_block
+from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import Figure, TokenError, figure
 
 SAMPLED_VALUES = 2000
@@ -31,7 +31,7 @@ class Inspection:
     worst_tokens: list[TokenError] = field(default_factory=list)
 
 
-def inspect_matrix(pair: Pair, key: Key) -> Inspection:
+def inspect_matrix(pair: ModelPair, key: Key) -> Inspection:
     weight, reference = pair.read(key)
     values, wanted = as_matrix(weight.values()), as_matrix(reference.values())
     block = judged_block(weight.scheme, tuple(values.shape))

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import Key, common_name
-from workbench.numerics.experts import Passage, Rows
-from workbench.numerics.fp8 import Weight, multiply, quantize_activations
-from workbench.numerics.skeleton import Arguments, Skeleton
-from workbench.numerics.weights import Weights
+from workbench.formats.weight import Weight, multiply, quantize_activations
+from workbench.intent.weights import Weights
+from workbench.numerics.experts import ExpertBatch, Rows
+from workbench.numerics.meta_model import Arguments, MetaModel
 
 _ROLES = {
     **dict.fromkeys(("self_attn", "linear_attn"), "attention"),
@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Run:
-    """One passage of hidden states through a layer, with what each part took and gave."""
+    """One expert_batch of hidden states through a layer, with what each part took and gave."""
 
     hidden: Tensor
     calls: dict[str, Call] = field(default_factory=dict)
@@ -157,8 +157,8 @@ class Layer:
     def activation(self) -> nn.Module:
         return self.parts["experts"].get_submodule("act_fn")
 
-    def passage(self, x: Tensor, choices: Tensor, weights: Tensor) -> Passage:
-        return Passage(x, Rows.routed(choices, weights, self.expert_count), self.activation)
+    def expert_batch(self, x: Tensor, choices: Tensor, weights: Tensor) -> ExpertBatch:
+        return ExpertBatch(x, Rows.routed(choices, weights, self.expert_count), self.activation)
 
     def begin(self, hidden: Tensor, batches: list[Batch]) -> Run:
         """Runs up to the routed experts, or right through a dense layer."""
@@ -226,9 +226,9 @@ class Layer:
             self._board.handle = outer
 
 
-def load_layer(weights: Weights, skeleton: Skeleton, index: int) -> Layer:
-    empty = skeleton.empty_layer(index)
-    return Layer(empty, index, {key: weights.read(key).to(skeleton.device) for key in needed_weights(empty, index)})
+def load_layer(weights: Weights, meta_model: MetaModel, index: int) -> Layer:
+    empty = meta_model.empty_layer(index)
+    return Layer(empty, index, {key: weights.read(key).to(meta_model.device) for key in needed_weights(empty, index)})
 
 
 def _is_part(path: str) -> bool:

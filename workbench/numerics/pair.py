@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from workbench.checkpoint.catalog import Key
-from workbench.numerics.band import Tally, WeightCheck, judge
-from workbench.numerics.fp8 import TILE, Weight, row_tiles
-from workbench.numerics.weights import LoadedWeights, Rows, Weights
+from workbench.formats.weight import TILE, Weight, row_tiles
+from workbench.intent.weights import LoadedWeights, Rows, Weights
+from workbench.numerics.expected_error import WeightCheck, WeightErrors, judge
 
 
 @dataclass(frozen=True)
-class Pair:
+class ModelPair:
     model: LoadedWeights
     reference: Weights
 
@@ -33,15 +33,15 @@ class Pair:
         readable = all(s.module.kind == "plain" or (s.module.kind == "fp8" and len(s.shape) == 2) for s in slots if s)
         return readable and slots[0].shape == slots[1].shape
 
-    def screen(self, key: Key, tally: Tally) -> None:
+    def screen(self, key: Key, weight_errors: WeightErrors) -> None:
         """Screens a weight that no layer needs in memory, a tile at a time."""
         shape = self.model.slots[key].shape
         for rows in row_tiles(shape) if len(shape) == 2 else [None]:
-            tally.add(key, *self.read(key, rows))
+            weight_errors.add(key, *self.read(key, rows))
 
-    def confirmed(self, tally: Tally) -> dict[Key, WeightCheck]:
-        """The tally's checks, each failure tried again against a real quantization."""
-        checks = tally.checks()
+    def confirmed(self, weight_errors: WeightErrors) -> dict[Key, WeightCheck]:
+        """The weight_errors's checks, each failure tried again against a real quantization."""
+        checks = weight_errors.checks()
         for key, check in checks.items():
             shape = self.model.slots[key].shape
             # Past 50%, or as NaN, no rounding explains it.

@@ -10,9 +10,9 @@ from typing import TypeVar
 import psutil
 import torch
 
-from workbench.engine.kernel import Kernel
+from workbench.engines.vllm.fused_moe import Kernel
 from workbench.errors import WorkbenchError
-from workbench.numerics.fp8 import Weight
+from workbench.formats.weight import Weight
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from workbench.checkpoint.names import locate, natural_key, split_label
 from workbench.diagnosis.finding import Finding
-from workbench.diagnosis.stories import ModuleRow
+from workbench.diagnosis.module_table import ModuleRow
 
 MOST_COLUMNS = 48  # more layers than this go on in a second grid, so that a cell stays legible on a laptop
 STATUSES = ("error", "warning", "differs", "unchecked", "ok")  # worst first

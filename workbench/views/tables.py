@@ -8,11 +8,11 @@ import pandas as pd
 
 from workbench.checkpoint.catalog import PROJECTIONS
 from workbench.diagnosis.finding import Finding
-from workbench.diagnosis.stories import ModuleRow
-from workbench.diagnosis.sync import SyncRow
+from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.numerics.records import Figure, LayerFigures
 from workbench.result import EngineVerdict, Result, TradeOff
+from workbench.weight_sync.checks import SyncRow
 
 
 def make_table(result: Result, name: str) -> pd.DataFrame:

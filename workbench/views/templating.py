@@ -8,12 +8,12 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from workbench.diagnosis.sync import SyncRow
 from workbench.views import words
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import BAND, layer_plots, part_plots, trade_off_plot
 from workbench.views.figures.matrix import matrix_plots
 from workbench.views.module_map import ModuleMap
+from workbench.weight_sync.checks import SyncRow
 
 _HERE = Path(__file__).parent
 

@@ -1,4 +1,4 @@
-"""The dashboard. `bench` holds the state and does the work; each panel draws a part of it and knows no other."""
+"""The dashboard. `state` holds the state and does the work; each panel draws a part of it and knows no other."""
 
 from workbench.views.dashboard.app import Workbench
 

@@ -11,13 +11,13 @@ import ipywidgets
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS, Options
 from workbench.result import Result
-from workbench.views.dashboard.bench import Bench
 from workbench.views.dashboard.findings import Findings
 from workbench.views.dashboard.fixes import Fixes
 from workbench.views.dashboard.inspector import Inspector
 from workbench.views.dashboard.layers import Layers
 from workbench.views.dashboard.share import Share
 from workbench.views.dashboard.start import Start
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.sync import Sync
 from workbench.views.dashboard.widgets import Picked, set_visible
@@ -49,17 +49,17 @@ class Workbench:
         options = Options(engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory)
         named = "" if model is None or isinstance(model, Result) else os.fspath(model)
         self._drawing = threading.RLock()
-        self._bench = bench = Bench(self._refresh)
+        self._state = state = DashboardState(self._refresh)
         self._worker = worker = Worker(self._show_progress, self._refresh)
-        self._start = Start(bench, worker, Subject(named, os.fspath(reference) if reference else None, options))
-        self._inspector = Inspector(bench, worker)
+        self._start = Start(state, worker, Subject(named, os.fspath(reference) if reference else None, options))
+        self._inspector = Inspector(state, worker)
         self._panels = {
-            "Findings": Findings(bench, worker, self._inspect),
-            "Layers": Layers(bench, worker, self._inspect),
+            "Findings": Findings(state, worker, self._inspect),
+            "Layers": Layers(state, worker, self._inspect),
             "Inspector": self._inspector,
-            "Fixes": Fixes(bench, worker),
-            "Sync": Sync(bench, worker),
-            "Report": Share(bench, worker),
+            "Fixes": Fixes(state, worker),
+            "Sync": Sync(state, worker),
+            "Report": Share(state, worker),
         }
         self._tabs = ipywidgets.Tab([panel.widget for panel in self._panels.values()], titles=list(self._panels))
         self._widget = self._start.widget
@@ -68,7 +68,7 @@ class Workbench:
             self._widget.add_class(name)
         self._refresh()
         if isinstance(model, Result):
-            bench.show_saved(model)
+            state.show_saved(model)
             self._refresh()
         elif model is None:
             self._start.open_demo()
@@ -78,7 +78,7 @@ class Workbench:
     @property
     def result(self) -> Result | None:
         """What the page shows now, with any fixes applied. None until the headers have been read."""
-        return self._bench.result
+        return self._state.result
 
     def wait(self, timeout: float | None = None) -> Result:
         """Blocks until the work in hand is done, and raises what stopped it. The page waits too."""
@@ -103,7 +103,7 @@ class Workbench:
         with self._drawing:
             for panel in self._panels.values():
                 panel.refresh()
-            set_visible(self._tabs, self._bench.stage)
+            set_visible(self._tabs, self._state.stage)
             self._start.refresh()
 
     def _show_progress(self) -> None:
@@ -111,9 +111,9 @@ class Workbench:
             self._start.show_progress()
 
     def _inspect(self, picked: Picked) -> None:
-        if self._bench.subject is None:
+        if self._state.subject is None:
             return
         with self._drawing:
             self._tabs.selected_index = list(self._panels).index("Inspector")
-            if self._bench.session:
+            if self._state.session:
                 self._inspector.pick(picked)

@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 import ipywidgets
 
-from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, Picked
 from workbench.views.dashboard.worker import Worker
 
 
 class Findings(Panel):
-    def __init__(self, bench: Bench, worker: Worker, on_pick: Callable[[Picked], None]) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker, on_pick: Callable[[Picked], None]) -> None:
+        super().__init__(state, worker)
         self._diagnosis, self._coverage = Pane(on_pick=on_pick), Pane()
         self.widget = ipywidgets.VBox([self._diagnosis, self._coverage])
 
     def refresh(self) -> None:
-        if stage := self.bench.stage:
-            self._diagnosis.show("diagnosis", stage.result, self.bench.subject is not None)
+        if stage := self.state.stage:
+            self._diagnosis.show("diagnosis", stage.result, self.state.subject is not None)
             self._coverage.show("coverage", stage.result)

@@ -12,15 +12,15 @@ from workbench.diagnosis.finding import Finding
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import AppliedFix
-from workbench.views.dashboard.bench import Bench
 from workbench.views.dashboard.files import unused_name
 from workbench.views.dashboard.snippets import python_for
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
 
 if TYPE_CHECKING:
-    from workbench.jobs.session import Offer
+    from workbench.jobs.session import Suggestion
 
 
 @dataclass
@@ -34,12 +34,12 @@ class Choice:
 
 
 class Fixes(Panel):
-    def __init__(self, bench: Bench, worker: Worker) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        super().__init__(state, worker)
         self.choices: list[Choice] = []
-        self._offers: list[Offer] | None = None
+        self._suggestions: list[Suggestion] | None = None
         self.apply = button("Apply and measure", self._apply, primary=True)
-        self.undo = button("Undo", lambda: worker.start("Undoing", bench.undo))
+        self.undo = button("Undo", lambda: worker.start("Undoing", state.undo))
         self.prompt = labelled(ipywidgets.Text, "Prompt", wide=True, value=DEMO_PROMPT)
         self.length = labelled(ipywidgets.BoundedIntText, "Most new tokens", value=16, min=1, max=4096)
         self.ask = button("Ask", self._ask)
@@ -59,38 +59,38 @@ class Fixes(Panel):
 
     def _apply(self) -> None:
         fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]
-        self.worker.start("Applying the fixes", partial(self.bench.apply, fixes))
+        self.worker.start("Applying the fixes", partial(self.state.apply, fixes))
 
     def _ask(self) -> None:
-        self.worker.start("Generating", partial(self.bench.ask, self.prompt.value, self.length.value))
+        self.worker.start("Generating", partial(self.state.ask, self.prompt.value, self.length.value))
 
     def _export(self) -> None:
         folder = self.folder.value.strip() or unused_name("fp8-fixed")
 
         def job(progress: Progress) -> None:
-            self.bench.export(folder, progress)
+            self.state.export(folder, progress)
             self.folder.value = unused_name(folder)
 
         self.worker.start("Writing the checkpoint", job)
 
-    def _list_offers(self, offers: list[Offer]) -> None:
+    def _list_suggestions(self, suggestions: list[Suggestion]) -> None:
         """A fix that mends several findings is listed once. The least invasive for each is ticked."""
         choices: dict[str, Choice] = {}
-        for offer in offers:
-            for applied in offer.fixes:
+        for suggestion in suggestions:
+            for applied in suggestion.fixes:
                 key = repr(replace(applied.fix, code=""))
                 if key not in choices:
                     tick = ipywidgets.Checkbox(description=printable(applied.fix.title.replace("`", "")), indent=False)
                     choices[key] = Choice(applied, [], tick)
-                choices[key].mends.append(offer.finding)
+                choices[key].mends.append(suggestion.finding)
         self.choices, boxes = list(choices.values()), []
         for choice in self.choices:
             choice.tick.value = not any(other.tick.value for other in self.choices if choice.rivals(other))
             choice.tick.observe(partial(self._ticked, choice), "value")
-            diff = Pane("offer", choice.applied, list(dict.fromkeys(found.code for found in choice.mends)))
-            boxes.append(ipywidgets.VBox([choice.tick, diff]).add_class("fp8-offer"))
-        lacking = "" if self.bench.subject and self.bench.subject.reference else " A BF16 reference may allow one."
-        for code in dict.fromkeys(offer.finding.code for offer in offers if not offer.fixes):
+            diff = Pane("suggestion", choice.applied, list(dict.fromkeys(found.code for found in choice.mends)))
+            boxes.append(ipywidgets.VBox([choice.tick, diff]).add_class("fp8-suggestion"))
+        lacking = "" if self.state.subject and self.state.subject.reference else " A BF16 reference may allow one."
+        for code in dict.fromkeys(suggestion.finding.code for suggestion in suggestions if not suggestion.fixes):
             boxes.append(Pane("note", f"There is no fix here for {code}.{lacking}"))
         old, self._list.children = self._list.children, boxes
         for box in old:
@@ -105,21 +105,21 @@ class Fixes(Panel):
 
     def _enable(self) -> None:
         self.apply.disabled = not (self.ready and any(choice.tick.value for choice in self.choices))
-        self.undo.disabled = not (self.ready and len(self.bench.stages) > 1)
+        self.undo.disabled = not (self.ready and len(self.state.stages) > 1)
         self.ask.disabled = self.export.disabled = not self.ready
 
     def refresh(self) -> None:
-        stage, live = self.bench.stage, self.bench.session is not None
+        stage, live = self.state.stage, self.state.session is not None
         if stage is None:
             return
-        if stage.offers is not self._offers:
-            self._offers = stage.offers
-            self._list_offers(stage.offers or [])
+        if stage.suggestions is not self._suggestions:
+            self._suggestions = stage.suggestions
+            self._list_suggestions(stage.suggestions or [])
         if not live:
             self._hint.show(*(() if stage.result.fixes else ("empty", self.why_no_weights)))
-        elif stage.offers is None:
+        elif stage.suggestions is None:
             self._hint.show("heading", "Fixes", "Each one is tried against the engine before it is offered.")
-        elif stage.offers:
+        elif stage.suggestions:
             self._hint.show("heading", "Fixes", "Tick what to apply. Nothing is written until you export.")
         else:
             self._hint.show("heading", "Fixes", "Nothing is left to fix." if stage.result.fixes else "None is needed.")
@@ -134,5 +134,5 @@ class Fixes(Panel):
         self._outcome.show("outcome", stage.result)
         self._answers.show("generations", replace(stage.result, generations=stage.answers))
         self._written.show(*(("done", f"Wrote `{stage.out}`.") if stage.out else ()))
-        code = python_for(self.bench)
+        code = python_for(self.state)
         self._python.show(*(("copyable", "Python", "The same steps, without the dashboard.", code) if code else ()))

@@ -7,9 +7,9 @@ import ipywidgets
 
 from workbench.checkpoint.catalog import PROJECTIONS
 from workbench.checkpoint.names import EXPERT_PROJECTIONS, split_label
-from workbench.diagnosis.stories import ModuleRow
+from workbench.diagnosis.module_table import ModuleRow
 from workbench.result import Result
-from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, Picked, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
@@ -18,8 +18,8 @@ TASK = "Inspecting"
 
 
 class Inspector(Panel):
-    def __init__(self, bench: Bench, worker: Worker) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        super().__init__(state, worker)
         self.layer = labelled(ipywidgets.Dropdown, "Layer")
         self.part = labelled(ipywidgets.Dropdown, "Matrix", wide=True)
         self.expert = labelled(ipywidgets.BoundedIntText, "Expert", min=0, max=0)
@@ -32,7 +32,7 @@ class Inspector(Panel):
 
     def pick(self, picked: Picked) -> None:
         """From a click on a plot or on the map."""
-        if (stage := self.bench.stage) is None:
+        if (stage := self.state.stage) is None:
             return
         blamed = [one for one in self._rows if one.layer == picked.get("layer") and one.status == "error"]
         if "module" in picked:
@@ -51,7 +51,7 @@ class Inspector(Panel):
 
     def _inspect(self) -> None:
         expert = self.expert.value if self.part.value in PROJECTIONS else None
-        self.worker.submit(TASK, partial(self.bench.inspect, self.layer.value, self.part.value, expert))
+        self.worker.submit(TASK, partial(self.state.inspect, self.layer.value, self.part.value, expert))
 
     def _list_parts(self) -> None:
         rows = [one for one in self._rows if one.layer == self.layer.value]
@@ -62,7 +62,7 @@ class Inspector(Panel):
         self.part.value = chosen if chosen in parts.values() else next(iter(parts.values()), None)
 
     def refresh(self) -> None:
-        stage, session = self.bench.stage, self.bench.session
+        stage, session = self.state.stage, self.state.session
         rows = [one for one in stage.result.modules if one.tower == "text" and one.layer is not None] if stage else []
         if rows != self._rows:
             self._rows, layers = rows, tuple(sorted({one.layer or 0 for one in rows}))

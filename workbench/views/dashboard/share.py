@@ -4,15 +4,15 @@ import ipywidgets
 
 from workbench.progress import Progress
 from workbench.result import Result
-from workbench.views.dashboard.bench import Bench
 from workbench.views.dashboard.files import unused_name, write_report
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
 
 
 class Share(Panel):
-    def __init__(self, bench: Bench, worker: Worker) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        super().__init__(state, worker)
         self.about = labelled(ipywidgets.Dropdown, "About", options=("the diagnosis", "the sync check"))
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-report"))
         self.save = button("Save report", lambda: worker.start("Saving the report", self._save), primary=True)
@@ -25,11 +25,11 @@ class Share(Panel):
         self.about.observe(lambda _: self.refresh(), "value")
 
     def _chosen(self) -> Result | None:
-        stage = self.bench.stage
-        return stage.sync if stage and stage.sync and self.about.index else self.bench.result
+        stage = self.state.stage
+        return stage.sync if stage and stage.sync and self.about.index else self.state.result
 
     def _save(self, progress: Progress) -> None:
-        session, folder = self.bench.session, self.folder.value.strip() or unused_name("fp8-report")
+        session, folder = self.state.session, self.folder.value.strip() or unused_name("fp8-report")
         if result := self._chosen():
             write_report(result, folder, *((session.original, session.reference) if session else ()))
             self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{folder}`.")
@@ -40,8 +40,8 @@ class Share(Panel):
             self._summary.download("fp8-report.html", result.to_html())
 
     def refresh(self) -> None:
-        stage, result = self.bench.stage, self._chosen()
-        set_visible(self.about, stage and stage.sync and self.bench.subject)
+        stage, result = self.state.stage, self._chosen()
+        set_visible(self.about, stage and stage.sync and self.state.subject)
         self.save.disabled = self.download.disabled = self.worker.busy
         if result and result != self._summed:
             self._summed = result

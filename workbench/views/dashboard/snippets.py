@@ -6,8 +6,8 @@ from pprint import pformat
 
 from workbench.fixes.plan import plan_document
 from workbench.jobs.options import Options
-from workbench.views.dashboard.bench import Bench, Stage
 from workbench.views.dashboard.files import unused_name
+from workbench.views.dashboard.state import DashboardState, Stage
 from workbench.views.dashboard.subject import Subject
 
 MOST_PLAN_CHARACTERS = 20_000
@@ -18,8 +18,8 @@ _SYNC = (*_GENERATE, "prompts", "tokens")
 _COMPARE = (*_SYNC, "tp")
 
 
-def python_for(bench: Bench) -> str:
-    subject, stage = bench.subject, bench.stage
+def python_for(state: DashboardState) -> str:
+    subject, stage = state.subject, state.stage
     if subject is None or stage is None:
         return ""
     options, lines = subject.options, []
@@ -28,8 +28,8 @@ def python_for(bench: Bench) -> str:
     else:
         lines.append(f"result = workbench.audit(model{_keywords(options, ('engine', 'tp'))})")
     lines += _fixing(subject, stage)
-    if bench.question:
-        prompt, length = bench.question
+    if state.question:
+        prompt, length = state.question
         rest = f"{prompt!r}, max_tokens={length}{_keywords(options, _GENERATE)}"
         asked = ["model", "out"] if stage.result.fixes else ["model"]
         lines += ["", *(f"print(workbench.generate({name}, {rest}))" for name in asked)]

@@ -8,15 +8,15 @@ import ipywidgets
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import MAX_TOKENS, Options
 from workbench.progress import Progress
-from workbench.views.dashboard.bench import DEMO_TOKENS, Bench
+from workbench.views.dashboard.state import DEMO_TOKENS, DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import Pane, Panel, StyledPane, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
 
 
 class Start(Panel):
-    def __init__(self, bench: Bench, worker: Worker, given: Subject) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker, given: Subject) -> None:
+        super().__init__(state, worker)
         self._options = options = given.options
         text = partial(labelled, ipywidgets.Text, wide=True)
         self.model = text("Model", value=given.model, placeholder="Folder, hub id or saved result")
@@ -31,7 +31,7 @@ class Start(Panel):
         self.diagnose = button("Diagnose", self.open, primary=True)
         self.demo = button("Demo", self.open_demo, tooltip="Open a tiny trained model whose routers are broken")
         self.cancel = button("Cancel", worker.cancel)
-        self.resume = button("Measure", lambda: worker.start("Measuring", bench.finish))
+        self.resume = button("Measure", lambda: worker.start("Measuring", state.finish))
         self._status, self._failure, self._verdict = Pane(), Pane(), StyledPane()
         status = row(self._status, self.cancel, self.resume).add_class("fp8-status")
         fields = row(self.model, self.reference, self.engine, self.device, self.tokens, self.diagnose, self.demo)
@@ -45,13 +45,13 @@ class Start(Panel):
         def job(progress: Progress) -> None:
             if not model:
                 raise WorkbenchError("Enter a model's folder or hub id, or press Demo.")
-            self.bench.open(Subject(model, reference, options), progress)
+            self.state.open(Subject(model, reference, options), progress)
 
         self.worker.start("Opening", job)
 
     def open_demo(self) -> None:
         options = replace(self._chosen_options(), tokens=min(self.tokens.value, DEMO_TOKENS))
-        self.worker.start("Opening", partial(self.bench.open_demo, options))
+        self.worker.start("Opening", partial(self.state.open_demo, options))
 
     def _chosen_options(self) -> Options:
         typed = self.engine.value.strip() or "auto"
@@ -59,7 +59,7 @@ class Start(Panel):
         return replace(self._options, engine=engine, device=self.device.value.strip() or None, tokens=self.tokens.value)
 
     def refresh(self) -> None:
-        stage, busy = self.bench.stage, self.worker.busy
+        stage, busy = self.state.stage, self.worker.busy
         self.diagnose.disabled = self.demo.disabled = busy
         if stage is None:
             self._verdict.show()
@@ -69,9 +69,9 @@ class Start(Panel):
         self.show_progress()
 
     def show_progress(self) -> None:
-        worker, stage, subject = self.worker, self.bench.stage, self.bench.subject
-        unfinished = stage and subject and not (stage.measured and stage.offers is not None)
-        to_fetch = subject and subject.is_on_hub and self.bench.session is None
+        worker, stage, subject = self.worker, self.state.stage, self.state.subject
+        unfinished = stage and subject and not (stage.measured and stage.suggestions is not None)
+        to_fetch = subject and subject.is_on_hub and self.state.session is None
         if worker.busy:
             self._status.show("working", *(("Cancelling", 0, 0) if worker.cancelled else worker.step))
         else:
@@ -87,12 +87,12 @@ class Start(Panel):
         self._failure.show(*(("failure", failure.message, failure.trace) if failure else ()))
 
     def _next_step(self) -> str:
-        stage, subject = self.bench.stage, self.bench.subject
+        stage, subject = self.state.stage, self.state.subject
         if stage is None:
             return "Enter a model and press Diagnose."
         if subject is None:
             return "This is a saved result. Enter the model above to inspect or fix it."
-        if any(offer.fixes for offer in stage.offers or ()):
+        if any(suggestion.fixes for suggestion in stage.suggestions or ()):
             demo = "This is the demo, a tiny trained MoE whose routers are broken. " if subject.demo else ""
             return f"{demo}The Fixes tab has a repair to try."
         if stage.result.fixes and not stage.out:

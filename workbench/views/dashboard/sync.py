@@ -2,18 +2,18 @@
 
 import ipywidgets
 
-from workbench.engine.senders import SENDERS
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
-from workbench.views.dashboard.bench import Bench
 from workbench.views.dashboard.snippets import python_for_sync
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
+from workbench.weight_sync.senders import SENDERS
 
 
 class Sync(Panel):
-    def __init__(self, bench: Bench, worker: Worker) -> None:
-        super().__init__(bench, worker)
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        super().__init__(state, worker)
         self.trainer = labelled(ipywidgets.Text, "Trainer's BF16 checkpoint", wide=True)
         self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
         self.check = button("Check sync", self._check, primary=True)
@@ -24,7 +24,7 @@ class Sync(Panel):
         self.widget = ipywidgets.VBox([self._controls, self._pane, self._python])
 
     def _check(self) -> None:
-        subject, stage, sender = self.bench.subject, self.bench.stage, self.sender.value
+        subject, stage, sender = self.state.subject, self.state.stage, self.sender.value
         if subject is None or stage is None:
             return
         trainer = self.trainer.value.strip() or subject.trainer or subject.reference
@@ -32,22 +32,22 @@ class Sync(Panel):
         def job(progress: Progress) -> None:
             if trainer is None:
                 raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
-            self.bench.sync(sender, trainer, progress)
+            self.state.sync(sender, trainer, progress)
             self._code[id(stage.sync)] = python_for_sync(subject, stage, trainer, sender)
 
         self.worker.start("Checking the sync", job)
 
     def refresh(self) -> None:
-        subject, stage = self.bench.subject, self.bench.stage
+        subject, stage = self.state.subject, self.state.stage
         synced = stage.sync if stage else None
-        set_visible(self._controls, self.bench.session)
+        set_visible(self._controls, self.state.session)
         self.check.disabled = not self.ready
         if subject:
             default = "The demo's trainer, whose experts are fused" if subject.demo else "The reference"
             self.trainer.placeholder = default if subject.reference else "Folder or hub id"
         if synced:
             self._pane.show("sync", synced)
-        elif self.bench.session is None:
+        elif self.state.session is None:
             self._pane.show("empty", self.why_no_weights)
         else:
             self._pane.show("empty", "Choose a sender. The model is checked as it now stands, with any fixes applied.")

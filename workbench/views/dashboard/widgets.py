@@ -8,7 +8,7 @@ import ipywidgets
 import traitlets
 from anywidget import AnyWidget
 
-from workbench.views.dashboard.bench import Bench
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.worker import Worker
 from workbench.views.templating import fragment, plotly_script, static
 
@@ -55,19 +55,19 @@ class Panel:
 
     widget: Any
 
-    def __init__(self, bench: Bench, worker: Worker) -> None:
-        self.bench, self.worker = bench, worker
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        self.state, self.worker = state, worker
 
     def refresh(self) -> None:
         raise NotImplementedError
 
     @property
     def ready(self) -> bool:
-        return self.bench.session is not None and not self.worker.busy
+        return self.state.session is not None and not self.worker.busy
 
     @property
     def why_no_weights(self) -> str:
-        if self.bench.subject is None:
+        if self.state.subject is None:
             return "This needs the model itself, and a saved result holds none. Enter its folder above."
         if self.worker.busy:
             return "This fills in once the weights are open."

@@ -1,0 +1,151 @@
+"""A probe that fails, hangs or is killed says nothing about the checkpoint."""
+
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+import workbench
+from tests import needs
+from tests.engines import tiny
+from workbench.engines import process
+from workbench.engines.process import ProbeError, process_for
+from workbench.engines.vllm import choice, worker
+from workbench.engines.vllm.installs import Installed
+
+HEALTHY = tiny.quantized("qwen3_moe")
+
+
+@pytest.fixture
+def python(newest, tmp_path, monkeypatch):
+    """The real vLLM by another path, so with a process of its own, and the only one that `auto` finds."""
+    real = needs.vllm(newest)
+    (tmp_path / "engine").symlink_to(real.parent.parent)
+    python = tmp_path / "engine/bin" / real.name
+    monkeypatch.setattr(choice, "list_engines", lambda: [Installed(newest, python)])
+    yield python
+    process_for(python).close()
+
+
+def signalling(python, how):
+    return lambda *_: psutil.Process(process_for(python).pid).send_signal(how)
+
+
+def log_named_in(message):
+    return Path(re.search(r"Its log is (\S+\.log)", message)[1])
+
+
+MISHAPS = [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "no progress for 0.5 seconds")]
+
+
+@pytest.mark.parametrize(("how", "words"), MISHAPS)
+def test_vllm_fails_rather_than_fall_back(python, how, words, monkeypatch):
+    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.5)
+    with pytest.raises(ProbeError, match=f"says nothing about the checkpoint.*{words}") as raised:
+        workbench.audit(HEALTHY, engine="vllm", progress=signalling(python, how))
+    assert log_named_in(str(raised.value)).exists()
+    assert process_for(python).pid is None
+
+
+@pytest.mark.parametrize(("how", "words"), MISHAPS)
+def test_auto_falls_back_to_the_rules_and_says_so(python, how, words, monkeypatch):
+    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.5)
+    result = workbench.audit(HEALTHY, progress=signalling(python, how))
+    assert (result.engine.basis, result.findings) == ("predicted", [])
+    (note,) = result.notes
+    assert words in note and note.endswith("The built-in rules answered instead.")
+    assert log_named_in(note).exists()
+
+
+def test_a_python_whose_vllm_cannot_be_imported_exits_with_2(demo_fp8, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    command = [sys.executable, "-m", "workbench", "audit", demo_fp8, "--engine", tmp_path / "bare"]
+    ran = subprocess.run([*command, "--json", tmp_path / "out.json"], capture_output=True, text=True)
+    assert ran.returncode == 2 and not (tmp_path / "out.json").exists()
+    assert "says nothing about the checkpoint" in ran.stderr
+    assert "ModuleNotFoundError" in log_named_in(ran.stderr).read_text()
+
+
+def shared_probe(version):
+    workbench.audit(HEALTHY, engine=version)
+    return psutil.Process(process_for(needs.vllm(version)).pid)
+
+
+def when_building(act):
+    def progress(task, *_):
+        if not task.endswith("starting"):
+            act()
+
+    return progress
+
+
+@pytest.fixture(scope="module")
+def slow():
+    return tiny.quantized("qwen3_moe", num_hidden_layers=100)
+
+
+def test_a_crash_in_one_question_costs_no_restart(newest, slow):
+    probe = shared_probe(newest)
+    crash = when_building(lambda: [child.kill() for child in probe.children()])
+    with pytest.raises(ProbeError, match="says nothing about the checkpoint.*status -9"):
+        workbench.audit(slow, engine=newest, progress=crash)
+    assert shared_probe(newest) == probe
+
+
+def test_cancelling_keeps_the_probe_and_does_not_mix_up_answers(newest, slow):
+    def cancel():
+        raise KeyboardInterrupt
+
+    probe = shared_probe(newest)
+    with pytest.raises(KeyboardInterrupt):
+        workbench.audit(slow, engine=newest, progress=when_building(cancel))
+    result = workbench.audit(tiny.quantized("llama"), engine=newest)
+    assert (result.engine.basis, result.findings) == ("observed", [])
+    assert shared_probe(newest) == probe
+
+
+def test_the_probe_holds_no_connection_and_no_card(newest, slow):
+    probe, held = shared_probe(newest), []
+
+    def look():
+        for each in (probe, *probe.children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                held.append(each.net_connections("inet") + [m for m in each.memory_maps() if "/dev/nvidia" in m.path])
+
+    workbench.audit(slow, engine=newest, progress=when_building(look))
+    assert held and not any(held)
+
+
+def test_the_worker_imports_nothing_of_ours():
+    sources = list(Path(worker.__file__).parent.glob("*.py"))
+    ours = re.compile(r"^\s*(from|import) (workbench|\.\.)", re.MULTILINE)
+    assert sources and not [source for source in sources if ours.search(source.read_text())]
+
+
+def test_the_worker_switches_off_usage_reports_and_connections():
+    code = """
+import json, os, runpy, socket, sys
+server = socket.create_server(("127.0.0.1", 0))
+runpy.run_path(sys.argv[1])["go_offline"]()
+try:
+    socket.create_connection(server.getsockname())
+except OSError as error:
+    print(json.dumps([str(error), os.environ["VLLM_NO_USAGE_STATS"], os.environ["DO_NOT_TRACK"]]))
+"""
+    offline = Path(worker.__file__).parent / "offline.py"
+    said = subprocess.check_output([sys.executable, "-c", code, offline], env={})
+    assert json.loads(said) == ["this process opens no connections", "1", "1"]
+
+
+def test_a_model_that_needs_its_own_code_is_not_run_and_not_blamed(newest):
+    config = HEALTHY.config | {"architectures": ["HomeMade"], "model_type": "home_made"}
+    config["auto_map"] = {"AutoConfig": "configuration.HomeMadeConfig"}
+    with pytest.raises(ProbeError, match="says nothing about the checkpoint.*without the model's code"):
+        workbench.audit(replace(HEALTHY, config=config), engine=newest)

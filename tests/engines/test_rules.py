@@ -1,0 +1,47 @@
+"""The rules are held to the newest vLLM. Set ENGINE_SEEDS to try more checkpoints."""
+
+import os
+
+import pytest
+
+from tests.engines import cases, tiny
+from workbench.diagnosis.headers import check_headers
+from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.vllm.choice import choose_engine
+from workbench.engines.vllm.rules import Rules
+
+
+def account(checkpoint, report):
+    findings = check_headers(ModuleTable(checkpoint, report))
+    blamed = {}
+    for found in findings:
+        blamed.setdefault((found.severity, found.code), set()).update(found.modules)
+    return {
+        "built": {name: built.kind for name, built in report.built.items()},
+        "refuses": bool(report.refusals) or any(slicing.refused for slicing in report.slicing),
+        "findings": blamed,
+    }
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ENGINE_SEEDS", 60))))
+def test_the_rules_agree_with_vllm(newest, seed):
+    checkpoint, tp = cases.generate(seed)
+    predicted, observed = Rules().load(checkpoint, tp), choose_engine(newest).load(checkpoint, tp)
+    assert (predicted.basis, observed.basis, predicted.version) == ("predicted", "observed", observed.version)
+    assert account(checkpoint, predicted) == account(checkpoint, observed), checkpoint.name
+
+
+def test_the_generated_checkpoints_show_every_kind_of_loading_fault_and_none():
+    generated = [(checkpoint, Rules().load(checkpoint, tp)) for checkpoint, tp in map(cases.generate, range(60))]
+    codes = [{code for severity, code in account(*each)["findings"] if severity != "info"} for each in generated]
+    precision = {"unquantized-in-fp8-module", "fp8-in-unquantized-module", "mixed-fused-module"}
+    assert set().union(*codes) >= precision | {"missing-scale", "tensor-not-loaded", "engine-refuses", "block-vs-tp"}
+    assert set() in codes
+
+
+def test_the_rules_claim_nothing_about_an_architecture_they_do_not_know():
+    checkpoint = tiny.configured(tiny.quantized("qwen3_moe"), "block", [])
+    checkpoint.config["architectures"] = ["HomeMade"]
+    report = Rules().load(checkpoint)
+    assert not report.knows_architecture and {built.kind for built in report.built.values()} == {"unknown"}
+    assert not (report.cast or report.dropped or report.refusals)

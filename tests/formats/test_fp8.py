@@ -1,0 +1,62 @@
+import random
+
+import pytest
+import torch
+
+from workbench.formats.scheme import BLOCK, CHANNEL, TENSOR
+from workbench.formats.weight import E4M3, Weight, encode, multiply, quantize, quantize_activations
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("with_nan", [False, True])
+def test_every_code_decodes_as_torch_decodes_it(with_nan):
+    codes = torch.tensor([[c for c in range(256) if with_nan or c & 0x7F != 0x7F]], dtype=torch.uint8).view(E4M3)
+    values = Weight(codes, torch.ones(1, 1), (1, 256)).values()
+    torch.testing.assert_close(values, codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_values_out_of_range_saturate():
+    assert encode(torch.tensor([1e9, -torch.inf, 449])).float().tolist() == [448, -448, 448]
+
+
+@pytest.mark.parametrize("scheme", [BLOCK, CHANNEL, TENSOR], ids=str)
+def test_quantizing_equals_a_loop_over_blocks(scheme):
+    draw = random.Random(0)
+    for _ in range(8):
+        matrix = noise(draw.randrange(1, 300), draw.randrange(1, 300)).bfloat16()
+        weight, (rows, columns) = quantize(matrix, scheme), scheme.block_of(matrix.shape)
+        values = weight.values()
+        for row in range(0, matrix.shape[0], rows):
+            for column in range(0, matrix.shape[1], columns):
+                at = slice(row, row + rows), slice(column, column + columns)
+                scale = matrix[at].float().abs().max() / 448
+                assert weight.scale[row // rows, column // columns] == scale
+                assert torch.equal(values[at], (matrix[at].float() / scale).clamp(-448, 448).to(E4M3).float() * scale)
+
+
+def test_any_rows_of_a_weight_keep_their_scales():
+    weight, draw = quantize(noise(576, 200) * torch.arange(576)[:, None], BLOCK), random.Random(0)
+    for _ in range(30):
+        start, stop = sorted(draw.sample(range(577), 2))
+        assert torch.equal(weight.rows(start, stop).values(), weight.values()[start:stop])
+
+
+def test_all_zero_block_gets_a_positive_scale():
+    weight = quantize(torch.zeros(128, 256), BLOCK)
+    assert (weight.scale > 0).all() and not weight.values().any()
+
+
+def test_a_huge_activation_flushes_only_its_own_group():
+    x = torch.full((2, 256), 1e-3)
+    x[0, 0] = 14_000
+    assert (quantize_activations(x, BLOCK) == 0).sum(-1).tolist() == [127, 0]
+    assert (quantize_activations(x, CHANNEL) == 0).sum(-1).tolist() == [255, 0]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 33, 100])
+def test_products_keep_float32_precision(rows):
+    x, matrix = noise(rows, 300), noise(70, 300)
+    torch.testing.assert_close(multiply(x, matrix), (x.double() @ matrix.double().T).float(), rtol=1e-5, atol=1e-4)

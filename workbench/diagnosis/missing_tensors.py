@@ -1,0 +1,94 @@
+"""Tensors that should be in the checkpoint and are not."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import owner_of
+from workbench.checkpoint.names import abbreviate, locate, number_ranges
+from workbench.checkpoint.tensors import Stored
+from workbench.diagnosis import expected_tensors
+from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, counted, finding, subject
+from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.vllm.families import family_of
+
+MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
+_NO_WEIGHT = re.compile(r"scale(_inv|_2)?$|inv_freq$|zero_point$|weight_shape$")
+_FIX = (
+    "The engine refuses such a checkpoint, or leaves that memory unset. "
+    "Fix: download it again, or restore what is absent from the BF16 original (`--reference`)."
+)
+
+
+def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    checkpoint, known = table.checkpoint, table.report.knows_architecture
+    indexed, cause = _indexed_but_absent(checkpoint)
+    if indexed:
+        yield _missing(indexed, "error", cause)
+    accounted = set(map(owner_of, indexed))
+
+    def absent(*names: Iterable[str]) -> set[str]:
+        unheld = (name for name in islice(chain(*names), MOST_NAMED) if name not in checkpoint.tensors)
+        return {
+            name for name in unheld if (owner := owner_of(name)) not in accounted and owner not in checkpoint.modules
+        }
+
+    evident = absent(expected_tensors.implied_by_siblings(checkpoint))
+    expected = evident | absent(expected_tensors.absent_experts(checkpoint), _unloaded_for_absence(table))
+    bare: dict[str, set[int]] = {}
+    if family_of(checkpoint):  # in other families, layers may rightly differ from one another
+        layers = expected_tensors.Layers(checkpoint)
+        expected |= absent(layers.usual_parts(), expected_tensors.common_parts(checkpoint))
+        bare = {} if indexed else layers.bare()
+    if known:
+        yield from _short_fused_experts(checkpoint)
+
+    needed = {name for name in expected if locate(name, checkpoint.layer_count)[0].tower != "draft"}
+    if bare or (needed if known else needed & evident):
+        gaps = (f"Layer {number_ranges(numbers)} has no {side}." for side, numbers in bare.items())
+        yield _missing(
+            expected, "error", " ".join(["The model needs tensors that the checkpoint does not hold.", *gaps])
+        )
+    elif needed:
+        yield _missing(expected, "warning", "Some layers have fewer experts than the config says.", MAY_BE_CUSTOM)
+    elif expected:
+        advice = "This matters only with speculative decoding."
+        yield _missing(expected, "warning", "A draft layer is incomplete.", advice)
+
+
+def _missing(tensors: set[str], severity: str, cause: str, advice: str = _FIX) -> Finding:
+    modules = set(map(owner_of, tensors))
+    listed = f"Absent: {counted(len(tensors), 'tensor')} of {abbreviate(modules)}." if tensors else ""
+    return finding("missing-tensor", severity, modules, cause, listed, advice, tensors=sorted(tensors))
+
+
+def _indexed_but_absent(checkpoint: Checkpoint) -> tuple[set[str], str]:
+    if not checkpoint.absent:
+        return set(), ""
+    present = {tensor.shard.name for tensor in checkpoint.tensors.values() if isinstance(tensor, Stored)}
+    lost = {shard for shard in set(checkpoint.absent.values()) if present.isdisjoint((shard, shard.split("/")[-1]))}
+    # A scale that went with a lost shard is part of that loss. Any other is a `missing-scale`, if it is needed.
+    names = {name for name, shard in checkpoint.absent.items() if shard in lost or not _NO_WEIGHT.search(name)}
+    if not lost:
+        return names, "The index lists tensors that no shard holds."
+    shown = ", ".join(sorted(lost)[:4]) + (f" and {len(lost) - 4} more" if len(lost) > 4 else "")
+    return names, f"{counted(len(lost), 'shard')} that the index lists cannot be found: {shown}."
+
+
+def _unloaded_for_absence(table: ModuleTable) -> Iterator[str]:
+    """Where the engine passes over or refuses a tensor, what it misses may be present under another name."""
+    report = table.report
+    if not report.dropped and not report.refusals:
+        yield from (name for gap in report.unloaded for name in gap.tensors if not _NO_WEIGHT.search(name))
+
+
+def _short_fused_experts(checkpoint: Checkpoint) -> Iterator[Finding]:
+    count = checkpoint.expert_count
+    fused = (modules[0] for place, modules in checkpoint.places.items() if place.projection and place.tower == "text")
+    held = {m: shape[0] for m in fused if m.fused_experts and len(shape := checkpoint.tensors[m.weight].shape) == 3}
+    if short := [module for module in held if held[module] < count]:
+        names, tensors = [module.name for module in short], [module.weight for module in short]
+        message = f"{subject(names, 'holds', 'hold')} {counted(held[short[0]], 'expert')}, but the config has {count}."
+        labels = (f"{module.name}[{expert}]" for module in short for expert in range(held[module], count))
+        yield finding("missing-tensor", "error", islice(labels, MOST_NAMED), message, _FIX, tensors=tensors)

@@ -1,0 +1,155 @@
+"""A process in the engine's Python, from the outside: started once, asked through files, ended at exit."""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from workbench.checkpoint.model import Json
+from workbench.errors import WorkbenchError
+from workbench.progress import Progress
+
+SILENCE_SECONDS = 300.0  # importing vLLM from a cold disk can take minutes
+POLL_SECONDS = 0.02
+PROGRESS_SECONDS = 0.2
+# Imports the worker by its path, so that nothing else of ours, and none of our libraries, is in reach.
+_BOOTSTRAP = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("fp8_probe", sys.argv[1])
+sys.modules["fp8_probe"] = importlib.util.module_from_spec(spec)
+importlib.import_module(f"fp8_probe.{sys.argv[2]}").serve(*sys.argv[3:])
+"""
+
+
+class ProbeError(WorkbenchError):
+    """The probe failed, or the process that runs the kernel. That says nothing about the checkpoint."""
+
+    def __init__(self, job: str, cause: str, log: Path | None = None) -> None:
+        where = f" Its log is {log}." if log else ""
+        super().__init__(f"The vLLM {job} failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
+        self.log = log
+
+
+class EngineProcess:
+    def __init__(self, python: Path, job: str, arguments: tuple[str, ...]) -> None:
+        """`job` is the module of `worker` that serves, with these arguments: `probe` or `kernel`."""
+        self.python, self.job, self.arguments = python, job, arguments
+        self.silence_seconds = SILENCE_SECONDS
+        self._process: subprocess.Popen[bytes] | None = None
+        self._folder = Path()
+        self._keep_log = False
+        self._turn = threading.Lock()
+        atexit.register(self.close)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def ask(self, files: dict[str, bytes], progress: Progress) -> Json:
+        """Hands over these files, and waits for the answer. Files that it lists under `attached` are read into it."""
+        while not self._turn.acquire(timeout=PROGRESS_SECONDS):
+            progress("Waiting for vLLM", 0, 0)
+        try:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as name:
+                for file, content in files.items():
+                    (Path(name) / file).parent.mkdir(exist_ok=True)
+                    (Path(name) / file).write_bytes(content)
+                self._send(name)
+                try:
+                    answer = self._wait(Path(name), progress)
+                except BaseException:
+                    self._send("")
+                    raise
+                answer |= {file: (Path(name) / file).read_bytes() for file in answer.get("attached", ())}
+        except OSError as error:
+            raise ProbeError(self.job, f"{error.filename or self.python}: {error.strerror}") from None
+        finally:
+            self._turn.release()
+        if "failure" in answer:
+            raise self.failure(answer["failure"])
+        return answer
+
+    def failure(self, cause: str) -> ProbeError:
+        self._keep_log = True
+        return ProbeError(self.job, cause, self._log)
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with process:  # closes its input and waits for it
+            if not self._keep_log:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def _log(self) -> Path:
+        return self._folder / f"{self.job}.log"
+
+    def _start(self) -> None:
+        self.close()
+        self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
+        worker = Path(__file__).with_name("vllm") / "worker" / "__init__.py"
+        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(worker), self.job, *self.arguments]
+        try:
+            with self._log.open("wb") as log:
+                # In its own session, so that Ctrl-C cancels the question and keeps the imported vLLM.
+                self._process = subprocess.Popen(
+                    command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=self._folder, start_new_session=True
+                )
+        except OSError:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+
+    def _send(self, line: str) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):  # noticed while waiting
+                self._process.stdin.write(os.fsencode(line) + b"\n")
+
+    def _wait(self, question: Path, progress: Progress) -> Json:
+        answer, news = question / "answer.json", question / "progress"
+        state: list[Any] = ["starting", 0, 0]
+        changed, reported = time.monotonic(), -PROGRESS_SECONDS
+        while not answer.exists():
+            now = time.monotonic()
+            if now - reported >= PROGRESS_SECONDS:
+                if news.exists() and (latest := json.loads(news.read_bytes())) != state:
+                    state, changed = latest, now
+                progress(f"Asking vLLM: {state[0]}", state[1], state[2])
+                reported = now
+            if cause := self._why_lost(now - changed):
+                error = self.failure(cause)
+                self.close()
+                raise error
+            time.sleep(POLL_SECONDS)
+        return json.loads(answer.read_bytes())
+
+    def _why_lost(self, silent_for: float) -> str:
+        status = self._process.poll() if self._process else -signal.SIGKILL
+        if status is None:
+            hung = silent_for > self.silence_seconds
+            return f"it made no progress for {self.silence_seconds:g} seconds and was stopped" if hung else ""
+        if status < 0:
+            return f"it was killed by signal {-status}"
+        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+        return f"{self.python} ended with status {status}" + (f": {last_words}" if last_words else "")
+
+
+_PROCESSES: dict[tuple[Path, str, tuple[str, ...]], EngineProcess] = {}
+
+
+def process_for(python: Path, job: str = "probe", *arguments: str) -> EngineProcess:
+    # Not resolved: a virtual environment's Python is a link to one that lacks its packages.
+    key = python.absolute(), job, arguments
+    return _PROCESSES.get(key) or _PROCESSES.setdefault(key, EngineProcess(*key))

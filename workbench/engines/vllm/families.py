@@ -1,0 +1,131 @@
+"""How vLLM 0.35.0's model classes differ, as far as loading FP8 goes. A new family is one row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import FUSED_PARTS, Place
+
+VERSION = "0.35.0"
+_PROJ = ("gate_proj", "up_proj", "down_proj")
+_W = ("w1", "w3", "w2")
+
+
+@dataclass(frozen=True)
+class Family:
+    roots: tuple[str, ...] = ("model.", "lm_head.")  # every name that it loads starts with one of these
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # renamed, in tensor names and ignore lists alike
+    fuses: tuple[str, ...] = ("qkv_proj", "gate_up_proj")  # modules that hold several of the checkpoint's
+    unlisted_fusions: tuple[str, ...] = ()  # of those, the ones whose parts an ignore list cannot name
+    never_quantized: tuple[str, ...] = ()  # endings of module names
+    takes_either: tuple[str, ...] = ()  # and of those that it holds as FP8 or BF16, whichever arrives
+    quantizes_router: bool = False
+    quantizes_head: bool = True
+    router: str = ""  # the engine's name for it, if not the checkpoint's
+    moe_block: str = ""  # its name for `block_sparse_moe`, which it does not rename in ignore lists
+    expert_names: tuple[str, ...] = _PROJ  # gate, up and down, as the engine spells them
+    expert_aliases: tuple[str, ...] = ()  # other names of single experts that it loads
+    fused_experts: tuple[str, ...] = ("gate_up_proj", "down_proj")  # the 3-D tensors that it loads
+    fused_transposed: bool = False
+    drops_unknown_experts: bool = True  # otherwise it refuses them
+    drops_spare: tuple[str, ...] = ()  # scales that it drops, not refuses, on a lone linear with no place for them
+    draft_prefix: str = ""  # draft layers that the main model skips: by name,
+    draft_count_key: str = ""  # or numbered on from the last layer
+    serves_draft: bool = True
+
+    def renamed(self, name: str) -> str:
+        for old, new in self.prefixes.items():
+            if name.startswith(old):
+                name = new + name.removeprefix(old)
+        return name
+
+    def prefix_of(self, place: Place) -> str:
+        """The engine's name for the module that holds this place."""
+        if place.role == "router" and self.router:
+            return f"{place.pattern.removesuffix('.layer').rpartition('.')[0]}.{self.router}"
+        fused = place.role == "expert" or place.group.rpartition(".")[2] in self.fuses
+        return self.engine_name(place.group if fused else place.pattern)
+
+    def engine_name(self, name: str) -> str:
+        name = self.renamed(f"{name}.")[:-1]
+        return name.replace("block_sparse_moe", self.moe_block) if self.moe_block else name
+
+    def listed_parts(self, prefix: str) -> list[str]:
+        """The names by which an ignore list reaches a fused module's parts; none for any other module."""
+        parent, _, leaf = prefix.rpartition(".")
+        if leaf not in self.fuses or leaf in self.unlisted_fusions:
+            return []
+        return [f"{parent}.{part}" for part in FUSED_PARTS[leaf]]
+
+    def is_draft(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
+        if self.draft_prefix and name.startswith(self.draft_prefix):
+            return True
+        first = checkpoint.layer_count
+        return layer is not None and 0 < first <= layer < first + checkpoint.size(self.draft_count_key)
+
+
+_DENSE = Family()
+_BARE = {name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")}
+_THROUGH_TRANSFORMERS = Family(roots=(*_DENSE.roots, *_BARE), prefixes=_BARE)
+_VISION_LANGUAGE = {
+    "model.visual.": "visual.",
+    "lm_head.": "language_model.lm_head.",
+    "model.language_model.": "language_model.model.",
+}
+_VISION_ROOTS = (*_VISION_LANGUAGE, "visual.", "language_model.")
+_QWEN3_MOE = Family(
+    unlisted_fusions=("gate_up_proj",),
+    never_quantized=("shared_expert_gate",),
+    quantizes_router=True,
+    drops_spare=("weight_scale", "input_scale"),
+)
+_QWEN3_NEXT = Family(never_quantized=("shared_expert_gate",), quantizes_head=False, draft_prefix="mtp.")
+_QWEN3_5 = replace(
+    _QWEN3_NEXT,
+    prefixes={"model.language_model.": "model."},
+    fuses=("qkv_proj", "gate_up_proj", "in_proj_qkvz", "in_proj_ba"),
+    quantizes_head=True,
+)
+_QWEN3_5_VL = replace(_QWEN3_5, roots=_VISION_ROOTS, prefixes=_VISION_LANGUAGE)
+_DEEPSEEK = Family(
+    fuses=("gate_up_proj", "fused_qkv_a_proj"),
+    never_quantized=("indexer.weights_proj", "eh_proj"),
+    takes_either=("indexer.wk",),
+    fused_experts=(),
+    drops_unknown_experts=False,
+    draft_count_key="num_nextn_predict_layers",
+)
+
+_FAMILIES = {
+    "LlamaForCausalLM": _THROUGH_TRANSFORMERS,
+    "Qwen2ForCausalLM": _THROUGH_TRANSFORMERS,
+    "Qwen3ForCausalLM": _DENSE,
+    "Qwen2MoeForCausalLM": replace(_THROUGH_TRANSFORMERS, never_quantized=("shared_expert_gate",), expert_aliases=_W),
+    "Qwen3MoeForCausalLM": _QWEN3_MOE,
+    "Qwen3VLMoeForConditionalGeneration": replace(
+        _QWEN3_MOE, roots=_VISION_ROOTS, prefixes=_VISION_LANGUAGE, fused_transposed=True
+    ),
+    "Qwen3NextForCausalLM": _QWEN3_NEXT,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_VL,
+    "GraniteMoeForCausalLM": Family(router="gate"),
+    "MixtralForCausalLM": Family(expert_names=_W, expert_aliases=_PROJ, fused_experts=()),
+    "MiniMaxM2ForCausalLM": Family(
+        moe_block="mlp", expert_names=_W, fused_experts=(), draft_count_key="num_mtp_modules", serves_draft=False
+    ),
+    "Glm4MoeForCausalLM": Family(never_quantized=("eh_proj",), draft_count_key="num_nextn_predict_layers"),
+    "DeepseekV2ForCausalLM": _DEEPSEEK,
+    "DeepseekV3ForCausalLM": _DEEPSEEK,
+    "DeepseekV32ForCausalLM": _DEEPSEEK,
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family | None:
+    family = _FAMILIES.get(checkpoint.architecture)
+    if family is None:
+        return None
+    if checkpoint.text_config.get("mlp_only_layers"):
+        family = replace(family, unlisted_fusions=())
+    if "fused_qkv_a_proj" in family.fuses and not checkpoint.size("q_lora_rank"):
+        family = replace(family, fuses=("gate_up_proj",))
+    return family

@@ -1,0 +1,312 @@
+"""Turns what the probe saw, in the engine's names, into a report in the checkpoint's names."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.modules import Module, companion_name, owner_of
+from workbench.checkpoint.names import FUSED_PARTS, Place, locate
+from workbench.checkpoint.tensors import PLAIN_DTYPES
+from workbench.engines.load_report import (
+    NO_QUANT_METHOD,
+    UNKNOWN,
+    EngineModule,
+    LoadReport,
+    Refusal,
+    TpMisalignment,
+    Unloaded,
+)
+from workbench.engines.vllm import tensor_parallel
+from workbench.engines.vllm.families import VERSION, Family, family_of
+from workbench.engines.vllm.quant_methods import DEPRECATED, selector_for
+from workbench.engines.vllm.rules import DRAFT
+from workbench.intent import read_intent
+
+_PLAIN = {"torch.bfloat16", "torch.float16", "torch.float32", "torch.float64"}
+_FP8 = "torch.float8_e4m3fn"
+_CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
+_HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|(?:cos|sin)_cached$")
+_HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
+_ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
+_OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
+_EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
+_TIED = EngineModule("absent", reason="the head is tied to the embedding")
+_NOT_REACHED = EngineModule("absent", reason="none of its tensors reaches the model")
+
+
+class _Layer(NamedTuple):
+    prefix: str  # the name that ignore lists are matched against
+    method: str
+    split: str
+    block: list[int] | None
+    refined: list[int] | None
+    padded: bool
+    transposed: bool
+    refusal: str
+    parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
+
+
+def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json, predicted: LoadReport) -> LoadReport:
+    if not answer["refusal"]:
+        return _Observation(checkpoint, names, answer, predicted).load(tp)
+    known = predicted.knows_architecture
+    source = f"predicted by the rules for vLLM {VERSION}" if known else "not known"
+    note = f"vLLM {answer['version']} refused to build the model, so what it would make of each module is {source}."
+    refusals = (Refusal(answer["refusal"]),)
+    return LoadReport(answer["version"], "observed", predicted.built, known, refusals=refusals, notes=(note,))
+
+
+class _Observation:
+    def __init__(self, checkpoint: Checkpoint, names: list[str], answer: Json, predicted: LoadReport) -> None:
+        self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
+        self.overlooks_config = not answer["quantization"] and read_intent(checkpoint).dialect != "none"
+        self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
+        self.prefixes = {path: layer.prefix or path for path, layer in self.layers.items()}
+        self.by_prefix = {name: path for path, prefix in self.prefixes.items() for name in (prefix, _bare(path))}
+        self.went_to: dict[str, str] = {}  # tensor to parameter
+        self.blended: set[str] = set()  # tensors that were combined with another on the way, as in dequantizing
+        for parameter, writes in answer["writes"].items():
+            for _, _, *origins in writes:
+                self.went_to.update((names[at], parameter) for at in origins)
+                if len(origins) > 1:
+                    self.blended.update(names[at] for at in origins)
+        self.refused = {names[at]: message for message, tensors in answer["refusals"] for at in tensors}
+        self.paths = {place: self._path_of(place, modules) for place, modules in checkpoint.places.items()}
+        self.held: dict[str, list[Module]] = defaultdict(list)
+        for place, path in self.paths.items():
+            if path is not None:
+                self.held[path] += checkpoint.places[place]
+
+    def load(self, tp: int) -> LoadReport:
+        built: dict[str, EngineModule] = {}
+        for place, modules in self.checkpoint.places.items():
+            built.update(dict.fromkeys((module.name for module in modules), self._built(place, modules[0])))
+        same_version = self.answer["version"].partition("+")[0] == VERSION
+        slices = self._slicing(tp)
+        return LoadReport(
+            self.answer["version"],
+            "observed",
+            built,
+            cast=tuple(self._cast()),
+            dropped=tuple(self._dropped()),
+            unloaded=tuple(self._unloaded()),
+            refusals=tuple(self._refusals(slices)),
+            slicing=slices,
+            ignore_key=selector_for(self.checkpoint, Family()).key if self.answer["quantization"] else "",
+            mtp_modules=self.predicted.mtp_modules if same_version else {},
+            notes=tuple(self._notes()),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        if self.answer["deprecated"]:
+            yield DEPRECATED.format(self.answer["version"], self.answer["quantization"])
+        if any(layer.refusal and not layer.method for layer in self.layers.values()):
+            yield "vLLM refused some fused modules, so what it would make of their parts is predicted by the rules."
+
+    def _path_of(self, place: Place, modules: list[Module]) -> str | None:
+        """The layer that a place's tensors went to, or that they were meant for."""
+        if reached := next((module.weight for module in modules if module.weight in self.went_to), None):
+            return self.went_to[reached].rpartition(".")[0]
+        stems = (self._renamed(name, self._renames) for name in (place.group, place.pattern))
+        return next((self.by_prefix[stem] for stem in stems if stem in self.by_prefix), None)
+
+    @cached_property
+    def _renames(self) -> list[tuple[str, str]]:
+        """The checkpoint's prefixes and the engine's, learnt from the tensors whose names differ in nothing else."""
+        pairs: Counter[tuple[str, str]] = Counter()
+        for name, parameter in self.went_to.items():
+            if ".experts." not in name:
+                ours, theirs = name.split("."), parameter.split(".")
+                shared = 0
+                while shared < min(len(ours), len(theirs)) - 1 and ours[-1 - shared] == theirs[-1 - shared]:
+                    shared += 1
+                if shared > 1:
+                    pairs[".".join(ours[:-shared]) + ".", ".".join(theirs[:-shared]) + "."] += 1
+        return [pair for pair, _ in pairs.most_common(20)]
+
+    @staticmethod
+    def _renamed(name: str, renames: list[tuple[str, str]]) -> str:
+        return next((new + name.removeprefix(old) for old, new in renames if name.startswith(old)), name)
+
+    def _checkpoint_name(self, path: str) -> str:
+        return self._renamed(_bare(path), [(new, old) for old, new in self._renames])
+
+    def _built(self, place: Place, module: Module) -> EngineModule:
+        path, predicted = self.paths[place], self.predicted.built[module.name]
+        if self._is_tied(module.weight):
+            return _TIED
+        if place.tower == "draft" and module.weight not in self.went_to and module.weight not in self.refused:
+            return DRAFT
+        if path is None or path not in self.layers:
+            return predicted if predicted.kind == "absent" else _NOT_REACHED
+        layer, prefix = self.layers[path], self.prefixes[path]
+        if layer.refusal:
+            if not layer.method and predicted.kind != "absent":
+                return predicted._replace(prefix=prefix)
+            return predicted._replace(kind="fp8" if layer.block else UNKNOWN.kind, prefix=prefix, method=layer.method)
+        leaves = {_plain_leaf(leaf): dtype for leaf, (dtype, _, _) in layer.parameters.items()}
+        reached = self.went_to.get(module.weight, "").rpartition(".")[2]
+        dtype = leaves.get("weight") or leaves.get(reached)
+        kind = "fp8" if dtype == _FP8 else "plain" if dtype in _PLAIN else "other"
+        if kind == "plain" and module.kind == "fp8" and module.weight in self.blended:
+            leaf = (module.scale or "").rpartition(".")[2]
+            return EngineModule("fp8", prefix, layer.method, "it dequantizes this module while loading", leaf)
+        leaf = next((leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in leaves and kind == "fp8"), "")
+        reason = predicted.reason if predicted.kind == kind else ""
+        return EngineModule(kind, prefix, layer.method, NO_QUANT_METHOD if self.overlooks_config else reason, leaf)
+
+    def _is_draft(self, name: str) -> bool:
+        return locate(name, self.checkpoint.layer_count)[0].tower == "draft"
+
+    def _is_tied(self, name: str) -> bool:
+        """Told by the head having no weight of its own, since a silent config takes its class's default."""
+        return owner_of(name).endswith("lm_head") and not any(path.endswith("lm_head") for path in self.layers)
+
+    def _in_refused_layer(self, name: str) -> bool:
+        module = self.checkpoint.modules.get(owner_of(name))
+        layer = self.layers.get(self.paths[module.place] or "") if module else None
+        return bool(layer and layer.refusal)
+
+    def _cast(self) -> list[str]:
+        cast = []
+        for path, modules in self.held.items():
+            if (layer := self.layers.get(path)) is None:
+                continue
+            if layer.refusal:
+                cast += [module.weight for module in modules if module.kind == "plain" and _refuses_blocks(layer)]
+                continue
+            for module in modules:
+                if module.weight in self.went_to and module.weight not in self.blended:
+                    made = layer.parameters.get(self.went_to[module.weight].rpartition(".")[2], ("",))[0]
+                    stored = self.checkpoint.tensors[module.weight].dtype
+                    if (made == _FP8 and stored in PLAIN_DTYPES) or (made in _PLAIN and stored.startswith("F8_")):
+                        cast.append(module.weight)
+        return cast
+
+    def _dropped(self) -> list[str]:
+        unused = (name for name in self.names if name not in self.went_to and name not in self.refused)
+        return [
+            name
+            for name in unused
+            if not (
+                self._is_draft(name)
+                or _HARMLESS_DROP.search(name)
+                or self._is_tied(name)
+                or self._in_refused_layer(name)
+            )
+        ]
+
+    def _refusals(self, slices: tuple[TpMisalignment, ...]) -> list[Refusal]:
+        """Those whose messages differ only in names and numbers are one, with the first one's words."""
+        found = [
+            (layer.refusal, [module.weight for module in self.held.get(path, ())])
+            for path, layer in self.layers.items()
+            if layer.refusal and not _refuses_blocks(layer)
+        ]
+        sliced = {name for record in slices if record.refused for name in record.modules}
+        for message, positions in self.answer["refusals"]:
+            tensors = [self.names[at] for at in positions]
+            overruns = tensors and owner_of(tensors[0]) in sliced and _OVERRUN.search(message)
+            if not (overruns or tensors and self._in_refused_layer(tensors[0])):
+                found.append((message, tensors))
+        merged: dict[str, tuple[str, list[str]]] = {}
+        for message, tensors in found:
+            merged.setdefault(re.sub(r"[\w.]*\.\w+|\d+", "", message), (message, []))[1].extend(tensors)
+        return [Refusal(message, tuple(tensors)) for message, tensors in merged.values()]
+
+    def _unloaded(self) -> list[Unloaded]:
+        gaps = []
+        for path, layer in self.layers.items():
+            unscaled = layer.parameters.get("weight", ("",))[0] in _PLAIN  # a few layers take either dtype
+            for leaf, (_, shape, fill) in layer.parameters.items():
+                parameter = f"{path}.{leaf}".lstrip(".")
+                writes = self.answer["writes"].get(parameter, ())
+                written = sum({offset: count for offset, count, *_ in writes}.values())
+                if layer.refusal or written >= math.prod(shape) or _HARMLESS_GAP.search(leaf):
+                    continue
+                if unscaled and leaf.startswith(("weight_scale", "input_scale")):
+                    continue
+                counts: Counter[str] = Counter()
+                for _, count, *origins in writes:
+                    counts.update(dict.fromkeys((self.names[at] for at in origins), count))
+                expected = self._expected(path, leaf, shape)
+                missing = [name for name in expected if name not in counts]
+                if written and not missing and not layer.padded:  # all arrived, but some were too small
+                    missing = [name for name in expected if counts[name] * len(expected) < math.prod(shape)]
+                # A tensor that was refused is told as that, and the rest of its module could not follow it.
+                missing = [name for name in missing if name not in self.refused]
+                if missing:
+                    gaps.append(Unloaded(parameter, tuple(missing), fill))
+        return gaps
+
+    def _expected(self, path: str, leaf: str, shape: list[int]) -> list[str]:
+        """The checkpoint's names for the tensors that would fill a parameter."""
+        modules, wanted = self.held.get(path, []), _plain_leaf(leaf)
+        if self.layers[path].split == "experts" and wanted != leaf:
+            return self._expected_of_experts(path, leaf, shape[0] if shape else 0)
+        parent, _, fused = self._checkpoint_name(path).rpartition(".")
+        owners = [module.name for module in modules]
+        if owners and any(owner.rpartition(".")[2] in FUSED_PARTS.get(fused, ()) for owner in owners):
+            owners = [f"{owners[0].rpartition('.')[0]}.{part}" for part in FUSED_PARTS[fused]]
+        elif not owners:
+            parts = FUSED_PARTS.get(fused, ()) if fused in (family_of(self.checkpoint) or Family()).fuses else ()
+            owners = [f"{parent}.{part}".lstrip(".") for part in parts or (fused,)]
+        return [f"{owner}.{wanted}" for owner in owners]
+
+    def _expected_of_experts(self, path: str, leaf: str, count: int) -> list[str]:
+        projections = next(names for prefix, names in _EXPERT_PARAMETERS.items() if leaf.startswith(prefix))
+        modules, wanted = self.held.get(path, []), _plain_leaf(leaf)
+        if fused := [module for module in modules if module.fused_experts and module.place.projection in projections]:
+            return [module.weight if wanted == "weight" else companion_name(module, wanted) for module in fused]
+        patterns = {module.place.projection: module.place.pattern for module in modules if not module.fused_experts}
+        if "gate_up" in patterns and "gate_up" in projections:
+            projections = ("gate_up",)
+        else:
+            numbered = any(pattern.endswith(("w1", "w2", "w3")) for pattern in patterns.values())
+            spelt = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+            group = modules[0].place.group if modules else self._checkpoint_name(path)
+            usual = dict(zip(("gate", "up", "down"), (f"{group}.*.{name}" for name in spelt), strict=True))
+            patterns, projections = usual | patterns, projections[:2]
+        owners = (patterns[name].replace("*", str(expert)) for expert in range(count) for name in projections)
+        return [f"{owner}.{wanted}" for owner in owners]
+
+    def _slicing(self, tp: int) -> tuple[TpMisalignment, ...]:
+        cuts, verdicts = [], {}
+        for path, modules in self.held.items():
+            layer = self.layers.get(path)
+            if layer is None or not layer.block or layer.block[0] == 1:
+                continue
+            block = layer.block[0], layer.block[1]
+            cuts.append(tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed))
+            if _refuses_blocks(layer):
+                verdicts[len(cuts) - 1] = True, layer.refusal
+            elif (size := cuts[-1].broken_slice(tp)) is None:
+                continue
+            elif said := next(
+                (m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""
+            ):
+                verdicts[len(cuts) - 1] = True, said
+            elif layer.split == "experts":
+                refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
+                verdicts[len(cuts) - 1] = False, f"it {refines or 'pads'} slices {size} wide"
+            elif any(module.scale in self.went_to for module in modules):
+                verdicts[len(cuts) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
+        return tensor_parallel.gather(self.checkpoint, cuts, verdicts)
+
+
+def _refuses_blocks(layer: _Layer) -> bool:
+    return bool(layer.block and layer.block[0] > 1 and _ABOUT_BLOCKS.search(layer.refusal))
+
+
+def _bare(path: str) -> str:
+    """A layer's path, less the wrappers that vLLM puts around experts."""
+    return path.removesuffix(".routed_experts")
+
+
+def _plain_leaf(leaf: str) -> str:
+    """`w13_weight_scale` is the experts' `weight_scale`."""
+    return leaf.removeprefix("w13_").removeprefix("w2_")

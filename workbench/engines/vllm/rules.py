@@ -1,0 +1,233 @@
+"""Predicts vLLM's report at once, with no vLLM. Tests hold these rules to the real thing.
+
+A layer's thousands of expert modules are decided together, so a large checkpoint takes a tenth of a second.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module, owner_of
+from workbench.checkpoint.names import FUSED_PARTS, Place, locate
+from workbench.engines.load_report import UNKNOWN, EngineModule, LoadReport, Refusal
+from workbench.engines.vllm import tensor_parallel
+from workbench.engines.vllm.families import VERSION, Family, family_of
+from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, selector_for, unquantized
+from workbench.errors import WorkbenchError
+from workbench.formats.scheme import PLAIN
+from workbench.progress import Progress, silent
+
+DRAFT = EngineModule("absent", reason="the main model leaves out the draft layers")
+_FOREIGN = EngineModule("absent", reason="it has no module of this name")
+_SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
+_NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
+_NAME, _WEIGHT, _SCALE, _INPUT_SCALE = (attrgetter(field) for field in ("name", "weight", "scale", "input_scale"))
+
+
+class Rules:
+    def __init__(self, version: str = VERSION) -> None:
+        if version != VERSION:
+            raise WorkbenchError(f"The rules describe vLLM {VERSION} only. Install {version} to ask it directly.")
+        self.version = version
+
+    def load(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> LoadReport:
+        tensor_parallel.check_tp(tp)
+        family = family_of(checkpoint)
+        if family is None:
+            return LoadReport(self.version, "predicted", dict.fromkeys(checkpoint.modules, UNKNOWN), False)
+        return _Prediction(checkpoint, family).load(tp)
+
+
+class _Prediction:
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        self.checkpoint, self.family = checkpoint, family
+        self.selector = selector_for(checkpoint, family)
+        self.built: dict[str, EngineModule] = {}
+        self.mtp_modules: dict[str, EngineModule] = {}
+        self.cast: list[str] = []
+        self.dropped: list[str] = []
+        self.refused: dict[str, list[str]] = defaultdict(list)  # tensors by message
+        self.methods: dict[Place, Method] = {}
+        self.reached: set[Place] = set()  # where the loader knows the tensors' names
+
+    def load(self, tp: int) -> LoadReport:
+        for message in filter(None, (self.selector.complaint, tensor_parallel.uneven_heads(self.checkpoint, tp))):
+            self.refused[message] = []
+        for place, modules in self.checkpoint.places.items():
+            self._follow(place, modules)
+        self._follow_loose_tensors()
+        cuts = self._cuts()
+        if tensor_parallel.uneven_heads(self.checkpoint, tp):
+            tp = 1
+        verdicts = {at: verdict for at, cut in enumerate(cuts) if (verdict := self._slice_verdict(cut, tp))}
+        return LoadReport(
+            VERSION,
+            "predicted",
+            self.built,
+            cast=tuple(self.cast),
+            dropped=tuple(self.dropped),
+            refusals=tuple(Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()),
+            slicing=tensor_parallel.gather(self.checkpoint, cuts, verdicts),
+            ignore_key=self.selector.key,
+            notes=self.selector.notes,
+            mtp_modules=self.mtp_modules,
+        )
+
+    def _follow(self, place: Place, modules: list[Module]) -> None:
+        names, prefix = map(_NAME, modules), self.family.prefix_of(place)
+        if self.family.is_draft(self.checkpoint, place.pattern, place.layer):
+            self.built.update(dict.fromkeys(names, DRAFT))
+            if self.family.serves_draft and place.role not in ("head", "embedding"):
+                built = _built(self._method(place, prefix)[0], prefix, modules[0])
+                self.mtp_modules.update(dict.fromkeys(map(_NAME, modules), built))
+        elif self._is_foreign(place):
+            self.built.update(dict.fromkeys(names, _FOREIGN))
+            self._refuse_foreign(place, _tensors_of(modules))
+        else:
+            method, conflict = self._method(place, prefix)
+            if prefix.endswith(self.family.takes_either) and modules[0].kind == "plain":
+                method = method._replace(scheme=PLAIN, reason="it takes this module as it is stored", scale_leaf="")
+            self.built.update(dict.fromkeys(names, _built(method, prefix, modules[0])))
+            if conflict:
+                self.refused[conflict] += map(_WEIGHT, modules)
+                return
+            self.methods[place] = method
+            if place.role != "expert" or self._reaches_experts(place, modules):
+                self.reached.add(place)
+                self._note_casts(modules, method)
+                self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
+
+    def _is_foreign(self, place: Place) -> bool:
+        return place.tower == "draft" or not f"{place.pattern}.".startswith(self.family.roots)
+
+    def _refuse_foreign(self, place: Place, tensors: Iterable[str]) -> None:
+        root = place.pattern.partition(".")[0]
+        numbered = place.tower == "draft" and place.pattern.startswith(self.family.roots)
+        name = place.pattern.removesuffix(f".{place.part}") if numbered else root
+        self.refused[f"There is no module or parameter named {name!r} in {self.checkpoint.architecture}."] += tensors
+
+    def _method(self, place: Place, prefix: str) -> tuple[Method, str]:
+        """With the refusal, if a fused module's parts differ: each part is then decided alone."""
+        layer = {"expert": EXPERTS, "head": HEAD}.get(place.role, LINEAR)
+        if place.role == "embedding" or (place.role == "other" and ("conv" in place.part or "norm" in place.part)):
+            return Method(PLAIN, "", "it is not a linear layer"), ""
+        if place.role == "router" and not self.family.quantizes_router:
+            return unquantized(layer, "it never quantizes this family's routers"), ""
+        if prefix.endswith(self.family.never_quantized) or (layer == HEAD and not self.family.quantizes_head):
+            return unquantized(layer, "it never quantizes this module"), ""
+        try:
+            return self.selector.method(prefix, layer), ""
+        except PartsDiffer as conflict:
+            part = self.family.engine_name(place.pattern.replace("*", "0"))
+            try:
+                return self.selector.method(part, LINEAR), str(conflict)
+            except PartsDiffer:
+                return Method(None, "", "the config treats its parts differently"), str(conflict)
+
+    def _reaches_experts(self, place: Place, modules: list[Module]) -> bool:
+        family, first, leaf = self.family, modules[0], place.pattern.rpartition(".")[2]
+        if first.expert is not None:
+            known = leaf in family.expert_names or leaf in family.expert_aliases or leaf in family.fused_experts
+        elif leaf.endswith("put_linear"):  # Granite's own names are renamed, but not those of their scales
+            if scales := [name for name in (first.scale, first.input_scale) if name]:
+                self.refused[f"There is no module or parameter named {leaf!r}: its scales have no such name."] += scales
+            self._note_casts([first], self._method(place, family.prefix_of(place))[0])
+            return False
+        else:
+            known = leaf in family.fused_experts
+            if known and first.weight != first.name:
+                self.refused[f"It has no parameter for `experts.{leaf}.weight`; fused experts take no `.weight`."] += (
+                    _tensors_of(modules)
+                )
+                return False
+        if known:
+            return True
+        if family.drops_unknown_experts:
+            self.dropped += _tensors_of(modules)
+        else:
+            self.refused["It has no parameter for experts of these names."] += _tensors_of(modules)
+        return False
+
+    def _note_casts(self, modules: list[Module], method: Method) -> None:
+        if method.scheme and (opposite := {"fp8": "plain", "plain": "fp8"}.get(method.scheme.kind)):
+            self.cast += [module.weight for module in modules if module.kind == opposite]
+
+    def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
+        """Rejects the scales that the engine has no parameter for, in this module and others of its place."""
+        method = self.methods[module.place]
+        if method.scheme is None or method.scheme.kind == "other":
+            return
+        endings: tuple[str, ...] = ()
+        if method.scheme.kind == "fp8" and module.weight == module.name:
+            endings = (f"proj{method.scale_leaf.removeprefix('weight')}",)
+        elif method.scheme.kind == "fp8":
+            endings = (f".{method.scale_leaf}", *[".input_scale"] * (method.scheme.activations == "static"))
+        for name in [name for name in scales if name and not name.endswith(endings)]:
+            self._reject_scale(module.place, name)
+
+    def _reject_scale(self, place: Place, name: str) -> None:
+        leaf = name.removeprefix(owner_of(name)).lstrip("._")
+        lone = place.role not in ("expert", "head") and place.group.rpartition(".")[2] not in FUSED_PARTS
+        if lone and place.tower == "text" and leaf in self.family.drops_spare:
+            self.dropped.append(name)
+        else:
+            self.refused[f"The module that it builds has no parameter named `{leaf}`."].append(name)
+
+    def _follow_loose_tensors(self) -> None:
+        """Norms, biases, and a second scale beside a module's first."""
+        checkpoint = self.checkpoint
+        loose = set(checkpoint.tensors)
+        for field in (_WEIGHT, _SCALE, _INPUT_SCALE):
+            loose.difference_update(map(field, checkpoint.modules.values()))
+        for name in sorted(loose):
+            place, _ = locate(name, checkpoint.layer_count)
+            if self.family.is_draft(checkpoint, name, place.layer) or "rotary_" in name:
+                continue
+            if self._is_foreign(place):
+                self._refuse_foreign(place, [name])
+            elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
+                self._check_scales(module, [name])
+
+    def _cuts(self) -> list[tensor_parallel.Partition]:
+        held: dict[str, list[Module]] = defaultdict(list)
+        blocks = {}
+        for place, method in self.methods.items():
+            if method.scheme and method.scheme.kind == "fp8" and method.scheme.block[0] > 1:
+                prefix = self.family.prefix_of(place)
+                held[prefix] += self.checkpoint.places[place]
+                blocks[prefix] = method.scheme.block
+        return [
+            tensor_parallel.partition_of(
+                self.checkpoint, modules, blocks[prefix], _split(prefix), self.family.fused_transposed
+            )
+            for prefix, modules in held.items()
+        ]
+
+    def _slice_verdict(self, cut: tensor_parallel.Partition, tp: int) -> tuple[bool, str] | None:
+        if (size := cut.broken_slice(tp)) is None:
+            return None
+        if self.selector.refines_blocks and len(cut.sizes) > 1 and not any(map(_SCALE, cut.modules)):
+            return None  # unchecked while building; it is loading the scales that fails
+        side = tensor_parallel.refined_block(cut, tp, self.checkpoint.size("hidden_size"))
+        if side and self.selector.refines_blocks:
+            return False, f"it refines the blocks to {side}x{side} for slices {size} wide"
+        return True, f"A slice of {size} is not divisible by the block size {cut.block[0]}x{cut.block[1]}."
+
+
+def _built(method: Method, prefix: str, module: Module) -> EngineModule:
+    if method.scheme is None:  # a 4-bit format: what is stored that way is taken to be built that way
+        return EngineModule("other" if module.kind == "other" else "unknown", prefix, reason=method.reason)
+    return EngineModule(method.scheme.kind, prefix, method.name, method.reason, method.scale_leaf)
+
+
+def _split(prefix: str) -> str:
+    if prefix.endswith(".experts"):
+        return "experts"
+    if prefix.endswith(_SPLIT_BY_INPUT):
+        return "input"
+    return "" if prefix.rpartition(".")[2] in _NOT_SPLIT else "output"
+
+
+def _tensors_of(modules: Sequence[Module]) -> list[str]:
+    return [name for module in modules for name in (module.weight, module.scale, module.input_scale) if name]

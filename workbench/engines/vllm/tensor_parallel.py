@@ -1,0 +1,107 @@
+"""The arithmetic of cutting block-quantized weights into tensor-parallel slices."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module
+from workbench.engines.load_report import TpMisalignment
+from workbench.errors import WorkbenchError
+
+MAX_TP = 1024
+_SIZES_TRIED = range(1, 65)
+_SMALLEST_REFINED_BLOCK = 32
+
+
+class Partition(NamedTuple):
+    """One block-quantized module of the engine."""
+
+    modules: Sequence[Module]  # the checkpoint's modules that it holds
+    block: tuple[int, int]
+    split: str  # the side that ranks share out: input, output, experts (their width), or none if empty
+    sizes: tuple[int, ...]  # of that side, for each part
+    heads: tuple[int, ...]  # for each part: its key-value heads, which are copied rather than cut; otherwise 0
+
+    def slices(self, tp: int) -> list[int]:
+        ranks = tp if self.split else 1
+        return [size // min(ranks, heads or ranks) for size, heads in zip(self.sizes, self.heads, strict=True)]
+
+    def broken_slice(self, tp: int) -> int | None:
+        """The size of a slice that is not whole blocks."""
+        rows, columns = self.block
+        if self.split == "experts":
+            step, checked = math.lcm(rows, columns if tp > 1 else 1), self.slices(tp)
+        elif tp > 1 and self.split:
+            step, checked = columns if self.split == "input" else rows, self.slices(tp)
+        else:  # uncut, only the joins inside a fused module must fall between blocks
+            step, checked = rows, self.slices(1)[:-1]
+        return next((size for size in checked if size % step), None)
+
+
+def check_tp(tp: int) -> None:
+    if not 1 <= tp <= MAX_TP:
+        raise WorkbenchError(f"The tensor-parallel size must be from 1 to {MAX_TP}, not {tp}.")
+
+
+def partition_of(
+    checkpoint: Checkpoint, modules: Sequence[Module], block: tuple[int, int], split: str, transposed: bool = False
+) -> Partition:
+    shapes = [checkpoint.tensors[module.weight].shape for module in modules[: 1 if split == "experts" else None]]
+    if split == "experts":
+        projection, turned = modules[0].place.projection, transposed and modules[0].fused_experts
+        width = shapes[0][-1 if (projection == "down") != turned else -2] // (2 if projection == "gate_up" else 1)
+        return Partition(modules, block, split, (width,), (0,))
+    if modules[0].name.endswith(".qkv") and split == "output":
+        return Partition(modules, block, split, (shapes[0][-2] // 3,) * 3, (0,) * 3)
+    order = sorted(range(len(modules)), key=lambda at: _part_order(modules[at].name))
+    sizes = tuple(shapes[at][-1 if split == "input" else -2] for at in order)
+    shared = checkpoint.size("num_key_value_heads")
+    heads = tuple(shared if modules[at].name.endswith(("k_proj", "v_proj")) else 0 for at in order)
+    return Partition(modules, block, split, sizes, heads)
+
+
+def _part_order(name: str) -> bool:
+    """Puts a fused module's last part last."""
+    return name.endswith(("v_proj", "up_proj", "kv_a_proj_with_mqa", "in_proj_z", "in_proj_a"))
+
+
+def uneven_heads(checkpoint: Checkpoint, tp: int) -> str:
+    """Why the attention heads cannot be shared among this many ranks; empty if they can."""
+    if (heads := checkpoint.size("num_attention_heads")) % tp:
+        return f"{heads} attention heads cannot be shared among {tp} ranks."
+    shared = checkpoint.size("num_key_value_heads")
+    if shared % tp and tp % shared and not checkpoint.size("kv_lora_rank"):
+        return f"{shared} key-value heads cannot be shared among {tp} ranks."
+    return ""
+
+
+def refined_block(cut: Partition, tp: int, hidden_size: int) -> int | None:
+    """The side of the smaller blocks that vLLM 0.35.0 can turn the experts' scales into."""
+    side = math.gcd(*cut.block, cut.slices(tp)[0], hidden_size)
+    return side if cut.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
+
+
+def gather(
+    checkpoint: Checkpoint, cuts: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
+) -> tuple[TpMisalignment, ...]:
+    """One record for the cuts that are refused and one for the rest. Verdicts go by position among the cuts."""
+    if not verdicts:
+        return ()
+    cuts = list(cuts)
+    distinct = {cut[1:]: cut for cut in cuts}.values()
+    working = tuple(
+        tp
+        for tp in _SIZES_TRIED
+        if not uneven_heads(checkpoint, tp)
+        and all(cut.broken_slice(tp) is None and not (cut.split and cut.sizes[0] % tp) for cut in distinct)
+    )
+    names: dict[bool, list[str]] = defaultdict(list)
+    details: dict[bool, str] = {}
+    for position, (refused, detail) in verdicts.items():
+        names[refused] += (module.name for module in cuts[position].modules)
+        details.setdefault(refused, detail)
+    return tuple(
+        TpMisalignment(tuple(modules), refused, working, details[refused]) for refused, modules in names.items()
+    )

@@ -1,0 +1,216 @@
+"""Builds vLLM's own model class on the meta device, and goes on past a layer that it refuses."""
+
+from __future__ import annotations
+
+import json
+import re
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from torch.overrides import TorchFunctionMode
+from vllm.config import LoadConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers import fused_moe, linear, quantization
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.weight_utils import get_quant_config
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.transformers_utils.config import get_config
+
+from . import fake_gpu
+from .exchange import Unsupported, summary
+
+_BAD_CONFIG = re.compile(r"Unknown quantization method|Unknown ModelOpt quant algo|implement the 'embedding' method")
+_UNKNOWN_TYPE = "does not recognize this architecture"
+_UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
+_EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def targets_of(model: torch.nn.Module) -> dict[tuple[int, int], str]:
+    """Names by storage and byte offset. A parameter that layers share, such as a tied head, goes by its first."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {(storage_of(tensor), offset_of(tensor)): name for name, tensor in reversed(tensors)}
+
+
+def offset_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+@dataclass
+class Build:
+    model: Any = None
+    config: Any = None
+    refusal: str = ""  # of the whole model
+    refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
+    wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
+    fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps
+
+    def describe(self) -> dict[str, Any]:
+        layers = {}
+        if self.model is not None:
+            names = set(targets_of(self.model).values())
+            for path, layer in self.model.named_modules():
+                own = {k: v for k, v in layer.named_parameters(recurse=False) if f"{path}.{k}".lstrip(".") in names}
+                if own:
+                    layers[path] = self._layer(layer, own)
+        method = self.config.model_config.quantization if self.config else None
+        return {
+            "version": vllm.__version__,
+            "refusal": self.refusal,
+            "layers": layers,
+            "quantization": method,
+            "deprecated": method in getattr(quantization, "DEPRECATED_QUANTIZATION_METHODS", ()),
+        }
+
+    def _layer(self, layer: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+        method: Any = self.wanted.get(layer, getattr(layer, "quant_method", None))
+        moe = getattr(layer, "moe_config", None)
+        return {
+            "prefix": getattr(layer, "layer_name" if moe else "prefix", ""),
+            "method": type(method).__name__ if method else "",
+            "split": _split(layer),
+            "block": _block(method, layer),
+            "refined": getattr(method, "weight_scale_refine", None) and method.moe_block_shape,
+            "padded": isinstance(layer, VocabParallelEmbedding) or _is_padded(moe),
+            "transposed": getattr(layer, "is_fused_checkpoint_transposed", False),
+            "refusal": self.refused_layers.get(layer, ""),
+            "parameters": {
+                leaf: [str(tensor.dtype), tensor.shape, self.fills.get(storage_of(tensor), (None, None))[1]]
+                for leaf, tensor in parameters.items()
+            },
+        }
+
+
+def _split(layer: Any) -> str:
+    if isinstance(layer, _EXPERTS):
+        return "experts"
+    if getattr(layer, "disable_tp", False):
+        return ""
+    sides = ((linear.RowParallelLinear, "input"), (linear.ColumnParallelLinear, "output"))
+    return next((side for kind, side in sides if isinstance(layer, kind)), "")
+
+
+def _block(method: Any, layer: Any) -> list[int] | None:
+    owners = (method, getattr(layer, "scheme", None), layer)
+    return next(filter(None, (getattr(owner, "weight_block_size", None) for owner in owners)), None)
+
+
+def _is_padded(moe: Any) -> bool:
+    sides = ("hidden_dim", "intermediate_size_per_partition")
+    return any(getattr(moe, f"{side}_unpadded", None) not in (None, getattr(moe, side, None)) for side in sides)
+
+
+def build(folder: Path, tp: int, has_code: bool = False) -> Build:
+    """`has_code`: the checkpoint ships code, which a server might be told to trust and the probe never runs."""
+    result = Build()
+    fake_gpu.pose_as_last_rank(tp)
+    reading_quantization = False
+    try:
+        _register(folder)
+        model_config = ModelConfig(
+            model=str(folder),
+            trust_remote_code=False,
+            skip_tokenizer_init=True,
+            dtype="bfloat16",
+            enforce_eager=True,
+            max_model_len=64,
+            **{key: True for key in ["allow_deprecated_quantization"] if hasattr(ModelConfig, key)},
+        )
+        if model_config.quantization:
+            reading_quantization = True
+            _go_on_past_refusals(type(get_quant_config(model_config, LoadConfig())), result)
+            reading_quantization = False
+        ranks = ParallelConfig(tensor_parallel_size=tp, distributed_executor_backend="uni")
+        result.config = VllmConfig(model_config=model_config, parallel_config=ranks)
+        with set_current_vllm_config(result.config), fake_gpu.on_meta_device(result.config):
+            result.model = initialize_model(result.config)
+    except Exception as error:
+        if _UNKNOWN_TYPE in str(error) and not has_code:
+            result.refusal = summary(error).partition(_UNKNOWN_TYPE)[0] + f"{_UNKNOWN_TYPE}."
+            return result
+        if "trust_remote_code" in str(error) or _UNKNOWN_TYPE in str(error):
+            raise Unsupported(f"vLLM {vllm.__version__} cannot read this config without the model's code") from error
+        # Any other failure to build may be the probe's own, so only these count as refusals.
+        said = summary(error)
+        refused = reading_quantization or _BAD_CONFIG.search(said) or (tp > 1 and _UNEVEN.search(said))
+        if not refused or fake_gpu.is_our_failure(error):
+            raise
+        traceback.print_exc()
+        result.refusal = said
+    return result
+
+
+def _register(folder: Path) -> None:
+    """Loads the model class here; vLLM would otherwise inspect it in a process that has no stand-ins."""
+    names = json.loads((folder / "config.json").read_bytes()).get("architectures")
+    name = names[0] if isinstance(names, list) and names else None
+    if not isinstance(name, str) or name not in ModelRegistry.models:
+        # If its transformers can read the config, vLLM may serve that library's class, which the probe cannot follow.
+        get_config(str(folder), trust_remote_code=False)
+        raise Unsupported(f"vLLM {vllm.__version__} has no model class for the architecture {name!r}")
+    lazy = type(ModelRegistry.models[name])
+    loaded = type(ModelRegistry).register_model.__globals__["_RegisteredModel"]
+    lazy.inspect_model_cls = lambda entry: loaded.from_model_cls(entry.load_model_cls()).inspect_model_cls()
+    ModelRegistry.models[name].load_model_cls()
+
+
+def _go_on_past_refusals(config_class: Any, result: Build) -> None:
+    choose = config_class.get_quant_method
+
+    def substitute(layer: Any, error: ValueError) -> Any:
+        if fake_gpu.is_our_failure(error) or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
+            raise error
+        result.refused_layers[layer] = summary(error)
+        if isinstance(layer, linear.LinearBase):
+            return linear.UnquantizedLinearMethod()
+        owner = fused_moe if hasattr(fused_moe, "UnquantizedFusedMoEMethod") else fused_moe.layer
+        return owner.UnquantizedFusedMoEMethod(layer.moe_config)
+
+    def get_quant_method(self: Any, layer: Any, prefix: str) -> Any:
+        try:
+            method = choose(self, layer, prefix)
+        except ValueError as error:
+            result.wanted[layer] = None
+            return substitute(layer, error)
+        if method is None or "create_weights" in vars(method):
+            return method
+        create = method.create_weights
+
+        def create_weights(*args: Any, **kwargs: Any) -> None:
+            try:
+                with _Fills(result.fills):
+                    create(*args, **kwargs)
+            except ValueError as error:
+                result.wanted[layer], layer.quant_method = method, substitute(layer, error)
+                layer._parameters.clear()
+                layer.quant_method.create_weights(*args, **kwargs)
+
+        method.create_weights = create_weights
+        return method
+
+    config_class.get_quant_method = get_quant_method
+
+
+class _Fills(TorchFunctionMode):
+    """Notes the constant that a new tensor is filled with, since a meta tensor keeps no values."""
+
+    def __init__(self, fills: dict[int, tuple[torch.Tensor, float]]) -> None:
+        super().__init__()
+        self.fills = fills
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in ("ones", "zeros", "full", "fill_", "__setitem__"):
+            tensor = args[0] if name == "__setitem__" else made
+            value = {"ones": 1.0, "zeros": 0.0}.get(name, (kwargs or {}).get("fill_value", args and args[-1]))
+            if isinstance(value, (int, float)):
+                self.fills[storage_of(tensor)] = (tensor, float(value))
+        return made

@@ -1,0 +1,158 @@
+"""Everything that stands in for the missing GPU, and for the other ranks. vLLM is told that it has a Hopper card.
+
+None of these decides which quant method a layer gets or where a tensor goes. They only let the choice of kernels,
+which are never run, come to an end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import MagicMock
+
+from .offline import go_offline
+
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # a real card stays untouched, and vLLM keeps the real Triton
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    "OMP_NUM_THREADS": "1",  # a pool of threads would not survive the fork
+}
+_EXTENSIONS = ("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch")
+_FLASH_ATTENTION = ("", ".layers", ".layers.rotary", ".flash_attn_interface")
+_ACTIVATION_KERNELS = (
+    *(f"{name}_and_mul" for name in ("silu", "situ", "gelu", "gelu_tanh", "fatrelu")),
+    *(f"gelu_{name}" for name in ("tanh", "new", "fast", "quick")),
+    *("silu_and_mul_with_clamp", "mul_and_silu", "relu_squared"),
+)
+_MEMORY, _MULTIPROCESSORS = 80 << 30, 132
+_NEEDS_GPU = re.compile(
+    r"\b(CUDA|NVIDIA|NVML|driver|GPUs?|[Mm]eta (tensors?|device)|Meta|kernels?|backends?|capability)\b"
+    r"|_OpNamespace|MagicMock|device meta"
+)
+_GPU_CODE = re.compile(r"/torch/(cuda|accelerator|distributed)/|/triton/|/flashinfer/|fake_gpu\.py")
+
+
+def is_our_failure(error: BaseException) -> bool:
+    """Whether an error may come from the lack of a GPU, and so says nothing about the checkpoint."""
+    if not isinstance(error, (ValueError, LookupError, AssertionError, AttributeError, RuntimeError, TypeError)):
+        return True
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    unquoted = re.sub(r"[\w.]*\.[\w.]+", "", str(error)[:1000])  # a tensor's name is no evidence
+    return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(raised_in))
+
+
+def install() -> None:
+    """Call before anything imports torch or vLLM."""
+    os.environ.update(_ENVIRONMENT)
+    go_offline()
+    import torch
+
+    for name in _EXTENSIONS:
+        sys.modules[f"vllm.{name}"] = types.ModuleType(name)
+    for part in _FLASH_ATTENTION:
+        sys.modules[f"vllm.vllm_flash_attn{part}"] = MagicMock()
+    sys.modules["humming"] = None  # type: ignore[assignment]  # an optional kernel library that needs the driver
+    _answer_kernel_queries(torch)
+    _pose_as_hopper(torch)
+    importlib.import_module("vllm.model_executor.model_loader.utils")
+    _answer_driver_queries(torch)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("meta"))
+
+
+def _answer_kernel_queries(torch: Any) -> None:
+    for query in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+        setattr(torch.ops._C, f"cutlass_{query}", lambda capability: True)
+    for query in ("scaled_mm_supports_fp4", "blockwise_scaled_grouped_mm_supported"):
+        setattr(torch.ops._C, f"cutlass_{query}", lambda capability: False)
+    for kernel in _ACTIVATION_KERNELS:
+        setattr(torch.ops._C, kernel, None)  # looked up while building, never called
+
+
+def _answer_driver_queries(torch: Any) -> None:
+    card = types.SimpleNamespace(
+        name="none", major=9, minor=0, total_memory=_MEMORY, multi_processor_count=_MULTIPROCESSORS
+    )
+    torch.cuda.Stream = torch.cuda.Event = MagicMock
+    torch.cuda.current_stream = lambda device=None: MagicMock()
+    torch.cuda.get_device_properties = lambda device=None: card
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.current_device = lambda: torch.device("meta")
+    if hasattr(torch, "accelerator"):
+        torch.accelerator.current_device_index = torch.cuda.current_device
+    with contextlib.suppress(ImportError):  # older Tritons ask for the driver as soon as a tuned kernel is defined
+        importlib.import_module("triton.runtime").driver.set_active(MagicMock())
+
+
+def _pose_as_hopper(torch: Any) -> None:
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    def attention_backend(*args: Any, **kwargs: Any) -> str:
+        def asks_for(flag: str) -> bool:
+            return bool(kwargs.get(flag)) or any(getattr(arg, flag, False) for arg in (*args, *kwargs.values()))
+
+        if asks_for("use_sparse"):
+            return "vllm.v1.attention.backends.mla.flashmla_sparse.FlashMLASparseBackend"
+        if asks_for("use_mla") or any(arg is True for arg in args[6:7]):  # the oldest pass it by position
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    def always(value: object) -> Any:
+        return staticmethod(lambda *args, **kwargs: value)
+
+    members = {
+        "device_type": "cpu",
+        "dispatch_key": "CPU",
+        "get_device_capability": always(DeviceCapability(9, 0)),
+        "get_device_name": always("none"),
+        "get_device_total_memory": always(_MEMORY),
+        "num_compute_units": always(_MULTIPROCESSORS),
+        "is_pin_memory_available": always(False),
+        "is_arch_support_pdl": always(False),
+        "current_device": always(torch.device("meta")),
+        "get_attn_backend_cls": staticmethod(attention_backend),
+    }
+    vllm.platforms._current_platform = type("PretendHopper", (NonNvmlCudaPlatform,), members)()
+
+
+def pose_as_last_rank(tp: int) -> None:
+    """Groups that know their size and have no way to communicate. A slice that overruns shows on the last rank."""
+    import torch
+    from vllm.config import PassConfig
+    from vllm.distributed import parallel_state
+
+    PassConfig.flashinfer_max_size = lambda *args: None  # with several ranks, some releases import kernels to answer
+    for name, annotation in parallel_state.__annotations__.items():
+        if "GroupCoordinator" in str(annotation) and getattr(parallel_state, name) is None:
+            size = tp if name in ("_WORLD", "_TP", "_EP") else 1
+            group = object.__new__(parallel_state.GroupCoordinator)
+            rank, peers = size - 1, MagicMock(**{"rank.return_value": size - 1, "size.return_value": size})
+            vars(group).update(rank=rank, local_rank=0, rank_in_group=rank, world_size=size, ranks=list(range(size)))
+            vars(group).update(device=torch.device("meta"), unique_name=name, device_communicator=None)
+            vars(group).update(device_group=peers, cpu_group=peers)
+            setattr(parallel_state, name, group)
+
+
+@contextlib.contextmanager
+def on_meta_device(vllm_config: Any) -> Iterator[None]:
+    """Also for what vLLM makes on the platform's device by name, such as rotary caches."""
+    import torch
+    from vllm.platforms import current_platform
+
+    type(current_platform).device_type = "meta"
+    vllm_config.device_config.device = torch.device("meta")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,0 +1,63 @@
+"""Runs vLLM's own Triton fused-MoE kernel: on a CUDA device as it is served, or on a CPU under Triton's interpreter.
+
+A question holds `options.json` and `inputs.safetensors`, named as `fused_experts_impl` takes them. All are answered in
+this one process, since a CUDA context does not survive a fork, and compiled kernels are worth keeping.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import traceback
+from pathlib import Path
+from typing import Any
+
+from . import triton_interpreter
+from .exchange import publish, questions, reporter, summary
+from .offline import go_offline
+
+OUTPUT = "output.safetensors"
+
+
+def serve(device: str) -> None:
+    go_offline()
+    # Where DeepGEMM could run, vLLM rounds the inputs' scales to powers of two even for the Triton kernel.
+    os.environ.update(VLLM_USE_DEEP_GEMM="0", VLLM_USE_DEEP_GEMM_E8M0="0")
+    if device == "cpu":
+        triton_interpreter.install()
+    else:
+        os.environ.pop("TRITON_INTERPRET", None)
+        _claim(device)
+    for folder in questions():
+        try:
+            answer = _answer(folder, device)
+        except Exception as error:
+            traceback.print_exc()
+            answer = {"failure": summary(error)}
+        publish(folder / "answer.json", answer)
+
+
+def _claim(device: str) -> None:
+    import torch
+
+    torch.cuda.set_device(torch.device(device).index or 0)  # Triton launches on the current device, not the tensors'
+
+
+def _answer(folder: Path, device: str) -> dict[str, Any]:
+    import torch
+    import vllm
+    from safetensors.torch import load_file, save_file
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
+
+    options = json.loads((folder / "options.json").read_bytes())
+    if "inplace" in inspect.signature(fused_experts_impl).parameters:
+        options["inplace"] = False
+    tensors = {name: tensor.to(device) for name, tensor in load_file(folder / "inputs.safetensors").items()}
+    with torch.no_grad(), triton_interpreter.reporting(reporter(folder)):
+        output = fused_experts_impl(tensors.pop("x"), use_fp8_w8a8=True, **tensors, **options).cpu()
+    save_file({"output": output}, folder / OUTPUT)
+    tensors.clear()
+    if device != "cpu":
+        torch.cuda.empty_cache()  # the comparison needs this card's memory too
+    return {"version": vllm.__version__, "attached": [OUTPUT]}

@@ -1,0 +1,188 @@
+"""The fixes that might repair each finding, the least invasive first. Measuring decides which one does."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module
+from workbench.checkpoint.names import split_label
+from workbench.diagnosis.finding import Finding, counted
+from workbench.engines.load_report import NO_QUANT_METHOD, LoadReport
+from workbench.engines.vllm.engine_names import expert_layout
+from workbench.fixes.actions import WRAPPERS
+from workbench.fixes.config_edits import SCHEMES, settings_for
+from workbench.fixes.layout import LAYOUTS
+from workbench.fixes.plan import Fix
+from workbench.intent import read_intent
+
+_BLOCK_SIDES = (128, 64, 32, 256, 16)
+
+
+@dataclass(frozen=True)
+class Case:
+    checkpoint: Checkpoint
+    report: LoadReport
+    finding: Finding
+    has_reference: bool
+
+    @property
+    def modules(self) -> list[Module]:
+        names = dict.fromkeys(split_label(label)[0] for label in self.finding.modules)
+        return [self.checkpoint.modules[name] for name in names if name in self.checkpoint.modules]
+
+    def fix(self, action: str, title: str, modules: list[str] | None = None, **options: Any) -> Fix:
+        modules = self.finding.modules if modules is None else modules
+        return Fix(action, title.format(counted(len(modules), "module")), modules, options, self.finding.code)
+
+    def listing(self, action: str, title: str, modules: list[str] | None = None, **options: Any) -> Iterator[Fix]:
+        """A fix that also rewrites the ignore list: under the keys in use, or else under every key."""
+        yield self.fix(action, title, modules, version=self.report.version, **options)
+        if read_intent(self.checkpoint).dialect == "fp8":
+            yield self.fix(action, title, modules, version=self.report.version, every_key=True, **options)
+
+
+def _relist(case: Case) -> Iterator[Fix]:
+    yield from case.listing("rewrite-ignore-list", "Rewrite the ignore list with the names that vLLM reads", [])
+
+
+def _quantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
+    modules = case.modules if modules is None else modules
+    intent = read_intent(case.checkpoint)
+    if modules and all(intent.fp8_scheme(m).activations != "static" or m.input_scale for m in modules):
+        names = [module.name for module in modules]
+        yield from case.listing("quantize", "Quantize {} to FP8", names)
+        if any(module.fused_experts for module in modules):
+            layout = expert_layout(case.checkpoint, case.report.version)
+            yield from case.listing("quantize", "Quantize {} to FP8, one expert at a time", names, layout=layout)
+
+
+def _unquantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
+    names = [module.name for module in (case.modules if modules is None else modules)]
+    source = "from the reference" if case.has_reference else "by dequantizing"
+    yield from case.listing("unquantize", f"Return {{}} to BF16, {source}", names, from_reference=case.has_reference)
+
+
+def _unlisted(case: Case) -> Iterator[Fix]:
+    if any(module.scale for module in case.modules):  # stale scales would be left with nowhere to go
+        yield from case.listing("unquantize", "Store {} as plain BF16 and list them")
+    else:
+        yield from _relist(case)
+    yield from _quantize(case)
+
+
+def _overlisted(case: Case) -> Iterator[Fix]:
+    dialect = read_intent(case.checkpoint).dialect
+    if any(case.report.built[module.name].reason == NO_QUANT_METHOD for module in case.modules):
+        yield from case.listing(
+            "set-config", "Add `quant_method` to the config", [], settings={"quant_method": dialect}
+        )
+    elif dialect == "none":
+        for name, scheme in SCHEMES.items():
+            yield from case.listing("set-config", f"Declare FP8 with {name} scales", [], settings=settings_for(scheme))
+    else:
+        yield from _relist(case)
+        yield from _unquantize(case)
+
+
+def _make_uniform(case: Case) -> Iterator[Fix]:
+    groups = dict.fromkeys(module.place.group for module in case.modules)
+    members = [module for group in groups for module in case.checkpoint.groups[group]]
+    yield from _relist(case)
+    yield from _quantize(case, [module for module in members if module.kind == "plain"])
+    yield from _unquantize(case, [module for module in members if module.kind == "fp8"])
+
+
+def _requantize(case: Case) -> Iterator[Fix]:
+    if case.has_reference:
+        matrices = {"matrices": case.finding.details["matrices"]} if "matrices" in case.finding.details else {}
+        yield case.fix("requantize", "Take {} from the reference again", **matrices)
+
+
+def _dynamic(case: Case) -> Iterator[Fix]:
+    yield from case.listing("dynamic-activations", "Switch to dynamic activation scales", [])
+
+
+def _mend_scales(case: Case) -> Iterator[Fix]:
+    fault = case.finding.details["fault"]
+    if fault == "input":
+        yield from _dynamic(case)
+    elif fault == "spelling":
+        leaf = case.report.built[case.modules[0].name].scale_leaf
+        yield case.fix("rename-scales", f"Rename the scales of {{}} to `{leaf}`", leaf=leaf)
+    else:
+        if fault == "shape":
+            for side in _BLOCK_SIDES if read_intent(case.checkpoint).dialect == "fp8" else ():
+                settings = {"weight_block_size": [side, side]}
+                yield from case.listing("set-config", f"Declare blocks of {side}x{side}", [], settings=settings)
+            yield case.fix("turn-grids", "Transpose the scale grids of {}")
+        yield from _requantize(case)
+
+
+def _mend_names(case: Case) -> Iterator[Fix]:
+    tensors, modules = case.finding.details.get("tensors", []), case.modules
+    intent = read_intent(case.checkpoint)
+    if intent.dialect == "fp8" and not {"activation_scheme", "quant_method"} <= intent.settings.keys():
+        static = any(module.input_scale for module in case.checkpoint.modules.values())
+        settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
+        yield from case.listing("set-config", "Add the config keys that vLLM requires", [], settings=settings)
+    if any(map(WRAPPERS.search, tensors)):
+        yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
+    needed = {name for m in modules for name in (m.weight, m.scale if m.kind == "fp8" else None)}
+    if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):
+        yield case.fix("remove-tensors", "Remove the unused scales of {}", tensors=tensors)
+    if groups := sorted({module.place.group for module in modules if module.place.role == "expert"}):
+        for layout in dict.fromkeys([expert_layout(case.checkpoint, case.report.version), *LAYOUTS]):
+            title = f"Convert the experts of {counted(len(groups), 'layer')} to the `{layout}` layout"
+            yield case.fix("convert-experts", title, [], layout=layout, groups=groups)
+
+
+def _restore(case: Case) -> Iterator[Fix]:
+    if case.has_reference and case.finding.modules:
+        yield case.fix("restore", "Restore {} from the reference", tensors=case.finding.details["tensors"])
+
+
+def _undo(action: str, title: str) -> Callable[[Case], Iterator[Fix]]:
+    def suggestion(case: Case) -> Iterator[Fix]:
+        yield case.fix(action, title, matrices=case.finding.details["matrices"])
+        yield from _requantize(case)
+
+    return suggestion
+
+
+_SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
+    "unquantized-in-fp8-module": _unlisted,
+    "fp8-in-unquantized-module": _overlisted,
+    "mixed-fused-module": _make_uniform,
+    "shadowed-ignore-list": _relist,
+    "missing-scale": _mend_scales,
+    "scale-shape": _mend_scales,
+    "bad-scale": _mend_scales,
+    "missing-tensor": _restore,
+    "tensor-not-loaded": _mend_names,
+    "engine-refuses": _mend_names,
+    "nan-weight": _requantize,
+    "tiny-scale": lambda case: iter([case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")]),
+    "scale-gain": _requantize,
+    "unexplained-error": _requantize,
+    "scale-inverted": _undo("invert-scales", "Invert the scales of {}"),
+    "scale-transposed": _undo("transpose-scales", "Turn the scale grids of {} back"),
+    "gate-up-swapped": _undo("swap-gate-up", "Swap gate and up back in {}"),
+    "experts-permuted": _undo("reorder-experts", "Put {} back in their experts' places"),
+    "activation-clipping": _dynamic,
+}
+
+
+def candidates(case: Case) -> Iterator[Fix]:
+    suggestion = _SUGGESTIONS.get(case.finding.code)
+    return suggestion(case) if suggestion else iter(())
+
+
+def keep_in_bf16(checkpoint: Checkpoint, layers: list[int], version: str) -> Fix:
+    names = [
+        module.name
+        for module in checkpoint.modules.values()
+        if module.kind == "fp8" and module.place.tower == "text" and module.place.layer in layers
+    ]
+    title = f"Keep {'layer' if len(layers) == 1 else 'layers'} {', '.join(map(str, sorted(layers)))} in BF16"
+    return Fix("unquantize", title, names, {"version": version, "from_reference": True}, "quality")

@@ -1,0 +1,84 @@
+"""`fix`: choose repairs, prove them with the same checks, and write the result."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.checkpoint.tensors import total_bytes
+from workbench.checkpoint.writer import check_destination
+from workbench.errors import WorkbenchError
+from workbench.fixes.plan import read_plan
+from workbench.fixes.suggestions import keep_in_bf16
+from workbench.intent import read_intent
+from workbench.jobs.session import Session
+from workbench.progress import Progress
+from workbench.result import Result, TradeOff
+
+QUICK_BYTES = 8 * 10**9  # up to this size, values are read unasked
+ROUNDS = 4  # mending one fault can uncover another
+
+
+def fix_checkpoint(
+    session: Session, out: Path | None, plan: Path | None, values: bool | None, keep_bf16: int, progress: Progress
+) -> Result:
+    """Writes nothing when `out` is None."""
+    if out is not None:
+        check_destination(out, session.original, session.reference)
+    if keep_bf16 < 0 or (keep_bf16 and session.reference is None):
+        raise WorkbenchError("--keep-bf16 takes a number of layers, and needs the BF16 original as --reference.")
+    replayed = None if plan is None else read_plan(plan)
+    read_values = total_bytes(session.original.tensors) <= QUICK_BYTES if values is None else values
+    static = read_intent(session.original).default.activations == "static"
+
+    def check() -> Result:
+        if session.reference is not None or (read_values and static and "auto_map" not in session.original.config):
+            return session.compare(progress)
+        return session.audit(read_values, progress)
+
+    result = before = check()
+    for _ in range(ROUNDS if replayed is None else 1):
+        if not (fixes := session.choose(progress) if replayed is None else replayed):
+            break
+        session.apply(fixes)
+        result = check()
+    if keep_bf16:
+        result = _keep_costliest(session, result, keep_bf16, progress)
+
+    notes = list(result.notes)
+    if result.errors and session.reference is None:
+        notes.append("Lost or damaged values can only be mended from the BF16 original: give it with --reference.")
+    if out is not None and (session.applied or result.ok):
+        session.export(out, progress)
+    else:
+        notes.append("Nothing was written" + (": this was a dry run." if out is None else ", since no fix applies."))
+        out = None
+    more = {"reference": session.reference, "out": out, "dry_run": out is None, "plan": plan, "keep_bf16": keep_bf16}
+    more |= {"values": values, "no_values": values is False}
+    return replace(
+        result,
+        command="fix",
+        before=before if session.applied else None,
+        out=str(out) if out else None,
+        notes=notes,
+        reproduce=session.options.command_line("fix", session.original, **more),
+    )
+
+
+def _keep_costliest(session: Session, start: Result, count: int, progress: Progress) -> Result:
+    """Measures 1, 2, 4… of the costliest layers in BF16, and leaves `count` of them so."""
+    if start.output is None:
+        raise WorkbenchError("--keep-bf16 ranks layers by running them, and this model's layers could not be run.")
+    base = session.checkpoint
+    quantized = {module.place.layer for module in base.modules.values() if module.kind == "fp8"}
+    ranked = [
+        layer.index for layer in sorted(start.layers, key=lambda layer: -(layer.cost or 0)) if layer.index in quantized
+    ]
+    count = min(count, len(ranked))
+    result, points = start, [TradeOff([], 0, start.output.kl)]
+    for size in sorted({min(2**power, count) for power in range(count.bit_length() + 1)} - {0}):
+        if len(points) > 1:
+            session.undo()
+        session.apply([keep_in_bf16(base, ranked[:size], start.engine.version)])
+        result = session.compare(progress)
+        added = total_bytes(session.checkpoint.tensors) - total_bytes(base.tensors)
+        points.append(TradeOff(sorted(ranked[:size]), added, result.output.kl if result.output else None))
+    return replace(result, trade_offs=points)

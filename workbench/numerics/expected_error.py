@@ -1,0 +1,105 @@
+"""The band of weight error that FP8 rounding explains.
+
+Three mantissa bits give 2.65% on any smooth distribution, and never more than 6.25% on one value. So the format
+itself screens every matrix at no extra cost; one that fails is then held against a real quantization of the same
+weights in the same scheme before it is called faulty.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.formats.scheme import Scheme
+from workbench.formats.weight import Weight, block_squares, quantize
+
+ROUNDING = 0.0265
+MATRIX_MARGIN = 1.7  # above √2, which rounding twice gives
+BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier rules
+NEGLIGIBLE_SHARE = 0.02  # of the matrix's typical size: dead rows may be flushed to zero
+NEGLIGIBLE_SIZE = 1e-7  # and so may dead experts
+
+
+class WeightCheck(NamedTuple):
+    error: float  # ‖model − reference‖ / ‖reference‖
+    rms: float  # of the reference's values
+    faulty: bool
+
+
+def as_matrix(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1) if values.ndim > 1 else values.reshape(1, -1)
+
+
+def judged_block(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The blocks that are judged one by one: the scheme's own where that has any."""
+    return (128, 128) if scheme.granularity == "tensor" else scheme.block_of(shape)
+
+
+def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> Tensor:
+    """For each of [G, N, K]: squared error, squared size, values counted, and whether it is beyond the band."""
+    block = judged_block(scheme, tuple(values.shape))
+    reference = reference.to(torch.float32, copy=True)
+    sizes = block_squares(reference, block).flatten(-2)
+    expected = sizes * ROUNDING**2
+    if correct is not None:
+        expected = torch.maximum(expected, block_squares(correct - reference, block).flatten(-2))
+    errors = block_squares(reference.sub_(values), block).flatten(-2)
+    count = values.shape[-1] * values.shape[-2]
+    dead = NEGLIGIBLE_SIZE**2 * count
+    slack = (NEGLIGIBLE_SHARE**2 * sizes.sum(-1, keepdim=True) + dead) / sizes.shape[-1]
+    within = (errors <= BLOCK_MARGIN**2 * expected + slack).all(-1)
+    within &= (errors.sum(-1) <= MATRIX_MARGIN**2 * expected.sum(-1) + dead) & errors.sum(-1).isfinite()
+    return torch.stack([errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within], -1)
+
+
+def judge(values: Tensor, reference: Tensor, scheme: Scheme) -> WeightCheck:
+    """One matrix against the band, with a real quantization of the reference to set that band."""
+    values, reference = as_matrix(values), as_matrix(reference)
+    row = screen(values, reference, scheme)
+    if row[3] and scheme.kind == "fp8":
+        row = screen(values, reference, scheme, quantize(reference, scheme).values())
+    return _check(row.tolist())
+
+
+def expected_error(reference: Tensor, scheme: Scheme) -> float:
+    """What a correct quantization of this matrix gives."""
+    if scheme.kind != "fp8":
+        return 0.0
+    return _check(screen(quantize(reference, scheme).values(), reference, scheme).tolist()).error
+
+
+def _check(row: list[float]) -> WeightCheck:
+    error, size, count, beyond = row
+    return WeightCheck(math.sqrt(error / (size + NEGLIGIBLE_SIZE**2 * count)), math.sqrt(size / count), bool(beyond))
+
+
+class WeightErrors:
+    """Screens weights as they stream past, and waits for the device once, at the end."""
+
+    def __init__(self) -> None:
+        self._keys: list[Key] = []
+        self._rows: list[Tensor] = []
+
+    def add_screened(self, keys: Iterable[Key], rows: Tensor) -> None:
+        self._keys += keys
+        self._rows.append(rows)
+
+    def add(self, key: Key, weight: Weight, reference: Weight) -> None:
+        """A whole weight, or some of its rows."""
+        if not weight.data.numel():
+            return
+        pairs = zip(weight.tiles(), reference.tiles(), strict=True) if weight.data.ndim == 2 else [(weight, reference)]
+        for tile, reference_tile in pairs:
+            values, wanted = (as_matrix(side.values())[None] for side in (tile, reference_tile))
+            self.add_screened([key], screen(values, wanted, weight.scheme))
+
+    def checks(self) -> dict[Key, WeightCheck]:
+        sums: dict[Key, list[float]] = {}
+        for key, row in zip(self._keys, torch.cat(self._rows).tolist() if self._rows else [], strict=True):
+            sums[key] = [a + b for a, b in zip(sums[key], row, strict=True)] if key in sums else row
+        return {key: _check(row) for key, row in sums.items()}

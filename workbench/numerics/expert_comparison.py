@@ -1,0 +1,117 @@
+"""One layer's routed experts in FP8 and BF16, on the reference's input and routing."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import PROJECTIONS, Key
+from workbench.formats.weight import Weight, relative_error
+from workbench.numerics.activations import ActivationMeter
+from workbench.numerics.expected_error import WeightCheck, WeightErrors, screen
+from workbench.numerics.experts import ExpertBatch, Rows, Step, advance, read_group, sweep
+from workbench.numerics.pair import ModelPair
+from workbench.numerics.records import ExpertFigures, Figure, figure
+from workbench.numerics.runtime import Runtime
+
+SAMPLE = 4  # tokens that every expert is tried on, chosen by the router or not
+
+
+class ExpertComparison:
+    def __init__(
+        self,
+        pair: ModelPair,
+        layer: int,
+        routing: tuple[Tensor, ...],
+        count: int,
+        activation: Callable[[Tensor], Tensor],
+    ) -> None:
+        self._pair, self._layer, self._count = pair, layer, count
+        x, self._choices, weights = routing
+        self.rows = Rows.routed(self._choices, weights, count, at_least=SAMPLE)
+        self.reference = ExpertBatch(x, self.rows, activation)
+        self.isolated = ExpertBatch(x, self.rows, activation)
+        # On a few rows of each expert: FP8 weights with exact activations, and `down` on the reference's input.
+        self._sampled = (self.rows.rank < SAMPLE).nonzero()[:, 0]
+        sample = self.rows.subset(self._sampled)
+        self._weights_only = ExpertBatch(x, sample, activation, round_inputs=False)
+        self._down_alone = ExpertBatch(x, sample, activation)
+        self._errors: dict[str, list[Tensor]] = {name: [] for name in (*PROJECTIONS, "output", "weights_only")}
+
+    def sweep(
+        self, others: list[ExpertBatch], weight_errors: WeightErrors, runtime: Runtime, tick: Callable[[], None]
+    ) -> None:
+        """Reads each expert's weights once, for this study and for the other FP8 expert_batches."""
+        pair, layer = self._pair, self._layer
+
+        def read(step: Step) -> list[Weight]:
+            weight = read_group(pair.model, layer, step)
+            return (
+                [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
+            )
+
+        def work(step: Step, weights: list[Weight]) -> tuple[Tensor, dict[str, Tensor]]:
+            weight, *given = weights
+            values = weight.values()
+            reference = given[0].bf16() if given else values.bfloat16()
+            return screen(values, reference, weight.scheme), self._advance(step, weight, values, reference, others)
+
+        expert_batches = [self.reference, self.isolated, *others]
+        for step, (screened, errors) in sweep([pair.model, pair.reference], layer, expert_batches, runtime, read, work):
+            tick()
+            weight_errors.add_screened(step.keys(layer), screened)
+            for name, rows in errors.items():
+                self._errors[name].append(rows)
+
+    def _advance(
+        self, step: Step, weight: Weight, values: Tensor, reference: Tensor, others: list[ExpertBatch]
+    ) -> dict[str, Tensor]:
+        """The error in each of the step's rows."""
+        (wanted,) = advance([self.reference], step, Weight(reference))
+        expert_batches = [self.isolated, self._weights_only, *others]
+        if step.projection != "down":
+            return {step.projection: relative_error(advance(expert_batches, step, weight, values)[0], wanted)}
+        if self._down_alone.inner is None and self.reference.inner is not None:
+            self._down_alone.inner = self.reference.inner[self._sampled]
+        alone, got, weights_only, *_ = advance([self._down_alone, *expert_batches], step, weight, values)
+        sample = wanted[self._sampled[self._down_alone.rows.span(step.experts)] - self.rows.starts[step.experts.start]]
+        return {
+            "output": relative_error(got, wanted),
+            "down": relative_error(alone, sample),
+            "weights_only": relative_error(weights_only, sample),
+        }
+
+    def meter(self, meter: ActivationMeter) -> None:
+        model = self._pair.model
+        for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.inner)):
+            keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
+            if x is not None:
+                routed = x[self.rows.counted] if projections == ("down",) else x
+                meter.add(keys, routed, model.scheme(keys[0]), model.input_scale(keys[0]))
+
+    def row_errors(self, name: str = "output") -> Tensor:
+        return torch.cat(self._errors[name])
+
+    def weight_share(self) -> float:
+        share = self.row_errors("weights_only").median() / self.row_errors()[self._sampled].median()
+        return share.square().clamp(max=1).item()
+
+    def figures(self, checks: dict[Key, WeightCheck], fp8_choices: Tensor) -> ExpertFigures:
+        chosen = self._choices.flatten()
+        tokens = torch.bincount(chosen, minlength=self._count)
+        lost = (self._choices[:, :, None] != fp8_choices[:, None, :]).all(-1).flatten()
+        changed = torch.bincount(chosen[lost], minlength=self._count) / tokens.clamp(min=1)
+        return ExpertFigures(
+            tokens=tokens.tolist(),
+            output_error=self._medians("output"),
+            routing_changed=[figure(share) for share in changed.tolist()],
+            weight_error={
+                projection: [figure(checks[Key(self._layer, projection, e)].error) for e in range(self._count)]
+                for projection in PROJECTIONS
+            },
+            projection_error={projection: self._medians(projection) for projection in PROJECTIONS},
+        )
+
+    def _medians(self, name: str) -> list[Figure]:
+        rows = self._down_alone.rows if name == "down" else self.rows
+        return [figure(errors.median().item()) for errors in self.row_errors(name).cpu().split(rows.counts)]

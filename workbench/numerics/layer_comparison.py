@@ -1,0 +1,205 @@
+"""Measures one layer.
+
+Three streams of hidden states pass through the model: the reference; FP8 from the first layer on; and the control,
+which is FP8 with every faulty weight replaced by a correct quantization. The control parts from FP8 at the first
+fault, so a healthy model pays nothing for it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.formats.weight import Weight, relative_error, row_tiles
+from workbench.intent.weights import CorrectedWeights
+from workbench.numerics.activations import ActivationMeter, Clipping
+from workbench.numerics.engine_kernel import gap_between, run_kernel
+from workbench.numerics.expected_error import (
+    MATRIX_MARGIN,
+    ROUNDING,
+    WeightCheck,
+    WeightErrors,
+    as_matrix,
+    expected_error,
+)
+from workbench.numerics.expert_comparison import ExpertComparison
+from workbench.numerics.experts import advance, read_group, sweep
+from workbench.numerics.layer import Batch, Layer, Run, load_layer, needed_weights
+from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.pair import ModelPair
+from workbench.numerics.records import Figure, LayerFigures, PartFigures, TokenError, figure
+from workbench.numerics.runtime import Runtime
+from workbench.numerics.text import Tokens
+
+WORST_TOKENS = 5
+
+
+class Streams(NamedTuple):
+    reference: Tensor  # [T, H] each
+    fp8: Tensor
+    control: Tensor | None = None  # None while it equals fp8
+
+
+@dataclass(frozen=True)
+class LayerOutcome:
+    figures: LayerFigures
+    checks: dict[Key, WeightCheck]
+    clipping: dict[Key, Clipping]
+    non_finite_part: str | None
+    disturbance: float  # the squared error that it adds, relative to the hidden state
+    kernel_gap: float | None
+
+
+def median_error(values: Tensor, reference: Tensor) -> Figure:
+    return figure(relative_error(values, reference).quantile(0.5).item())
+
+
+def worst_tokens(errors: Tensor, tokens: Tokens, positions: Tensor | None = None) -> list[TokenError]:
+    order = errors.nan_to_num(math.inf, math.inf).sort(descending=True, stable=True).indices[:WORST_TOKENS]
+    chosen = order if positions is None else positions[order]
+    return [tokens.describe(*pair) for pair in zip(chosen.tolist(), errors[order].tolist(), strict=True)]
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    pair: ModelPair
+    meta_model: MetaModel
+    batches: list[Batch]
+    tokens: Tokens
+    runtime: Runtime
+    index: int
+    tick: Callable[[], None]
+
+    def run(self, streams: Streams) -> tuple[LayerOutcome, Streams]:
+        weight_errors, meter = WeightErrors(), ActivationMeter()
+        model, reference = self._load(weight_errors)
+        hooks = [
+            part.register_forward_pre_hook(partial(self._meter, meter, key)) for key, part in reference.linears.items()
+        ]
+        wanted = reference.begin(streams.reference, self.batches)
+        runs = [model.begin(hidden, self.batches) for hidden in streams[1:] if hidden is not None]
+        # Before the experts' rows are in memory, since attention needs much of its own.
+        isolated = {role: model.replay(role, call, self.batches).tensor for role, call in wanted.calls.items()}
+        study, kernel_gap = None, None
+        if wanted.routing:
+            study = ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, model.activation)
+            expert_batches = [model.expert_batch(*run.routing) for run in runs]
+            study.sweep(expert_batches, weight_errors, self.runtime, self.tick)
+            study.meter(meter)
+            outputs = [expert_batch.output() for expert_batch in (study.isolated, *expert_batches)]
+            if real := run_kernel(self.pair.model, self.index, [study.isolated, *expert_batches], self.runtime):
+                kernel_gap = gap_between(real[0], outputs[0])
+                outputs = real
+            isolated["experts"] = outputs[0]
+            reference.finish(wanted, study.reference.output(), self.batches)
+            for run, output in zip(runs, outputs[1:], strict=True):
+                model.finish(run, output, self.batches)
+        for hook in hooks:
+            hook.remove()
+        for role, call in wanted.calls.items():
+            if role not in isolated:
+                isolated[role] = model.replay(role, call, self.batches).tensor
+        del model, reference
+
+        checks, clipping = self.pair.confirmed(weight_errors), meter.clipping()
+        faulty = {key for key in checks if checks[key].faulty} | {key for key in clipping if clipping[key].harmful}
+        control = runs[1].output if len(runs) > 1 else None
+        correct_experts = isolated.get("experts")
+        if faulty:
+            control, correct_experts = self._control(faulty, runs[-1].hidden, wanted)
+
+        got = runs[0]
+        assert wanted.output is not None and got.output is not None
+        clipped, underflowed = meter.shares()
+        figures = LayerFigures(
+            self.index,
+            status="faulty" if faulty else "ok" if got.output.isfinite().all() else "non-finite",
+            hidden_error=median_error(got.output, wanted.output),
+            hidden_expected=median_error(got.output if control is None else control, wanted.output),
+            parts={
+                role: PartFigures(
+                    median_error(isolated[role], call.tensor), median_error(got.calls[role].tensor, call.tensor)
+                )
+                for role, call in wanted.calls.items()
+            },
+            clipped=figure(clipped),
+            underflowed=figure(underflowed),
+            **weight_figures(self.pair, checks),
+        )
+        shift = sum(isolated[role].float() - call.tensor for role, call in wanted.calls.items() if role != "router")
+        per_token = torch.as_tensor(shift).norm(dim=-1) / wanted.output.float().norm(dim=-1)
+        per_token *= getattr(self.meta_model.config, "residual_multiplier", 1)
+        figures = replace(figures, worst_tokens=worst_tokens(per_token, self.tokens))
+        if study is not None and correct_experts is not None:
+            moved = (wanted.routing[1].sort().values != got.routing[1].sort().values).any(-1)
+            figures = replace(
+                figures,
+                moe_error=figures.parts["experts"].isolated,
+                moe_expected=median_error(correct_experts, wanted.calls["experts"].tensor),
+                routing_changed=figure(moved.float().mean().item()),
+                weight_share=figure(study.weight_share()),
+                experts=study.figures(checks, got.routing[1]),
+            )
+        broken = next((role for role, call in got.calls.items() if not call.tensor.isfinite().all()), None)
+        outcome = LayerOutcome(figures, checks, clipping, broken, per_token.square().mean().item(), kernel_gap)
+        return outcome, Streams(wanted.output, got.output, control)
+
+    def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
+        """The tokens on which one expert is furthest from the reference."""
+        model, reference = self._load(WeightErrors())
+        study = ExpertComparison(
+            self.pair, self.index, reference.begin(hidden, self.batches).routing, model.expert_count, model.activation
+        )
+        study.sweep([], WeightErrors(), self.runtime, self.tick)
+        span = study.rows.span(range(expert, expert + 1))
+        return worst_tokens(study.row_errors()[span], self.tokens, study.rows.token[span])
+
+    def _load(self, weight_errors: WeightErrors) -> tuple[Layer, Layer]:
+        empty = self.meta_model.empty_layer(self.index)
+        model, reference = {}, {}
+        for key, (weight, wanted) in self.runtime.read_ahead(needed_weights(empty, self.index), self.pair.read):
+            weight_errors.add(key, weight, wanted)
+            model[key], reference[key] = weight, wanted if wanted.scale is None else Weight(wanted.bf16())
+        return Layer(empty, self.index, model), Layer(self.meta_model.empty_layer(self.index), self.index, reference)
+
+    def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
+        meter.add([key], args[0], self.pair.model.scheme(key), self.pair.model.input_scale(key))
+
+    def _control(self, faulty: set[Key], hidden: Tensor, wanted: Run) -> tuple[Tensor | None, Tensor | None]:
+        """The control's output, and its experts' output on the reference's input."""
+        weights = CorrectedWeights(self.pair.model, self.pair.reference, faulty)
+        layer = load_layer(weights, self.meta_model, self.index)
+        run = layer.begin(hidden, self.batches)
+        if not run.routing:
+            return run.output, None
+        expert_batches = [layer.expert_batch(*routing) for routing in (run.routing, wanted.routing)]
+        for _ in sweep(
+            [weights],
+            self.index,
+            expert_batches,
+            self.runtime,
+            read=lambda step: [read_group(weights, self.index, step)],
+            work=lambda step, read: len(advance(expert_batches, step, read[0])),
+        ):
+            self.tick()
+        return layer.finish(run, expert_batches[0].output(), self.batches).output, expert_batches[1].output()
+
+
+def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str, Any]:
+    """A layer's worst weight, beside a real quantization of that weight's first rows."""
+    worst = max(checks, key=lambda key: math.inf if math.isnan(checks[key].error) else checks[key].error)
+    shape = pair.reference.slots[worst].shape
+    sample = pair.reference.read(worst, row_tiles(shape)[0] if len(shape) == 2 else None)
+    expected = expected_error(as_matrix(sample.values()), pair.model.scheme(worst))
+    return {
+        "weight_error": figure(checks[worst].error),
+        "weight_expected": figure(expected),
+        "weight_limit": figure(MATRIX_MARGIN * max(expected, ROUNDING)),
+    }

@@ -1,0 +1,1 @@
+"""Weight updates from an RL trainer: the senders, the checks of what they send, and our own quantizer."""
