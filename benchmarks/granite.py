@@ -45,7 +45,7 @@ def calibrated(per_tensor: Checkpoint, original: Path) -> Checkpoint:
         model.model(torch.tensor([ids[:128]]))
     scales = {}
     for module in per_tensor.modules.values():
-        if module.kind == "fp8":
+        if module.scale:
             place = module.place
             seen = module.name if place.role != "expert" else place.group + ".down" * (place.projection == "down")
             scales[f"{module.name}.input_scale"] = torch.tensor(largest[seen] / 448)

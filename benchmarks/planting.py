@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import EXPERT_NAMES
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+PROJECTIONS = EXPERT_NAMES["gate_proj"]
 
 
 @dataclass

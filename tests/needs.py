@@ -20,8 +20,7 @@ def need(present, what):
 
 
 def shared(relative):
-    if not (SHARED / relative).exists():
-        pytest.skip(f"needs ../shared/{relative}, which is not part of the repository")
+    need((SHARED / relative).exists(), f"../shared/{relative}, which is not part of the repository")
     return SHARED / relative
 
 

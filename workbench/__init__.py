@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.api import SyncQuantizer, audit, compare, fix, generate, quantize, sync
 from workbench.errors import WorkbenchError
-from workbench.result import Result, load_result
+from workbench.views.result import Result, load_result
 
 if TYPE_CHECKING:
     from workbench.views.dashboard import Workbench

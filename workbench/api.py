@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
-from workbench.jobs.audit import Audit, ask_engine, audit_checkpoint
+from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.options import DEFAULT_TOKENS, Options
 from workbench.progress import Progress, silent
-from workbench.result import Generation, Result
+from workbench.result import Generation
+from workbench.views.result import Result, as_result
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +36,7 @@ def audit(
 ) -> Result:
     """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
     options = Options(engine, tp, hide_modules_to_not_convert)
-    return audit_checkpoint(open_checkpoint(model, values=values), options, values, progress)
+    return as_result(audit_checkpoint(open_checkpoint(model, values=values), options, values, progress))
 
 
 def compare(
@@ -57,7 +58,7 @@ def compare(
 
     options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel)
     checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
-    return compare_checkpoint(Audit.of(checkpoint, options, progress), original, options, progress).result
+    return as_result(compare_checkpoint(Audit.of(checkpoint, options, progress), original, options, progress).result)
 
 
 def generate(
@@ -73,16 +74,10 @@ def generate(
     progress: Progress = silent,
 ) -> Generation:
     """Decodes greedily from the model as the engine would load it. `raw` leaves out the chat template."""
-    from workbench.intent.weights import LoadedWeights
-    from workbench.jobs.compare import generate_text
+    from workbench.jobs.generate import generate_as_loaded
 
     options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory)
-    checkpoint = open_checkpoint(model)
-    audited = Audit.of(checkpoint, options, progress)
-    checked, report = audited.result("audit", []), audited.table.report
-    made = generate_text(LoadedWeights(checkpoint, report), prompt, max_tokens, raw, options, progress)
-    faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
-    return replace(made, notes=[f"FP8 arithmetic emulated, as loaded by {checked.engine}.", *made.notes, *faults])
+    return generate_as_loaded(open_checkpoint(model), prompt, max_tokens, raw, options, progress)
 
 
 def fix(
@@ -112,7 +107,7 @@ def fix(
     options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory)
     folder = None if dry_run or out is None else Path(out).expanduser()
     replay = None if plan is None else Path(plan).expanduser()
-    return fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, progress)
+    return as_result(fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, progress))
 
 
 def quantize(
@@ -125,17 +120,10 @@ def quantize(
     progress: Progress = silent,
 ) -> Result:
     """Writes a BF16 model as FP8 that `engine` loads, and audits what it wrote."""
-    from workbench.checkpoint.writer import check_destination, write_checkpoint
-    from workbench.fixes.quantizing import quantized
+    from workbench.jobs.quantize import quantize_checkpoint
 
-    source, folder, options = open_checkpoint(model), Path(out).expanduser(), Options(engine)
-    check_destination(folder, source)
-    version = ask_engine(source, options, progress).version
-    write_checkpoint(
-        quantized(source, scheme, [ignore] if isinstance(ignore, str) else ignore, version), folder, {}, progress
-    )
-    result = audit_checkpoint(open_checkpoint(folder), options, False, progress)
-    return replace(result, command="quantize", reference=source.name, out=str(folder))
+    source, patterns = open_checkpoint(model), [ignore] if isinstance(ignore, str) else ignore
+    return as_result(quantize_checkpoint(source, Path(out).expanduser(), scheme, patterns, Options(engine), progress))
 
 
 def sync(
@@ -160,7 +148,7 @@ def sync(
 
     options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory)
     served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
-    return check_sync(served, trained, sender, options, measure, progress)
+    return as_result(check_sync(served, trained, sender, options, measure, progress))
 
 
 class SyncQuantizer:
@@ -176,7 +164,7 @@ class SyncQuantizer:
         served = open_checkpoint(model, values=False)
         if any(module.input_scale for module in served.modules.values()):
             served = open_checkpoint(model, values=True)
-        self._quantize = StreamQuantizer(served, ask_engine(served, Options(engine), silent))
+        self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine).engines[0]).report)
 
     def __call__(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         return self._quantize(named_tensors)

@@ -13,10 +13,15 @@ import typer
 from rich.console import Console
 
 from workbench import api
+from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS
-from workbench.result import Result, load_result
+from workbench.result import JobResult
+from workbench.views.result import Result, as_result, load_result
 from workbench.views.terminal import plain, progress_bar, show_result
+
+_TITLES = " or ".join(engine.title for engine in ENGINES.values())
+_NAMES = ", ".join(ENGINES)
 
 app = typer.Typer(
     help="Find, explain and fix faults in FP8 mixture-of-experts checkpoints.",
@@ -24,10 +29,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-engine_app = typer.Typer(help="Install and list the vLLM versions that can be asked.", no_args_is_help=True)
+engine_app = typer.Typer(help=f"Install and list the {_TITLES} versions that can be asked.", no_args_is_help=True)
 app.add_typer(engine_app, name="engine")
 
-_ENGINE_HELP = "auto, rules, vllm, an installed VERSION, or the path of a Python that has vLLM."
+_ENGINE_HELP = f"auto, rules, {_NAMES}, an installed VERSION, or the path of a Python that has {_TITLES}."
 Model = Annotated[str, typer.Argument(help="A folder, or a hub id such as org/model or org/model@revision.")]
 Reference = Annotated[str | None, typer.Option(help="The BF16 original: a folder or a hub id.")]
 Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
@@ -35,7 +40,7 @@ Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat 
 Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
 Hide = Annotated[
     bool,
-    typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old vLLM did."),
+    typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old releases did."),
 ]
 Prompts = Annotated[Path | None, typer.Option(help="A prompt a line, or JSON Lines with text, prompt or messages.")]
 Tokens = Annotated[int, typer.Option(help="The most tokens to measure.")]
@@ -46,14 +51,15 @@ Html = Annotated[Path | None, typer.Option("--html", help="Also write a report t
 Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a summary to paste into a bug report.")]
 
 
-def _run(job: Callable[..., Result], arguments: dict[str, Any]) -> None:
+def _run(job: Callable[..., JobResult], arguments: dict[str, Any]) -> None:
     """Calls the job with the command's own arguments, which carry the same names, and writes the files asked for."""
     writers = {"json": Result.to_json, "html": Result.to_html, "markdown": Result.to_markdown}
     files = {path.expanduser(): writer for name, writer in writers.items() if (path := arguments.pop(name, None))}
     for path in files:
         _check_writable(path)
     with progress_bar() as progress:
-        result = job(**{name: value for name, value in arguments.items() if value is not None}, progress=progress)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        result = as_result(job(**given, progress=progress))
     show_result(result)
     for path, writer in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +80,7 @@ def _check_writable(path: Path) -> None:
 
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="Where the models and the report go.")] = Path("fp8-demo")) -> None:
-    """Break a tiny trained model, diagnose it and fix it. Needs no network, GPU or vLLM."""
+    """Break a tiny trained model, diagnose it and fix it. Needs no network, GPU or engine."""
     from workbench.jobs.demo import run_demo
 
     numbered = (out.expanduser() / f"run-{number}" for number in itertools.count(2))
@@ -110,7 +116,7 @@ def audit(
     html: Html = None,
     markdown: Markdown = None,
 ) -> None:
-    """Compare what the config intends, what is stored, and what vLLM builds. Reads headers only."""
+    """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
     arguments = dict(locals())
     gc.disable()  # a million small objects and no cycles: collecting would double the time
     _run(api.audit, arguments)
@@ -125,7 +131,7 @@ def compare(
     device: Device = None,
     memory: Memory = None,
     kernel: Annotated[
-        str, typer.Option(help="auto, torch (our emulation) or vllm (its own fused-MoE kernel).")
+        str, typer.Option(help=f"auto, torch (our emulation) or {_NAMES} (its own fused-MoE kernel).")
     ] = "auto",
     tp: Tp = 1,
     engine: Engines = None,
@@ -190,7 +196,7 @@ def quantize(
     ignore: Annotated[list[str] | None, typer.Option(help="A name, glob or re: pattern to keep in BF16.")] = None,
     engine: Engine = "rules",
 ) -> None:
-    """Write a BF16 model as FP8 that vLLM loads. Routers and the head stay in BF16."""
+    """Write a BF16 model as FP8 that the engine loads. Routers and the head stay in BF16."""
     _run(api.quantize, dict(locals()))
 
 
@@ -224,22 +230,24 @@ def report(
 
 
 @engine_app.command("install")
-def install(version: Annotated[str, typer.Argument(help="A vLLM release, such as 0.35.0.")]) -> None:
-    """Install a vLLM release in an environment of its own."""
-    from workbench.engines.vllm.installs import install_engine
-
+def install(
+    version: Annotated[
+        str, typer.Argument(help=f"A {DEFAULT_ENGINE.title} release, such as {DEFAULT_ENGINE.rules_version}.")
+    ],
+) -> None:
+    """Install an engine's release in an environment of its own."""
     with progress_bar() as progress:
-        installed = install_engine(version, progress)
-    Console().print(plain(f"vLLM {installed.version} is ready: --engine {installed.version}"))
+        installed = DEFAULT_ENGINE.install(version, progress)
+    Console().print(plain(f"{DEFAULT_ENGINE.title} {installed.version} is ready: --engine {installed.version}"))
 
 
 @engine_app.command("list")
 def list_installed() -> None:
-    """List the vLLM versions found, this Python's included."""
-    from workbench.engines.vllm.installs import list_engines
-
-    lines = [f"{installed.version}  {installed.python}" for installed in list_engines()]
-    nothing = "No vLLM was found, so the built-in rules are used. Add one with `fp8-workbench engine install VERSION`."
+    """List the releases found, this Python's included."""
+    lines = [f"{found.version}  {found.python}" for engine in ENGINES.values() for found in engine.installed()]
+    nothing = (
+        f"No {_TITLES} was found, so the built-in rules are used. Add one with `fp8-workbench engine install VERSION`."
+    )
     Console().print(plain("\n".join(lines) or nothing), soft_wrap=True)
 
 

@@ -1,4 +1,4 @@
-"""The one record that every command returns, and that every view is drawn from."""
+"""The record that every job returns, and that every view is drawn from. `views.result` adds the ways to show it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.checkpoint.parsing import read_json
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleRow
+from workbench.engines import title_of
+from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures
 from workbench.weight_sync.checks import SyncRow
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 SCHEMA_VERSION = 1
 
@@ -28,8 +27,14 @@ class EngineInfo:
     version: str
     basis: str  # observed or predicted
 
+    @property
+    def title(self) -> str:
+        return title_of(self.name)
+
     def __str__(self) -> str:
-        return f"vLLM {self.version}, {'observed' if self.basis == 'observed' else 'predicted by the built-in rules'}"
+        return (
+            f"{self.title} {self.version}, {OBSERVED if self.basis == OBSERVED else 'predicted by the built-in rules'}"
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Generation:
 
 
 @dataclass(frozen=True, repr=False)
-class Result:
+class JobResult:
     command: str  # audit, compare, fix, quantize or sync
     model: str
     engine: EngineInfo
@@ -79,7 +84,7 @@ class Result:
     engines: list[EngineVerdict] = field(default_factory=list)  # when several were asked
     sync: list[SyncRow] = field(default_factory=list)
     fixes: list[AppliedFix] = field(default_factory=list)
-    before: Result | None = None  # with fixes: the same checks without them
+    before: JobResult | None = None  # with fixes: the same checks without them
     trade_offs: list[TradeOff] = field(default_factory=list)
     generations: list[Generation] = field(default_factory=list)
     out: str | None = None  # the folder written
@@ -114,32 +119,8 @@ class Result:
         document = {"schema_version": self.schema_version, "verdict": self.verdict, **vars(self)}
         return json.dumps(document, default=vars, allow_nan=False) + "\n"
 
-    def to_html(self) -> str:
-        """A report in one file, which draws offline."""
-        from workbench.views.report import render_report
 
-        return render_report(self)
-
-    def to_markdown(self) -> str:
-        """A short summary to paste into a bug report."""
-        from workbench.views.markdown import render_markdown
-
-        return render_markdown(self)
-
-    def table(self, name: str = "findings") -> pd.DataFrame:
-        """findings, modules, layers, experts, engines, sync or trade_offs."""
-        from workbench.views.tables import make_table
-
-        return make_table(self, name)
-
-    def _repr_html_(self) -> str:
-        from workbench.views.report import render_summary
-
-        return render_summary(self)
-
-
-def load_result(path: str | os.PathLike[str]) -> Result:
-    """Opens a saved result. No model is needed."""
+def read_result(path: str | os.PathLike[str]) -> JobResult:
     from pydantic import TypeAdapter, ValidationError
 
     document: dict[str, Any] = read_json(Path(path).expanduser())
@@ -148,7 +129,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
             f"{path} is not a result of schema version {SCHEMA_VERSION}. A newer fp8-workbench may read it."
         )
     try:
-        return TypeAdapter(Result).validate_python(document)
+        return TypeAdapter(JobResult).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise WorkbenchError(

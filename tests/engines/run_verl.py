@@ -43,7 +43,7 @@ def answer(case, releases):
 def main():
     os.environ["VERL_DISABLE_TRITON_FP8"] = "1"
     sys.path.append(sys.argv[1])
-    importlib.import_module("worker.fake_gpu").install()
+    importlib.import_module("worker.fake_gpu").install((9, 0), 80 << 30, 132)
     importlib.import_module("worker.building")
     importlib.import_module("vllm.model_executor.layers.quantization.fp8")
     importlib.import_module("torch.distributed").get_rank = lambda: 0

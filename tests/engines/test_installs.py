@@ -14,10 +14,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.engines import tiny
 from workbench import WorkbenchError
-from workbench.engines.vllm.choice import choose_engine, choose_python
+from workbench.engines import choose_engine
+from workbench.engines.vllm.choice import choose_python
 from workbench.engines.vllm.installs import install_engine, list_engines
-from workbench.engines.vllm.rules import Rules
 
 VERSIONS = ("9.2.0", "9.10.0")
 COMMAND = [sys.executable, "-m", "workbench", "engine"]
@@ -99,7 +100,7 @@ def test_with_no_vllm_auto_is_the_rules_and_vllm_fails(monkeypatch):
         raise metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(metadata, "version", absent)
-    assert isinstance(choose_engine("auto"), Rules)
+    assert choose_engine("auto").load(tiny.plain("llama")).basis == "predicted"
     with pytest.raises(WorkbenchError, match="engine install"):
         choose_engine("vllm")
 

@@ -1,70 +1,58 @@
 """Our fused-MoE emulation against vLLM's own Triton kernel, which Triton's interpreter runs on the CPU."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import workbench
 from tests import needs
 from tests.models import problems, tiny_model
+from tests.numerics.moe_cases import SCHEMES, random_case
+from workbench.engines import choose_engine
 from workbench.engines.process import ProbeError, process_for
-from workbench.engines.vllm.fused_moe import VllmKernel, choose_kernel
-from workbench.formats.scheme import BLOCK, CHANNEL, TENSOR
-from workbench.formats.weight import quantize
+from workbench.engines.vllm import WORKER
+from workbench.engines.vllm.fused_moe import TritonKernel
+from workbench.jobs.compare import choose_kernel
 from workbench.numerics import engine_kernel
-from workbench.numerics.engine_kernel import kernel_weights
-from workbench.numerics.experts import ExpertBatch, Rows, Step, advance
 
-TOKENS, EXPERTS, HIDDEN, INNER = 24, 4, 256, 256
-SCHEMES = {"block": BLOCK, "channel": CHANNEL, "tensor": TENSOR, "static": replace(TENSOR, activations="static")}
 QUICK = {"tokens": 8, "device": "cpu", "engine": "rules"}
 
 
 @pytest.fixture(scope="module")
 def python():
     yield (python := needs.vllm())
-    process_for(python, "kernel", "cpu").close()
-
-
-def uneven(*shape):
-    """Sizes that differ between rows, and between blocks, so that a scale in the wrong place shows."""
-    blocks = torch.rand(*shape[:-1], shape[-1] // 128).add(0.25).repeat_interleave(128, -1)
-    return (torch.randn(shape) * blocks * torch.rand(*shape[:-1], 1).add(0.25)).bfloat16()
-
-
-def emulated(x, choices, routing, weights, round_inputs=True):
-    expert_batch = ExpertBatch(x, Rows.routed(choices, routing, EXPERTS), F.silu, round_inputs)
-    for projection, weight in zip(("gate", "up", "down"), weights, strict=True):
-        advance([expert_batch], Step(projection, range(EXPERTS)), weight)
-    return expert_batch.output()
+    process_for(WORKER, python, "kernel", "cpu").close()
 
 
 def gap(ours, theirs):
     return ((ours.float() - theirs.float()).norm() / theirs.float().norm()).item()
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", ["block", "channel", "tensor", "static"])
 def test_the_emulation_agrees_with_the_kernel(python, name, record_property):
-    torch.manual_seed(0)
-    scheme, x = SCHEMES[name], uneven(TOKENS, HIDDEN)
-    routing, choices = torch.randn(TOKENS, EXPERTS).softmax(-1).topk(2)
-    shapes = (INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)
-    gate, up, down = (quantize(uneven(EXPERTS, *shape) / 8, scheme) for shape in shapes)
-    if scheme.granularity == "tensor":
-        gate, up = (replace(part, shared_scale=torch.maximum(gate.scale, up.scale)) for part in (gate, up))
-    if name == "static":  # small enough to clip a few inputs
-        gate, up, down = (replace(part, input_scale=torch.tensor(0.01)) for part in (gate, up, down))
-
-    tensors = {"x": x, "topk_ids": choices.int(), "topk_weights": routing, **kernel_weights(gate, up, down)}
-    options = {"block_shape": [128, 128] if name == "block" else None, "per_channel_quant": name == "channel"}
-    real = VllmKernel(python, "cpu", required=True).run(tensors, options)
-
-    record_property("gap", found := gap(emulated(x, choices, routing, (gate, up, down)), real))
-    assert real.dtype == torch.bfloat16 and found <= 1e-3
+    case = random_case(SCHEMES[name])
+    real = TritonKernel(python, "cpu", required=True).run(case.x, case.topk_ids, case.topk_weights, case.experts)
+    record_property("gap", found := gap(case.plain(), real))
+    assert real.dtype == torch.bfloat16 and found <= 1e-3 and gap(case.fast(), real) <= 1e-3
     # The bound is tight enough to notice one step left out.
-    assert gap(emulated(x, choices, routing, (gate, up, down), round_inputs=False), real) > 1e-2
+    assert gap(case.fast(round_inputs=False), real) > 1e-2
+
+
+def test_no_tensor_reaches_the_kernel_through_a_file(python, monkeypatch):
+    written, write = [], Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda path, data: written.append(len(data)) or write(path, data))
+    case = random_case(SCHEMES["block"], tokens=2)
+    assert TritonKernel(python, "cpu", required=True).run(*case).shape == case.x.shape
+    assert 0 < sum(written) < 200
+
+
+def test_a_kernel_that_raises_leaves_nothing_for_the_next_question_to_misread(python):
+    case, kernel = random_case(SCHEMES["block"], tokens=2), TritonKernel(python, "cpu", required=True)
+    with pytest.raises(ProbeError, match="says nothing about the checkpoint"):
+        kernel.run(*case._replace(x=case.x[:, :100]))
+    assert gap(case.plain(), kernel.run(*case)) <= 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +81,13 @@ def test_experts_sent_in_groups_give_the_same(python, models, scheme, monkeypatc
 
 @pytest.mark.parametrize("damage", [1.1, torch.nan])
 def test_a_faulty_kernel_is_blamed_and_the_checkpoint_is_not(python, models, damage, monkeypatch):
-    run = VllmKernel.run
+    run = TritonKernel.run
 
-    def misreading_scales(self, tensors, options):
-        return run(self, tensors | {"w2_scale": tensors["w2_scale"] * damage}, options)
+    def misreading_scales(self, *given):
+        *routing, experts = given
+        return run(self, *routing, experts._replace(down=replace(experts.down, scale=experts.down.scale * damage)))
 
-    monkeypatch.setattr(VllmKernel, "run", misreading_scales)
+    monkeypatch.setattr(TritonKernel, "run", misreading_scales)
     result = workbench.compare(models / "block", models / "bf16", kernel="vllm", **QUICK)
     assert problems(result) == {"kernel-mismatch": set()} and not result.ok
     assert result.output.kernel_gap == (pytest.approx(0.1, abs=0.01) if damage == 1.1 else 1)
@@ -114,12 +103,12 @@ def test_experts_that_the_kernel_does_not_take_are_emulated_with_a_note(python, 
 
 def test_a_kernel_that_cannot_start_fails_if_asked_for_and_otherwise_gives_way(tmp_path):
     with pytest.raises(ProbeError, match="kernel failed, which says nothing about the checkpoint"):
-        VllmKernel(tmp_path / "python", "cpu", required=True).run({}, {})
-    optional = VllmKernel(tmp_path / "python", "cpu", required=False)
-    assert optional.run({}, {}) is None and "The emulation answered" in optional.notes[0]
+        TritonKernel(tmp_path / "python", "cpu", required=True).run(*random_case(SCHEMES["block"]))
+    optional = TritonKernel(tmp_path / "python", "cpu", required=False)
+    assert optional.run(*random_case(SCHEMES["block"])) is None and "The emulation answered" in optional.notes[0]
 
 
 def test_auto_uses_the_kernel_only_on_a_gpu_with_vllm(python):
-    assert isinstance(choose_kernel("auto", "auto", "cuda:0"), VllmKernel)
-    for options in (("auto", "auto", "cpu"), ("auto", "rules", "cuda:0"), ("torch", "vllm", "cuda:0")):
-        assert choose_kernel(*options) is None
+    assert isinstance(choose_kernel("auto", choose_engine("auto"), "cuda:0"), TritonKernel)
+    for choice, engine, device in (("auto", "auto", "cpu"), ("auto", "rules", "cuda:0"), ("torch", "vllm", "cuda:0")):
+        assert choose_kernel(choice, choose_engine(engine), device) is None

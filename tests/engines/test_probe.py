@@ -14,10 +14,12 @@ from tests.engines import tiny
 from tests.faults import FAULTS
 from tests.models import edited, problems, tiny_model
 from workbench import cli
+from workbench.engines import choose_engine
 from workbench.engines.load_report import Unloaded
 from workbench.engines.process import EngineProcess
-from workbench.engines.vllm.choice import choose_engine
 from workbench.engines.vllm.engine_names import expert_layout, ignore_entries
+from workbench.formats.fp8 import FP8
+from workbench.formats.unquantized import UNQUANTIZED
 
 LAYER = "model.layers.1"
 Q, OUT, COLD = f"{LAYER}.self_attn.q_proj", f"{LAYER}.self_attn.o_proj", f"{LAYER}.mlp.experts.2.up_proj"
@@ -25,8 +27,8 @@ ROUTERS = {f"model.layers.{layer}.mlp.gate" for layer in range(2)}
 FLOAT32_MIN = torch.finfo(torch.float32).min
 
 
-def report(checkpoint, version, tp=1):
-    return choose_engine(version).load(checkpoint, tp)
+def report(checkpoint, version):
+    return choose_engine(version).load(checkpoint)
 
 
 def listing(checkpoint, *entries):
@@ -59,9 +61,9 @@ def test_the_oldest_release_raises_no_false_alarm(oldest, family):
 
 def test_each_module_has_its_method_and_holder(release):
     built = report(tiny.quantized("qwen3_moe"), release).built
-    assert built[Q][:3] == ("fp8", f"{LAYER}.self_attn.qkv_proj", "Fp8LinearMethod")
-    assert built[COLD][:3] == ("fp8", f"{LAYER}.mlp.experts", "Fp8MoEMethod")
-    assert built[f"{LAYER}.mlp.gate"][:3] == ("plain", f"{LAYER}.mlp.gate", "UnquantizedLinearMethod")
+    assert built[Q][:3] == (FP8, f"{LAYER}.self_attn.qkv_proj", "Fp8LinearMethod")
+    assert built[COLD][:3] == (FP8, f"{LAYER}.mlp.experts", "Fp8MoEMethod")
+    assert built[f"{LAYER}.mlp.gate"][:3] == (UNQUANTIZED, f"{LAYER}.mlp.gate", "UnquantizedLinearMethod")
 
 
 @pytest.mark.parametrize(("module", "fill"), [(COLD, 1.0), (Q, FLOAT32_MIN)])
@@ -78,6 +80,22 @@ def test_a_half_ignored_qkv_is_refused_in_vllm_s_words_and_hides_nothing(release
     assert problems(result) == {"mixed-fused-module": {Q}, "missing-scale": {COLD}}
     (mixed,) = (found for found in result.errors if found.code == "mixed-fused-module")
     assert f"vLLM {release} refuses" in mixed.message and "some but not all shards" in mixed.message
+
+
+def test_what_vllm_refused_to_build_is_marked_predicted(release):
+    result = workbench.audit(listing(tiny.quantized("qwen3_moe"), Q), engine=release)
+    predicted = {row.name for row in result.modules if row.engine_basis != "observed"}
+    assert predicted == {f"{LAYER}.self_attn.{name}_proj" for name in "qkv"}
+    assert any("observed, but predicted for 3 modules" in line for line in result.checked)
+    assert result.to_html().count("(predicted)") == 3
+
+
+def test_nothing_is_marked_observed_in_a_model_that_vllm_never_built(newest):
+    model = tiny.quantized("qwen3_moe")
+    del (settings := dict(model.config["quantization_config"]))["activation_scheme"]
+    result = workbench.audit(replace(model, config=model.config | {"quantization_config": settings}), engine=newest)
+    assert (result.engine.basis, result.errors[0].code) == ("observed", "engine-refuses")
+    assert {row.engine_basis for row in result.modules} == {"predicted"}
 
 
 def test_loading_goes_on_past_each_refused_tensor(release):

@@ -16,9 +16,11 @@ import workbench
 from tests import needs
 from tests.engines import tiny
 from workbench.engines import process
-from workbench.engines.process import ProbeError, process_for
+from workbench.engines.deployment import H100
+from workbench.engines.engine import Installed
+from workbench.engines.process import ProbeError
 from workbench.engines.vllm import choice, worker
-from workbench.engines.vllm.installs import Installed
+from workbench.engines.vllm.probe import probe_process
 
 HEALTHY = tiny.quantized("qwen3_moe")
 
@@ -31,11 +33,11 @@ def python(newest, tmp_path, monkeypatch):
     python = tmp_path / "engine/bin" / real.name
     monkeypatch.setattr(choice, "list_engines", lambda: [Installed(newest, python)])
     yield python
-    process_for(python).close()
+    probe_process(python, H100).close()
 
 
 def signalling(python, how):
-    return lambda *_: psutil.Process(process_for(python).pid).send_signal(how)
+    return lambda *_: psutil.Process(probe_process(python, H100).pid).send_signal(how)
 
 
 def log_named_in(message):
@@ -51,7 +53,7 @@ def test_vllm_fails_rather_than_fall_back(python, how, words, monkeypatch):
     with pytest.raises(ProbeError, match=f"says nothing about the checkpoint.*{words}") as raised:
         workbench.audit(HEALTHY, engine="vllm", progress=signalling(python, how))
     assert log_named_in(str(raised.value)).exists()
-    assert process_for(python).pid is None
+    assert probe_process(python, H100).pid is None
 
 
 @pytest.mark.parametrize(("how", "words"), MISHAPS)
@@ -75,7 +77,7 @@ def test_a_python_whose_vllm_cannot_be_imported_exits_with_2(demo_fp8, tmp_path)
 
 def shared_probe(version):
     workbench.audit(HEALTHY, engine=version)
-    return psutil.Process(process_for(needs.vllm(version)).pid)
+    return psutil.Process(probe_process(needs.vllm(version), H100).pid)
 
 
 def when_building(act):

@@ -7,18 +7,19 @@ import pytest
 from tests.engines import cases, tiny
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.vllm.choice import choose_engine
-from workbench.engines.vllm.rules import Rules
+from workbench.engines import choose_engine
+from workbench.engines.vllm.rules import predict
+from workbench.formats.format import UNKNOWN
 
 
 def account(checkpoint, report):
-    findings = check_headers(ModuleTable(checkpoint, report))
+    findings = check_headers(ModuleTable(checkpoint, choose_engine("rules"), report))
     blamed = {}
     for found in findings:
         blamed.setdefault((found.severity, found.code), set()).update(found.modules)
     return {
-        "built": {name: built.kind for name, built in report.built.items()},
-        "refuses": bool(report.refusals) or any(slicing.refused for slicing in report.slicing),
+        "built": {name: (built.format, built.served) for name, built in report.built.items()},
+        "refuses": bool(report.refusals) or any(found.refused for found in report.misalignments),
         "findings": blamed,
     }
 
@@ -26,13 +27,13 @@ def account(checkpoint, report):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ENGINE_SEEDS", 60))))
 def test_the_rules_agree_with_vllm(newest, seed):
     checkpoint, tp = cases.generate(seed)
-    predicted, observed = Rules().load(checkpoint, tp), choose_engine(newest).load(checkpoint, tp)
+    predicted, observed = predict(checkpoint, tp), choose_engine(newest, tp=tp).load(checkpoint)
     assert (predicted.basis, observed.basis, predicted.version) == ("predicted", "observed", observed.version)
     assert account(checkpoint, predicted) == account(checkpoint, observed), checkpoint.name
 
 
 def test_the_generated_checkpoints_show_every_kind_of_loading_fault_and_none():
-    generated = [(checkpoint, Rules().load(checkpoint, tp)) for checkpoint, tp in map(cases.generate, range(60))]
+    generated = [(checkpoint, predict(checkpoint, tp)) for checkpoint, tp in map(cases.generate, range(60))]
     codes = [{code for severity, code in account(*each)["findings"] if severity != "info"} for each in generated]
     precision = {"unquantized-in-fp8-module", "fp8-in-unquantized-module", "mixed-fused-module"}
     assert set().union(*codes) >= precision | {"missing-scale", "tensor-not-loaded", "engine-refuses", "block-vs-tp"}
@@ -42,6 +43,6 @@ def test_the_generated_checkpoints_show_every_kind_of_loading_fault_and_none():
 def test_the_rules_claim_nothing_about_an_architecture_they_do_not_know():
     checkpoint = tiny.configured(tiny.quantized("qwen3_moe"), "block", [])
     checkpoint.config["architectures"] = ["HomeMade"]
-    report = Rules().load(checkpoint)
-    assert not report.knows_architecture and {built.kind for built in report.built.values()} == {"unknown"}
+    report = predict(checkpoint)
+    assert not report.knows_architecture and {built.format for built in report.built.values()} == {UNKNOWN}
     assert not (report.cast or report.dropped or report.refusals)

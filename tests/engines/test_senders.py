@@ -12,8 +12,8 @@ import workbench
 from tests import needs
 from tests.engines import tiny
 from workbench.checkpoint.tensors import dtype_name
+from workbench.engines import choose_engine
 from workbench.engines.vllm import worker
-from workbench.engines.vllm.choice import choose_engine
 from workbench.weight_sync.senders import CRASHES, PASSES, QUANTIZES
 
 RELEASES = ("verl-0.9.0", "verl-0.9.1")
@@ -65,7 +65,7 @@ def test_a_sender_does_what_its_release_does(really_sent, family, layout, releas
     real = {name: way(name, yielded) for name, yielded in really_sent[family, layout][release].items()}
     wanted = tiny.quantized(family, layout=layout).tensors
     wrong = {
-        name.removesuffix(".weight"): how
+        name.removesuffix(".weight"): how.format("FP8")
         for name, how in real.items()
         if how != (QUANTIZES if wanted[name].dtype == "F8_E4M3" else PASSES)
     }

@@ -6,8 +6,9 @@ from functools import cache
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name
-from workbench.checkpoint.tensors import DTYPES, FP8, Computed
+from workbench.checkpoint.tensors import DTYPES, Computed
 
+FP8 = "F8_E4M3"
 EXPERTS = 4
 _SIZES = {
     "vocab_size": 512,

@@ -3,8 +3,12 @@ import random
 import pytest
 import torch
 
-from workbench.formats.scheme import BLOCK, CHANNEL, TENSOR
-from workbench.formats.weight import E4M3, Weight, encode, multiply, quantize, quantize_activations
+from workbench.formats.fp8 import BLOCK, CHANNEL, FP8, TENSOR
+from workbench.formats.quantize import quantize, quantize_activations
+from workbench.formats.weight import Weight
+from workbench.numerics.linear import multiply
+
+E4M3 = torch.float8_e4m3fn
 
 
 def noise(*shape):
@@ -14,12 +18,12 @@ def noise(*shape):
 @pytest.mark.parametrize("with_nan", [False, True])
 def test_every_code_decodes_as_torch_decodes_it(with_nan):
     codes = torch.tensor([[c for c in range(256) if with_nan or c & 0x7F != 0x7F]], dtype=torch.uint8).view(E4M3)
-    values = Weight(codes, torch.ones(1, 1), (1, 256)).values()
+    values = Weight(codes, torch.ones(1, 1), (1, 256), CHANNEL).values()
     torch.testing.assert_close(values, codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_values_out_of_range_saturate():
-    assert encode(torch.tensor([1e9, -torch.inf, 449])).float().tolist() == [448, -448, 448]
+    assert FP8.encode(torch.tensor([1e9, -torch.inf, 449])).float().tolist() == [448, -448, 448]
 
 
 @pytest.mark.parametrize("scheme", [BLOCK, CHANNEL, TENSOR], ids=str)

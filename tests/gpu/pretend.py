@@ -1,17 +1,25 @@
 """A pretend CUDA device, for machines with none. It computes on the CPU, and refuses what torch refuses on a card:
 mixing devices, and handing a card's memory to NumPy. It says nothing of a real card's kernels, streams or speed."""
 
+import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from workbench.engines.process import process_for
+from workbench.engines.vllm import fused_moe
+from workbench.numerics import runtime
+
 CARD = torch.device("cuda", 0)
 WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "equal", "bincount"}
+MEMORY = 8 << 30
 calls = Counter()
+_counting = threading.Lock()  # several readers copy at once
 _to = torch.Tensor.to
 
 
@@ -58,7 +66,8 @@ def _move(tensor, *args, **kwargs):
         crosses = (device.type == "cuda") != isinstance(tensor, OnCard)
         calls["wait"] += crosses and device.type == "cpu"
         if crosses and device.type == "cuda":
-            calls[tensor.dtype] += tensor.nbytes
+            with _counting:
+                calls[tensor.dtype] += tensor.nbytes
         moved = _to(tensor, dtype or tensor.dtype, copy=copy or crosses, memory_format=layout or torch.preserve_format)
         return _placed(moved, device.type == "cuda")
 
@@ -72,10 +81,14 @@ class _Factories(TorchFunctionMode):
 
 
 @contextmanager
-def pretend_card():
+def pretend_card(cached=0):
+    """`cached`: the bytes that torch's allocator has kept from earlier work."""
     cuda = {
         "device_count": lambda: 1,
-        "mem_get_info": lambda device: (8 << 30, 8 << 30),
+        "mem_get_info": lambda device: (MEMORY - cached, MEMORY),
+        "memory_reserved": lambda device: cached,
+        "memory_allocated": lambda device: 0,
+        "is_available": lambda: True,
         "Stream": mock.Mock(),
         "stream": lambda stream: nullcontext(),
         "current_stream": mock.Mock(),
@@ -85,6 +98,9 @@ def pretend_card():
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch.Tensor, to=_move, pin_memory=lambda tensor: tensor),
+        mock.patch.object(runtime, "_copy_stream", cache(runtime._copy_stream.__wrapped__)),
+        # vLLM's process sees no card, so it interprets its kernel.
+        mock.patch.object(fused_moe, "process_for", lambda *given: process_for(*given[:-1], "cpu")),
         _Factories(),
     ):
         yield

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 import workbench
+from tests import needs
 from tests.faults import FAULTS
 from tests.gpu import pretend
 from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
+from workbench.engines import DEFAULT_ENGINE
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.numerics.runtime import make_runtime
 
-QUICK = {"engine": "rules", "tokens": 96, "kernel": "torch"}
+QUICK = {"engine": "rules", "tokens": 96}
 REAL = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
@@ -44,6 +47,18 @@ def test_each_scheme_with_experts_in_several_groups(card, scheme, demo_bf16, tmp
     workbench.quantize(demo_bf16, tmp_path / "fp8", scheme=scheme)
     assert_card_agrees_with_cpu(card, tmp_path / "fp8", demo_bf16, memory="20MB")
     assert_card_agrees_with_cpu(card, tmp_path / "fp8", None)
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
+def test_the_defaults_use_the_card_and_any_installed_kernel(card, scheme, tmp_path):
+    if card is pretend.pretend_card:
+        needs.vllm()
+    tiny_model("qwen3_moe", tmp_path / "bf16", num_hidden_layers=1)
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", scheme=scheme)
+    with card():
+        result = workbench.compare(tmp_path / "fp8", tmp_path / "bf16", tokens=8)
+    assert problems(result) == {} and any("on cuda" in line for line in result.checked)
+    assert (result.output.kernel_gap is not None) == bool(DEFAULT_ENGINE.installed()), result.notes
 
 
 def test_static_input_scales(card, demo_bf16, tmp_path):
@@ -86,6 +101,9 @@ def test_tf32_is_off_while_measuring_and_restored_after(card, demo_fp8, demo_bf1
     try:
         assert workbench.compare(demo_fp8, demo_bf16, device="cuda", **QUICK).output == exact.output
         assert torch.get_float32_matmul_precision() == "high"
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        assert workbench.compare(demo_fp8, demo_bf16, device="cuda", **QUICK).output == exact.output
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -101,6 +119,26 @@ def test_fp8_crosses_as_fp8_and_waits_do_not_grow_with_experts(tmp_path):
         assert pretend.calls[torch.float8_e4m3fn] == sum(t.nbytes for t in stored if t.dtype == torch.float8_e4m3fn)
         waits.append(pretend.calls["wait"])
     assert 0 < waits[1] == waits[0]
+
+
+def test_one_copy_stream_serves_every_layer_and_every_run(demo_fp8, demo_bf16):
+    with pretend.pretend_card():
+        for _ in range(2):
+            workbench.compare(demo_fp8, demo_bf16, device="cuda", **QUICK)
+        assert torch.cuda.Stream.call_count == 1
+
+
+def test_memory_that_torch_has_cached_stays_in_the_budget():
+    for cached in (0, 6 << 30):
+        with pretend.pretend_card(cached):
+            assert make_runtime("cuda").memory == int(0.8 * pretend.MEMORY)
+
+
+@pytest.mark.parametrize("card", [pytest.param(nullcontext, marks=REAL)])
+def test_the_budget_is_the_same_after_a_run(card):
+    first = make_runtime("cuda").memory
+    torch.empty(first // 2, dtype=torch.uint8, device="cuda")
+    assert make_runtime("cuda").memory == pytest.approx(first, rel=0.05)
 
 
 def test_the_pretend_card_refuses_mixed_devices():

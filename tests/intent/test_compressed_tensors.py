@@ -66,7 +66,7 @@ def test_each_module_gets_the_librarys_scheme(asked, tmp_path):
     for seed, theirs in enumerate(answers):
         intent = read_intent(replace(plain, config=plain.config | {"quantization_config": generated_config(seed)}))
         schemes = {name: intent.decide(plain.modules[name]).scheme for name in NAMES}
-        assert {name: s.granularity if s.kind == "fp8" else None for name, s in schemes.items()} == theirs, seed
+        assert {name: s.granularity if s.format.quantized else None for name, s in schemes.items()} == theirs, seed
 
 
 @pytest.mark.parametrize("strategy", GRIDS)

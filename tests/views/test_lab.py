@@ -70,10 +70,10 @@ def test_the_demo_is_diagnosed_fixed_and_exported_by_clicking(lab, page):
     expect(board).to_contain_text("The Fixes tab has a repair to try.")
 
     board.get_by_title("model.layers.1.mlp.gate: error").click()
-    stories = board.locator(".stories > :visible")
-    expect(stories).to_contain_text("model.layers.1.mlp.gate.weight")
-    expect(stories.locator("dd b")).to_have_text(["BF16", "BF16", "FP8"])
-    expect(stories).to_contain_text("modules_to_not_convert")
+    details = board.locator(".module-details > :visible")
+    expect(details).to_contain_text("model.layers.1.mlp.gate.weight")
+    expect(details.locator("dd b")).to_have_text(["BF16", "BF16", "FP8"])
+    expect(details).to_contain_text("modules_to_not_convert")
     press("Inspect")
     expect(board.locator(".inspected")).to_contain_text("model.layers.1.mlp.gate ✕ error")
 

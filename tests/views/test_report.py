@@ -11,7 +11,7 @@ import workbench
 from tests.checkpoint.listings import fp8_moe
 from tests.needs import sparse_checkpoint
 from tests.views.hostile import KEYWORDS, MARKUP, with_markup
-from workbench.checkpoint.catalog import PROJECTIONS
+from workbench.checkpoint.names import PROJECTIONS
 from workbench.numerics.records import ExpertFigures
 from workbench.result import Generation
 from workbench.views.templating import fragment
@@ -52,15 +52,15 @@ def test_the_report_draws_offline_with_every_part(show, page, mended):
     assert tools and not any(word in tool.lower() for tool in tools for word in ("cloud", "share"))
 
 
-def test_the_map_follows_a_finding_switches_story_and_filters(show, page, broken):
+def test_the_map_follows_a_finding_switches_column_and_filters(show, page, broken):
     show(workbench.audit(broken, engine="rules"))
-    router, stories = page.get_by_title("model.layers.0.mlp.gate:"), page.locator(".stories > :visible")
+    router, details = page.get_by_title("model.layers.0.mlp.gate:"), page.locator(".module-details > :visible")
     page.get_by_title("model.layers.2.self_attn.q_proj:").click()
-    expect(stories).to_contain_text("model.layers.2.self_attn.q_proj.weight_scale_inv")
+    expect(details).to_contain_text("model.layers.2.self_attn.q_proj.weight_scale_inv")
 
     signs = []
-    for story in ("Intent", "Stored", "Engine", "Disagreement"):
-        page.get_by_role("button", name=story, exact=True).click()
+    for column in ("Intent", "Stored", "Engine", "Disagreement"):
+        page.get_by_role("button", name=column, exact=True).click()
         signs.append(router.evaluate("cell => getComputedStyle(cell, '::after').content").strip('"'))
     assert signs == ["16", "16", "8", "✕"]
 
@@ -70,7 +70,7 @@ def test_the_map_follows_a_finding_switches_story_and_filters(show, page, broken
     expect(page.get_by_text("No module matches")).to_be_visible()
     page.get_by_text("Show on the map").click()
     expect(router).to_be_focused()
-    expect(stories).to_contain_text("Named by unquantized-in-fp8-module")
+    expect(details).to_contain_text("Named by unquantized-in-fp8-module")
 
 
 @pytest.mark.parametrize("kept", [KEYWORDS, ()], ids=["names", "keywords too"])
@@ -118,7 +118,7 @@ def test_a_model_of_512_experts_has_a_legible_map_and_a_small_report(show, page,
     assert len(widths) > 48 * 10 and min(widths) >= 12
     assert page.locator(".towers:visible").evaluate("map => map.scrollWidth <= map.clientWidth")
     page.locator("[title^='model.layers.47.mlp.experts.{0-511}.up_proj']:visible").click()
-    expect(page.locator(".stories > :visible")).to_contain_text("the first of 512 alike")
+    expect(page.locator(".module-details > :visible")).to_contain_text("the first of 512 alike")
 
 
 def test_experts_that_disagree_share_a_cell_with_the_faulty_one_first(show, page, tmp_path):
@@ -126,5 +126,5 @@ def test_experts_that_disagree_share_a_cell_with_the_faulty_one_first(show, page
     listing.drop(r"layers\.1\.mlp\.experts\.2\.up_proj\.weight_scale")
     show(listing.audit(tmp_path / "model"))
     expect(page.locator("button.cell[data-status=error]")).to_have_count(1)
-    names = page.locator(".stories > :visible .head code")
+    names = page.locator(".module-details > :visible .head code")
     expect(names).to_contain_text(["layers.1.mlp.experts.2.up_proj", "layers.1.mlp.experts.{0"])

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import Place, locate
-from workbench.checkpoint.tensors import PLAIN_DTYPES, Shape
+from workbench.checkpoint.tensors import FLOAT_DTYPES, Shape
 
-PROJECTIONS = ("gate", "up", "down")
 _WRAPPERS = re.compile(r"^(?:(?:model|module|_orig_mod|_fsdp_wrapped_module|base_model|language_model)\.)+")
 _NOT_PARAMETERS = re.compile(r"scale(_inv|_2)?$|zero_point$|inv_freq$|weight_shape$|g_idx$")
 
@@ -42,7 +41,7 @@ class Slot:
 
 
 def common_name(part: str) -> str:
-    """The one spelling of a name that checkpoints and transformers' classes spell in several ways."""
+    """One form of a name that differs between checkpoints and transformers' classes."""
     return _WRAPPERS.sub("", part).replace("block_sparse_moe.", "mlp.").replace("router.layer.", "router.")
 
 
@@ -65,10 +64,10 @@ class Catalog:
             module = checkpoint.modules.get(owner_of(name))
             if module is not None and module.weight == name:
                 self._add_module(module, tensor.shape)
-            elif module is None and tensor.dtype in PLAIN_DTYPES and not _NOT_PARAMETERS.search(name):
+            elif module is None and tensor.dtype in FLOAT_DTYPES and not _NOT_PARAMETERS.search(name):
                 place, expert = locate(name, checkpoint.layer_count)
                 if expert is None:
-                    vector = Module(name.removesuffix(".weight"), name, None, None, "plain", place, None)
+                    vector = Module(name.removesuffix(".weight"), name, None, None, tensor.dtype, place, None)
                     self.slots[_key(place, place.part)] = Slot(vector, tensor.shape)
 
     def _add_module(self, module: Module, shape: Shape) -> None:

@@ -4,28 +4,31 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from workbench.checkpoint.names import Place, locate
-from workbench.checkpoint.tensors import FP8, PLAIN_DTYPES, LazyTensor
+from workbench.checkpoint.tensors import LazyTensor
 
 SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale", "_weight_scale", "_scale_inv", "_scale")
 INPUT_SCALE_SUFFIXES = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", "_blocks")
 _OWNED_SUFFIXES = (".weight", *INPUT_SCALE_SUFFIXES, *SCALE_SUFFIXES, *_PACKED_SUFFIXES)
 _NOT_WEIGHTS = (*SCALE_SUFFIXES, "scales", "scale_2", "bias", "zeros", "zero_point")
-_KINDS = {FP8: "fp8", **dict.fromkeys(PLAIN_DTYPES, "plain")}
 
 
 class Module(NamedTuple):
     name: str  # the weight's tensor name, less a final `.weight`
-    weight: str  # tensor names, these three
+    weight: str  # this and the next two are tensor names
     scale: str | None
     input_scale: str | None
-    kind: str  # as stored: fp8, plain (BF16, F16, F32) or other (4-bit and integer forms)
+    dtype: str  # the weight's
     place: Place
     expert: int | None  # where experts are stored one by one
 
     @property
     def fused_experts(self) -> bool:
         return self.place.role == "expert" and self.expert is None
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [name for name in (self.weight, self.scale, self.input_scale) if name]
 
 
 def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int) -> dict[str, Module]:
@@ -51,14 +54,12 @@ def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int) -> dict[st
         elif len(tensor.shape) > 1:
             weights.append((module, name, tensor.dtype))
 
-    make, scale_of, input_scale_of, kind_of = tuple.__new__, scales.get, input_scales.get, _KINDS.get
+    make, scale_of, input_scale_of = tuple.__new__, scales.get, input_scales.get
     modules = {}
     for name, weight, dtype in weights:
         place, expert = locate(name, layer_count)
         # `make` is half the cost of calling the class.
-        modules[name] = make(
-            Module, (name, weight, scale_of(name), input_scale_of(name), kind_of(dtype, "other"), place, expert)
-        )
+        modules[name] = make(Module, (name, weight, scale_of(name), input_scale_of(name), dtype, place, expert))
     return modules
 
 

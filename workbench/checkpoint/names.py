@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+PROJECTIONS = ("gate", "up", "down")
+# What checkpoints call these three where experts are stored one by one. A layout goes by its name for gate.
+EXPERT_NAMES = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
+# What they call gate with up, and down, where experts are fused.
+FUSED_EXPERT_NAMES = ("gate_up_proj", "down_proj")
+GRANITE_EXPERT_NAMES = ("input_linear", "output_linear")
 EXPERT_PROJECTIONS = {
-    **dict.fromkeys(("gate_proj", "w1"), "gate"),
-    **dict.fromkeys(("up_proj", "w3"), "up"),
-    **dict.fromkeys(("down_proj", "w2", "output_linear"), "down"),
-    **dict.fromkeys(("gate_up_proj", "input_linear"), "gate_up"),
+    **{name: part for names in EXPERT_NAMES.values() for name, part in zip(names, PROJECTIONS, strict=True)},
+    **dict(zip(FUSED_EXPERT_NAMES + GRANITE_EXPERT_NAMES, ("gate_up", "down") * 2, strict=True)),
 }
 # What engines hold in one parameter, by the engine's name for it.
 FUSED_PARTS = {
@@ -49,6 +53,10 @@ class Place(NamedTuple):
     group: str  # the fused module that engines hold it in, or its own name
     pattern: str  # the full name, with `*` for an expert's number
 
+    @property
+    def is_linear(self) -> bool:
+        return self.role != "embedding" and not (self.role == "other" and ("conv" in self.part or "norm" in self.part))
+
 
 def locate(name: str, layer_count: int) -> tuple[Place, int | None]:
     """A module's or tensor's place, and its expert number where experts are stored one by one."""
@@ -72,7 +80,7 @@ def _place(pattern: str, layer_count: int) -> Place:
         tower = "text"
     parent, _, leaf = pattern.rpartition(".")
     block, per_expert, _ = pattern.partition(".experts.*.")
-    granite_fused = leaf.endswith("put_linear") and parent.endswith("moe")
+    granite_fused = leaf in GRANITE_EXPERT_NAMES and parent.endswith("moe")
     if per_expert or granite_fused or (parent.endswith(".experts") and leaf in EXPERT_PROJECTIONS):
         block = block if per_expert else parent.removesuffix(".experts")
         return Place(tower, layer, part, "expert", EXPERT_PROJECTIONS.get(leaf, ""), f"{block}.experts", pattern)

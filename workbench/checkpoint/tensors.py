@@ -41,8 +41,7 @@ DTYPES = {
     "F6_E3M2": (6, ""),
 }
 CHUNK_BYTES = 1 << 22
-FP8 = "F8_E4M3"
-PLAIN_DTYPES = frozenset({"BF16", "F16", "F32", "F64"})
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
@@ -51,8 +50,9 @@ def torch_dtype(dtype: str) -> torch.dtype:
     return getattr(torch, DTYPES[dtype][1])
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return next(name for name, (_, spelt) in DTYPES.items() if f"torch.{spelt}" == str(dtype))
+def dtype_name(dtype: torch.dtype | str) -> str:
+    """The safetensors name of a torch dtype, or of its `str`. Empty if it has none."""
+    return next((name for name, (_, torch_name) in DTYPES.items() if f"torch.{torch_name}" == str(dtype)), "")
 
 
 def byte_size(dtype: str, shape: Shape) -> int:
@@ -142,6 +142,10 @@ class Computed:
 
 
 LazyTensor = Stored | Computed
+
+
+def read_bytes(tensor: LazyTensor) -> bytes:
+    return b"".join(map(bytes, tensor.chunks()))
 
 
 def total_bytes(tensors: Mapping[str, LazyTensor]) -> int:

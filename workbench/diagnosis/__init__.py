@@ -1,1 +1,1 @@
-"""Checks that turn headers, engine table and measurements into findings."""
+"""Checks that turn headers, load reports and measurements into findings."""

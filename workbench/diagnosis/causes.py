@@ -1,16 +1,17 @@
-"""Names the cause of each weight beyond its band: the hypothesis that brings its error back into the band."""
+"""Names the cause of each weight beyond its limit: the hypothesis that brings its error back within it."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.diagnosis.finding import Finding, about, finding
+from workbench.formats import GAIN_CAUSES
 from workbench.numerics import hypotheses
 from workbench.numerics.expected_error import judge, judged_block
 from workbench.numerics.pair import ModelPair
@@ -19,12 +20,13 @@ from workbench.progress import Progress
 
 UNEXPLAINED = "unexplained-error"
 SKETCH_ROWS = 8
+# What is wrong, and the fix.
 _WORDS = {
-    "scale-inverted": ("scales stored as divisors, where the engine multiplies by them.", "invert them"),
-    "scale-transposed": ("a scale grid that is turned on its side.", "turn it back"),
-    "gate-up-swapped": ("gate and up in each other's place.", "swap them back"),
-    "experts-permuted": ("the weights of other experts of the same layer.", "put them back in order"),
-    "scale-gain": ("the right values with the wrong factor", "quantize again from the reference"),
+    "scale-inverted": ("scales stored as divisors, where the engine multiplies by them", "invert them."),
+    "scale-transposed": ("a scale grid that is turned on its side", "turn it back."),
+    "gate-up-swapped": ("gate and up in each other's place", "swap them back."),
+    "experts-permuted": ("the weights of other experts of the same layer", "put them back in order."),
+    "scale-gain": ("the right values with the wrong factor", "quantize again from the reference."),
 }
 
 
@@ -98,21 +100,18 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
     for code, found in by_code.items():
         names = pair.model.catalog.labels(set(found))
         before, after = (median(getattr(cause, side) for cause in found.values()) for side in ("before", "after"))
-        details = {"error_before": figure(before), "error_after": figure(after)}
+        details: dict[str, Any] = {"error_before": figure(before), "error_after": figure(after)}
         matrices = [[pair.model.slots[key].label, key.part, cause.belongs_at] for key, cause in found.items()]
         if code == UNEXPLAINED:
-            sentences = [
-                f"{subject(names, 'differs', 'differ')} from the reference by {percent(before)}, or in some blocks by",
-                "more than FP8 rounding explains, and no known cause fits.",
-                "Fix: quantize again from the reference, if that is the model that this was made from.",
-            ]
+            format = pair.model.quantized_scheme(pair.model.slots[next(iter(found))].module).format
+            rest = f", or in some blocks by more than {format.name} rounding explains, and no known cause fits."
+            opening, evidence = about(names, "differs", "differ", f"from the reference by {percent(before)}", rest), ""
+            fix = "quantize again from the reference, if that is the model that this was made from."
         else:
             what, fix = _WORDS[code]
-            sentences = [
-                f"{subject(names, 'has', 'have')} {what}{_gain_words(found) if code == 'scale-gain' else ''}",
-                f"The weight error is {percent(before)}, and {percent(after)} with that undone. Fix: {fix}.",
-            ]
-        yield finding(code, "error", names, *sentences, **details, matrices=matrices)
+            opening = about(names, "has", "have", what, _gain_words(found) if code == "scale-gain" else ".")
+            evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
+        yield finding(code, "error", names, opening, evidence, fix=fix, **details, matrices=matrices)
 
 
 def _gain_words(found: dict[Key, Cause]) -> str:
@@ -120,8 +119,8 @@ def _gain_words(found: dict[Key, Cause]) -> str:
     low, high = min(gains), max(gains)
     if high > 1.02 * low:
         return f": from {low:.3g} to {high:.3g} times, as when scales are rounded or merged without requantizing."
-    fnuz = ", as when E4M3 and its fnuz variant are mixed up" if abs(abs(math.log2(low)) - 1) < 0.02 else ""
-    return f": {median(gains):.3g} times{fnuz}."
+    known = (f", as when {cause}" for gain, cause in GAIN_CAUSES.items() if abs(math.log2(low / gain)) < 0.02)
+    return f": {median(gains):.3g} times{next(known, '')}."
 
 
 def percent(share: float) -> str:

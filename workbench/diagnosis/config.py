@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from workbench.checkpoint.names import abbreviate
-from workbench.diagnosis.finding import Finding, counted, finding, subject
+from workbench.diagnosis.finding import Finding, about, claim, counted, finding, subject
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.load_report import OBSERVED, is_cast
+from workbench.formats import COVERED
 
 
 def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     lists = {names.key: set(names.entries) for names in table.intent.ignore_lists}
     read = table.report.ignore_key or next(iter(lists), "")
-    if table.intent.default.kind != "fp8":
+    if not table.intent.default.format.quantized:
         return
     for key, entries in lists.items():
         if read in lists and (hidden := entries - lists[read]):
@@ -19,9 +21,12 @@ def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Find
                 "shadowed-ignore-list",
                 "warning",
                 [],
-                f"The config has two ignore lists that disagree. vLLM reads `{read}` alone, and so misses",
+                claim("The config has two ignore lists that disagree"),
+                f"{table.engine.title} reads `{read}` alone, and so misses",
                 f"{counted(len(hidden), 'entry', 'entries')} of `{key}`: {abbreviate(hidden)}.",
-                "Fix: merge the two lists (config only).",
+                fix="merge the two lists (config only).",
+                read_key=read,
+                unread_key=key,
             )
 
 
@@ -32,12 +37,12 @@ def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
     # One expert stands for its row: entries that name others in full are looked up directly.
     names = {name for row in table.rows for name in (row.first.name, row.place.group)}
     names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
-    used = {row.decision.reason for row in table.rows}
+    used = {row.decision.ignore_entry for row in table.rows}
     for listed in table.intent.ignore_lists:
         dead = [
             entry
             for entry in listed.unused(names)
-            if entry not in checkpoint.modules and f"`{entry}` in `{listed.key}`" not in used
+            if entry not in checkpoint.modules and (listed.key, entry) not in used
             if entry != "lm_head"  # a tied head has no tensor
         ]
         if dead:
@@ -46,8 +51,11 @@ def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
                 "dead-ignore-entry",
                 "info",
                 [],
-                f"{counted(len(dead), 'entry', 'entries')} of `{listed.key}` {verb}",
-                f"nothing in the checkpoint: {abbreviate(dead)}. That is harmless in itself.",
+                claim(
+                    f"{counted(len(dead), 'entry', 'entries')} of `{listed.key}` {verb} nothing in the checkpoint",
+                    f": {abbreviate(dead)}.",
+                ),
+                "That is harmless in itself.",
                 entries=dead,
             )
 
@@ -58,26 +66,31 @@ def unchecked_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]
         if name := table.unchecked_format(row):
             by_format[name] += row.names
     for name, modules in by_format.items():
-        message = f"{subject(modules, 'is', 'are')} stored as {name}: not checked."
-        yield finding("not-checked", "info", modules, message, "The checks cover FP8 (E4M3) and unquantized modules.")
+        stored = about(modules, "is", "are", f"stored as {name}", ": not checked.")
+        yield finding("not-checked", "info", modules, stored, f"The checks cover {COVERED} modules.", stored=name)
 
 
 def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     report, rows = table.report, table.rows
-    if report.knows_architecture or "fp8" not in {table.intent.default.kind, *(row.kind for row in rows)}:
+    formats = {table.intent.default.format, *(row.format for row in rows)}
+    if report.knows_architecture or not any(format.quantized for format in formats):
         return
-    differing = [name for c in rows if {c.kind, c.decision.scheme.kind} == {"fp8", "plain"} for name in c.names]
+    differing = [name for row in rows if is_cast(row.format, row.decision.scheme.format) for name in row.names]
     architecture = f"`{table.checkpoint.architecture}`" if table.checkpoint.architecture else "this architecture"
     yield finding(
         "unknown-architecture",
         "warning",
         [],
-        f"{report.title} does not know {architecture}, so what it builds was not checked."
-        if report.basis == "observed"
-        else f"The built-in rules do not know {architecture}, so what vLLM builds from it was not checked.",
+        claim(f"{table.release} does not know {architecture}", ", so what it builds was not checked.")
+        if report.basis == OBSERVED
+        else claim(
+            f"The built-in rules do not know {architecture}",
+            f", so what {table.engine.title} builds from it was not checked.",
+        ),
         f"{subject(differing, 'is', 'are')} not stored as the config declares, which is harmless only if the engine"
         " makes the same exception."
         if differing
         else "",
-        "Ask the real engine: `fp8-workbench engine install VERSION`, then `--engine vllm`.",
+        f"Ask the real engine: `fp8-workbench engine install VERSION`, then `--engine {table.engine.name}`.",
+        architecture=table.checkpoint.architecture,
     )

@@ -6,15 +6,23 @@ from collections.abc import Iterable, Iterator
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
-from workbench.checkpoint.names import Place, locate
+from workbench.checkpoint.names import (
+    EXPERT_NAMES,
+    FUSED_EXPERT_NAMES,
+    FUSED_PARTS,
+    GRANITE_EXPERT_NAMES,
+    Place,
+    locate,
+)
+from workbench.formats import format_of
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_EXPERT_SETS = (_PROJECTIONS, ("w1", "w3", "w2"), ("gate_up_proj", "down_proj"), ("input_linear", "output_linear"))
+_MLP = EXPERT_NAMES["gate_proj"]
+_ATTENTION = (*FUSED_PARTS["qkv_proj"], "o_proj")
+_EXPERT_SETS = (*EXPERT_NAMES.values(), FUSED_EXPERT_NAMES, GRANITE_EXPERT_NAMES)
 
 
 def implied_by_siblings(checkpoint: Checkpoint) -> Iterator[str]:
-    """Holes in any family: the weight of a lone scale, and one projection of an expert that has the others."""
+    """In any family: the weight of a lone scale, and one projection of an expert that has the others."""
     parts = {place.part for place in checkpoint.places}
     for owner in (owner_of(name) for name in checkpoint.outside_experts if ".weight_scale" in name):
         if owner not in checkpoint.modules and locate(owner, 0)[0].part in parts:
@@ -40,7 +48,7 @@ def _single_experts(checkpoint: Checkpoint) -> Iterator[list[Module]]:
 
 
 def _named_like(module: Module, experts: Iterable[int], pattern: str = "") -> Iterator[str]:
-    """The weights of these experts, spelt as this module's is; a fused tensor's name comes out for each."""
+    """The weights of these experts, named as this module's is; a fused tensor's name comes out for each."""
     weight = (pattern or module.place.pattern) + module.weight.removeprefix(module.name)
     return (weight.replace("*", str(expert)) for expert in experts)
 
@@ -66,7 +74,7 @@ def common_parts(checkpoint: Checkpoint) -> Iterator[str]:
             if not routed:
                 yield f"{place.group.removesuffix('experts')}{router}.weight"
         elif leaf in ("k_proj", "v_proj", "gate_proj", "up_proj"):
-            yield from (f"{parent}.{other}.weight" for other in (_ATTENTION if leaf in _ATTENTION else _PROJECTIONS))
+            yield from (f"{parent}.{other}.weight" for other in (_ATTENTION if leaf in _ATTENTION else _MLP))
 
     if places and (match := re.match(r"model\.(?:language_model\.)?(?=layers\.)", places[0].pattern)):
         yield from (f"{match[0]}embed_tokens.weight", f"{match[0]}norm.weight")
@@ -104,7 +112,7 @@ class Layers:
         for name in checkpoint.outside_experts:
             if name.endswith(("norm.weight", "bias", "A_log")):
                 owner, place = checkpoint.modules.get(name.rpartition(".")[0]), locate(name, checkpoint.layer_count)[0]
-                if owner is None or owner.kind != "other":  # GPTQ adds biases of its own
+                if owner is None or format_of(owner).supported:  # GPTQ adds biases of its own
                     named.append((place, place.part))
         for place, part in named:
             if place.tower == "text" and place.layer is not None and "indexer" not in part:  # some share an indexer

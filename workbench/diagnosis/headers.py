@@ -1,4 +1,4 @@
-"""Every check that needs only the config, the headers and the engine's report."""
+"""Every check that needs only the config, the headers and the engine's load report."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,8 +13,8 @@ CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
     missing_tensors.missing_tensors,
     scales.faulty_scales,
     precision.mixed_fused_modules,
-    precision.unquantized_in_fp8_modules,
-    precision.fp8_in_unquantized_modules,
+    precision.unquantized_in_quantized_modules,
+    precision.quantized_in_unquantized_modules,
     loading.unsliceable_modules,
     config.shadowed_ignore_lists,
     config.dead_ignore_entries,
@@ -31,7 +31,7 @@ def check_headers(table: ModuleTable) -> list[Finding]:
             findings.append(found)
             if found.severity == "error":
                 blamed.update(found.modules)
-    return loading.with_engine_objections(table, findings, blamed)
+    return loading.with_load_failures(table, findings, blamed)
 
 
 def module_rows(table: ModuleTable, findings: list[Finding]) -> list[ModuleRow]:

@@ -1,35 +1,33 @@
 """What the engine drops, refuses or cannot slice, where no other finding explains it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import abbreviate, group_of, locate
-from workbench.diagnosis.finding import Finding, counted, finding, quoted, subject
+from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, extended, finding, quoted
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.load_report import LoadReport, Refusal
-
-_TOO_OLD = "This release does not know the config's `model_type`. Try a newer vLLM."
+from workbench.engines.load_report import OBSERVED, Advice, Refusal
+from workbench.formats import format_of
 
 
 def unsliceable_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    for slicing in table.report.slicing:
-        sizes = ", ".join(map(str, slicing.working_sizes))
+    for misalignment in table.report.misalignments:
+        sizes = ", ".join(map(str, misalignment.working_sizes))
         yield finding(
             "block-vs-tp",
-            "error" if slicing.refused else "warning",
-            slicing.modules,
-            f"{subject(slicing.modules, 'does', 'do')} not split into whole blocks at this tensor-parallel size.",
-            f"{table.report.title} refuses to build the model: {quoted(slicing.detail)}"
-            if slicing.refused
-            else f"{table.report.title} carries on ({slicing.detail}), which fewer of its kernels support.",
+            "error" if misalignment.refused else "warning",
+            misalignment.modules,
+            about(misalignment.modules, "does", "do", "not split into whole blocks at this tensor-parallel size"),
+            f"{table.release} refuses to build the model: {quoted(misalignment.detail)}"
+            if misalignment.refused
+            else f"{table.release} carries on ({misalignment.detail}), which fewer of its kernels support.",
             f"Sizes that work: {sizes}." if sizes else "No size works; use per-channel scales, or keep them in BF16.",
             "Expert parallelism avoids cutting experts.",
-            working_sizes=list(slicing.working_sizes),
+            working_sizes=list(misalignment.working_sizes),
         )
 
 
-def with_engine_objections(table: ModuleTable, findings: list[Finding], blamed: set[str]) -> list[Finding]:
+def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[str]) -> list[Finding]:
     """Adds each refusal to the finding that explains it, and makes findings of what is left."""
     report, findings = table.report, list(findings)
     explained = {group_of(name) for name in blamed}
@@ -42,8 +40,7 @@ def with_engine_objections(table: ModuleTable, findings: list[Finding], blamed: 
                 and "refusal" not in found.details
                 and groups & set(map(group_of, found.modules))
             ):
-                message = f"{found.message} {_refusal_words(report, refusal)}"
-                findings[at] = replace(found, message=message, details=found.details | {"refusal": refusal.message})
+                findings[at] = extended(found, _refusal_claim(table, refusal).text, refusal=refusal.message)
         rest = [name for name in refusal.tensors if owner_of(name) not in blamed]
         if rest or not refusal.tensors:
             findings.append(_refused(table, refusal._replace(tensors=tuple(rest))))
@@ -58,26 +55,27 @@ def with_engine_objections(table: ModuleTable, findings: list[Finding], blamed: 
     if gaps and not report.refusals and not dropped:
         names = {owner_of(name) for gap in gaps for name in gap.tensors or [gap.parameter]}
         left = f"{counted(len(gaps), 'parameter')} wholly or partly unloaded, `{gaps[0].parameter}` first"
-        message = f"{report.title} leaves {left}. It expects them from {abbreviate(names)}."
-        findings.append(finding("tensor-not-loaded", "error", names, message))
+        expected = f"It expects them from {abbreviate(names)}."
+        findings.append(finding("tensor-not-loaded", "error", names, claim(f"{table.release} leaves {left}"), expected))
     return findings
 
 
-def _refusal_words(report: LoadReport, refusal: Refusal) -> str:
-    verb = "refuses" if report.basis == "observed" else "is predicted to refuse"
+def _refusal_claim(table: ModuleTable, refusal: Refusal) -> Claim:
+    verb = "refuses" if table.report.basis == OBSERVED else "is predicted to refuse"
     at = f" at `{refusal.tensors[0]}`" if refusal.tensors else ""
-    return f"{report.title} {verb} the checkpoint{at}: {quoted(refusal.message)}"
+    return claim(f"{table.release} {verb} the checkpoint{at}", f": {quoted(refusal.message)}")
 
 
 def _refused(table: ModuleTable, refusal: Refusal) -> Finding:
-    names = set(map(owner_of, refusal.tensors))
+    names, advice = set(map(owner_of, refusal.tensors)), refusal.advice or _advice(table, refusal.tensors)
     return finding(
         "engine-refuses",
         "error",
         names,
-        _refusal_words(table.report, refusal),
+        _refusal_claim(table, refusal),
         f"This concerns {abbreviate(names)}." if len(names) > 1 else "",
-        _TOO_OLD if "does not recognize this architecture" in refusal.message else _explanation(table, refusal.tensors),
+        advice.explanation,
+        fix=advice.fix,
         refusal=refusal.message,
         tensors=list(refusal.tensors),
     )
@@ -87,14 +85,15 @@ def _dropped(table: ModuleTable, tensors: list[str]) -> Iterator[Finding]:
     spare = {name for name in tensors if _is_spare(table, name)}
     for severity, some in (("error", [name for name in tensors if name not in spare]), ("warning", sorted(spare))):
         if some:
-            names = set(map(owner_of, some))
+            names, advice = set(map(owner_of, some)), _advice(table, some)
             yield finding(
                 "tensor-not-loaded",
                 severity,
                 names,
-                f"{table.report.title} silently drops {counted(len(some), 'tensor')} of {abbreviate(names)}.",
+                claim(f"{table.release} silently drops {counted(len(some), 'tensor')} of {abbreviate(names)}"),
                 "The model runs on whatever that memory held." if severity == "error" else "It has no use for them.",
-                _explanation(table, some),
+                advice.explanation,
+                fix=advice.fix,
                 tensors=some,
             )
 
@@ -104,24 +103,19 @@ def _is_spare(table: ModuleTable, name: str) -> bool:
     module = table.checkpoint.modules.get(owner_of(name))
     if module is None:
         return name.endswith(("_scale", "zero_point"))
-    return module.weight not in table.rejected and (module.kind == "plain" or name != module.scale)
+    return module.weight not in table.rejected and (format_of(module).plain or name != module.scale)
 
 
-def _explanation(table: ModuleTable, tensors: Iterable[str]) -> str:
+def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
     first = next(iter(tensors), None)
     if first is None:
-        return "It stops before any tensor is read, so the cause is in the config or the options."
+        return Advice("It stops before any tensor is read, so the cause is in the config or the options.")
     if _is_spare(table, first):
-        return "The module that it builds takes no such scale. Fix: remove them."
+        return Advice("The module that it builds takes no such scale.", "remove them.")
     if first.startswith(("module.", "_orig_mod.", "base_model.")) or "_wrapped_module." in first:
-        return "The names carry a training wrapper's prefix. Fix: strip it."
-    role, config = locate(owner_of(first), 0)[0].role, table.checkpoint.text_config
-    renamed = table.checkpoint.architecture.startswith("Qwen") and "num_experts" not in config
-    if role == "router" and renamed and "num_local_experts" in config:
-        return (
-            "The config counts its experts in `num_local_experts`, as transformers 5 writes it, and a vLLM built on "
-            "transformers 4 reads `num_experts`. Fix: add that key to config.json."
-        )
-    if role == "expert":
-        return "This version expects other names or another layout for this family's experts. Fix: convert them."
-    return "The tensor's name or shape does not fit the model that the config describes."
+        return Advice("The names carry a training wrapper's prefix.", "strip it.")
+    if advice := table.engine.explain_rejection(table.checkpoint, first):
+        return advice
+    if locate(owner_of(first), 0)[0].role == "expert":
+        return Advice("This version expects other names or another layout for this family's experts.", "convert them.")
+    return Advice("The tensor's name or shape does not fit the model that the config describes.")

@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from workbench.checkpoint.catalog import EMBEDDING, PROJECTIONS, Key
+from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
-from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.values import check_values
+from workbench.formats import format_of
 from workbench.numerics.comparison import Measurement
+from workbench.numerics.engine_kernel import gap_limit
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
@@ -52,7 +55,9 @@ def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> 
         "wrong-reference",
         severity,
         [],
-        f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from: {evidence}.",
+        claim(
+            f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from", f": {evidence}."
+        ),
         "A base model, a later fine-tune, or smoothing or rotation before quantizing all look like this.",
         "No module is blamed. Compare with the original, or with no reference.",
     )
@@ -61,14 +66,17 @@ def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> 
 def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
     checks, slots = measured.checks, pair.model.slots
     matrices = [key for key in checks if len(slots[key].shape) == 2]
-    untouched = [key for key in matrices if slots[key].module.kind == "plain" and pair.model.faithful(key)]
+    untouched = [key for key in matrices if format_of(slots[key].module).plain and pair.model.faithful(key)]
     drifted = [key for key in untouched if checks[key].error > DRIFT]
-    # Beyond the band or not, only another model differs in its embedding and most of its other unquantized weights.
+    # Faulty or not, only another model differs in its embedding and most of its other unquantized weights.
     if 2 * len(drifted) > len(untouched) and len(drifted) > 1 and (EMBEDDING in drifted or EMBEDDING not in checks):
         share = median(checks[key].error for key in drifted)
         evidence = f"{len(drifted)} of its {len(untouched)} unquantized weights differ too, by {percent(share)}"
     elif 2 * len(faulty) > len(matrices) and _mostly_unexplained(pair, faulty):
-        evidence = f"{len(faulty):,} of {len(checks):,} weights differ by more than FP8 explains, for no known cause"
+        evidence = (
+            f"{len(faulty):,} of {len(checks):,} weights differ by more than {pair.model.format_name} explains, "
+            "for no known cause"
+        )
     else:
         return None
     behaves_alike = measured.output is not None and (measured.output.top1_agreement or 0) > 0.9
@@ -87,15 +95,15 @@ def _broken_reference(pair: ModelPair, faulty: dict[Key, float]) -> Iterator[Fin
         del faulty[key]
     if broken:
         names = pair.reference.catalog.labels(set(broken))
-        message = f"In the reference, {subject(names, 'has', 'have').replace('The', 'the', 1)} NaN or infinite weights."
-        yield finding("wrong-reference", "error", [], message, "The figures from there on say nothing of the model.")
+        fault = about(names, "has", "have", "NaN or infinite weights", lead="In the reference, ")
+        yield finding("wrong-reference", "error", [], fault, "The figures from there on say nothing of the model.")
 
 
 def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:
-    """With no reference: FP8 matrices far larger or smaller than their siblings."""
+    """With no reference: quantized matrices far larger or smaller than their siblings."""
     siblings: dict[tuple[int | None, str], dict[Key, float]] = defaultdict(dict)
     for key, check in measured.checks.items():
-        if pair.model.slots[key].module.kind == "fp8" and key not in blamed and 0 < check.rms < math.inf:
+        if format_of(pair.model.slots[key].module).quantized and key not in blamed and 0 < check.rms < math.inf:
             siblings[None if key.expert is None else key.layer, key.part][key] = math.log(check.rms)
     offsets: dict[Key, float] = {}  # logarithms of size over the siblings' median
     outliers = []
@@ -114,8 +122,9 @@ def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> I
             "stands-out",
             "warning",
             names,
-            f"{subject(names, 'stands', 'stand')} out in size, at up to {extreme:.3g} times the siblings' median.",
+            about(names, "stands", "stand", f"out in size, at up to {extreme:.3g} times the siblings' median"),
             "A wrong scale does that, and sometimes so does training. `--reference` would decide it.",
+            ratio=figure(extreme),
         )
 
 
@@ -140,8 +149,31 @@ def _clipping(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Itera
             "activation-clipping",
             "error",
             names,
-            f"{subject(names, 'has', 'have')} a static input scale too small for real activations: they reach",
+            about(names, "has", "have", "a static input scale too small for real activations", ": they reach"),
             f"{overshoot:.3g} times what it can hold, and up to {harmed:.0%} of tokens lose over a tenth of their",
-            "size. Fix: switch to dynamic activations, or calibrate again.",
+            "size.",
+            fix="switch to dynamic activations, or calibrate again.",
             overshoot=figure(overshoot),
+        )
+
+
+def check_kernel(pair: ModelPair, measured: Measurement, title: str, others: list[Finding]) -> Iterator[Finding]:
+    """`title` is the engine's. Beside an error in the checkpoint, a gap is only a warning."""
+    gap = measured.output.kernel_gap if measured.output else None
+    if gap is None:
+        return
+    formats = {pair.model.scheme(key).format for key in measured.checks if key.expert is not None}
+    coarsest = max((format for format in formats if format.quantized), key=gap_limit)
+    if gap > (limit := gap_limit(coarsest)):
+        yield finding(
+            "kernel-mismatch",
+            "warning" if any(found.severity == "error" for found in others) else "error",
+            [],
+            claim(
+                f"{title}'s fused-MoE kernel differs from exact {coarsest.name} arithmetic "
+                f"on the same weights by {gap:.1%}"
+            ),
+            "That points at the kernel, the driver or the card, not at the checkpoint. Try another MoE backend.",
+            gap=gap,
+            limit=figure(limit),
         )

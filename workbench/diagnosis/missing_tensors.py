@@ -9,23 +9,20 @@ from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import abbreviate, locate, number_ranges
 from workbench.checkpoint.tensors import Stored
 from workbench.diagnosis import expected_tensors
-from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, counted, finding, subject
+from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.vllm.families import family_of
 
 MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
 _NO_WEIGHT = re.compile(r"scale(_inv|_2)?$|inv_freq$|zero_point$|weight_shape$")
-_FIX = (
-    "The engine refuses such a checkpoint, or leaves that memory unset. "
-    "Fix: download it again, or restore what is absent from the BF16 original (`--reference`)."
-)
+_CONSEQUENCE = "The engine refuses such a checkpoint, or leaves that memory unset."
+_FIX = "download it again, or restore what is absent from the BF16 original (`--reference`)."
 
 
 def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     checkpoint, known = table.checkpoint, table.report.knows_architecture
-    indexed, cause = _indexed_but_absent(checkpoint)
-    if indexed:
-        yield _missing(indexed, "error", cause)
+    indexed, cause = _indexed_but_absent(checkpoint) if checkpoint.absent else (set(), None)
+    if indexed and cause:
+        yield _missing(indexed, cause)
     accounted = set(map(owner_of, indexed))
 
     def absent(*names: Iterable[str]) -> set[str]:
@@ -37,7 +34,7 @@ def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     evident = absent(expected_tensors.implied_by_siblings(checkpoint))
     expected = evident | absent(expected_tensors.absent_experts(checkpoint), _unloaded_for_absence(table))
     bare: dict[str, set[int]] = {}
-    if family_of(checkpoint):  # in other families, layers may rightly differ from one another
+    if table.engine.knows_family(checkpoint):  # in other families, layers may rightly differ from one another
         layers = expected_tensors.Layers(checkpoint)
         expected |= absent(layers.usual_parts(), expected_tensors.common_parts(checkpoint))
         bare = {} if indexed else layers.bare()
@@ -46,34 +43,33 @@ def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
 
     needed = {name for name in expected if locate(name, checkpoint.layer_count)[0].tower != "draft"}
     if bare or (needed if known else needed & evident):
-        gaps = (f"Layer {number_ranges(numbers)} has no {side}." for side, numbers in bare.items())
-        yield _missing(
-            expected, "error", " ".join(["The model needs tensors that the checkpoint does not hold.", *gaps])
-        )
+        gaps = "".join(f" Layer {number_ranges(numbers)} has no {side}." for side, numbers in bare.items())
+        yield _missing(expected, claim("The model needs tensors that the checkpoint does not hold", f".{gaps}"))
     elif needed:
-        yield _missing(expected, "warning", "Some layers have fewer experts than the config says.", MAY_BE_CUSTOM)
+        yield _missing(expected, claim("Some layers have fewer experts than the config says"), table.may_be_convention)
     elif expected:
-        advice = "This matters only with speculative decoding."
-        yield _missing(expected, "warning", "A draft layer is incomplete.", advice)
+        yield _missing(expected, claim("A draft layer is incomplete"), "This matters only with speculative decoding.")
 
 
-def _missing(tensors: set[str], severity: str, cause: str, advice: str = _FIX) -> Finding:
+def _missing(tensors: set[str], cause: Claim, caveat: str = "") -> Finding:
+    """With a caveat it is only a warning."""
     modules = set(map(owner_of, tensors))
     listed = f"Absent: {counted(len(tensors), 'tensor')} of {abbreviate(modules)}." if tensors else ""
-    return finding("missing-tensor", severity, modules, cause, listed, advice, tensors=sorted(tensors))
+    severity, fix = ("warning", "") if caveat else ("error", _FIX)
+    return finding(
+        "missing-tensor", severity, modules, cause, listed, caveat or _CONSEQUENCE, fix=fix, tensors=sorted(tensors)
+    )
 
 
-def _indexed_but_absent(checkpoint: Checkpoint) -> tuple[set[str], str]:
-    if not checkpoint.absent:
-        return set(), ""
+def _indexed_but_absent(checkpoint: Checkpoint) -> tuple[set[str], Claim]:
     present = {tensor.shard.name for tensor in checkpoint.tensors.values() if isinstance(tensor, Stored)}
     lost = {shard for shard in set(checkpoint.absent.values()) if present.isdisjoint((shard, shard.split("/")[-1]))}
     # A scale that went with a lost shard is part of that loss. Any other is a `missing-scale`, if it is needed.
     names = {name for name, shard in checkpoint.absent.items() if shard in lost or not _NO_WEIGHT.search(name)}
     if not lost:
-        return names, "The index lists tensors that no shard holds."
+        return names, claim("The index lists tensors that no shard holds")
     shown = ", ".join(sorted(lost)[:4]) + (f" and {len(lost) - 4} more" if len(lost) > 4 else "")
-    return names, f"{counted(len(lost), 'shard')} that the index lists cannot be found: {shown}."
+    return names, claim(f"{counted(len(lost), 'shard')} that the index lists cannot be found", f": {shown}.")
 
 
 def _unloaded_for_absence(table: ModuleTable) -> Iterator[str]:
@@ -89,6 +85,8 @@ def _short_fused_experts(checkpoint: Checkpoint) -> Iterator[Finding]:
     held = {m: shape[0] for m in fused if m.fused_experts and len(shape := checkpoint.tensors[m.weight].shape) == 3}
     if short := [module for module in held if held[module] < count]:
         names, tensors = [module.name for module in short], [module.weight for module in short]
-        message = f"{subject(names, 'holds', 'hold')} {counted(held[short[0]], 'expert')}, but the config has {count}."
+        fault = about(names, "holds", "hold", f"{counted(held[short[0]], 'expert')}, but the config has {count}")
         labels = (f"{module.name}[{expert}]" for module in short for expert in range(held[module], count))
-        yield finding("missing-tensor", "error", islice(labels, MOST_NAMED), message, _FIX, tensors=tensors)
+        yield finding(
+            "missing-tensor", "error", islice(labels, MOST_NAMED), fault, _CONSEQUENCE, fix=_FIX, tensors=tensors
+        )

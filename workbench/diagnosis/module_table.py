@@ -1,22 +1,30 @@
-"""Each module's three table. Experts that agree form one row, so checks run once for thousands of modules."""
+"""Each module described three times: what the config intends, what is stored, and what the engine builds.
+
+Experts that agree share a row, so a check runs once for thousands of modules.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.catalog import is_transposed
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import Place, number_ranges
 from workbench.checkpoint.tensors import Shape
-from workbench.engines.load_report import UNKNOWN, EngineModule, LoadReport
+from workbench.engines.engine import Engine
+from workbench.engines.load_report import UNKNOWN_MODULE, EngineModule, LoadReport
+from workbench.formats import format_of, unsupported_name
+from workbench.formats.format import Format
 from workbench.formats.grids import scale_shapes
 from workbench.intent import read_intent
 from workbench.intent.record import Decision
+from workbench.progress import Progress, silent
 
-_ENGINE_WORDS = {"fp8": "FP8", "plain": "BF16", "other": "not checked", "absent": "not loaded", "unknown": "unknown"}
+if TYPE_CHECKING:
+    from workbench.engines.loaded_weights import LoadedWeights
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,9 @@ class Row:
         return self.first.place
 
     @property
-    def kind(self) -> str:
-        return self.first.kind
+    def format(self) -> Format:
+        """As stored."""
+        return format_of(self.first)
 
     @property
     def names(self) -> list[str]:
@@ -63,12 +72,32 @@ class ModuleRow:
     engine_reason: str = ""
     tensors: tuple[str, ...] = ()  # of the row's first module: name, dtype and shape
     codes: tuple[str, ...] = ()  # of the findings that name it
+    engine_basis: str = ""  # observed or predicted; empty in results saved by release 1
 
 
 class ModuleTable:
-    def __init__(self, checkpoint: Checkpoint, report: LoadReport) -> None:
-        self.checkpoint, self.report = checkpoint, report
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, report: LoadReport) -> None:
+        self.checkpoint, self.engine, self.report = checkpoint, engine, report
         self.intent = read_intent(checkpoint)
+
+    @staticmethod
+    def load(checkpoint: Checkpoint, engine: Engine, progress: Progress = silent) -> ModuleTable:
+        for names in read_intent(checkpoint).ignore_lists:  # refuses a runaway pattern before any engine meets it
+            names.unused(place.pattern for place in checkpoint.places if place.role != "expert" and names.has_patterns)
+        return ModuleTable(checkpoint, engine, engine.load(checkpoint, progress))
+
+    @property
+    def release(self) -> str:
+        """The engine and its version, for sentences."""
+        return f"{self.engine.title} {self.report.version}"
+
+    @property
+    def may_be_convention(self) -> str:
+        """The advice for an oddity in a family that the rules do not know."""
+        return f"That may be this family's custom. Ask the real engine: `--engine {self.engine.name}`."
+
+    def loaded_weights(self) -> LoadedWeights:
+        return self.engine.weights(self.checkpoint, self.report)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -79,11 +108,11 @@ class ModuleTable:
             alike: dict[tuple[Any, ...], Row] = {}
             for module in modules:
                 name, weight_name, scale, input_scale, _, _, _ = module
-                weight, built = tensors[weight_name], built_for(name, UNKNOWN)
+                weight, built = tensors[weight_name], built_for(name, UNKNOWN_MODULE)
                 scale_shape = tensors[scale].shape if scale else None
                 scheme = id(decide(module).scheme) if one_by_one else None
-                spelling = scale and len(scale) - len(name)
-                traits = weight.dtype, weight.shape, scale_shape, spelling, not input_scale, scheme, built
+                suffix_length = scale and len(scale) - len(name)
+                traits = weight.dtype, weight.shape, scale_shape, suffix_length, not input_scale, scheme, built
                 if (row := alike.get(traits)) is None:
                     row = alike[traits] = Row([], decide(module), built, weight.dtype, weight.shape, scale_shape)
                 row.modules.append(module)
@@ -91,22 +120,20 @@ class ModuleTable:
         return rows
 
     def unchecked_format(self, row: Row) -> str:
-        """The name of a form that is only named, not checked. Empty for FP8 and unquantized modules."""
+        """The name of a form that is only named, not checked. Empty for the supported formats."""
         scheme = row.decision.scheme
-        if row.kind == "fp8" and self.intent.fp8_scheme(row.first).kind == "other":
-            return f"FP8 under a {self.intent.default.format} config"
-        if row.kind != "other":
+        if row.format.quantized and not self.intent.quantized_scheme(row.first).format.supported:
+            return f"{row.format.name} under a {self.intent.default.format_name} config"
+        if row.format.supported:
             return ""
-        if scheme.kind == "other":
-            return scheme.format
-        if row.dtype.startswith("F8"):
-            return row.dtype
-        return self._only_packed_format or f"packed {row.dtype}"
+        if not scheme.format.supported:
+            return scheme.format_name
+        return unsupported_name(row.dtype, self._only_packed_format)
 
     @cached_property
     def _only_packed_format(self) -> str:
         """For modules that the config targets by the engine's names for them."""
-        formats = {row.decision.scheme.format for row in self.rows if row.decision.scheme.kind == "other"}
+        formats = {row.decision.scheme.format_name for row in self.rows if not row.decision.scheme.format.supported}
         return formats.pop() if len(formats) == 1 else ""
 
     @cached_property
@@ -115,7 +142,7 @@ class ModuleTable:
         return {name for refusal in self.report.refusals for name in refusal.tensors}.union(self.report.dropped)
 
     def sound_scale_shapes(self, row: Row) -> tuple[Shape, ...]:
-        scheme, halved = self.intent.fp8_scheme(row.first), row.place.projection == "gate_up"
+        scheme, halved = self.intent.quantized_scheme(row.first), row.place.projection == "gate_up"
         return scale_shapes(scheme, row.shape, halved, is_transposed(self.checkpoint, row.first))
 
     def module_rows(self, blame: dict[str, list[tuple[str, str]]]) -> list[ModuleRow]:
@@ -134,20 +161,24 @@ class ModuleTable:
         unchecked = self.unchecked_format(row)
         if found:
             status = found[0][0]
-        elif unchecked or built.kind in ("other", "unknown"):
+        elif unchecked or (built.served and not built.format.supported):
             status = "unchecked"
         else:
-            status = "ok" if scheme.kind == row.kind and built.kind in (row.kind, "absent") else "differs"
+            status = (
+                "ok" if scheme.format is row.format and (built.format is row.format or not built.served) else "differs"
+            )
         if unchecked:
             stored = f"{unchecked}, not checked"
+        elif row.format.plain:
+            stored = row.dtype
         else:
-            stored = row.dtype if row.kind == "plain" else "FP8" if first.scale else "FP8, no scale"
-        tensors = {name: self.checkpoint.tensors[name] for name in first[1:4] if isinstance(name, str)}
+            stored = row.format.name if first.scale else f"{row.format.name}, no scale"
+        tensors = {name: self.checkpoint.tensors[name] for name in first.tensor_names}
         return ModuleRow(
             name=place.pattern.replace("*", number_ranges(experts)) if len(experts) > 1 else first.name,
             intent=str(scheme),
             stored=stored,
-            engine=_ENGINE_WORDS[built.kind],
+            engine=built.format.name if built.served else "not loaded",
             status=status,
             role=place.role,
             layer=place.layer,
@@ -160,4 +191,5 @@ class ModuleTable:
             engine_reason=built.reason,
             tensors=tuple(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()),
             codes=tuple(code for _, code in found),
+            engine_basis=built.basis,
         )

@@ -1,46 +1,74 @@
 """Modules that the engine builds in another precision than they are stored in."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import locate
-from workbench.diagnosis.finding import MAY_BE_CUSTOM, Finding, finding, it_or_them, subject
+from workbench.diagnosis.finding import Finding, about, finding, it_or_them
 from workbench.diagnosis.module_table import ModuleTable, Row
-from workbench.engines.load_report import NO_QUANT_METHOD
+from workbench.engines.load_report import OBSERVED
+from workbench.formats import format_of
+from workbench.formats.format import Format
 
 _NO_SCALES = "The weights are cast with no scaling and their scales never load, so expect garbage such as `!!!!`."
 _OLD_SCALES = (
     "Scales are stored too. The weights are cast with no scaling and then multiplied by those scales, which is wrong "
-    "unless they are FP8 values saved in a wider dtype."
+    "unless they are {built} values saved in a wider dtype."
 )
+# For each cause: why, and the fix.
+_WORDS = {
+    "unlisted": ("No entry of the ignore list covers {them}.", "list {them} (config only)."),
+    "unmatched-entry": (
+        "`{key}` has a short name, pattern or spelling for {them} that {release} does not match: `{entry}`.",
+        "list {them} by the exact names that it reads (config only).",
+    ),
+    "shadowed-list": (
+        "`{key}` lists {them}, but {engine} skips that because `{read}` is set.",
+        "merge the two lists (config only).",
+    ),
+    "unread-list": (
+        "`{key}` lists {them}, but {release} does not read that here.",
+        "list {them} where it looks (config only).",
+    ),
+    "no-config": ("The checkpoint has no quantization config.", "declare one (config only)."),
+    "no-quant-method": ("This is because {reason}.", "add that key (config only)."),
+    "overlisted": ("The ignore list catches too much, as with `{entry}`.", "narrow it (config only)."),
+    "never-quantized": ("This is because {reason}.", "store {them} as BF16."),
+}
 
 
 class _Cause(NamedTuple):
-    why: str  # with `{them}` and `{entry}` to fill in
-    fix: str
+    name: str  # a key of `_WORDS`
+    key: str = ""  # the ignore list concerned
+    reason: str = ""  # the engine's
+
+    def words(self, table: ModuleTable, them: str, entry: str) -> tuple[str, str]:
+        facts = {"key": self.key, "reason": self.reason, "them": them, "entry": entry}
+        facts |= {"engine": table.engine.title, "release": table.release, "read": table.report.ignore_key}
+        why, fix = _WORDS[self.name]
+        return why.format_map(facts), fix.format_map(facts)
 
 
 def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     report = table.report
     held: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
-        if row.built.kind != "absent" and not table.unchecked_format(row):
+        if row.built.served and not table.unchecked_format(row):
             held[row.built.prefix or row.place.group].append(row)
     refused = {owner_of(name) for refusal in report.refusals for name in refusal.tensors}
     odd: dict[str, list[str]] = defaultdict(list)
     for rows in held.values():
         if len({row.place.group for row in rows}) > 1:
             continue  # a fusion of the engine's own, which converts its parts as it loads them
-        unintended = [row for row in rows if row.decision.scheme.kind != row.kind]
-        if len({row.kind for row in rows}) > 1:
-            if all(row.built.kind == row.kind for row in rows) and report.basis == "observed" and not refused:
+        unintended = [row for row in rows if row.decision.scheme.format is not row.format]
+        if len({row.format for row in rows}) > 1:
+            if not refused and all(row.built.format is row.format and row.built.basis == OBSERVED for row in rows):
                 continue  # seen to be built apart
-            sizes: Counter[str] = Counter(module.kind for row in rows for module in row.modules)
-            rare = "fp8" if sizes["fp8"] < sizes["plain"] else "plain"
-            at_fault = unintended or [row for row in rows if row.kind == rare]
+            sizes = Counter(row.format for row in rows for _ in row.modules)
+            rare = min(sizes, key=lambda format: (sizes[format], format.quantized))
+            at_fault = unintended or [row for row in rows if row.format is rare]
             odd["stored"] += [name for row in at_fault for name in row.names]
         elif 0 < len(unintended) < len(rows) and any(row.first.name in refused for row in rows):
             odd["listed"] += [name for row in unintended for name in row.names]
@@ -54,66 +82,71 @@ def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
             "mixed-fused-module",
             "error" if report.knows_architecture else "warning",
             names,
-            f"{subject(names, 'is', 'are')} {differs} from the other parts of the same fused module.",
-            f"{report.title} holds q/k/v, gate/up, and a layer's experts in one parameter each, with one precision.",
-            "Fix: make each such group uniform." if report.knows_architecture else MAY_BE_CUSTOM,
+            about(names, "is", "are", f"{differs} from the other parts of the same fused module"),
+            f"{table.release} holds q/k/v, gate/up, and a layer's experts in one parameter each, with one precision.",
+            "" if report.knows_architecture else table.may_be_convention,
+            fix="make each such group uniform." if report.knows_architecture else "",
+            cause=how,
         )
 
 
-def unquantized_in_fp8_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    report = table.report
-    by_cause: dict[tuple[_Cause, bool], list[tuple[Row, str]]] = defaultdict(list)
+def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    by_cause: dict[tuple[_Cause, str, bool], list[tuple[Row, str]]] = defaultdict(list)
     for row in table.rows:
-        if row.kind == "plain" and row.built.kind == "fp8" and not blamed.issuperset(row.names):
+        if row.format.plain and row.built.format.quantized and not blamed.issuperset(row.names):
             cause, entry = _why_not_ignored(table, row)
-            by_cause[cause, row.first.scale is not None].append((row, entry))
-    for (cause, scaled), found in by_cause.items():
+            by_cause[cause, row.built.format.name, row.first.scale is not None].append((row, entry))
+    for (cause, built, scaled), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)
+        why, fix = cause.words(table, them, entry)
         yield finding(
             "unquantized-in-fp8-module",
             "error",
             names,
-            f"{subject(names, 'is', 'are')} stored as {first.dtype}, but {report.title} builds {them} as FP8.",
-            cause.why.replace("{them}", them).replace("{entry}", f"`{entry}`"),
-            _OLD_SCALES if scaled else _NO_SCALES,
-            f"Fix: quantize {them}, or drop the scales and list {them}."
-            if scaled
-            else f"Fix: {cause.fix.replace('{them}', them)} (config only).",
+            about(names, "is", "are", f"stored as {first.dtype}, but {table.release} builds {them} as {built}"),
+            why,
+            _OLD_SCALES.format(built=built) if scaled else _NO_SCALES,
+            fix=f"quantize {them}, or drop the scales and list {them}." if scaled else fix,
+            stored=first.dtype,
+            built=built,
+            cause=cause.name,
+            ignore_entry=entry,
         )
+    yield from _unquantized_mtp_modules(table)
 
-    modules = table.checkpoint.modules
-    drafts = [
-        name for name, built in report.mtp_modules.items() if built.kind == "fp8" and modules[name].kind == "plain"
-    ]
-    if drafts:
-        them = it_or_them(drafts)
+
+def _unquantized_mtp_modules(table: ModuleTable) -> Iterator[Finding]:
+    by_format: dict[Format, list[str]] = defaultdict(list)
+    for name, built in table.report.mtp_modules.items():
+        if built.format.quantized and format_of(table.checkpoint.modules[name]).plain:
+            by_format[built.format].append(name)
+    for format, names in by_format.items():
+        them = it_or_them(names)
         yield finding(
             "unquantized-in-fp8-module",
             "warning",
-            drafts,
-            f"{subject(drafts, 'is', 'are')} stored unquantized in a draft layer, and no ignore entry covers {them}.",
-            f"The main model does not load draft layers, but with speculative decoding {report.title} is predicted to",
-            f"build {them} as FP8. Fix: list {them} (config only).",
+            names,
+            about(names, "is", "are", f"stored unquantized in a draft layer, and no ignore entry covers {them}"),
+            f"The main model does not load draft layers, but with speculative decoding {table.release} is predicted to",
+            f"build {them} as {format.name}.",
+            fix=f"list {them} (config only).",
+            built=format.name,
+            cause="unlisted",
         )
 
 
 def _why_not_ignored(table: ModuleTable, row: Row) -> tuple[_Cause, str]:
     """With the ignore entry that was meant to cover the row, if there is one."""
-    read, engine, lists = table.report.ignore_key, table.report.title, table.intent.ignore_lists
+    read, lists = table.report.ignore_key, table.intent.ignore_lists
     listed = {names.key: entry for names in lists if (entry := names.match(row.first))}
     listed = listed or {names.key: entry for names in lists if (entry := _near_miss(names.entries, row))}
     if not listed:
-        return _Cause("No entry of the ignore list covers {them}.", "list {them}"), ""
-    key = read if read in listed else next(iter(listed))
-    if key == read:
-        why = f"`{key}` has a short name, pattern or spelling for {{them}} that {engine} does not match: {{entry}}."
-        return _Cause(why, "list {them} by the exact names that it reads"), listed[key]
-    if any(names.key == read for names in lists):
-        return _Cause(
-            f"`{key}` lists {{them}}, but vLLM skips that because `{read}` is set.", "merge the two lists"
-        ), ""
-    return _Cause(f"`{key}` lists {{them}}, but {engine} does not read that here.", "list {them} where it looks"), ""
+        return _Cause("unlisted"), ""
+    if read in listed:
+        return _Cause("unmatched-entry", read), listed[read]
+    key, entry = next(iter(listed.items()))
+    return _Cause("shadowed-list" if any(names.key == read for names in lists) else "unread-list", key), entry
 
 
 def _near_miss(entries: tuple[str, ...], row: Row) -> str | None:
@@ -125,36 +158,39 @@ def _near_miss(entries: tuple[str, ...], row: Row) -> str | None:
     return next((entry for entry, stem in towers if stem.endswith(tail) or f".{name}".endswith(f".{stem}")), None)
 
 
-def fp8_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    by_cause: dict[_Cause, list[str]] = defaultdict(list)
-    entries: dict[_Cause, str] = {}
+def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    by_cause: dict[tuple[_Cause, str], list[tuple[Row, str]]] = defaultdict(list)
     for row in table.rows:
-        if row.kind == "fp8" and row.built.kind == "plain" and not blamed.issuperset(row.names):
+        if row.format.quantized and row.built.format.plain and not blamed.issuperset(row.names):
             cause, entry = _why_not_quantized(table, row)
-            by_cause[cause] += (name for name in row.names if name not in blamed)
-            entries.setdefault(cause, entry)
-    for cause, names in by_cause.items():
-        them = it_or_them(names)
+            by_cause[cause, row.format.name].append((row, entry))
+    for (cause, stored), found in by_cause.items():
+        names = [name for row, _ in found for name in row.names if name not in blamed]
+        (first, entry), them = found[0], it_or_them(names)
+        (why, fix), built = cause.words(table, them, entry), first.built.format.name
         yield finding(
             "fp8-in-unquantized-module",
             "error",
             names,
-            f"{subject(names, 'is', 'are')} stored as FP8, but {table.report.title} builds {them} as BF16.",
-            cause.why.replace("{entry}", f"`{entries[cause]}`"),
-            "The scales have nowhere to go: it refuses them, or uses the raw FP8 values, hundreds of times too large.",
-            f"Fix: {cause.fix.replace('{them}', them)}.",
+            about(names, "is", "are", f"stored as {stored}, but {table.release} builds {them} as {built}"),
+            why,
+            f"The scales have nowhere to go: it refuses them, or uses the raw {stored} values,",
+            "hundreds of times too large.",
+            fix=fix,
+            stored=stored,
+            built=built,
+            cause=cause.name,
+            ignore_entry=entry,
         )
 
 
 def _why_not_quantized(table: ModuleTable, row: Row) -> tuple[_Cause, str]:
     if table.intent.dialect == "none":
-        return _Cause("The checkpoint has no quantization config.", "declare one (config only)"), ""
-    group, reason = table.checkpoint.groups[row.place.group], row.built.reason
-    if reason == NO_QUANT_METHOD:
-        return _Cause(f"This is because {reason}.", "add that key (config only)"), ""
+        return _Cause("no-config"), ""
+    if table.report.lacks_quant_method:
+        return _Cause("no-quant-method", reason=row.built.reason), ""
+    group = table.checkpoint.groups[row.place.group]
     entries = (names.match(module) for names in table.intent.ignore_lists for module in group)
-    # The engine matches more loosely than some producers do; its reason then quotes the entry.
-    quoted = re.match(r"`(.+)` in `\w+` covers", reason)
-    if entry := next(filter(None, entries), quoted and quoted[1]):
-        return _Cause("The ignore list catches too much, as with {entry}.", "narrow it (config only)"), entry
-    return _Cause(f"This is because {reason or 'it does not quantize this module'}.", "store {them} as BF16"), ""
+    if entry := next(filter(None, entries), row.built.ignore_entry):  # an engine may match what the producer did not
+        return _Cause("overlisted"), entry
+    return _Cause("never-quantized", reason=row.built.reason or "it does not quantize this module"), ""

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,10 @@ from workbench.checkpoint.catalog import is_transposed
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import locate
-from workbench.checkpoint.tensors import FP8, LazyTensor, byte_size, total_bytes
-from workbench.diagnosis.finding import Finding, finding, subject
+from workbench.checkpoint.tensors import LazyTensor, byte_size, total_bytes
+from workbench.diagnosis.finding import Finding, about, finding
+from workbench.formats import format_of, format_of_dtype
+from workbench.formats.scales import scale_values
 from workbench.intent import read_intent
 from workbench.intent.record import Intent
 from workbench.progress import Progress
@@ -21,36 +24,39 @@ Floats = NDArray[np.floating]
 Faults = Iterator[tuple[str, list[str]]]  # a key of `_FAULTS`, and the modules that have it
 
 TINY_SCALE = 1e-19  # its square is the smallest normal float32
-# Read as integers, the smallest magnitude that is NaN or infinite.
-_NON_FINITE = {
-    FP8: (1, 0x7F),
-    "BF16": (2, 0x7F80),
-    "F16": (2, 0x7C00),
-    "F32": (4, 0x7F800000),
-    "F64": (8, 0x7FF << 52),
-}
 _CACHE_SCALE = re.compile(r"\.(?:[qkv]|kv|prob)_scale$")
 # Other loose tensors, such as masks and clipping bounds, may be infinite by design.
 _LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
 _REPORT_EVERY = 1 << 25  # bytes
-_AGAIN = "Fix: quantize again from the BF16 original (`--reference`)."
+_AGAIN = "quantize again from the BF16 original (`--reference`)."
+
+
+class _Fault(NamedTuple):
+    code: str
+    what: str
+    consequence: str
+    fix: str = _AGAIN
+    severity: str = "error"
+
+
 _FAULTS = {
-    "nan-weight": ("nan-weight", "error", "NaN or infinite weights, which spread to every later layer.", _AGAIN),
-    "non-finite": ("bad-scale", "error", "a NaN or infinite scale, so the output becomes NaN.", _AGAIN),
-    "negative": ("bad-scale", "error", "a negative scale, which flips the sign of its weights.", _AGAIN),
-    "zero": ("bad-scale", "error", "a zero scale on weights that are not zero, which erases them.", _AGAIN),
-    "input": ("bad-scale", "error", "an input scale that is not a positive number.", "Fix: use dynamic activations."),
-    "cache": (
+    "nan-weight": _Fault("nan-weight", "NaN or infinite weights", ", which spread to every later layer."),
+    "non-finite": _Fault("bad-scale", "a NaN or infinite scale", ", so the output becomes NaN."),
+    "negative": _Fault("bad-scale", "a negative scale", ", which flips the sign of its weights."),
+    "zero": _Fault("bad-scale", "a zero scale on weights that are not zero", ", which erases them."),
+    "input": _Fault("bad-scale", "an input scale that is not a positive number", ".", "use dynamic activations."),
+    "cache": _Fault(
         "bad-scale",
-        "error",
-        "a KV-cache scale that is not a positive number, which breaks attention under an FP8 KV cache.",
-        "Fix: calibrate again, or serve with the FP8 KV cache off.",
+        "a KV-cache scale that is not a positive number",
+        ", which breaks attention under an FP8 KV cache.",
+        "calibrate again, or serve with the FP8 KV cache off.",
     ),
-    "tiny": (
+    "tiny": _Fault(
         "tiny-scale",
+        f"scales below {TINY_SCALE:g}",
+        ". They are valid, but some kernels give NaN on them.",
+        "raise them to a safe floor, which rounds those weights to zero.",
         "warning",
-        f"scales below {TINY_SCALE:g}. They are valid, but some kernels give NaN on them.",
-        "Fix: raise them to a safe floor, which rounds those weights to zero.",
     ),
 }
 
@@ -71,18 +77,18 @@ def check_values(
             found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
     progress("Reading values", total, total)
     return [
-        _finding(fault, draft, found[fault, draft])
+        _finding(fault, in_mtp, found[fault, in_mtp])
         for fault in _FAULTS
-        for draft in (False, True)
-        if found[fault, draft]
+        for in_mtp in (False, True)
+        if found[fault, in_mtp]
     ]
 
 
-def _finding(fault: str, draft: bool, labels: list[str]) -> Finding:
-    code, severity, what, fix = _FAULTS[fault]
-    where = "That is in a draft layer, which only speculative decoding loads." if draft else ""
-    severity = "warning" if draft else severity
-    return finding(code, severity, labels, subject(labels, "has", "have"), what, where, fix, fault=fault)
+def _finding(fault: str, in_mtp: bool, labels: list[str]) -> Finding:
+    code, what, consequence, fix, severity = _FAULTS[fault]
+    where = "That is in a draft layer, which only speculative decoding loads." if in_mtp else ""
+    severity = "warning" if in_mtp else severity
+    return finding(code, severity, labels, about(labels, "has", "have", what, consequence), where, fix=fix, fault=fault)
 
 
 def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Collection[str] | None) -> Faults:
@@ -93,21 +99,21 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Colle
             experts = range(tensor.shape[0] if module and _holds_experts(module, tensor) else 0)
             yield "nan-weight", _labels(owner, [e for e in experts if _has_non_finite(tensor.expert(e))], tensor)
     elif module is None:
-        if _CACHE_SCALE.search(name) and not _positive(_floats(tensor)).all():
+        if _CACHE_SCALE.search(name) and not _positive(scale_values(tensor)).all():
             yield "cache", [name]
-    elif module.kind == "fp8" and (scheme := intent.fp8_scheme(module)).kind == "fp8":
+    elif format_of(module).quantized and (scheme := intent.quantized_scheme(module)).format.quantized:
         weight = checkpoint.tensors[module.weight]
         per_expert = _holds_experts(module, weight) and tensor.shape[:1] == weight.shape[:1]
         if name == module.scale:
             block = scheme.block[::-1] if is_transposed(checkpoint, module) else scheme.block
             yield from _scale_faults(module, weight, tensor, per_expert, block)
-        elif name == module.input_scale and not (sound := _positive(_floats(tensor))).all():
+        elif name == module.input_scale and not (sound := _positive(scale_values(tensor))).all():
             faulty = np.flatnonzero(~sound.reshape(weight.shape[0], -1).all(1)).tolist() if per_expert else []
             yield "input", _labels(owner, faulty, weight)
 
 
 def _holds_experts(module: Module, weight: LazyTensor) -> bool:
-    return len(weight.shape) == 3 and (module.fused_experts or module.kind == "fp8")
+    return len(weight.shape) == 3 and (module.fused_experts or format_of(module).quantized)
 
 
 def _positive(scale: Floats) -> NDArray[np.bool_]:
@@ -115,32 +121,7 @@ def _positive(scale: Floats) -> NDArray[np.bool_]:
 
 
 def _has_non_finite(tensor: LazyTensor) -> bool:
-    if tensor.dtype not in _NON_FINITE:
-        return False
-    width, least = _NON_FINITE[tensor.dtype]
-    sign = 1 << (8 * width - 1)
-    return any(
-        np.frombuffer(chunk, f"<i{width}").max(initial=0) >= least
-        or np.frombuffer(chunk, f"<u{width}").max(initial=0) >= sign + least
-        for chunk in tensor.chunks()
-    )
-
-
-def _bytes(tensor: LazyTensor) -> bytes:
-    return b"".join(map(bytes, tensor.chunks()))
-
-
-def _floats(tensor: LazyTensor) -> Floats:
-    raw = _bytes(tensor)
-    if tensor.dtype == "BF16":
-        return (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
-    if tensor.dtype in ("U8", "F8_E8M0"):
-        exponents = np.frombuffer(raw, np.uint8).astype(np.float64)
-        # An exponent of 0 is how these formats mark an all-zero block.
-        return np.where(exponents == 255, np.nan, np.where(exponents == 0, 0, np.exp2(exponents - 127)))
-    if tensor.dtype not in ("F16", "F32", "F64"):
-        return np.ones(tensor.shape).ravel()  # packed integers: nothing to judge
-    return np.frombuffer(raw, f"<f{int(tensor.dtype[1:]) // 8}")
+    return format_of_dtype(tensor.dtype).has_non_finite(tensor)
 
 
 def _scale_faults(
@@ -148,7 +129,7 @@ def _scale_faults(
 ) -> Faults:
     hit: dict[str, list[int]] = defaultdict(list)
     for expert in range(weight.shape[0] if per_expert else 1):
-        scale = _floats(scales.expert(expert) if per_expert else scales)
+        scale = scale_values(scales.expert(expert) if per_expert else scales)
         if not scale.size or (float(scale.min()) >= TINY_SCALE and scale.max() < np.inf):
             continue
         zero, matrix = scale == 0, weight.expert(expert) if per_expert else weight
@@ -169,14 +150,14 @@ def _scale_faults(
 def _erases(weight: LazyTensor, zero_scales: NDArray[np.bool_], block: tuple[int, int]) -> bool:
     if 0 in weight.shape:
         return False
-    magnitudes = (np.frombuffer(_bytes(weight), np.uint8) & 0x7F).reshape(-1, weight.shape[-1])
+    nonzero = format_of_dtype(weight.dtype).nonzero(weight).reshape(-1, weight.shape[-1])
     # Gate and up in one tensor may have a grid each, one above the other or side by side.
     for parts in ((1, 1), (2, 1), (1, 2)):
-        rows, columns = map(_block_starts, magnitudes.shape, block, parts)
+        rows, columns = map(_block_starts, nonzero.shape, block, parts)
         if len(rows) * len(columns) == zero_scales.size:
-            largest = np.maximum.reduceat(np.maximum.reduceat(magnitudes, rows, 0), columns, 1)
-            return bool(largest.ravel()[zero_scales].any())
-    return bool(magnitudes.any())
+            in_use = np.logical_or.reduceat(np.logical_or.reduceat(nonzero, rows, 0), columns, 1)
+            return bool(in_use.ravel()[zero_scales].any())
+    return bool(nonzero.any())
 
 
 def _block_starts(length: int, side: int, parts: int) -> list[int]:

@@ -1,30 +1,42 @@
-"""The engine's report of a checkpoint. The probe and the rules fill in the same record."""
+"""What an engine does with a checkpoint. The probe and the rules fill in the same record."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from workbench.checkpoint.model import Checkpoint
-from workbench.progress import Progress, silent
+from workbench.checkpoint.modules import Module
+from workbench.formats import format_of
+from workbench.formats.format import UNKNOWN, Format
+
+OBSERVED, PREDICTED = "observed", "predicted"  # in the engine's own code, or by the built-in rules
 
 
 class EngineModule(NamedTuple):
     """What the engine makes for one of the checkpoint's modules."""
 
-    kind: str  # fp8, plain, other (4-bit and integer forms), absent (no part of the served model) or unknown
-    prefix: str = ""  # the engine's module; those fused into one share it
+    format: Format = UNKNOWN
+    prefix: str = ""  # the engine's name for it; modules fused into one share it
     method: str = ""  # the engine's quant method class
-    reason: str = ""  # why, as a clause, where that is known: "it never quantizes this family's routers"
-    scale_leaf: str = ""  # of FP8: the name that it loads the scale by, `weight_scale_inv` or `weight_scale`
+    scale_leaf: str = ""  # the name that it loads the scale by, `weight_scale_inv` or `weight_scale`
+    served: bool = True  # otherwise it is no part of the served model
+    basis: str = PREDICTED  # of the fields above. A probe cannot see what the engine refused to build
+    # A probe sees no reasons. These come from the rules, and only where the rules agree with it.
+    reason: str = ""  # a clause: "it never quantizes this family's routers"
+    ignore_entry: str = ""  # the entry that keeps it unquantized
 
 
-UNKNOWN = EngineModule("unknown")
-NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"  # a `reason`
+UNKNOWN_MODULE = EngineModule()
+
+
+class Advice(NamedTuple):
+    explanation: str
+    fix: str = ""
 
 
 class Refusal(NamedTuple):
     message: str  # the engine's own words where observed
     tensors: tuple[str, ...] = ()  # by checkpoint name: first the one being loaded; empty if none can be named
+    advice: Advice | None = None  # where the engine knows the cause
 
 
 class Unloaded(NamedTuple):
@@ -47,24 +59,26 @@ class TpMisalignment(NamedTuple):
 @dataclass(frozen=True)
 class LoadReport:
     version: str
-    basis: str  # observed or predicted
+    basis: str  # of the casts, drops, gaps, refusals and misalignments. Each module states its own
     built: Mapping[str, EngineModule] = field(repr=False)  # for every module of the checkpoint
-    knows_architecture: bool = True  # if not, every module is `unknown` and nothing below is claimed
-    cast: tuple[str, ...] = ()  # tensors cast into or out of FP8 with no scaling
+    knows_architecture: bool = True  # if not, every module is unknown and nothing below is claimed
+    cast: tuple[str, ...] = ()  # tensors cast from one format to another with no scaling
     dropped: tuple[str, ...] = ()  # tensors silently not loaded, less the harmless (draft layers, tied head)
     unloaded: tuple[Unloaded, ...] = ()  # less the harmless (vocabulary padding, KV-cache scales)
     refusals: tuple[Refusal, ...] = ()
-    slicing: tuple[TpMisalignment, ...] = ()
-    ignore_key: str = ""  # the ignore list that the engine read
+    misalignments: tuple[TpMisalignment, ...] = ()
+    lacks_quant_method: bool = False  # so the engine passed over the quantization config
     notes: tuple[str, ...] = ()
-    # What speculative decoding would build for the draft layers that `built` calls absent. Always predicted.
-    mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)
+    # The last two are always predicted.
+    ignore_key: str = ""  # the ignore list that the engine reads
+    mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding
 
-    @property
-    def title(self) -> str:
-        return f"vLLM {self.version}"
+    def held_format(self, module: Module) -> Format:
+        """The format that the engine holds a module in. Where that is not known, the stored one."""
+        built = self.built.get(module.name, UNKNOWN_MODULE).format
+        return built if built.supported else format_of(module)
 
 
-class Engine(Protocol):
-    def load(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> LoadReport:
-        """Reads the checkpoint's config and headers only. Raises WorkbenchError if the engine cannot be asked."""
+def is_cast(stored: Format, built: Format) -> bool:
+    """Whether loading copies values into another format, with no scaling."""
+    return stored is not built and stored.supported and built.supported

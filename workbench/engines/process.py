@@ -1,4 +1,7 @@
-"""A process in the engine's Python, from the outside: started once, asked through files, ended at exit."""
+"""A process in the engine's Python, from the outside: started once, and ended at exit.
+
+Questions and answers are small files. Tensors are too large for a disk, and cross through a socket.
+"""
 
 import atexit
 import contextlib
@@ -6,18 +9,21 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.checkpoint.model import Json
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
 
-SILENCE_SECONDS = 300.0  # importing vLLM from a cold disk can take minutes
+SILENCE_SECONDS = 300.0  # importing an engine from a cold disk can take minutes
 POLL_SECONDS = 0.02
 PROGRESS_SECONDS = 0.2
 # Imports the worker by its path, so that nothing else of ours, and none of our libraries, is in reach.
@@ -29,34 +35,50 @@ importlib.import_module(f"fp8_probe.{sys.argv[2]}").serve(*sys.argv[3:])
 """
 
 
+class Worker(NamedTuple):
+    """The package of ours that runs in an engine's Python."""
+
+    title: str  # the engine's
+    package: Path
+
+
+class Transfer(NamedTuple):
+    """What crosses the socket with a question, and what comes back after its answer."""
+
+    send: Callable[[BufferedIOBase], None]
+    receive: Callable[[BufferedIOBase], Any]
+
+
 class ProbeError(WorkbenchError):
     """The probe failed, or the process that runs the kernel. That says nothing about the checkpoint."""
 
-    def __init__(self, job: str, cause: str, log: Path | None = None) -> None:
+    def __init__(self, name: str, cause: str, log: Path | None = None) -> None:
         where = f" Its log is {log}." if log else ""
-        super().__init__(f"The vLLM {job} failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
+        super().__init__(f"The {name} failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
         self.log = log
 
 
 class EngineProcess:
-    def __init__(self, python: Path, job: str, arguments: tuple[str, ...]) -> None:
+    def __init__(self, worker: Worker, python: Path, job: str, arguments: tuple[str, ...]) -> None:
         """`job` is the module of `worker` that serves, with these arguments: `probe` or `kernel`."""
-        self.python, self.job, self.arguments = python, job, arguments
+        self.worker, self.python, self.job, self.arguments = worker, python, job, arguments
+        self._name = f"{worker.title} {job}"
         self.silence_seconds = SILENCE_SECONDS
         self._process: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None
         self._folder = Path()
         self._keep_log = False
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         atexit.register(self.close)
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def ask(self, files: dict[str, bytes], progress: Progress) -> Json:
-        """Hands over these files, and waits for the answer. Files that it lists under `attached` are read into it."""
-        while not self._turn.acquire(timeout=PROGRESS_SECONDS):
-            progress("Waiting for vLLM", 0, 0)
+    def ask(self, files: dict[str, bytes], progress: Progress, transfer: Transfer | None = None) -> Json:
+        """Hands over these files, and waits for the answer. What `transfer` receives is added to it as `received`."""
+        while not self._lock.acquire(timeout=PROGRESS_SECONDS):
+            progress(f"Waiting for {self.worker.title}", 0, 0)
         try:
             if self._process is None or self._process.poll() is not None:
                 self._start()
@@ -66,25 +88,32 @@ class EngineProcess:
                     (Path(name) / file).write_bytes(content)
                 self._send(name)
                 try:
+                    if transfer:
+                        with contextlib.suppress(OSError), self._stream() as stream:  # `_wait` gives the cause
+                            transfer.send(stream)
                     answer = self._wait(Path(name), progress)
                 except BaseException:
                     self._send("")
                     raise
-                answer |= {file: (Path(name) / file).read_bytes() for file in answer.get("attached", ())}
+            if transfer and "failure" not in answer:
+                with self._stream() as stream:
+                    answer["received"] = transfer.receive(stream)
         except OSError as error:
-            raise ProbeError(self.job, f"{error.filename or self.python}: {error.strerror}") from None
+            raise ProbeError(self._name, f"{error.filename or self.python}: {error.strerror or error}") from None
         finally:
-            self._turn.release()
+            self._lock.release()
         if "failure" in answer:
             raise self.failure(answer["failure"])
         return answer
 
     def failure(self, cause: str) -> ProbeError:
         self._keep_log = True
-        return ProbeError(self.job, cause, self._log)
+        return ProbeError(self._name, cause, self._log)
 
     def close(self) -> None:
         process, self._process = self._process, None
+        if self._socket:
+            self._socket.close()
         if process is None:
             return
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -97,16 +126,29 @@ class EngineProcess:
     def _log(self) -> Path:
         return self._folder / f"{self.job}.log"
 
+    def _stream(self) -> BufferedIOBase:
+        assert self._socket
+        return self._socket.makefile("rwb")
+
     def _start(self) -> None:
         self.close()
         self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
-        worker = Path(__file__).with_name("vllm") / "worker" / "__init__.py"
-        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(worker), self.job, *self.arguments]
+        package = self.worker.package / "__init__.py"
+        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(package), self.job, *self.arguments]
+        self._socket, far_end = socket.socketpair()
+        self._socket.settimeout(self.silence_seconds)
         try:
-            with self._log.open("wb") as log:
-                # In its own session, so that Ctrl-C cancels the question and keeps the imported vLLM.
+            with self._log.open("wb") as log, far_end:
                 self._process = subprocess.Popen(
-                    command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=self._folder, start_new_session=True
+                    command,
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    cwd=self._folder,
+                    env=os.environ | {"FP8_WORKBENCH_SOCKET": str(far_end.fileno())},
+                    pass_fds=[far_end.fileno()],
+                    start_new_session=True,  # so that Ctrl-C cancels the question and keeps the imported engine
                 )
         except OSError:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -126,7 +168,7 @@ class EngineProcess:
             if now - reported >= PROGRESS_SECONDS:
                 if news.exists() and (latest := json.loads(news.read_bytes())) != state:
                     state, changed = latest, now
-                progress(f"Asking vLLM: {state[0]}", state[1], state[2])
+                progress(f"Asking {self.worker.title}: {state[0]}", state[1], state[2])
                 reported = now
             if cause := self._why_lost(now - changed):
                 error = self.failure(cause)
@@ -146,10 +188,10 @@ class EngineProcess:
         return f"{self.python} ended with status {status}" + (f": {last_words}" if last_words else "")
 
 
-_PROCESSES: dict[tuple[Path, str, tuple[str, ...]], EngineProcess] = {}
+_PROCESSES: dict[tuple[Worker, Path, str, tuple[str, ...]], EngineProcess] = {}
 
 
-def process_for(python: Path, job: str = "probe", *arguments: str) -> EngineProcess:
+def process_for(worker: Worker, python: Path, job: str, *arguments: str) -> EngineProcess:
     # Not resolved: a virtual environment's Python is a link to one that lacks its packages.
-    key = python.absolute(), job, arguments
+    key = worker, python.absolute(), job, arguments
     return _PROCESSES.get(key) or _PROCESSES.setdefault(key, EngineProcess(*key))

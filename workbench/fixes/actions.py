@@ -10,12 +10,14 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name, owner_of
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.tensors import Computed, LazyTensor
+from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.fixes import config_edits
 from workbench.fixes.layout import relayout
 from workbench.fixes.packing import Make, Target, pack, rewrite
 from workbench.fixes.plan import Fix
-from workbench.formats.scheme import PLAIN
+from workbench.formats import format_of
+from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
 from workbench.intent import with_settings
 from workbench.intent.weights import Weights
@@ -27,8 +29,8 @@ WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|
 class Edit:
     """One fix being applied."""
 
-    def __init__(self, checkpoint: Checkpoint, fix: Fix, reference: Checkpoint | None) -> None:
-        self.checkpoint, self.fix, self._reference = checkpoint, fix, reference
+    def __init__(self, checkpoint: Checkpoint, fix: Fix, engine: Engine, reference: Checkpoint | None) -> None:
+        self.checkpoint, self.fix, self._engine, self._reference = checkpoint, fix, engine, reference
 
     def reference(self) -> Weights:
         if self._reference is None:
@@ -56,19 +58,22 @@ class Edit:
     def from_itself(self, weights: Weights) -> dict[Key, Make]:
         keys = self.keys(weights)
         for slot in (weights.slots[key] for key in keys):
-            if slot.module.kind == "other" or (slot.module.kind == "fp8" and not weights.scale_fits(slot)):
+            format = format_of(slot.module)
+            if not (format.plain or (format.quantized and weights.scale_fits(slot))):
                 raise WorkbenchError(f"`{slot.label}` cannot be read without a sound scale. Give --reference.")
         return {key: partial(weights.stored, key) for key in keys}
 
     def listed(self, checkpoint: Checkpoint) -> Checkpoint:
         options = self.fix.options
-        return config_edits.with_true_ignore_list(checkpoint, options["version"], options.get("every_key", False))
+        return config_edits.with_true_ignore_list(
+            checkpoint, self._engine, options["version"], options.get("every_key", False)
+        )
 
 
-def _convert(edit: Edit, kind: str) -> Checkpoint:
+def _convert(edit: Edit, quantize: bool) -> Checkpoint:
     weights = Weights(edit.checkpoint)
     sources = edit.from_reference(weights) if edit.fix.options.get("from_reference") else edit.from_itself(weights)
-    converted = rewrite(weights, sources, kind)
+    converted = rewrite(weights, sources, quantize)
     if layout := edit.fix.options.get("layout"):
         converted = relayout(converted, layout, {weights.slots[key].module.place.group for key in sources})
     return edit.listed(converted)
@@ -110,7 +115,7 @@ def _move(edit: Edit, destination: Callable[[Weights, Key, list[int]], Key | Non
     return rewrite(weights, {to: partial(weights.stored, key) for to, key in moves.items() if to})
 
 
-def _turn_grids(edit: Edit) -> Checkpoint:
+def _transpose_grids(edit: Edit) -> Checkpoint:
     changes: dict[str, LazyTensor | None] = {}
     for name in filter(None, (edit.checkpoint.modules[module].scale for module in edit.fix.modules)):
         scale = edit.checkpoint.tensors[name]
@@ -137,22 +142,22 @@ def _strip_wrappers(edit: Edit) -> Checkpoint:
 
 
 def _restore(edit: Edit) -> Checkpoint:
-    """Brings absent tensors back from the reference, in FP8 where the config says so."""
+    """Brings absent tensors back from the reference, quantized where the config says so."""
     checkpoint, reference = edit.checkpoint, edit.reference()
     added: dict[str, LazyTensor] = {}
     for name in edit.fix.options["tensors"]:
         if name == owner_of(name) or name.endswith(".weight"):
             added |= _from_reference(name, checkpoint, reference)
     weights = Weights(replace(checkpoint.with_tensors(added), absent={}))
-    fp8_parts = {module.place.part for module in checkpoint.modules.values() if module.kind == "fp8"}
+    quantized_parts = {module.place.part for module in checkpoint.modules.values() if format_of(module).quantized}
     modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
     wanted = [
         m.name
         for m in modules
-        if m.scale or (m.place.part in fp8_parts and weights.intent.decide(m).scheme.kind == "fp8")
+        if m.scale or (m.place.part in quantized_parts and weights.intent.decide(m).scheme.format.quantized)
     ]
     keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
-    return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, "fp8")
+    return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
 
 
 def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> dict[str, LazyTensor]:
@@ -166,7 +171,7 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> di
     if not keys or any(key not in reference.slots for row in keys for key in row):
         raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{name}`.")
     slot = reference.slots[keys[0][0]]
-    if not place.projection and slot.module.kind == "plain":
+    if not place.projection and format_of(slot.module).plain:
         return {name: reference.checkpoint.tensors[slot.module.weight]}
     shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
     return pack(
@@ -182,12 +187,12 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "strip-wrappers": _strip_wrappers,
     "remove-tensors": lambda edit: edit.checkpoint.with_tensors(dict.fromkeys(edit.fix.options["tensors"])),
     "convert-experts": lambda edit: relayout(edit.checkpoint, edit.fix.options["layout"], edit.fix.options["groups"]),
-    "quantize": partial(_convert, kind="fp8"),
-    "unquantize": partial(_convert, kind="plain"),
+    "quantize": partial(_convert, quantize=True),
+    "unquantize": partial(_convert, quantize=False),
     "requantize": _requantize,
     "restore": _restore,
     "floor-scales": _floor_scales,
-    "turn-grids": _turn_grids,
+    "turn-grids": _transpose_grids,
     "invert-scales": partial(_undo, undo=hypotheses.inverted),
     "transpose-scales": partial(_undo, undo=hypotheses.transposed),
     "swap-gate-up": partial(_move, destination=lambda weights, key, _: hypotheses.partner(weights, key)),
@@ -195,11 +200,11 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
 }
 
 
-def apply_fix(checkpoint: Checkpoint, fix: Fix, reference: Checkpoint | None = None) -> Checkpoint:
+def apply_fix(checkpoint: Checkpoint, fix: Fix, engine: Engine, reference: Checkpoint | None = None) -> Checkpoint:
     if fix.action not in ACTIONS:
         raise WorkbenchError(f"The plan has a fix of unknown kind {fix.action!r}. A newer fp8-workbench may know it.")
     try:
-        return ACTIONS[fix.action](Edit(checkpoint, fix, reference))
+        return ACTIONS[fix.action](Edit(checkpoint, fix, engine, reference))
     except (KeyError, TypeError, ValueError) as error:  # a replayed plan may be for another model, or edited by hand
         raise WorkbenchError(
             f'"{fix.title}" does not fit {checkpoint.name}: {type(error).__name__}: {error}.'

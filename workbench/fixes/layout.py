@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import partial
 
-from workbench.checkpoint.catalog import PROJECTIONS, Key
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, PROJECTIONS
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.errors import WorkbenchError
 from workbench.fixes.packing import Target, pack
-from workbench.intent.weights import Weights, read_scale
+from workbench.formats import format_of
+from workbench.formats.scales import read_scale
+from workbench.intent.weights import Weights
 
-PER_EXPERT = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
-LAYOUTS = (*PER_EXPERT, "fused", "fused-transposed")
+LAYOUTS = (*EXPERT_NAMES, "fused", "fused-transposed")
 
 
 def relayout(checkpoint: Checkpoint, layout: str, groups: Collection[str] | None = None) -> Checkpoint:
@@ -26,12 +28,14 @@ def relayout(checkpoint: Checkpoint, layout: str, groups: Collection[str] | None
     added: dict[str, LazyTensor] = {}
     for group, keys in by_group.items():
         modules = {weights.slots[key].module for key in keys}
-        if any(m.kind == "other" or (m.kind == "fp8" and m.scale is None) for m in modules):
-            raise WorkbenchError(f"{group} cannot be converted: not all of it is BF16, or FP8 with scales.")
-        removed |= {name: None for module in modules for name in module[1:4] if isinstance(name, str)}
-        if layout in PER_EXPERT:
+        if not all(format_of(m).plain or (format_of(m).quantized and m.scale) for m in modules):
+            raise WorkbenchError(
+                f"{group} cannot be converted: not all of it is BF16, or {weights.format_name} with scales."
+            )
+        removed |= {name: None for module in modules for name in module.tensor_names}
+        if layout in EXPERT_NAMES:
             for key in keys:
-                leaf = PER_EXPERT[layout][PROJECTIONS.index(key.part)]
+                leaf = EXPERT_NAMES[layout][PROJECTIONS.index(key.part)]
                 added |= _one_expert(weights, key, f"{group}.{key.expert}.{leaf}")
         else:
             added |= _fused(weights, keys, group, layout == "fused-transposed")
@@ -56,12 +60,12 @@ def _fused(weights: Weights, keys: list[Key], group: str, transposed: bool) -> d
     count = len(keys) // 3
     wanted = {keys[0]._replace(part=part, expert=expert) for part in PROJECTIONS for expert in range(count)}
     modules = [weights.slots[key].module for key in keys]
-    if wanted != set(keys) or len({module.kind for module in modules}) > 1 or any(m.input_scale for m in modules):
+    if wanted != set(keys) or len(set(map(format_of, modules))) > 1 or any(m.input_scale for m in modules):
         raise WorkbenchError(
             f"{group} cannot be fused: its experts are incomplete, unlike, or have static input scales."
         )
     made: dict[str, LazyTensor] = {}
-    for leaf, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+    for leaf, parts in zip(FUSED_EXPERT_NAMES, (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True):
         first = keys[0]._replace(part=parts[0], expert=0)
         rows, columns = weights.slots[first].shape
         shape = (rows * len(parts), columns)

@@ -1,6 +1,6 @@
 """Picks fixes by trying each on the lazy checkpoint and asking the engine again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.model import Checkpoint
@@ -8,11 +8,12 @@ from workbench.checkpoint.names import group_of
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.load_report import LoadReport
+from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.plan import Fix
 from workbench.fixes.suggestions import Case, candidates
+from workbench.progress import Progress
 
 MOST_FIXES = 24
 # Renaming lets the engine reach modules that it never got to, whose own faults then show for the first time.
@@ -21,9 +22,12 @@ _UNCOVERING = ("strip-wrappers", "convert-experts")
 
 @dataclass(frozen=True)
 class State:
-    checkpoint: Checkpoint
-    report: LoadReport
+    table: ModuleTable
     findings: list[Finding]  # from the headers
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.table.checkpoint
 
     def errors(self) -> set[tuple[str, str]]:
         return {(f.code, name) for f in self.findings if f.severity == "error" for name in f.modules or [""]}
@@ -31,26 +35,27 @@ class State:
 
 @dataclass(frozen=True)
 class Search:
-    ask: Callable[[Checkpoint], LoadReport]
+    engine: Engine
     reference: Checkpoint | None
+    progress: Progress
 
     def state(self, checkpoint: Checkpoint) -> State:
-        report = self.ask(checkpoint)
-        return State(checkpoint, report, check_headers(ModuleTable(checkpoint, report)))
+        table = ModuleTable.load(checkpoint, self.engine, self.progress)
+        return State(table, check_headers(table))
 
     def working_fixes(self, state: State, found: Finding) -> Iterator[tuple[Fix, State]]:
-        """The fixes after which the engine no longer objects to this finding's modules, nor to any that it took."""
-        offered = set()
-        for fix in candidates(Case(state.checkpoint, state.report, found, self.reference is not None)):
-            if fix.action in offered:
+        """The fixes after which the engine loads this finding's modules, and still loads all that it did."""
+        tried = set()
+        for fix in candidates(Case(state.table, found, self.reference is not None)):
+            if fix.action in tried:
                 continue
             try:
-                edited = apply_fix(state.checkpoint, fix, self.reference)
+                edited = apply_fix(state.checkpoint, fix, self.engine, self.reference)
             except WorkbenchError:
                 continue
             after = self.state(edited)
             if _clears(found, fix, state, after):
-                offered.add(fix.action)
+                tried.add(fix.action)
                 yield fix, after
 
     def choose(self, checkpoint: Checkpoint, measured: list[Finding]) -> tuple[list[Fix], Checkpoint]:
@@ -72,7 +77,7 @@ class Search:
 def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     same = [f for f in after.findings if (f.code, f.severity) == (found.code, found.severity)]
     if any(set(found.modules) & set(f.modules) or f.modules == found.modules for f in same):
-        # Half a cause mended is progress, if the rest can then be tried with another fix.
+        # Half a cause fixed is progress, if the rest can then be tried with another fix.
         return after.errors() < before.errors() and fix.action == "rewrite-ignore-list"
     new = after.errors() - before.errors()
     if fix.action in _UNCOVERING:

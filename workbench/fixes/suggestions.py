@@ -8,23 +8,29 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import split_label
 from workbench.diagnosis.finding import Finding, counted
-from workbench.engines.load_report import NO_QUANT_METHOD, LoadReport
-from workbench.engines.vllm.engine_names import expert_layout
+from workbench.diagnosis.module_table import ModuleTable
 from workbench.fixes.actions import WRAPPERS
-from workbench.fixes.config_edits import SCHEMES, settings_for
 from workbench.fixes.layout import LAYOUTS
 from workbench.fixes.plan import Fix
-from workbench.intent import read_intent
+from workbench.formats import SCHEMES, format_of
+from workbench.intent.writing import settings_for
 
 _BLOCK_SIDES = (128, 64, 32, 256, 16)
 
 
 @dataclass(frozen=True)
 class Case:
-    checkpoint: Checkpoint
-    report: LoadReport
+    table: ModuleTable
     finding: Finding
     has_reference: bool
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.table.checkpoint
+
+    @property
+    def expert_layout(self) -> str:
+        return self.table.engine.expert_layout(self.checkpoint, self.table.report.version)
 
     @property
     def modules(self) -> list[Module]:
@@ -37,24 +43,26 @@ class Case:
 
     def listing(self, action: str, title: str, modules: list[str] | None = None, **options: Any) -> Iterator[Fix]:
         """A fix that also rewrites the ignore list: under the keys in use, or else under every key."""
-        yield self.fix(action, title, modules, version=self.report.version, **options)
-        if read_intent(self.checkpoint).dialect == "fp8":
-            yield self.fix(action, title, modules, version=self.report.version, every_key=True, **options)
+        yield self.fix(action, title, modules, version=self.table.report.version, **options)
+        if self.table.intent.dialect == "fp8":
+            yield self.fix(action, title, modules, version=self.table.report.version, every_key=True, **options)
 
 
 def _relist(case: Case) -> Iterator[Fix]:
-    yield from case.listing("rewrite-ignore-list", "Rewrite the ignore list with the names that vLLM reads", [])
+    title = f"Rewrite the ignore list with the names that {case.table.engine.title} reads"
+    yield from case.listing("rewrite-ignore-list", title, [])
 
 
 def _quantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
     modules = case.modules if modules is None else modules
-    intent = read_intent(case.checkpoint)
-    if modules and all(intent.fp8_scheme(m).activations != "static" or m.input_scale for m in modules):
+    intent = case.table.intent
+    if modules and all(intent.quantized_scheme(m).activations != "static" or m.input_scale for m in modules):
         names = [module.name for module in modules]
-        yield from case.listing("quantize", "Quantize {} to FP8", names)
+        title = f"Quantize {{}} to {intent.quantized_scheme(modules[0]).format.name}"
+        yield from case.listing("quantize", title, names)
         if any(module.fused_experts for module in modules):
-            layout = expert_layout(case.checkpoint, case.report.version)
-            yield from case.listing("quantize", "Quantize {} to FP8, one expert at a time", names, layout=layout)
+            layout = case.expert_layout
+            yield from case.listing("quantize", f"{title}, one expert at a time", names, layout=layout)
 
 
 def _unquantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
@@ -72,14 +80,16 @@ def _unlisted(case: Case) -> Iterator[Fix]:
 
 
 def _overlisted(case: Case) -> Iterator[Fix]:
-    dialect = read_intent(case.checkpoint).dialect
-    if any(case.report.built[module.name].reason == NO_QUANT_METHOD for module in case.modules):
+    cause, dialect = case.finding.details["cause"], case.table.intent.dialect
+    if cause == "no-quant-method":
         yield from case.listing(
             "set-config", "Add `quant_method` to the config", [], settings={"quant_method": dialect}
         )
-    elif dialect == "none":
+    elif cause == "no-config":
         for name, scheme in SCHEMES.items():
-            yield from case.listing("set-config", f"Declare FP8 with {name} scales", [], settings=settings_for(scheme))
+            yield from case.listing(
+                "set-config", f"Declare {scheme.format.name} with {name} scales", [], settings=settings_for(scheme)
+            )
     else:
         yield from _relist(case)
         yield from _unquantize(case)
@@ -89,8 +99,8 @@ def _make_uniform(case: Case) -> Iterator[Fix]:
     groups = dict.fromkeys(module.place.group for module in case.modules)
     members = [module for group in groups for module in case.checkpoint.groups[group]]
     yield from _relist(case)
-    yield from _quantize(case, [module for module in members if module.kind == "plain"])
-    yield from _unquantize(case, [module for module in members if module.kind == "fp8"])
+    yield from _quantize(case, [module for module in members if format_of(module).plain])
+    yield from _unquantize(case, [module for module in members if format_of(module).quantized])
 
 
 def _requantize(case: Case) -> Iterator[Fix]:
@@ -103,36 +113,37 @@ def _dynamic(case: Case) -> Iterator[Fix]:
     yield from case.listing("dynamic-activations", "Switch to dynamic activation scales", [])
 
 
-def _mend_scales(case: Case) -> Iterator[Fix]:
+def _repair_scales(case: Case) -> Iterator[Fix]:
     fault = case.finding.details["fault"]
     if fault == "input":
         yield from _dynamic(case)
     elif fault == "spelling":
-        leaf = case.report.built[case.modules[0].name].scale_leaf
+        leaf = case.table.report.built[case.modules[0].name].scale_leaf
         yield case.fix("rename-scales", f"Rename the scales of {{}} to `{leaf}`", leaf=leaf)
     else:
         if fault == "shape":
-            for side in _BLOCK_SIDES if read_intent(case.checkpoint).dialect == "fp8" else ():
+            for side in _BLOCK_SIDES if case.table.intent.dialect == "fp8" else ():
                 settings = {"weight_block_size": [side, side]}
                 yield from case.listing("set-config", f"Declare blocks of {side}x{side}", [], settings=settings)
             yield case.fix("turn-grids", "Transpose the scale grids of {}")
         yield from _requantize(case)
 
 
-def _mend_names(case: Case) -> Iterator[Fix]:
+def _repair_names(case: Case) -> Iterator[Fix]:
     tensors, modules = case.finding.details.get("tensors", []), case.modules
-    intent = read_intent(case.checkpoint)
+    intent = case.table.intent
     if intent.dialect == "fp8" and not {"activation_scheme", "quant_method"} <= intent.settings.keys():
         static = any(module.input_scale for module in case.checkpoint.modules.values())
         settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
-        yield from case.listing("set-config", "Add the config keys that vLLM requires", [], settings=settings)
+        title = f"Add the config keys that {case.table.engine.title} requires"
+        yield from case.listing("set-config", title, [], settings=settings)
     if any(map(WRAPPERS.search, tensors)):
         yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
-    needed = {name for m in modules for name in (m.weight, m.scale if m.kind == "fp8" else None)}
+    needed = {name for m in modules for name in (m.weight, m.scale if format_of(m).quantized else None)}
     if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):
         yield case.fix("remove-tensors", "Remove the unused scales of {}", tensors=tensors)
     if groups := sorted({module.place.group for module in modules if module.place.role == "expert"}):
-        for layout in dict.fromkeys([expert_layout(case.checkpoint, case.report.version), *LAYOUTS]):
+        for layout in dict.fromkeys([case.expert_layout, *LAYOUTS]):
             title = f"Convert the experts of {counted(len(groups), 'layer')} to the `{layout}` layout"
             yield case.fix("convert-experts", title, [], layout=layout, groups=groups)
 
@@ -143,11 +154,11 @@ def _restore(case: Case) -> Iterator[Fix]:
 
 
 def _undo(action: str, title: str) -> Callable[[Case], Iterator[Fix]]:
-    def suggestion(case: Case) -> Iterator[Fix]:
+    def suggest(case: Case) -> Iterator[Fix]:
         yield case.fix(action, title, matrices=case.finding.details["matrices"])
         yield from _requantize(case)
 
-    return suggestion
+    return suggest
 
 
 _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
@@ -155,12 +166,12 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "fp8-in-unquantized-module": _overlisted,
     "mixed-fused-module": _make_uniform,
     "shadowed-ignore-list": _relist,
-    "missing-scale": _mend_scales,
-    "scale-shape": _mend_scales,
-    "bad-scale": _mend_scales,
+    "missing-scale": _repair_scales,
+    "scale-shape": _repair_scales,
+    "bad-scale": _repair_scales,
     "missing-tensor": _restore,
-    "tensor-not-loaded": _mend_names,
-    "engine-refuses": _mend_names,
+    "tensor-not-loaded": _repair_names,
+    "engine-refuses": _repair_names,
     "nan-weight": _requantize,
     "tiny-scale": lambda case: iter([case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")]),
     "scale-gain": _requantize,
@@ -174,15 +185,15 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
 
 
 def candidates(case: Case) -> Iterator[Fix]:
-    suggestion = _SUGGESTIONS.get(case.finding.code)
-    return suggestion(case) if suggestion else iter(())
+    suggest = _SUGGESTIONS.get(case.finding.code)
+    return suggest(case) if suggest else iter(())
 
 
 def keep_in_bf16(checkpoint: Checkpoint, layers: list[int], version: str) -> Fix:
     names = [
         module.name
         for module in checkpoint.modules.values()
-        if module.kind == "fp8" and module.place.tower == "text" and module.place.layer in layers
+        if format_of(module).quantized and module.place.tower == "text" and module.place.layer in layers
     ]
     title = f"Keep {'layer' if len(layers) == 1 else 'layers'} {', '.join(map(str, sorted(layers)))} in BF16"
     return Fix("unquantize", title, names, {"version": version, "from_reference": True}, "quality")

@@ -3,16 +3,22 @@
 from dataclasses import dataclass
 
 from workbench.checkpoint.tensors import Shape
+from workbench.formats.format import UNSUPPORTED, Format
 
 
 @dataclass(frozen=True)
 class Scheme:
-    kind: str  # fp8, plain or other
-    format: str = "FP8"  # as people call it: FP8, BF16, NVFP4, AWQ
+    format: Format
     block: tuple[int, int] = (0, 0)  # rows and columns that share a scale; 0 is the whole side
     activations: str = "none"  # group, token, tensor, static or none
     power_of_two: bool = False  # scales are UE8M0
     activation_limit: float | None = None  # fbgemm's cap on a token's largest value
+    scale_dtype: str = "F32"  # of the scales that we write
+    name: str = ""  # where people call it something other than its format's name: MXFP8, NVFP4, AWQ
+
+    @property
+    def format_name(self) -> str:
+        return self.name or self.format.name
 
     @property
     def granularity(self) -> str:
@@ -26,19 +32,12 @@ class Scheme:
         return -(-shape[-2] // rows), -(-shape[-1] // columns)
 
     def __str__(self) -> str:
-        if self.kind != "fp8":
-            return self.format
+        if not self.format.quantized:
+            return self.format_name
         block = self.granularity == "block"
         scales = f"block {self.block[0]}x{self.block[1]}" if block else f"per {self.granularity}"
-        return f"{self.format} {scales}" + (", static" if self.activations == "static" else "")
-
-
-PLAIN = Scheme("plain", "BF16")
-BLOCK = Scheme("fp8", block=(128, 128), activations="group")
-CHANNEL = Scheme("fp8", block=(1, 0), activations="token")
-TENSOR = Scheme("fp8", activations="tensor")
-MXFP8 = Scheme("fp8", "MXFP8", (1, 32), "group", power_of_two=True)
+        return f"{self.format_name} {scales}" + (", static" if self.activations == "static" else "")
 
 
 def unchecked(name: str) -> Scheme:
-    return Scheme("other", name)
+    return Scheme(UNSUPPORTED, name=name)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.formats.scheme import PLAIN
+from workbench.formats.unquantized import PLAIN
 from workbench.intent import compressed_tensors, modelopt, native
 from workbench.intent.record import Decision, Intent, Settings
 

@@ -1,7 +1,11 @@
 """compressed-tensors, as llm-compressor writes it: groups of targets, and one ignore list."""
 
+from dataclasses import replace
+
 from workbench.checkpoint.modules import Module
-from workbench.formats.scheme import PLAIN, Scheme, unchecked
+from workbench.formats.fp8 import FP8, MXFP8
+from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.unquantized import PLAIN
 from workbench.intent.record import Decision, Intent, Settings
 
 _UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
@@ -28,7 +32,7 @@ def read(settings: Settings, config: Settings) -> Intent:
         return by_name.get(_CLASSES.get(module.place.role, "Linear"), by_class)
 
     schemes = [decision.scheme for _, decision in groups]
-    default = next((scheme for scheme in schemes if scheme.kind == "fp8"), schemes[0] if schemes else PLAIN)
+    default = next((scheme for scheme in schemes if scheme.format.quantized), schemes[0] if schemes else PLAIN)
     lists = settings.ignore_lists("ignore", "ignored_layers", style="exact")
     return Intent(
         "compressed-tensors", settings.values, default, target, lists, targets_single_experts=not only_classes
@@ -36,7 +40,7 @@ def read(settings: Settings, config: Settings) -> Intent:
 
 
 def _names_of(module: Module) -> list[str]:
-    """Its own name, then the names under which configs written for vLLM target it."""
+    """Its own name, then the names under which configs written for an engine target it."""
     place = module.place
     if place.role == "expert" and place.projection:
         return [module.name, f"{place.group}.{module.expert or 0}.{place.projection.split('_')[0]}_proj"]
@@ -66,5 +70,6 @@ def group_scheme(group: Settings) -> Scheme:
         activations = "static"
     else:
         activations = "group" if block[1] else "tensor" if inputs.get("strategy", str) == "tensor" else "token"
-    microscaled = block == (1, 32) and "uint8" in weights.get("scale_dtype", str, "")
-    return Scheme("fp8", "MXFP8" if microscaled else "FP8", block, activations, power_of_two=microscaled)
+    if block == MXFP8.block and "uint8" in weights.get("scale_dtype", str, ""):
+        return replace(MXFP8, activations=activations)
+    return Scheme(FP8, block, activations)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.names import EXPERT_NAMES
 from workbench.errors import WorkbenchError
 
 MAX_PATTERN_LENGTH = 10_000
@@ -17,7 +18,8 @@ MAX_PATTERNS = 5_000
 SLOW_SECONDS = 0.0005
 MATCH_SECONDS = 0.1
 MAX_SLOW_MATCHES = 200
-_INSIDE_EXPERTS = re.compile(r"(?:^|\.)experts\.|^(?:\d+\.?)?(?:(?:gate|up|down)_proj|w[123])?$")
+_PROJECTION = "|".join(name for names in EXPERT_NAMES.values() for name in names)
+_INSIDE_EXPERTS = re.compile(rf"(?:^|\.)experts\.|^(?:\d+\.?)?(?:{_PROJECTION})?$")
 
 
 def compile_pattern(entry: str, expression: str, origin: str) -> Callable[[str], bool]:

@@ -1,15 +1,14 @@
 """NVIDIA ModelOpt: one algorithm with excluded globs, or one algorithm per listed module."""
 
-from dataclasses import replace
-
 from workbench.checkpoint.modules import Module
-from workbench.formats.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
+from workbench.formats.fp8 import BLOCK, CHANNEL, MXFP8, STATIC
+from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.unquantized import PLAIN
 from workbench.intent.record import Decision, Intent, Settings
 
-_STATIC = replace(TENSOR, activations="static")
 _ALGORITHMS = {
     "": PLAIN,
-    "FP8": _STATIC,
+    "FP8": STATIC,
     "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
     "FP8_PB_WO": BLOCK,
     "FP8_BLOCK_SCALES": BLOCK,
@@ -32,11 +31,14 @@ def read(settings: Settings, config: Settings) -> Intent:
     def target(module: Module) -> Decision:
         return listed.get(module.name) or listed.get(module.place.group, _UNLISTED)
 
-    default = next((decision.scheme for decision in listed.values() if decision.scheme.kind == "fp8"), _STATIC)
+    default = next((decision.scheme for decision in listed.values() if decision.scheme.format.quantized), STATIC)
     singly = any(".experts." in name for name in listed)
     return Intent("modelopt", settings.values, default, target, lists, targets_single_experts=singly)
 
 
 def _scheme(settings: Settings) -> Scheme:
-    algorithm = settings.get("quant_algo", str, "").upper()
+    return algorithm_scheme(settings.get("quant_algo", str, "").upper())
+
+
+def algorithm_scheme(algorithm: str) -> Scheme:
     return _ALGORITHMS.get(algorithm) or unchecked(algorithm)

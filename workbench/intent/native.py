@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from workbench.checkpoint.modules import Module
-from workbench.formats.scheme import CHANNEL, MXFP8, PLAIN, Scheme, unchecked
+from workbench.formats import format_of
+from workbench.formats.fp8 import CHANNEL, FP8, MXFP8
+from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.unquantized import PLAIN
 from workbench.intent.record import Decision, Intent, Settings
 
 IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
@@ -13,7 +16,7 @@ def read_fp8(settings: Settings, config: Settings) -> Intent:
     block = settings.block("weight_block_size")
     static = settings.get("activation_scheme", str, "dynamic") == "static"
     scheme = Scheme(
-        "fp8",
+        FP8,
         block=block or (0, 0),
         activations="static" if static else "group" if block else "tensor",
         power_of_two=settings.get("scale_fmt", str) == "ue8m0",
@@ -58,13 +61,13 @@ def _uniform(
 ) -> Intent:
     lists = settings.ignore_lists(*keys)
     unlisted = Decision(scheme, f"`quant_method: {dialect}`, and no ignore list covers it")
-    by_custom = Decision(PLAIN, "left out by producers without being listed")
+    by_convention = Decision(PLAIN, "left out by producers without being listed")
     never_listed = ("head",) if lists else ("head", "router")
 
     def target(module: Module) -> Decision:
         role = module.place.role
         if role == "expert":
             return experts or unlisted
-        return by_custom if role in never_listed and module.kind == "plain" else unlisted
+        return by_convention if role in never_listed and format_of(module).plain else unlisted
 
     return Intent(dialect, settings.values, scheme, target, lists, scale_leaf)

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 from workbench.checkpoint.model import Json
 from workbench.checkpoint.modules import Module
 from workbench.errors import WorkbenchError
-from workbench.formats.scheme import PLAIN, Scheme
+from workbench.formats import format_of
+from workbench.formats.scheme import Scheme
+from workbench.formats.unquantized import PLAIN
 from workbench.intent.matching import NameList
 
 
 class Decision(NamedTuple):
     scheme: Scheme
-    reason: str  # the config entry that decided it
+    reason: str  # the config entry that decided it, in words
+    ignore_entry: tuple[str, str] | None = None  # the list's key and the entry, where an ignore list decided it
 
 
 _NOT_LINEAR = Decision(PLAIN, "not a linear layer")
@@ -37,16 +40,15 @@ class Intent:
     def decide(self, module: Module) -> Decision:
         for names in self.ignore_lists:
             if (entry := names.match(module)) is not None:
-                return Decision(PLAIN, f"`{entry}` in `{names.key}`")
-        place = module.place
-        if module.kind == "plain" and (place.role == "embedding" or (place.role == "other" and "conv" in place.part)):
+                return Decision(PLAIN, f"`{entry}` in `{names.key}`", (names.key, entry))
+        if not module.place.is_linear and format_of(module).plain:
             return _NOT_LINEAR
         return self.target(module)
 
-    def fp8_scheme(self, module: Module) -> Scheme:
-        """The scheme that this module has if it is FP8, whatever the ignore lists say."""
+    def quantized_scheme(self, module: Module) -> Scheme:
+        """The scheme that this module has if it is quantized, whatever the ignore lists say."""
         scheme = self.target(module).scheme
-        return scheme if scheme.kind == "fp8" else self.default
+        return scheme if scheme.format.quantized else self.default
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The header audit, which every other job starts with."""
+"""`audit`: the header checks, which every other job starts with."""
 
 from __future__ import annotations
 
@@ -12,30 +12,14 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.headers import check_headers, module_rows
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.load_report import LoadReport
-from workbench.intent import read_intent, with_settings
+from workbench.engines.load_report import OBSERVED
 from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.result import EngineInfo, EngineVerdict, Result
+from workbench.result import EngineInfo, EngineVerdict, JobResult
 
-VALUES_UNREAD = "The stored values: NaN weights and bad scales (`--values`)."
-VALUES_READ = "Every stored value, for NaN weights and bad scales."
-NOT_COMPARED = "Weights and outputs against the BF16 original (`compare --reference`)."
-ENGINE_RUNTIME = (
-    "Kernels, CUDA graphs and weight updates in a running engine, which leave no trace in a checkpoint. If the model "
-    "still misbehaves, try another MoE backend, DeepGEMM off, eager mode, TP=1, and the FP8 KV cache off."
-)
-_WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as vLLM before 0.10.1 never read it."
-
-
-def ask_engine(checkpoint: Checkpoint, options: Options, progress: Progress, choice: str | None = None) -> LoadReport:
-    intent = read_intent(checkpoint)
-    for names in intent.ignore_lists:  # an invalid or runaway pattern is refused before any engine meets it
-        names.unused(place.pattern for place in checkpoint.places if place.role != "expert" and names.has_patterns)
-    hidden = options.hide_modules_to_not_convert and intent.dialect != "none"
-    shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
-    report = options.engine_for(choice or options.engines[0]).load(shown, options.tp, progress)
-    return replace(report, notes=(*report.notes, _WHAT_IF)) if hidden else report
+_VALUES_UNREAD = "The stored values: NaN weights and bad scales (`--values`)."
+_VALUES_READ = "Every stored value, for NaN weights and bad scales."
+_NOT_COMPARED = "Weights and outputs against the BF16 original (`compare --reference`)."
 
 
 @dataclass(frozen=True)
@@ -46,9 +30,7 @@ class Audit:
 
     @staticmethod
     def of(checkpoint: Checkpoint, options: Options, progress: Progress) -> Audit:
-        every = [
-            ModuleTable(checkpoint, ask_engine(checkpoint, options, progress, choice)) for choice in options.engines
-        ]
+        every = [ModuleTable.load(checkpoint, engine, progress) for engine in options.engines]
         findings: list[Finding] = []
         verdicts = []
         for table in every:
@@ -60,22 +42,30 @@ class Audit:
             findings += [f for f in found if (f.code, f.severity, f.modules) not in known]
         return Audit(every[0], findings, verdicts if len(every) > 1 else [])
 
-    def result(self, command: str, more: list[Finding]) -> Result:
-        checkpoint, report = self.table.checkpoint, self.table.report
+    def result(self, command: str, more: list[Finding], values: str = "", weights: str = "") -> JobResult:
+        """`values` and `weights` say what was read and what was compared with a reference, if anything was."""
+        checkpoint, engine, report = self.table.checkpoint, self.table.engine, self.table.report
         findings = worst_first([*self.findings, *more])
-        engine = EngineInfo("vllm", report.version, report.basis)
+        info = EngineInfo(engine.name, report.version, report.basis)
         checked = [f"The config and the headers of {counted(len(checkpoint.tensors), 'tensor')}."]
-        not_checked = [VALUES_UNREAD, NOT_COMPARED, ENGINE_RUNTIME]
+        not_checked = []
         if report.knows_architecture:
-            checked.append(f"What the engine builds and loads: {engine}.")
-        if report.basis != "observed":
-            not_checked.insert(
-                0, "The real vLLM's loader (`fp8-workbench engine install VERSION`, then `--engine vllm`)."
+            checked.append(f"What the engine builds and loads: {info}{self._predicted_share()}.")
+        if report.basis != OBSERVED:
+            not_checked.append(
+                f"The real {engine.title}'s loader "
+                f"(`fp8-workbench engine install VERSION`, then `--engine {engine.name}`)."
             )
-        return Result(
+        for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)):
+            (checked if done else not_checked).append(done or gap)
+        not_checked.append(
+            "Kernels, CUDA graphs and weight updates in a running engine, which leave no trace in a checkpoint. "
+            f"If the model still misbehaves, try {engine.troubleshooting}."
+        )
+        return JobResult(
             command,
             checkpoint.name,
-            engine,
+            info,
             findings,
             module_rows(self.table, findings),
             engines=self.verdicts,
@@ -85,22 +75,20 @@ class Audit:
             versions=dict(_versions()),
         )
 
+    def _predicted_share(self) -> str:
+        count = sum(len(row.modules) for row in self.table.rows if row.built.basis != self.table.report.basis)
+        return f", but predicted for {counted(count, 'module')} that it did not build" if count else ""
 
-def audit_checkpoint(checkpoint: Checkpoint, options: Options, values: bool, progress: Progress) -> Result:
+
+def audit_checkpoint(checkpoint: Checkpoint, options: Options, values: bool, progress: Progress) -> JobResult:
     audit = Audit.of(checkpoint, options, progress)
     if values:
         from workbench.diagnosis.values import check_values
 
-        result = covering(audit.result("audit", check_values(checkpoint, progress)), VALUES_UNREAD, VALUES_READ)
+        result = audit.result("audit", check_values(checkpoint, progress), _VALUES_READ)
     else:
         result = audit.result("audit", [])
     return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))
-
-
-def covering(result: Result, gap: str, *checked: str) -> Result:
-    """With something that was not checked now checked."""
-    not_checked = [line for line in result.not_checked if line != gap]
-    return replace(result, checked=[*result.checked, *checked], not_checked=not_checked)
 
 
 @cache

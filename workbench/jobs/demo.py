@@ -5,23 +5,25 @@ from pathlib import Path
 
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.writer import write_checkpoint
+from workbench.engines import choose_engine
 from workbench.fixes.quantizing import quantized
 from workbench.intent import with_settings
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
 from workbench.progress import Progress, silent
 from workbench.resources import DEMO_MODEL, DEMO_PROMPT
-from workbench.result import Result
+from workbench.result import JobResult
 
 
 def write_broken_model(out: Path) -> Path:
-    """The demo model in FP8, with an `ignored_layers` that hides its real ignore list from vLLM."""
-    healthy = quantized(open_checkpoint(DEMO_MODEL))
+    """The demo model in FP8, with an `ignored_layers` that hides its real ignore list from the engine."""
+    engine = choose_engine("rules")
+    healthy = quantized(open_checkpoint(DEMO_MODEL), engine, engine.rules_version)
     write_checkpoint(with_settings(healthy, {"ignored_layers": ["lm_head"]}), out)
     return out
 
 
-def run_demo(folder: Path, progress: Progress = silent) -> Result:
+def run_demo(folder: Path, progress: Progress = silent) -> JobResult:
     broken = write_broken_model(folder / "broken")
     session = Session(broken, DEMO_MODEL, Options(engine="rules", tokens=512))
     garbage = session.generate(DEMO_PROMPT, "broken", max_tokens=8, progress=progress)

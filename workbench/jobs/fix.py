@@ -8,18 +8,19 @@ from workbench.checkpoint.writer import check_destination
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import read_plan
 from workbench.fixes.suggestions import keep_in_bf16
+from workbench.formats import format_of
 from workbench.intent import read_intent
 from workbench.jobs.session import Session
 from workbench.progress import Progress
-from workbench.result import Result, TradeOff
+from workbench.result import JobResult, TradeOff
 
 QUICK_BYTES = 8 * 10**9  # up to this size, values are read unasked
-ROUNDS = 4  # mending one fault can uncover another
+ROUNDS = 4  # fixing one fault can uncover another
 
 
 def fix_checkpoint(
     session: Session, out: Path | None, plan: Path | None, values: bool | None, keep_bf16: int, progress: Progress
-) -> Result:
+) -> JobResult:
     """Writes nothing when `out` is None."""
     if out is not None:
         check_destination(out, session.original, session.reference)
@@ -29,7 +30,7 @@ def fix_checkpoint(
     read_values = total_bytes(session.original.tensors) <= QUICK_BYTES if values is None else values
     static = read_intent(session.original).default.activations == "static"
 
-    def check() -> Result:
+    def check() -> JobResult:
         if session.reference is not None or (read_values and static and "auto_map" not in session.original.config):
             return session.compare(progress)
         return session.audit(read_values, progress)
@@ -63,12 +64,12 @@ def fix_checkpoint(
     )
 
 
-def _keep_costliest(session: Session, start: Result, count: int, progress: Progress) -> Result:
+def _keep_costliest(session: Session, start: JobResult, count: int, progress: Progress) -> JobResult:
     """Measures 1, 2, 4… of the costliest layers in BF16, and leaves `count` of them so."""
     if start.output is None:
         raise WorkbenchError("--keep-bf16 ranks layers by running them, and this model's layers could not be run.")
     base = session.checkpoint
-    quantized = {module.place.layer for module in base.modules.values() if module.kind == "fp8"}
+    quantized = {module.place.layer for module in base.modules.values() if format_of(module).quantized}
     ranked = [
         layer.index for layer in sorted(start.layers, key=lambda layer: -(layer.cost or 0)) if layer.index in quantized
     ]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.engines.load_report import Engine
-from workbench.engines.vllm.choice import choose_engine
+from workbench.engines import ENGINES, choose_engine
+from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 10_000_000
-KERNELS = ("auto", "torch", "vllm")
+KERNELS = ("auto", "torch", *ENGINES)
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,15 @@ class Options:
             raise WorkbenchError(f"--kernel {self.kernel!r} is not known. Choose from {', '.join(KERNELS)}.")
 
     @property
-    def engines(self) -> list[str]:
+    def engine_choices(self) -> list[str]:
         chosen = [self.engine] if isinstance(self.engine, str | os.PathLike) else self.engine
         return list(dict.fromkeys(map(os.fspath, chosen))) or ["auto"]
 
     @cached_property
-    def engine_for(self) -> Callable[[str], Engine]:
-        """One for each choice throughout a job, since a probe remembers its latest answers."""
-        return cache(choose_engine)
+    def engines(self) -> list[Engine]:
+        """Each in its deployment. The first one's answers are used; the others are only compared with it."""
+        settings = {"tp": self.tp, "hide_modules_to_not_convert": self.hide_modules_to_not_convert}
+        return [choose_engine(choice, **settings) for choice in self.engine_choices]
 
     def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
         changed = {
@@ -59,7 +60,7 @@ class Options:
             changed = {name: changed[name] for name in changed.keys() & {"tp", "hide_modules_to_not_convert"}}
         changed.pop("engine", None)
         words = ["fp8-workbench", command, model.name]
-        engines = [("engine", engine) for engine in self.engines if self.engines != ["auto"]]
+        engines = [("engine", engine) for engine in self.engine_choices if self.engine_choices != ["auto"]]
         for name, value in (*more.items(), *engines, *sorted(changed.items())):
             flag = f"--{name.replace('_', '-')}"
             if value is True:

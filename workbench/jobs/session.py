@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,20 +12,23 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
 from workbench.diagnosis.finding import Finding
+from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.loaded_weights import LoadedWeights
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.changes import describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
 from workbench.fixes.search import Search
-from workbench.intent.weights import DequantizedWeights, LoadedWeights, Weights
-from workbench.jobs.audit import Audit, ask_engine, audit_checkpoint
-from workbench.jobs.compare import Compared, compare_checkpoint, generate_text
+from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.jobs.audit import Audit, audit_checkpoint
+from workbench.jobs.compare import Compared, compare_checkpoint
+from workbench.jobs.generate import generate_text
 from workbench.jobs.options import Options
 from workbench.numerics.comparison import LayerCache
 from workbench.numerics.inspection import Inspection, inspect_matrix
 from workbench.numerics.pair import ModelPair
 from workbench.progress import Progress, silent
-from workbench.result import AppliedFix, Generation, Result
+from workbench.result import AppliedFix, Generation, JobResult
 
 if TYPE_CHECKING:
     from workbench.jobs.sync import SenderChoice
@@ -40,11 +42,13 @@ class Suggestion:
     fixes: list[AppliedFix]
 
 
-@dataclass
-class _Stage:
+@dataclass(eq=False)
+class Revision:
+    """The model with some fixes."""
+
     checkpoint: Checkpoint
     applied: list[AppliedFix]  # all, from the original on
-    result: Result | None = None  # the latest
+    result: JobResult | None = None  # the latest
     compared: Compared | None = None
 
 
@@ -53,42 +57,42 @@ class Session:
         self.options = options or Options()
         self.original = open_checkpoint(model)
         self.reference = None if reference is None else open_checkpoint(reference)
-        self._stages = [_Stage(self.original, [])]
+        self.revisions = [Revision(self.original, [])]  # the undo stack
         self._layer_cache = LayerCache()
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self._stages[-1].checkpoint
+        return self.revisions[-1].checkpoint
 
     @property
     def applied(self) -> list[AppliedFix]:
-        return self._stages[-1].applied
+        return self.revisions[-1].applied
 
     @property
-    def result(self) -> Result | None:
+    def result(self) -> JobResult | None:
         """The latest for the checkpoint as it now stands, with the fixes and the result before them."""
-        latest = self._stages[-1].result
+        latest = self.revisions[-1].result
         if latest is None or not self.applied:
             return latest
-        return replace(latest, fixes=self.applied, before=self._stages[0].result)
+        return replace(latest, fixes=self.applied, before=self.revisions[0].result)
 
-    def audit(self, values: bool = False, progress: Progress = silent) -> Result:
+    def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
         return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
 
-    def compare(self, progress: Progress = silent) -> Result:
+    def compare(self, progress: Progress = silent) -> JobResult:
         """Starts at the first layer that has changed since the last comparison."""
         audit = Audit.of(self.checkpoint, self.options, progress)
-        # With no reference a fix changes the stand-in too; the layer_cache notices, since the layer's tensors changed.
+        # With no reference, a fix also changes the baseline; the cache sees that as a change of the layer.
         compared = compare_checkpoint(audit, self.reference, self.options, progress, self._layer_cache)
-        self._stages[-1].compared = compared
+        self.revisions[-1].compared = compared
         return self._keep(compared.result)
 
-    def _keep(self, result: Result) -> Result:
-        self._stages[-1].result = result
+    def _keep(self, result: JobResult) -> JobResult:
+        self.revisions[-1].result = result
         return self.result or result
 
     def suggestions(self, progress: Progress = silent) -> list[Suggestion]:
-        """For each error and warning of the latest result. One with no fixes cannot be mended with what is at hand."""
+        """For each error and warning of the latest result. One with no fixes cannot be fixed with what is at hand."""
         search = self._search(progress)
         state = search.state(self.checkpoint)
         suggestions = []
@@ -107,20 +111,20 @@ class Session:
         return search.choose(self.checkpoint, [f for f in latest if (f.code, *f.modules) not in from_headers])[0]
 
     def _search(self, progress: Progress) -> Search:
-        return Search(partial(ask_engine, options=self.options, progress=progress), self.reference)
+        return Search(self.options.engines[0], self.reference, progress)
 
     def apply(self, fixes: list[Fix]) -> None:
         """As one step, which `undo` takes back whole. Audit or compare next."""
         checkpoint, applied = self.checkpoint, list(self.applied)
         for fix in fixes:
-            checkpoint, before = apply_fix(checkpoint, fix, self.reference), checkpoint
+            checkpoint, before = apply_fix(checkpoint, fix, self.options.engines[0], self.reference), checkpoint
             if changes := describe_changes(before, checkpoint):
                 applied.append(AppliedFix(fix, changes))
-        self._stages.append(_Stage(checkpoint, applied))
+        self.revisions.append(Revision(checkpoint, applied))
 
     def undo(self) -> None:
-        if len(self._stages) > 1:
-            self._stages.pop()
+        if len(self.revisions) > 1:
+            self.revisions.pop()
 
     def export(self, out: str | os.PathLike[str], progress: Progress = silent) -> Path:
         folder = Path(out).expanduser()
@@ -139,13 +143,13 @@ class Session:
             weights = DequantizedWeights(self.reference or self.original)
         else:
             checkpoint = self.original if which == "broken" else self.checkpoint
-            weights = LoadedWeights(checkpoint, ask_engine(checkpoint, self.options, progress))
+            weights = self._loaded(checkpoint, progress)
         lenders = filter(None, (self.original, self.reference))
         return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
 
     def inspect(self, layer: int, part: str, expert: int | None = None, progress: Progress = silent) -> Inspection:
         """`part` is gate, up or down with an expert; otherwise a module row's `part`, such as `mlp.gate`."""
-        compared = self._stages[-1].compared
+        compared = self.revisions[-1].compared
         pair = compared.pair if compared else self._pair(progress)
         in_layer = pair.model.catalog.layers.get(layer, [])
         named = (key for key in in_layer if key.expert is None and pair.model.slots[key].module.place.part == part)
@@ -155,16 +159,18 @@ class Session:
                 f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
             )
         inspection = inspect_matrix(pair, key)
-        if expert is None or not compared or not compared.comparison or len(self._layer_cache.steps) < layer:
+        if expert is None or not compared or not compared.comparison or len(self._layer_cache.layers) < layer:
             return inspection
         with compared.comparison.runtime.computing():
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
 
     def _pair(self, progress: Progress) -> ModelPair:
-        report = ask_engine(self.checkpoint, self.options, progress)
-        return ModelPair(LoadedWeights(self.checkpoint, report), Weights(self.reference or self.checkpoint))
+        return ModelPair(self._loaded(self.checkpoint, progress), Weights(self.reference or self.checkpoint))
 
-    def sync(self, sender: SenderChoice, trainer: Source | None = None, progress: Progress = silent) -> Result:
+    def _loaded(self, checkpoint: Checkpoint, progress: Progress) -> LoadedWeights:
+        return ModuleTable.load(checkpoint, self.options.engines[0], progress).loaded_weights()
+
+    def sync(self, sender: SenderChoice, trainer: Source | None = None, progress: Progress = silent) -> JobResult:
         """The trainer's weights are the reference's, unless others are given."""
         from workbench.jobs.sync import check_sync
 

@@ -1,1 +1,1 @@
-"""FP8 arithmetic and layer-by-layer measurement."""
+"""The quantized forward pass, and its layer-by-layer comparison with a reference."""

@@ -1,4 +1,4 @@
-"""What rounding does to the reference's activations where they enter FP8 modules."""
+"""What rounding does to the reference's activations where they enter quantized modules."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
+from workbench.formats.quantize import quantize_activations
 from workbench.formats.scheme import Scheme
-from workbench.formats.weight import LARGEST, quantize_activations, relative_error
+from workbench.numerics.metrics import relative_error
 
 SAMPLE_ROWS = 128
 HARMFUL_LOSS = 0.1  # of one token's activations; about four times what rounding costs
@@ -37,7 +38,7 @@ class ActivationMeter:
         flushed = ((quantize_activations(sample, scheme, input_scale) == 0) & (sample != 0)).float().mean()
         clipped = torch.zeros_like(flushed)
         if input_scale is not None:
-            limit, values = input_scale.abs() * LARGEST, x.float()
+            limit, values = input_scale.abs() * scheme.format.max_value, x.float()
             clipped = (values.abs() > limit).float().mean()
             harmed = (relative_error(values.clamp(-limit, limit), values) > HARMFUL_LOSS).sum()
             self._static.append((keys, torch.stack([values.abs().max() / limit, harmed, limit.new_tensor(len(x))])))

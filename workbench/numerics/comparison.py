@@ -16,13 +16,13 @@ from torch import Tensor
 from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
+from workbench.numerics.head import measure_output
 from workbench.numerics.layer import Batch
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
 from workbench.numerics.meta_model import Arguments, MetaModel
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import LayerFigures, OutputFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
-from workbench.numerics.scorer import measure_output
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
 
@@ -42,13 +42,13 @@ class LayerCache:
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
-        self.steps: list[tuple[Hashable, LayerOutcome]] = []
+        self.layers: list[tuple[Hashable, LayerOutcome]] = []
 
     def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
-        del self.steps[index:]
+        del self.layers[index:]
         tensors = {name: hidden.clone() for name, hidden in streams._asdict().items() if hidden is not None}
         save_file(tensors, self._path(index))
-        self.steps.append((fingerprint, outcome))
+        self.layers.append((fingerprint, outcome))
 
     def streams_after(self, index: int, device: torch.device) -> Streams:
         return Streams(**{name: hidden.to(device, copy=True) for name, hidden in load_file(self._path(index)).items()})
@@ -72,7 +72,7 @@ class Comparison:
         for index in range(len(outcomes), count):
             tick = partial(progress, "Comparing layers", index, count + 1)
             tick()
-            outcome, streams = self._study(index, batches, tick).run(streams)
+            outcome, streams = self._layer(index, batches, tick).run(streams)
             outcomes.append(outcome)
             if self.layer_cache is not None:
                 self.layer_cache.record(index, self._fingerprint(index), outcome, streams)
@@ -100,12 +100,12 @@ class Comparison:
         return Measurement(checks, layers, output, clipping)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
-        """One expert's worst tokens. Needs a layer_cache that reaches this layer, and loads this layer only."""
+        """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
         batches, streams = self._enter(layer)
         tick = partial(progress, f"Loading layer {layer}", 0, 0)
-        return self._study(layer, batches, tick).expert_errors(streams.reference, expert)
+        return self._layer(layer, batches, tick).expert_errors(streams.reference, expert)
 
-    def _study(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerComparison:
+    def _layer(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerComparison:
         return LayerComparison(self.pair, self.meta_model, batches, self.tokens, self.runtime, index, tick)
 
     def _fingerprint(self, index: int) -> Hashable:
@@ -114,7 +114,7 @@ class Comparison:
 
     def _unchanged_outcomes(self) -> list[LayerOutcome]:
         outcomes = []
-        for index, (fingerprint, outcome) in enumerate(self.layer_cache.steps if self.layer_cache else []):
+        for index, (fingerprint, outcome) in enumerate(self.layer_cache.layers if self.layer_cache else []):
             if fingerprint != self._fingerprint(index):
                 break
             outcomes.append(outcome)
@@ -137,8 +137,8 @@ class Comparison:
             batches.append(Batch(rows, real, arguments))
         if layer and self.layer_cache is not None:
             return batches, self.layer_cache.streams_after(layer - 1, self.runtime.device)
-        reference, fp8 = (torch.cat(side) for side in zip(*entering, strict=True))
-        return batches, Streams(reference, fp8, None if torch.equal(reference, fp8) else reference)
+        reference, model = (torch.cat(side) for side in zip(*entering, strict=True))
+        return batches, Streams(reference, model, None if torch.equal(reference, model) else reference)
 
 
 def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:

@@ -1,64 +1,66 @@
-"""A layer's routed experts through vLLM's own kernel, a group of experts at a time."""
+"""A layer's routed experts through the engine's own kernel, and how far that may be from the emulation."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.formats.weight import AMAX_FLOOR, LARGEST, Weight, relative_error
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import PROJECTIONS
+from workbench.engines.moe_kernel import ExpertWeights
+from workbench.formats.format import Format
+from workbench.formats.quantize import scale_for
 from workbench.intent.weights import Weights
-from workbench.numerics.experts import ExpertBatch, Step, read_group
+from workbench.numerics.experts import ExpertBatch, ExpertGroup, read_group
+from workbench.numerics.metrics import relative_error
 from workbench.numerics.runtime import Runtime
 
-_BUDGET_SHARE = 1 / 8  # for one group of experts, which is copied several times on its way to the kernel
+_BUDGET_SHARE = 1 / 8  # for one group of experts, which is copied on its way to the kernel
+_BF16_STEP = 2**-7  # the widest relative gap between neighbouring BF16 values
 
 
-def run_kernel(
-    weights: Weights, layer: int, expert_batches: Sequence[ExpertBatch], runtime: Runtime
-) -> list[Tensor] | None:
+def run_kernel(weights: Weights, layer: int, batches: Sequence[ExpertBatch], runtime: Runtime) -> list[Tensor] | None:
     """The kernel's output for each finished batch; None where the emulation's must stand."""
-    if (kernel := runtime.kernel) is None:
+    count, first = len(batches[0].pairs.counts), Key(layer, "gate", 0)
+    kernel, scheme = runtime.kernel, weights.scheme(first)
+    if kernel is None or not scheme.format.quantized or not kernel.supports(weights, layer, count):
         return None
-    count, first = len(expert_batches[0].rows.counts), Key(layer, "gate", 0)
-    scheme, (inner, hidden) = weights.scheme(first), weights.slots[first].shape
-    if scheme.kind != "fp8":
-        return None
-    if obstacle := _obstacle(weights, layer, count):
-        if (
-            note := f"vLLM's fused-MoE kernel was not run on experts {obstacle}: those are emulated."
-        ) not in kernel.notes:
-            kernel.notes.append(note)
-        return None
-
-    options = {
-        "block_shape": list(scheme.block) if scheme.granularity == "block" else None,
-        "per_channel_quant": scheme.granularity == "channel",
-    }
-    # Passages share a call, unless each has its own scale for all of its inputs.
-    batches = (
-        [[expert_batch] for expert_batch in expert_batches]
-        if scheme.activations == "tensor"
-        else [list(expert_batches)]
-    )
-    totals = {
-        expert_batch: torch.zeros(expert_batch.x.shape, device=expert_batch.x.device) for expert_batch in expert_batches
-    }
-    size = max(int(runtime.memory * _BUDGET_SHARE) // (3 * inner * hidden), 1)
+    # Batches share a call, unless each has its own scale for all of its inputs.
+    per_tensor = scheme.activations == "tensor"
+    calls = [[batch] for batch in batches] if per_tensor else [list(batches)]
+    totals = {batch: torch.zeros(batch.x.shape, device=batch.x.device) for batch in batches}
+    size = max(int(runtime.memory * _BUDGET_SHARE) // (3 * math.prod(weights.slots[first].shape)), 1)
     for experts in (range(start, min(start + size, count)) for start in range(0, count, size)):
-        matrices = kernel_weights(*(read_group(weights, layer, Step(part, experts)) for part in PROJECTIONS))
-        for batch in batches:
-            tokens, pairs = zip(*(_pairs(expert_batch, experts) for expert_batch in batch), strict=True)
-            tensors = matrices | {name: torch.cat([each[name] for each in pairs]) for name in pairs[0]}
-            if not len(tensors["x"]):
+        matrices = ExpertWeights(*(read_group(weights, layer, ExpertGroup(part, experts)) for part in PROJECTIONS))
+        for call in calls:
+            tokens, *columns = zip(*(_rows(batch, experts) for batch in call), strict=True)
+            x, topk_ids, topk_weights = map(torch.cat, columns)
+            if not len(x):
                 continue
-            if scheme.activations == "tensor":
-                tensors |= _whole_batch_scales(batch[0])
-            if (output := kernel.run(tensors, options)) is None:
+            output = kernel.run(
+                x, topk_ids, topk_weights, _with_batch_scales(matrices, call[0]) if per_tensor else matrices
+            )
+            if output is None:
                 return None
-            for expert_batch, token, rows in zip(batch, tokens, output.split(list(map(len, tokens))), strict=True):
-                totals[expert_batch].index_add_(0, token, rows.to(totals[expert_batch]))
-    return [totals[expert_batch].to(expert_batch.x.dtype) for expert_batch in expert_batches]
+            for batch, token, rows in zip(call, tokens, output.split(list(map(len, tokens))), strict=True):
+                totals[batch].index_add_(0, token, rows.to(totals[batch]))
+    return [totals[batch].to(batch.x.dtype) for batch in batches]
+
+
+def _rows(batch: ExpertBatch, experts: range) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each token-expert pair as a token of its own, so that experts can be split up: its number, x, id and weight."""
+    pairs, span = batch.pairs, batch.pairs.span(experts)
+    token, expert, weight = (field[span][pairs.counted[span]] for field in (pairs.token, pairs.expert, pairs.weight))
+    return token, batch.x[token], expert[:, None] - experts.start, weight[:, None]
+
+
+def _with_batch_scales(matrices: ExpertWeights, batch: ExpertBatch) -> ExpertWeights:
+    """The kernel sees only a part of the batch. Scales found from that would round every input differently."""
+    assert batch.intermediate is not None
+    inputs = zip(matrices, (batch.x, batch.x, batch.intermediate), strict=True)
+    return ExpertWeights(*(replace(w, input_scale=scale_for(x.abs().amax(), w.scheme)) for w, x in inputs))
 
 
 def gap_between(kernel: Tensor, emulated: Tensor) -> float | None:
@@ -70,43 +72,11 @@ def gap_between(kernel: Tensor, emulated: Tensor) -> float | None:
     return errors.mean().item() if errors.isfinite().all() else 1.0
 
 
-def _obstacle(weights: Weights, layer: int, count: int) -> str:
-    first = Key(layer, "gate", 0)
-    scheme, shape = weights.scheme(first), weights.slots[first].shape
-    if any(weights.scheme(Key(layer, part, expert)) != scheme for part in PROJECTIONS for expert in range(count)):
-        return "that differ in scheme within a layer"
-    if scheme.granularity == "block" and any(size % side for size in shape for side in scheme.block):
-        return "that are not whole blocks"
-    if weights.checkpoint.text_config.get("hidden_act", "silu") not in ("silu", "swish"):
-        return "whose activation is not SiLU"
-    taken = {"block": ("group",), "channel": ("token",), "tensor": ("tensor", "static")}[scheme.granularity]
-    if scheme.activations not in taken or scheme.power_of_two or scheme.activation_limit:
-        return "whose inputs are rounded in a way that it does not offer"
-    return ""
+def gap_limit(format: Format) -> float:
+    """The largest gap that a sound kernel gives.
 
-
-def _pairs(expert_batch: ExpertBatch, experts: range) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each token-expert pair as a token of its own, so that the experts can be split up; and the tokens' numbers."""
-    rows, span = expert_batch.rows, expert_batch.rows.span(experts)
-    token, expert, weight = (field[span][rows.counted[span]] for field in (rows.token, rows.expert, rows.weight))
-    choices = (expert[:, None] - experts.start).int()
-    return token, {"x": expert_batch.x[token], "topk_ids": choices, "topk_weights": weight[:, None].float()}
-
-
-def _whole_batch_scales(expert_batch: ExpertBatch) -> dict[str, Tensor]:
-    """The kernel sees only a part of the batch. Scales found from that would round every input differently."""
-    assert expert_batch.inner is not None
-    inputs = {"a1_scale": expert_batch.x, "a2_scale": expert_batch.inner}
-    return {name: x.abs().amax().float().clamp(min=AMAX_FLOOR).reshape(1) / LARGEST for name, x in inputs.items()}
-
-
-def kernel_weights(gate: Weight, up: Weight, down: Weight) -> dict[str, Tensor]:
-    """Named as vLLM's `fused_experts` takes them."""
-    gate, up = gate.served(), up.served()
-    assert gate.scale is not None and up.scale is not None and down.scale is not None
-    scales = {"w1_scale": torch.cat([gate.scale, up.scale], 1), "w2_scale": down.scale}
-    if gate.scheme.granularity == "tensor":
-        scales = {name: scale[:, 0, 0] for name, scale in scales.items()}
-    inputs = {"a1_scale": gate.input_scale, "a2_scale": down.input_scale}
-    static = {name: scale.reshape(1) for name, scale in inputs.items() if scale is not None}
-    return {"w1": torch.cat([gate.data, up.data], 1), "w2": down.data, **scales, **static}
+    Sound kernels differ in where they round to BF16 and how they sum, so down's inputs differ by up to a BF16 step, δ.
+    Quantizing those with a relative step s moves a share δ/s of them by s each, which is an error of √(δ·s).
+    """
+    step = math.sqrt(12) * format.rounding_error  # rounding errors are spread evenly over one step
+    return math.sqrt(_BF16_STEP * step)

@@ -1,8 +1,7 @@
-"""The band of weight error that FP8 rounding explains.
+"""The weight error that rounding explains.
 
-Three mantissa bits give 2.65% on any smooth distribution, and never more than 6.25% on one value. So the format
-itself screens every matrix at no extra cost; one that fails is then held against a real quantization of the same
-weights in the same scheme before it is called faulty.
+A format's `rounding_error` holds for any smooth distribution, so it screens every matrix at no extra cost. One that
+fails is held against a real quantization of the same weights in the same scheme before it is called faulty.
 """
 
 from __future__ import annotations
@@ -15,12 +14,13 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
+from workbench.formats.quantize import quantize
 from workbench.formats.scheme import Scheme
-from workbench.formats.weight import Weight, block_squares, quantize
+from workbench.formats.weight import Weight
+from workbench.numerics.metrics import block_squares
+from workbench.numerics.records import MATRIX_MARGIN
 
-ROUNDING = 0.0265
-MATRIX_MARGIN = 1.7  # above √2, which rounding twice gives
-BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier rules
+BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier dominates
 NEGLIGIBLE_SHARE = 0.02  # of the matrix's typical size: dead rows may be flushed to zero
 NEGLIGIBLE_SIZE = 1e-7  # and so may dead experts
 
@@ -41,11 +41,11 @@ def judged_block(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> Tensor:
-    """For each of [G, N, K]: squared error, squared size, values counted, and whether it is beyond the band."""
+    """For each of [G, N, K]: squared error, squared size, values counted, and whether it is faulty."""
     block = judged_block(scheme, tuple(values.shape))
     reference = reference.to(torch.float32, copy=True)
     sizes = block_squares(reference, block).flatten(-2)
-    expected = sizes * ROUNDING**2
+    expected = sizes * scheme.format.rounding_error**2
     if correct is not None:
         expected = torch.maximum(expected, block_squares(correct - reference, block).flatten(-2))
     errors = block_squares(reference.sub_(values), block).flatten(-2)
@@ -58,17 +58,17 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
 
 
 def judge(values: Tensor, reference: Tensor, scheme: Scheme) -> WeightCheck:
-    """One matrix against the band, with a real quantization of the reference to set that band."""
+    """One matrix, with a real quantization of the reference to set the limit."""
     values, reference = as_matrix(values), as_matrix(reference)
     row = screen(values, reference, scheme)
-    if row[3] and scheme.kind == "fp8":
+    if row[3] and scheme.format.quantized:
         row = screen(values, reference, scheme, quantize(reference, scheme).values())
     return _check(row.tolist())
 
 
 def expected_error(reference: Tensor, scheme: Scheme) -> float:
     """What a correct quantization of this matrix gives."""
-    if scheme.kind != "fp8":
+    if not scheme.format.quantized:
         return 0.0
     return _check(screen(quantize(reference, scheme).values(), reference, scheme).tolist()).error
 

@@ -1,15 +1,17 @@
-"""One layer's routed experts in FP8 and BF16, on the reference's input and routing."""
+"""One layer's routed experts in the model and in the reference, on the reference's input and routing."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.formats.weight import Weight, relative_error
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import PROJECTIONS
+from workbench.formats.weight import Weight
 from workbench.numerics.activations import ActivationMeter
 from workbench.numerics.expected_error import WeightCheck, WeightErrors, screen
-from workbench.numerics.experts import ExpertBatch, Rows, Step, advance, read_group, sweep
+from workbench.numerics.experts import ExpertBatch, ExpertGroup, TokenExpertPairs, project, read_group, stream_experts
+from workbench.numerics.metrics import relative_error
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import ExpertFigures, Figure, figure
 from workbench.numerics.runtime import Runtime
@@ -27,54 +29,60 @@ class ExpertComparison:
         activation: Callable[[Tensor], Tensor],
     ) -> None:
         self._pair, self._layer, self._count = pair, layer, count
-        x, self._choices, weights = routing
-        self.rows = Rows.routed(self._choices, weights, count, at_least=SAMPLE)
-        self.reference = ExpertBatch(x, self.rows, activation)
-        self.isolated = ExpertBatch(x, self.rows, activation)
-        # On a few rows of each expert: FP8 weights with exact activations, and `down` on the reference's input.
-        self._sampled = (self.rows.rank < SAMPLE).nonzero()[:, 0]
-        sample = self.rows.subset(self._sampled)
+        x, self._topk_ids, weights = routing
+        self.pairs = TokenExpertPairs.routed(self._topk_ids, weights, count, at_least=SAMPLE)
+        self.reference = ExpertBatch(x, self.pairs, activation)
+        self.isolated = ExpertBatch(x, self.pairs, activation)
+        # On a few rows of each expert: quantized weights with exact activations, and `down` on the reference's input.
+        self._sampled = (self.pairs.rank < SAMPLE).nonzero()[:, 0]
+        sample = self.pairs.subset(self._sampled)
         self._weights_only = ExpertBatch(x, sample, activation, round_inputs=False)
         self._down_alone = ExpertBatch(x, sample, activation)
         self._errors: dict[str, list[Tensor]] = {name: [] for name in (*PROJECTIONS, "output", "weights_only")}
 
-    def sweep(
+    def run(
         self, others: list[ExpertBatch], weight_errors: WeightErrors, runtime: Runtime, tick: Callable[[], None]
     ) -> None:
-        """Reads each expert's weights once, for this study and for the other FP8 expert_batches."""
+        """Reads each expert's weights once, for this comparison and for the model's other batches."""
         pair, layer = self._pair, self._layer
 
-        def read(step: Step) -> list[Weight]:
-            weight = read_group(pair.model, layer, step)
+        def read(group: ExpertGroup) -> list[Weight]:
+            weight = read_group(pair.model, layer, group)
             return (
-                [weight] if all(map(pair.same, step.keys(layer))) else [weight, read_group(pair.reference, layer, step)]
+                [weight]
+                if all(map(pair.same, group.keys(layer)))
+                else [weight, read_group(pair.reference, layer, group)]
             )
 
-        def work(step: Step, weights: list[Weight]) -> tuple[Tensor, dict[str, Tensor]]:
+        def work(group: ExpertGroup, weights: list[Weight]) -> tuple[Tensor, dict[str, Tensor]]:
             weight, *given = weights
             values = weight.values()
             reference = given[0].bf16() if given else values.bfloat16()
-            return screen(values, reference, weight.scheme), self._advance(step, weight, values, reference, others)
+            return screen(values, reference, weight.scheme), self._project(group, weight, values, reference, others)
 
-        expert_batches = [self.reference, self.isolated, *others]
-        for step, (screened, errors) in sweep([pair.model, pair.reference], layer, expert_batches, runtime, read, work):
+        batches = [self.reference, self.isolated, *others]
+        for group, (screened, errors) in stream_experts(
+            [pair.model, pair.reference], layer, batches, runtime, read, work
+        ):
             tick()
-            weight_errors.add_screened(step.keys(layer), screened)
+            weight_errors.add_screened(group.keys(layer), screened)
             for name, rows in errors.items():
                 self._errors[name].append(rows)
 
-    def _advance(
-        self, step: Step, weight: Weight, values: Tensor, reference: Tensor, others: list[ExpertBatch]
+    def _project(
+        self, group: ExpertGroup, weight: Weight, values: Tensor, reference: Tensor, others: list[ExpertBatch]
     ) -> dict[str, Tensor]:
-        """The error in each of the step's rows."""
-        (wanted,) = advance([self.reference], step, Weight(reference))
-        expert_batches = [self.isolated, self._weights_only, *others]
-        if step.projection != "down":
-            return {step.projection: relative_error(advance(expert_batches, step, weight, values)[0], wanted)}
-        if self._down_alone.inner is None and self.reference.inner is not None:
-            self._down_alone.inner = self.reference.inner[self._sampled]
-        alone, got, weights_only, *_ = advance([self._down_alone, *expert_batches], step, weight, values)
-        sample = wanted[self._sampled[self._down_alone.rows.span(step.experts)] - self.rows.starts[step.experts.start]]
+        """The error in each of the group's rows."""
+        (wanted,) = project([self.reference], group, Weight(reference))
+        batches = [self.isolated, self._weights_only, *others]
+        if group.projection != "down":
+            return {group.projection: relative_error(project(batches, group, weight, values)[0], wanted)}
+        if self._down_alone.intermediate is None and self.reference.intermediate is not None:
+            self._down_alone.intermediate = self.reference.intermediate[self._sampled]
+        alone, got, weights_only, *_ = project([self._down_alone, *batches], group, weight, values)
+        sample = wanted[
+            self._sampled[self._down_alone.pairs.span(group.experts)] - self.pairs.starts[group.experts.start]
+        ]
         return {
             "output": relative_error(got, wanted),
             "down": relative_error(alone, sample),
@@ -83,10 +91,10 @@ class ExpertComparison:
 
     def meter(self, meter: ActivationMeter) -> None:
         model = self._pair.model
-        for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.inner)):
+        for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.intermediate)):
             keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
             if x is not None:
-                routed = x[self.rows.counted] if projections == ("down",) else x
+                routed = x[self.pairs.counted] if projections == ("down",) else x
                 meter.add(keys, routed, model.scheme(keys[0]), model.input_scale(keys[0]))
 
     def row_errors(self, name: str = "output") -> Tensor:
@@ -96,10 +104,10 @@ class ExpertComparison:
         share = self.row_errors("weights_only").median() / self.row_errors()[self._sampled].median()
         return share.square().clamp(max=1).item()
 
-    def figures(self, checks: dict[Key, WeightCheck], fp8_choices: Tensor) -> ExpertFigures:
-        chosen = self._choices.flatten()
+    def figures(self, checks: dict[Key, WeightCheck], model_topk_ids: Tensor) -> ExpertFigures:
+        chosen = self._topk_ids.flatten()
         tokens = torch.bincount(chosen, minlength=self._count)
-        lost = (self._choices[:, :, None] != fp8_choices[:, None, :]).all(-1).flatten()
+        lost = (self._topk_ids[:, :, None] != model_topk_ids[:, None, :]).all(-1).flatten()
         changed = torch.bincount(chosen[lost], minlength=self._count) / tokens.clamp(min=1)
         return ExpertFigures(
             tokens=tokens.tolist(),
@@ -113,5 +121,5 @@ class ExpertComparison:
         )
 
     def _medians(self, name: str) -> list[Figure]:
-        rows = self._down_alone.rows if name == "down" else self.rows
+        rows = self._down_alone.pairs if name == "down" else self.pairs
         return [figure(errors.median().item()) for errors in self.row_errors(name).cpu().split(rows.counts)]

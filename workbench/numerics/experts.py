@@ -1,11 +1,12 @@
-"""Routed experts, computed as vLLM's fused-MoE kernel computes them, a few experts' weights at a time.
+"""The fast path of `moe.py`, for comparisons: several batches share one pass over the experts' weights.
 
-Quantize the input; multiply in float32; round to BF16; SiLU(gate) × up; quantize; multiply; apply the routing
-weight; round; sum. Letters: T tokens, R token-expert pairs, G experts in a group, H hidden and I inner width.
+Only a few experts' matrices are in memory at once, so all of gate is applied first, then up, then down.
+Letters: T tokens, R token-expert pairs, G experts in a group, I intermediate width, N outputs, K inputs.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,15 +16,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import PROJECTIONS, Key
-from workbench.formats.weight import Weight, multiply, quantize_activations
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import PROJECTIONS
+from workbench.formats.quantize import quantize_activations
+from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
+from workbench.numerics.linear import multiply
 from workbench.numerics.runtime import Runtime
 
 Done = TypeVar("Done")
 
 
-class Step(NamedTuple):
+class ExpertGroup(NamedTuple):
+    """One projection of consecutive experts."""
+
     projection: str
     experts: range
 
@@ -31,7 +37,7 @@ class Step(NamedTuple):
         return [Key(layer, self.projection, expert) for expert in self.experts]
 
 
-class Rows:
+class TokenExpertPairs:
     """Token-expert pairs, sorted by expert."""
 
     def __init__(self, token: Tensor, expert: Tensor, weight: Tensor, counted: Tensor, expert_count: int) -> None:
@@ -42,19 +48,19 @@ class Rows:
         self.rank = torch.arange(len(token), device=token.device) - self.expert.new_tensor(self.starts)[self.expert]
 
     @staticmethod
-    def routed(choices: Tensor, weights: Tensor, expert_count: int, at_least: int = 0) -> Rows:
+    def routed(topk_ids: Tensor, topk_weights: Tensor, expert_count: int, at_least: int = 0) -> TokenExpertPairs:
         """Experts with under `at_least` tokens also get others, which are left out of the layer's output."""
-        (tokens, k), device = choices.shape, choices.device
-        token, expert = torch.arange(tokens, device=device).repeat_interleave(k), choices.flatten()
+        (tokens, k), device = topk_ids.shape, topk_ids.device
+        token, expert = torch.arange(tokens, device=device).repeat_interleave(k), topk_ids.flatten()
         short = (at_least - torch.bincount(expert, minlength=expert_count)).clamp(min=0)
         extra = torch.arange(expert_count, device=device).repeat_interleave(short)
         borrowed = (torch.arange(len(extra), device=device) * 7919 + 1) % tokens  # spread over the text
-        weight = torch.cat([weights.flatten(), weights.new_ones(len(extra))])
+        weight = torch.cat([topk_weights.flatten(), topk_weights.new_ones(len(extra))])
         counted = torch.arange(len(weight), device=device) < len(token)
-        return Rows(torch.cat([token, borrowed]), torch.cat([expert, extra]), weight, counted, expert_count)
+        return TokenExpertPairs(torch.cat([token, borrowed]), torch.cat([expert, extra]), weight, counted, expert_count)
 
-    def subset(self, chosen: Tensor) -> Rows:
-        return Rows(
+    def subset(self, chosen: Tensor) -> TokenExpertPairs:
+        return TokenExpertPairs(
             self.token[chosen], self.expert[chosen], self.weight[chosen], self.counted[chosen], len(self.counts)
         )
 
@@ -77,63 +83,62 @@ class Rows:
 
 
 class ExpertBatch:
-    """One set of tokens on its way through a layer's experts. It takes every gate, then every up, then every down.
-
-    Within one projection, several threads may each advance it by other experts.
-    """
+    """Tokens on their way through a layer's experts. Within one projection, threads may apply different experts."""
 
     def __init__(
-        self, x: Tensor, rows: Rows, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
+        self, x: Tensor, pairs: TokenExpertPairs, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
     ) -> None:
-        self.x, self.rows, self._activation, self._round_inputs = x, rows, activation, round_inputs
-        self.inner: Tensor | None = None  # [R, I]: gate's output, then down's input. Set it to run `down` alone
+        self.x, self.pairs, self._activation, self._round_inputs = x, pairs, activation, round_inputs
+        self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Set it to run `down` alone
         self._rounded: dict[object, Tensor] = {}
         self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
         self._lock = threading.Lock()
 
-    def inputs(self, step: Step, weight: Weight) -> Tensor:
-        span, down = self.rows.span(step.experts), step.projection == "down"
-        source = self.inner if down and self.inner is not None else self.x
+    def inputs(self, group: ExpertGroup, weight: Weight) -> Tensor:
+        span, down = self.pairs.span(group.experts), group.projection == "down"
+        source = self.intermediate if down and self.intermediate is not None else self.x
         scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
         if weight.scale is None:
-            chosen = source[span] if down else source.index_select(0, self.rows.token[span])
+            chosen = source[span] if down else source.index_select(0, self.pairs.token[span])
         elif down and scheme.activations != "tensor":  # only that scheme needs all the rows at once
             chosen = quantize_activations(source[span], scheme, weight.input_scale)
         else:
             with self._lock:
                 if (tag := (down, scheme, weight.input_scale is None)) not in self._rounded:
                     self._rounded[tag] = quantize_activations(source, scheme, weight.input_scale)
-            chosen = self._rounded[tag][span] if down else self._rounded[tag].index_select(0, self.rows.token[span])
-        return self.rows.pad(chosen, step.experts)
+            chosen = self._rounded[tag][span] if down else self._rounded[tag].index_select(0, self.pairs.token[span])
+        return self.pairs.pad(chosen, group.experts)
 
-    def accept(self, step: Step, padded: Tensor) -> Tensor:
-        """Gives back the step's rows, before any routing weight."""
-        rows, span = self.rows, self.rows.span(step.experts)
-        product = rows.unpad(padded, step.experts)
-        if step.projection == "down":
-            weighted = product * rows.weight[span, None]
-            # The FP8 kernel rounds each expert's share; transformers' BF16 experts keep float32 routing weights whole.
+    def store(self, group: ExpertGroup, padded: Tensor) -> Tensor:
+        """Gives back the group's rows, before any routing weight."""
+        pairs, span = self.pairs, self.pairs.span(group.experts)
+        product = pairs.unpad(padded, group.experts)
+        if group.projection == "down":
+            weighted = product * pairs.weight[span, None]
+            # A quantized kernel rounds each expert's share; transformers' BF16 experts do not.
             weighted = (weighted if product.dtype == self.x.dtype else weighted.to(self.x.dtype)).double()
-            weighted.masked_fill_(~rows.counted[span, None], 0)
+            weighted.masked_fill_(~pairs.counted[span, None], 0)
             with self._lock:
-                self._total.index_add_(0, rows.token[span], weighted)
+                self._total.index_add_(0, pairs.token[span], weighted)
             return product
         with self._lock:
-            if self.inner is None:
-                self.inner = self.x.new_empty(len(rows.token), product.shape[-1])
-        gate = step.projection == "gate"
-        self.inner[span] = product if gate else self._activation(self.inner[span]) * product.to(self.x.dtype)
+            if self.intermediate is None:
+                self.intermediate = self.x.new_empty(len(pairs.token), product.shape[-1])
+        gate = group.projection == "gate"
+        self.intermediate[span] = (
+            product if gate else self._activation(self.intermediate[span]) * product.to(self.x.dtype)
+        )
         return product
 
     def output(self) -> Tensor:
         return self._total.float().to(self.x.dtype)
 
 
-def advance(
-    expert_batches: Sequence[ExpertBatch], step: Step, weight: Weight, values: Tensor | None = None
+def project(
+    batches: Sequence[ExpertBatch], group: ExpertGroup, weight: Weight, values: Tensor | None = None
 ) -> list[Tensor]:
     """One product for all the batches, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
-    inputs = [expert_batch.inputs(step, weight) for expert_batch in expert_batches]
+    inputs = [batch.inputs(group, weight) for batch in batches]
     if weight.scale is None:  # apart, since a BF16 product's rounding can depend on its number of rows
         matrix = weight.data.to(inputs[0].dtype)
         products = [_multiply(rows, matrix) for rows in inputs]
@@ -142,40 +147,46 @@ def advance(
             values = weight.served().values()
         product = _multiply(torch.cat(inputs, 1), values)
         products = list(product.split([rows.shape[1] for rows in inputs], 1))
-    return [expert_batch.accept(step, product) for expert_batch, product in zip(expert_batches, products, strict=True)]
+    return [batch.store(group, product) for batch, product in zip(batches, products, strict=True)]
 
 
 def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
     return multiply(rows[0], matrix[0])[None] if len(matrix) == 1 else rows @ matrix.mT
 
 
-def sweep(
+def stream_experts(
     sides: Sequence[Weights],
     layer: int,
-    expert_batches: Sequence[ExpertBatch],
+    batches: Sequence[ExpertBatch],
     runtime: Runtime,
-    read: Callable[[Step], list[Weight]],
-    work: Callable[[Step, list[Weight]], Done],
-) -> Iterator[tuple[Step, Done]]:
+    read: Callable[[ExpertGroup], list[Weight]],
+    work: Callable[[ExpertGroup, list[Weight]], Done],
+) -> Iterator[tuple[ExpertGroup, Done]]:
     """Reads each of a layer's expert matrices once and works on it, within the memory budget."""
-    count, rows = len(expert_batches[0].rows.counts), sum(len(expert_batch.x) for expert_batch in expert_batches)
+    count, rows = len(batches[0].pairs.counts), sum(len(batch.x) for batch in batches)
+    size = runtime.experts_at_once(sides[0].slots[Key(layer, "gate", 0)].shape, rows)
+    if not runtime.batch_experts:
+        for projection in PROJECTIONS:
+            groups = _groups(projection, count, 1)
+            yield from zip(groups, runtime.map(lambda group: work(group, read(group)), groups, size), strict=True)
+        return
+    size = min(size, math.ceil(count / runtime.readers))  # so that every reader has a group to fetch
+    groups = []
     for projection in PROJECTIONS:
-        keys = Step(projection, range(count)).keys(layer)
-        size = runtime.experts_at_once(sides[0].slots[keys[0]].shape, rows)
-        if not runtime.batch_experts:
-            steps = [Step(projection, range(expert, expert + 1)) for expert in range(count)]
-            yield from zip(steps, runtime.side_by_side(steps, lambda step: work(step, read(step)), size), strict=True)
-            continue
-        if any(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) > 1 for side in sides):
-            size = 1  # unlike experts cannot be stacked
-        steps = [Step(projection, range(start, min(start + size, count))) for start in range(0, count, size)]
-        for step, weights in runtime.read_ahead(steps, read):
-            yield step, work(step, weights)
+        keys = ExpertGroup(projection, range(count)).keys(layer)
+        alike = all(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) == 1 for side in sides)
+        groups += _groups(projection, count, size if alike else 1)  # only like experts can be stacked
+    for group, weights in runtime.read_ahead(groups, read):
+        yield group, work(group, weights)
 
 
-def read_group(weights: Weights, layer: int, step: Step) -> Weight:
-    """These experts' matrices as one [G, N, K], FP8 still in FP8."""
-    group = [weights.read(key) for key in step.keys(layer)]
-    fields = {name: [getattr(weight, name) for weight in group] for name in group[0].tensors() if name != "input_scale"}
+def _groups(projection: str, count: int, size: int) -> list[ExpertGroup]:
+    return [ExpertGroup(projection, range(start, min(start + size, count))) for start in range(0, count, size)]
+
+
+def read_group(weights: Weights, layer: int, group: ExpertGroup) -> Weight:
+    """These experts' matrices as one [G, N, K], not dequantized."""
+    parts = [weights.read(key) for key in group.keys(layer)]
+    fields = {name: [getattr(weight, name) for weight in parts] for name in parts[0].tensors() if name != "input_scale"}
     stacked: dict[str, Any] = {name: torch.stack(each) if each[1:] else each[0][None] for name, each in fields.items()}
-    return replace(group[0], **stacked)
+    return replace(parts[0], **stacked)

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import PROJECTIONS
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.tensors import byte_size
 from workbench.formats.weight import Weight, row_tiles
 from workbench.intent.weights import Weights
-from workbench.numerics.experts import Step, advance, read_group
-from workbench.numerics.layer import Layer, linear, load_layer
+from workbench.numerics.layer import Layer, load_layer
+from workbench.numerics.linear import linear
 from workbench.numerics.meta_model import Arguments, MetaModel
+from workbench.numerics.moe import moe_forward
 from workbench.numerics.requirements import PROCESS_BYTES
 from workbench.numerics.runtime import Runtime
 from workbench.progress import Progress, silent
@@ -66,13 +67,12 @@ class Decoder:
         layer = self._kept(index, load)
         return layer.run_whole(hidden, arguments, partial(self._run_experts, layer))
 
-    def _run_experts(self, layer: Layer, *routing: Tensor) -> Tensor:
-        expert_batch = layer.expert_batch(*routing)
-        chosen = [expert for expert, count in enumerate(expert_batch.rows.counts) if count]
-        for step in (Step(projection, range(e, e + 1)) for projection in PROJECTIONS for e in chosen):
-            weight = self._weight((layer.index, step), partial(read_group, self._weights, layer.index, step))
-            advance([expert_batch], step, weight)
-        return expert_batch.output()
+    def _run_experts(self, layer: Layer, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        def expert_weight(projection: str, expert: int) -> Weight:
+            key = Key(layer.index, projection, expert)
+            return self._weight(key, partial(self._weights.read, key))
+
+        return moe_forward(x, topk_ids, topk_weights, expert_weight, layer.activation)
 
     def _weight(self, name: Hashable, read: Callable[[], Weight]) -> Weight:
         def load() -> tuple[Weight, int]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.formats.weight import Weight, as_blocks, block_squares
+from workbench.formats.weight import Weight, as_blocks
 from workbench.intent.weights import Weights
 from workbench.numerics.expected_error import as_matrix
+from workbench.numerics.metrics import block_squares
 
 _OTHER_HALF = {"gate": "up", "up": "gate"}
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.formats.weight import block_squares
 from workbench.numerics.expected_error import as_matrix, expected_error, judge, judged_block
+from workbench.numerics.metrics import block_squares
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import Figure, TokenError, figure
 
@@ -27,7 +27,7 @@ class Inspection:
     scales: list[list[Figure]]  # empty if unquantized; with very many rows, the largest of each run
     block_errors: list[list[Figure]]
     reference_values: list[Figure]  # a seeded sample, paired with the next
-    fp8_values: list[Figure]
+    loaded_values: list[Figure]
     worst_tokens: list[TokenError] = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ def inspect_matrix(pair: ModelPair, key: Key) -> Inspection:
         scales=[] if weight.scale is None else _grid(weight.scale, run),
         block_errors=_grid(errors, run),
         reference_values=list(map(figure, wanted.flatten()[sample].tolist())),
-        fp8_values=list(map(figure, values.flatten()[sample].tolist())),
+        loaded_values=list(map(figure, values.flatten()[sample].tolist())),
     )
 
 

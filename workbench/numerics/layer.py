@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import Key, common_name
-from workbench.formats.weight import Weight, multiply, quantize_activations
+from workbench.formats.quantize import quantize_activations
+from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.numerics.experts import ExpertBatch, Rows
+from workbench.numerics.experts import ExpertBatch, TokenExpertPairs
+from workbench.numerics.linear import linear
 from workbench.numerics.meta_model import Arguments, MetaModel
 
 _ROLES = {
@@ -51,27 +52,15 @@ class Call(NamedTuple):
 
 @dataclass
 class Run:
-    """One expert_batch of hidden states through a layer, with what each part took and gave."""
+    """One pass of hidden states through a layer, with what each part took and gave."""
 
     hidden: Tensor
     calls: dict[str, Call] = field(default_factory=dict)
-    routing: tuple[Tensor, ...] = ()  # the experts' input [T, H], choices [T, k] and weights [T, k]
+    routing: tuple[Tensor, ...] = ()  # the experts' input [T, H], topk_ids [T, K] and topk_weights [T, K]
     output: Tensor | None = None
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    """As the engine's kernels compute it: both sides in FP8, summed in float32, rounded to BF16."""
-    if weight.scale is None:
-        return F.linear(x, weight.data.to(x.dtype), bias)
-    scheme = weight.scheme
-    if scheme.activations == "tensor":  # vLLM's linear layers take a dynamic scale per token wherever they can
-        scheme = replace(scheme, activations="token")
-    rounded = quantize_activations(x.flatten(0, -2), scheme, weight.input_scale)
-    product = torch.cat([multiply(rounded, tile.served().values()) for tile in weight.tiles()], -1)
-    return (product if bias is None else product + bias).to(x.dtype).view(*x.shape[:-1], -1)
-
-
-class _Fp8Linear(nn.Module):
+class _QuantizedLinear(nn.Module):
     def __init__(self, weight: Weight) -> None:
         super().__init__()
         self.quantized = weight
@@ -85,23 +74,20 @@ class _Stop(Exception):
     pass
 
 
-@dataclass
-class _Switchboard:
-    """Kept apart from Layer: a reference cycle would hold a layer's weights until the collector ran."""
-
-    handle: Callable[[str, nn.Module, Arguments], Any] | None = None
+Handler = Callable[[str, nn.Module, Arguments], Any]  # called in a part's place, with its role and the part itself
 
 
-class _Tap(nn.Module):
-    def __init__(self, role: str, inner: nn.Module, board: _Switchboard) -> None:
+class _Intercept(nn.Module):
+    def __init__(self, role: str, inner: nn.Module) -> None:
         super().__init__()
-        self.inner, self._role, self._board = inner, role, board
+        self.inner, self._role = inner, role
+        self.handler: Handler | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._board.handle is not None
+        assert self.handler is not None
         if not args:
             args = (kwargs.pop("hidden_states"),)
-        return self._board.handle(self._role, self.inner, Arguments(args, kwargs))
+        return self.handler(self._role, self.inner, Arguments(args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
         inner = self._modules["inner"]
@@ -124,9 +110,9 @@ class Layer:
         if "experts" in paths:
             del paths["mlp"]
         self.parts = {role: module.get_submodule(path) for role, path in paths.items()}
-        self._board = _Switchboard()
+        self._intercepts = {role: _Intercept(role, part) for role, part in self.parts.items()}
         for role, path in paths.items():
-            module.set_submodule(path, _Tap(role, self.parts[role], self._board))
+            module.set_submodule(path, self._intercepts[role])
 
     def _place(self, key: Key, name: str, weight: Weight) -> None:
         path, _, leaf = name.rpartition(".")
@@ -134,7 +120,7 @@ class Layer:
         if leaf == "weight" and isinstance(owner, nn.Linear):
             self.linears[key] = owner
             if weight.scale is not None:
-                self.module.set_submodule(path, _Fp8Linear(weight))
+                self.module.set_submodule(path, _QuantizedLinear(weight))
                 return
         elif weight.scale is not None:  # a router: its class multiplies, so both sides are rounded beforehand
             scheme, scale = weight.scheme, weight.input_scale
@@ -157,8 +143,8 @@ class Layer:
     def activation(self) -> nn.Module:
         return self.parts["experts"].get_submodule("act_fn")
 
-    def expert_batch(self, x: Tensor, choices: Tensor, weights: Tensor) -> ExpertBatch:
-        return ExpertBatch(x, Rows.routed(choices, weights, self.expert_count), self.activation)
+    def expert_batch(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertBatch:
+        return ExpertBatch(x, TokenExpertPairs.routed(topk_ids, topk_weights, self.expert_count), self.activation)
 
     def begin(self, hidden: Tensor, batches: list[Batch]) -> Run:
         """Runs up to the routed experts, or right through a dense layer."""
@@ -218,12 +204,16 @@ class Layer:
             self._call(handle, hidden, batch.arguments[self.index])
         return seen[0]
 
-    def _call(self, handle: Callable[[str, nn.Module, Arguments], Any], hidden: Tensor, arguments: Arguments) -> Tensor:
-        outer, self._board.handle = self._board.handle, handle
+    def _call(self, handler: Handler, hidden: Tensor, arguments: Arguments) -> Tensor:
+        """Restores the outer handler after. One left in place would keep the weights alive in a reference cycle."""
+        outer = {intercept: intercept.handler for intercept in self._intercepts.values()}
+        for intercept in outer:
+            intercept.handler = handler
         try:
             return self.module(hidden, *arguments.args, **arguments.kwargs)
         finally:
-            self._board.handle = outer
+            for intercept, previous in outer.items():
+                intercept.handler = previous
 
 
 def load_layer(weights: Weights, meta_model: MetaModel, index: int) -> Layer:

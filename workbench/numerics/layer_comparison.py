@@ -1,8 +1,8 @@
 """Measures one layer.
 
-Three streams of hidden states pass through the model: the reference; FP8 from the first layer on; and the control,
-which is FP8 with every faulty weight replaced by a correct quantization. The control parts from FP8 at the first
-fault, so a healthy model pays nothing for it.
+Three streams of hidden states pass through the layers: the reference; the model, quantized from the first layer on;
+and the control, which is the model with every faulty weight replaced by a correct quantization. The control starts
+at the first fault, so a healthy model pays nothing for it.
 """
 
 from __future__ import annotations
@@ -17,34 +17,31 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.formats.weight import Weight, relative_error, row_tiles
-from workbench.intent.weights import CorrectedWeights
+from workbench.formats.weight import row_tiles
 from workbench.numerics.activations import ActivationMeter, Clipping
+from workbench.numerics.control import CorrectedWeights
 from workbench.numerics.engine_kernel import gap_between, run_kernel
 from workbench.numerics.expected_error import (
-    MATRIX_MARGIN,
-    ROUNDING,
     WeightCheck,
     WeightErrors,
     as_matrix,
     expected_error,
 )
 from workbench.numerics.expert_comparison import ExpertComparison
-from workbench.numerics.experts import advance, read_group, sweep
+from workbench.numerics.experts import project, read_group, stream_experts
 from workbench.numerics.layer import Batch, Layer, Run, load_layer, needed_weights
 from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.metrics import median_error, worst_tokens
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import Figure, LayerFigures, PartFigures, TokenError, figure
+from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.text import Tokens
-
-WORST_TOKENS = 5
 
 
 class Streams(NamedTuple):
     reference: Tensor  # [T, H] each
-    fp8: Tensor
-    control: Tensor | None = None  # None while it equals fp8
+    model: Tensor
+    control: Tensor | None = None  # None while it equals the model
 
 
 @dataclass(frozen=True)
@@ -55,16 +52,6 @@ class LayerOutcome:
     non_finite_part: str | None
     disturbance: float  # the squared error that it adds, relative to the hidden state
     kernel_gap: float | None
-
-
-def median_error(values: Tensor, reference: Tensor) -> Figure:
-    return figure(relative_error(values, reference).quantile(0.5).item())
-
-
-def worst_tokens(errors: Tensor, tokens: Tokens, positions: Tensor | None = None) -> list[TokenError]:
-    order = errors.nan_to_num(math.inf, math.inf).sort(descending=True, stable=True).indices[:WORST_TOKENS]
-    chosen = order if positions is None else positions[order]
-    return [tokens.describe(*pair) for pair in zip(chosen.tolist(), errors[order].tolist(), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -87,18 +74,18 @@ class LayerComparison:
         runs = [model.begin(hidden, self.batches) for hidden in streams[1:] if hidden is not None]
         # Before the experts' rows are in memory, since attention needs much of its own.
         isolated = {role: model.replay(role, call, self.batches).tensor for role, call in wanted.calls.items()}
-        study, kernel_gap = None, None
+        experts, kernel_gap = None, None
         if wanted.routing:
-            study = ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, model.activation)
+            experts = ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, model.activation)
             expert_batches = [model.expert_batch(*run.routing) for run in runs]
-            study.sweep(expert_batches, weight_errors, self.runtime, self.tick)
-            study.meter(meter)
-            outputs = [expert_batch.output() for expert_batch in (study.isolated, *expert_batches)]
-            if real := run_kernel(self.pair.model, self.index, [study.isolated, *expert_batches], self.runtime):
+            experts.run(expert_batches, weight_errors, self.runtime, self.tick)
+            experts.meter(meter)
+            outputs = [expert_batch.output() for expert_batch in (experts.isolated, *expert_batches)]
+            if real := run_kernel(self.pair.model, self.index, [experts.isolated, *expert_batches], self.runtime):
                 kernel_gap = gap_between(real[0], outputs[0])
                 outputs = real
             isolated["experts"] = outputs[0]
-            reference.finish(wanted, study.reference.output(), self.batches)
+            reference.finish(wanted, experts.reference.output(), self.batches)
             for run, output in zip(runs, outputs[1:], strict=True):
                 model.finish(run, output, self.batches)
         for hook in hooks:
@@ -137,15 +124,15 @@ class LayerComparison:
         per_token = torch.as_tensor(shift).norm(dim=-1) / wanted.output.float().norm(dim=-1)
         per_token *= getattr(self.meta_model.config, "residual_multiplier", 1)
         figures = replace(figures, worst_tokens=worst_tokens(per_token, self.tokens))
-        if study is not None and correct_experts is not None:
+        if experts is not None and correct_experts is not None:
             moved = (wanted.routing[1].sort().values != got.routing[1].sort().values).any(-1)
             figures = replace(
                 figures,
                 moe_error=figures.parts["experts"].isolated,
                 moe_expected=median_error(correct_experts, wanted.calls["experts"].tensor),
                 routing_changed=figure(moved.float().mean().item()),
-                weight_share=figure(study.weight_share()),
-                experts=study.figures(checks, got.routing[1]),
+                weight_share=figure(experts.weight_share()),
+                experts=experts.figures(checks, got.routing[1]),
             )
         broken = next((role for role, call in got.calls.items() if not call.tensor.isfinite().all()), None)
         outcome = LayerOutcome(figures, checks, clipping, broken, per_token.square().mean().item(), kernel_gap)
@@ -154,19 +141,19 @@ class LayerComparison:
     def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
         """The tokens on which one expert is furthest from the reference."""
         model, reference = self._load(WeightErrors())
-        study = ExpertComparison(
+        experts = ExpertComparison(
             self.pair, self.index, reference.begin(hidden, self.batches).routing, model.expert_count, model.activation
         )
-        study.sweep([], WeightErrors(), self.runtime, self.tick)
-        span = study.rows.span(range(expert, expert + 1))
-        return worst_tokens(study.row_errors()[span], self.tokens, study.rows.token[span])
+        experts.run([], WeightErrors(), self.runtime, self.tick)
+        span = experts.pairs.span(range(expert, expert + 1))
+        return worst_tokens(experts.row_errors()[span], self.tokens, experts.pairs.token[span])
 
     def _load(self, weight_errors: WeightErrors) -> tuple[Layer, Layer]:
         empty = self.meta_model.empty_layer(self.index)
         model, reference = {}, {}
         for key, (weight, wanted) in self.runtime.read_ahead(needed_weights(empty, self.index), self.pair.read):
             weight_errors.add(key, weight, wanted)
-            model[key], reference[key] = weight, wanted if wanted.scale is None else Weight(wanted.bf16())
+            model[key], reference[key] = weight, wanted.dequantized()
         return Layer(empty, self.index, model), Layer(self.meta_model.empty_layer(self.index), self.index, reference)
 
     def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -180,13 +167,13 @@ class LayerComparison:
         if not run.routing:
             return run.output, None
         expert_batches = [layer.expert_batch(*routing) for routing in (run.routing, wanted.routing)]
-        for _ in sweep(
+        for _ in stream_experts(
             [weights],
             self.index,
             expert_batches,
             self.runtime,
-            read=lambda step: [read_group(weights, self.index, step)],
-            work=lambda step, read: len(advance(expert_batches, step, read[0])),
+            read=lambda group: [read_group(weights, self.index, group)],
+            work=lambda group, read: len(project(expert_batches, group, read[0])),
         ):
             self.tick()
         return layer.finish(run, expert_batches[0].output(), self.batches).output, expert_batches[1].output()
@@ -197,9 +184,10 @@ def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str,
     worst = max(checks, key=lambda key: math.inf if math.isnan(checks[key].error) else checks[key].error)
     shape = pair.reference.slots[worst].shape
     sample = pair.reference.read(worst, row_tiles(shape)[0] if len(shape) == 2 else None)
-    expected = expected_error(as_matrix(sample.values()), pair.model.scheme(worst))
+    scheme = pair.model.scheme(worst)
+    expected = expected_error(as_matrix(sample.values()), scheme)
     return {
         "weight_error": figure(checks[worst].error),
         "weight_expected": figure(expected),
-        "weight_limit": figure(MATRIX_MARGIN * max(expected, ROUNDING)),
+        "weight_limit": figure(MATRIX_MARGIN * max(expected, scheme.format.rounding_error)),
     }

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
+from workbench.formats import SUPPORTED_NAMES, format_of
 from workbench.intent.weights import Weights
 from workbench.numerics.attention import implementation_for
 
@@ -43,14 +44,18 @@ def family_of(checkpoint: Checkpoint) -> str | None:
     return family if family in FAMILIES else None
 
 
+def needs_remote_code(checkpoint: Checkpoint) -> bool:
+    return family_of(checkpoint) is None and "auto_map" in checkpoint.config
+
+
 def why_not_runnable(checkpoint: Checkpoint) -> str | None:
     if family_of(checkpoint) is None:
         name = checkpoint.architecture or checkpoint.model_type or "this architecture"
-        if "auto_map" in checkpoint.config:
+        if needs_remote_code(checkpoint):
             return f"{checkpoint.name}/config.json needs remote code for {name}, and a checkpoint's code is never run"
         return f"{checkpoint.name}: {name} is not among the architectures that can be run layer by layer"
-    if any(module.kind == "other" and module.place.tower == "text" for module in checkpoint.modules.values()):
-        return f"{checkpoint.name} has modules in a format other than FP8 or BF16, so its layers cannot be run"
+    if any(not format_of(module).supported and module.place.tower == "text" for module in checkpoint.modules.values()):
+        return f"{checkpoint.name} has modules in a format other than {SUPPORTED_NAMES}, so its layers cannot be run"
     return None
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from workbench.checkpoint.catalog import Key
+from workbench.engines.loaded_weights import LoadedWeights
+from workbench.formats import format_of
 from workbench.formats.weight import TILE, Weight, row_tiles
-from workbench.intent.weights import LoadedWeights, Rows, Weights
+from workbench.intent.weights import Rows, Weights
 from workbench.numerics.expected_error import WeightCheck, WeightErrors, judge
 
 
@@ -30,8 +32,8 @@ class ModelPair:
         slots = self.model.slots.get(key), self.reference.slots.get(key)
         if slots[0] is None or slots[1] is None:
             return False
-        readable = all(s.module.kind == "plain" or (s.module.kind == "fp8" and len(s.shape) == 2) for s in slots if s)
-        return readable and slots[0].shape == slots[1].shape
+        shape, formats = slots[0].shape, (format_of(slots[0].module), format_of(slots[1].module))
+        return shape == slots[1].shape and all(f.plain or (f.quantized and len(shape) == 2) for f in formats)
 
     def screen(self, key: Key, weight_errors: WeightErrors) -> None:
         """Screens a weight that no layer needs in memory, a tile at a time."""
@@ -40,7 +42,7 @@ class ModelPair:
             weight_errors.add(key, *self.read(key, rows))
 
     def confirmed(self, weight_errors: WeightErrors) -> dict[Key, WeightCheck]:
-        """The weight_errors's checks, each failure tried again against a real quantization."""
+        """The screened weights, each failure tried again against a real quantization."""
         checks = weight_errors.checks()
         for key, check in checks.items():
             shape = self.model.slots[key].shape

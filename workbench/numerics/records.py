@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 Figure = float | None
+MATRIX_MARGIN = 1.7  # a matrix may be off by this many times its expected error; rounding twice gives √2
 
 
 def figure(value: float) -> Figure:
@@ -38,7 +39,7 @@ class ExpertFigures:
 @dataclass(frozen=True)
 class LayerFigures:
     index: int
-    status: str = "ok"  # ok, faulty (a weight or input scale of its own is beyond the band) or non-finite
+    status: str = "ok"  # ok, faulty (a weight or input scale of its own is beyond its limit) or non-finite
     moe_error: Figure = None
     hidden_error: Figure = None
     routing_changed: Figure = None
@@ -46,7 +47,7 @@ class LayerFigures:
     hidden_expected: Figure = None
     weight_error: Figure = None  # the worst matrix
     weight_expected: Figure = None  # a correct quantization of that matrix
-    weight_limit: Figure = None  # the top of its band
+    weight_limit: Figure = None  # the most that rounding explains
     parts: dict[str, PartFigures] = field(default_factory=dict)  # attention, router, experts, shared_expert, mlp
     weight_share: Figure = None  # of the experts' squared error; the rest comes from rounding activations
     clipped: Figure = None  # shares of the activations that enter FP8 modules
@@ -69,5 +70,5 @@ class OutputFigures:
     reference_perplexity: Figure = None
     first_bad_layer: int | None = None
     first_non_finite: str | None = None  # such as "layer 0, router"
-    kernel_gap: Figure = None  # vLLM's kernel against our emulation, in the worst layer
+    kernel_gap: Figure = None  # the engine's kernel against our emulation, in the worst layer
     worst_tokens: list[TokenError] = field(default_factory=list)

@@ -2,7 +2,8 @@
 
 import math
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, PROJECTIONS, Key
+from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, Key
+from workbench.checkpoint.names import PROJECTIONS
 from workbench.checkpoint.tensors import Shape
 from workbench.intent.weights import Weights
 from workbench.numerics.layer import needed_weights

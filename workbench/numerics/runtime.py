@@ -1,22 +1,25 @@
 """The device, the memory budget, and reading ahead of the arithmetic."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import psutil
 import torch
 
-from workbench.engines.vllm.fused_moe import Kernel
+from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
 from workbench.formats.weight import Weight
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 MOST_WORKERS = 4  # more would wait for the interpreter's lock
+GPU_READERS = 4  # a card outruns one thread's reads, and a fast disk needs several in flight
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
@@ -24,12 +27,13 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "
 class Runtime:
     device: torch.device
     memory: int  # bytes on that device
-    kernel: Kernel | None = None
+    kernel: MoeKernel | None = None
     batch_experts: bool = False  # a GPU wants few large products; a CPU wants matrices that stay in its cache
+    readers: int = 1  # threads in `read_ahead`
 
     def experts_at_once(self, matrix: tuple[int, ...], rows: int) -> int:
-        # Both sides, the next group in flight, float32 copies, and padded inputs and outputs.
-        per_expert = 20 * matrix[0] * matrix[1] + 10 * rows * sum(matrix)
+        # Both sides, float32 copies, each reader's group in flight, and padded inputs and outputs.
+        per_expert = (17 + 3 * self.readers) * matrix[0] * matrix[1] + 10 * rows * sum(matrix)
         return max(self.memory // 3 // per_expert, 1)
 
     def require(self, needed: int, what: str) -> None:
@@ -39,7 +43,7 @@ class Runtime:
                 "Raise --memory or lower --tokens."
             )
 
-    def side_by_side(self, items: Iterable[Item], work: Callable[[Item], Done], most: int) -> Iterator[Done]:
+    def map(self, work: Callable[[Item], Done], items: Iterable[Item], most: int) -> Iterator[Done]:
         """On a CPU, threads that each read and multiply one small matrix beat threads that share each product."""
         cores = torch.get_num_threads()
         workers = min(cores, most, MOST_WORKERS)
@@ -52,8 +56,8 @@ class Runtime:
     def read_ahead(
         self, items: Iterable[Item], read: Callable[[Item], list[Weight]]
     ) -> Iterator[tuple[Item, list[Weight]]]:
-        """Each item's weights on the device, the next being read and copied while the caller computes."""
-        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        """Each item's weights on the device, the next ones being read and copied while the caller computes."""
+        stream = _copy_stream(self.device) if self.device.type == "cuda" else None
 
         def fetch(item: Item) -> tuple[Item, list[Weight]]:
             if stream is None:
@@ -69,21 +73,19 @@ class Runtime:
                     tensor.record_stream(torch.cuda.current_stream(self.device))
             return item, weights
 
-        with ThreadPoolExecutor(1) as reader:
-            pending = None
+        with ThreadPoolExecutor(self.readers) as pool:
+            pending: deque[Future[tuple[Item, list[Weight]]]] = deque()
             for item in items:
-                ready, pending = pending, reader.submit(fetch, item)
-                if ready is not None:
-                    yield claimed(*ready.result())
-            if pending is not None:
-                yield claimed(*pending.result())
+                pending.append(pool.submit(fetch, item))
+                if len(pending) > self.readers:
+                    yield claimed(*pending.popleft().result())
+            while pending:
+                yield claimed(*pending.popleft().result())
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("highest")  # TF32 would add error of its own to every sum
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _ieee_float32():
                 yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
@@ -92,8 +94,31 @@ class Runtime:
                     "Lower --memory or --tokens, or choose another --device."
                 ) from None
             raise
-        finally:
-            torch.set_float32_matmul_precision(precision)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the whole process, since torch's allocator reuses a block only on the stream that it was made for."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _ieee_float32() -> Iterator[None]:
+    """TF32 would add error of its own to every sum. Restores both of torch's settings for it, old and new."""
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    new_settings = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # first, since reading the old setting raises while a new one contradicts it
+    old_setting = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_setting)
+        for backend, setting in zip(backends, new_settings, strict=True):
+            backend.fp32_precision = "none"  # follows the global setting again, if that is where the value came from
+            if backend.fp32_precision != setting:
+                backend.fp32_precision = setting
 
 
 def _use_cores(count: int) -> None:
@@ -104,12 +129,16 @@ def _use_cores(count: int) -> None:
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
     chosen = _device(device)
     budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
-    return Runtime(chosen, budget, batch_experts=chosen.type == "cuda")
+    if chosen.type == "cuda":
+        return Runtime(chosen, budget, batch_experts=True, readers=GPU_READERS)
+    return Runtime(chosen, budget)
 
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        # The driver counts as used what torch has cached from an earlier run.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
 
 

@@ -128,8 +128,8 @@ class Tokenizer:
 
     def _special_tokens(self) -> dict[str, str]:
         named = {key: value for key, value in self._settings.items() if key.endswith("_token")}
-        spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in spelt.items() if isinstance(value, str)}
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        return {key: value for key, value in texts.items() if isinstance(value, str)}
 
     def _chat(self, messages: list[dict[str, Any]], ask: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # renders in Jinja's sandbox

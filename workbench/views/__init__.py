@@ -1,1 +1,1 @@
-"""Terminal text, figures, the report and the dashboard, all drawn from one result record."""
+"""One outline of a result, drawn as terminal text, Markdown, HTML and widgets."""

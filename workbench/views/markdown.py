@@ -4,55 +4,47 @@ import re
 from collections.abc import Iterator
 
 from workbench.diagnosis.finding import Finding
-from workbench.result import Result
+from workbench.result import JobResult
+from workbench.views.outline import Outline
+from workbench.views.outline_tables import Table
 from workbench.views.privacy import shareable
-from workbench.views.words import CODE_SPAN, number, output_words, printable, speaker
+from workbench.views.words import CODE_SPAN, printable
 
 MOST_FINDINGS = 10
+MOST_ROWS = 20
 MOST_CHARACTERS = 1200
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]")
 # GitHub links these whatever the escaping: mentions, addresses and references to other threads.
 _LINKED = re.compile(r"@|://|www\.|#\d")
 
 
-def render_markdown(result: Result) -> str:
-    return "\n\n".join(filter(None, _paragraphs(shareable(result)))) + "\n"
+def render_markdown(result: JobResult) -> str:
+    return "\n\n".join(filter(None, _paragraphs(Outline(shareable(result))))) + "\n"
 
 
-def _paragraphs(result: Result) -> Iterator[str]:
-    yield f"### fp8-workbench: {_prose(result.verdict)}"
-    facts = [f"Model: {_code(result.model)}", f"Engine: {_prose(str(result.engine))}"]
-    if result.reference:
-        facts.insert(1, f"Reference: {_code(result.reference)}")
-    for verdict in result.engines:
-        outcome = {True: "loads it properly", False: "does not load it properly", None: "unknown"}[verdict.loads]
-        facts.append(_prose(f"vLLM {verdict.version} ({verdict.basis}): {outcome}"))
-    yield _bullets(facts)
-    if result.before:
-        yield _section("Before the fixes", _findings(result.before.findings))
+def _paragraphs(outline: Outline) -> Iterator[str]:
+    yield f"### fp8-workbench: {_prose(outline.verdict)}"
+    reference = [f"Reference: {_code(outline.reference)}"] if outline.reference else []
+    yield _bullets([f"Model: {_code(outline.model)}", *reference, f"Engine: {_prose(outline.engine)}"])
+    if outline.before:
+        yield _section(outline.before.title, _findings(outline.before.findings))
     changes = [
         _prose(applied.fix.title) + "".join(f"\n  - {_code(line.replace('`', ''))}" for line in applied.changes)
-        for applied in result.fixes
+        for applied in outline.fixes
     ]
     yield _section("Fixes", changes)
-    yield _section("After the fixes" if result.before else "Findings", _findings(result.findings))
-    yield _output_table(result)
-    kept = [
-        f"layers {', '.join(map(str, point.layers)) or 'none'}: {point.added_bytes / 1e6:,.1f} MB more, "
-        f"KL {number(point.kl)}"
-        for point in result.trade_offs
-    ]
-    yield _section("Kept in BF16", kept)
-    said = [f"{_prose(speaker(g.label, result))}: {_code(g.prompt)} → {_code(g.text)}" for g in result.generations]
+    yield _section(outline.now.title, _findings(outline.now.findings))
+    yield _output_table(outline)
+    yield from map(_table, outline.tables)
+    said = [f"{_prose(a.speaker)}: {_code(a.generation.prompt)} → {_code(a.generation.text)}" for a in outline.answers]
     yield _section("Generated", said)
     yield "<details><summary>What was checked, and versions</summary>"
-    for title, lines in (("Checked", result.checked), ("Not checked", result.not_checked), ("Notes", result.notes)):
+    for title, lines in (*outline.lists.items(), ("Versions", outline.versions)):
         yield _section(title, list(map(_prose, lines)))
-    yield _section("Versions", [_prose(f"{name} {version}") for name, version in result.versions.items()])
     yield "</details>"
-    if result.reproduce:
-        fence = "`" * max(3, _longest_run(result.reproduce) + 1)
-        yield f"{fence}sh\n{printable(result.reproduce)}\n{fence}"
+    if outline.reproduce:
+        fence = "`" * max(3, _longest_run(outline.reproduce) + 1)
+        yield f"{fence}sh\n{printable(outline.reproduce)}\n{fence}"
 
 
 def _findings(findings: list[Finding]) -> list[str]:
@@ -60,13 +52,29 @@ def _findings(findings: list[Finding]) -> list[str]:
     return lines + ([f"and {len(findings) - len(lines)} more, in the report"] if len(findings) > len(lines) else [])
 
 
-def _output_table(result: Result) -> str:
-    stages = {"before": result.before and result.before.output, "after" if result.before else "FP8": result.output}
-    rows = {stage: output_words(output) for stage, output in stages.items() if output}
-    if not rows or not (output := result.output or stages["before"]):
+def _output_table(outline: Outline) -> str:
+    stages = {"before": outline.before, "after" if outline.before else "FP8": outline.now}
+    outputs = {name: stage.output for name, stage in stages.items() if stage and stage.output}
+    if not outputs:
         return ""
-    headings = [f"{output.tokens:,} tokens", *output_words(output)]
-    lines = [headings, ["---"] * len(headings), *([stage, *words.values()] for stage, words in rows.items())]
+    *_, last = outputs.values()
+    rows = [[name, *(measure.value for measure in output.measures)] for name, output in outputs.items()]
+    return _grid([last.tokens, *(measure.name for measure in last.measures)], rows)
+
+
+def _table(table: Table) -> str:
+    shown = [row for row in table.rows if not (table.ok_title and row.tone == "ok")]
+    writers = [_code if column.kind == "code" else _prose for column in table.columns]
+    rows = [[write(cell) for write, cell in zip(writers, row.cells, strict=True)] for row in shown[:MOST_ROWS]]
+    more = f"\n\nand {len(shown) - len(rows)} more, in the report" if len(shown) > len(rows) else ""
+    return f"**{table.title}**\n\n{_grid([_prose(c.heading) for c in table.columns], rows)}{more}" if rows else ""
+
+
+def _grid(headings: list[str], rows: list[list[str]]) -> str:
+    # A bar ends a cell even inside a code span.
+    lines = (
+        [re.sub(r"(?<!\\)\|", r"\\|", cell) for cell in line] for line in (headings, ["---"] * len(headings), *rows)
+    )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from workbench.checkpoint.names import locate, natural_key, split_label
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
+from workbench.formats import bits_of
 
 MOST_COLUMNS = 48  # more layers than this go on in a second grid, so that a cell stays legible on a laptop
 STATUSES = ("error", "warning", "differs", "unchecked", "ok")  # worst first
 _ROLES = ("embedding", "attention", "router", "expert", "shared_expert", "mlp", "other", "head")
-_SIGNS = {"FP8": "8", "MXFP8": "8", "BF16": "16", "F16": "16", "F32": "32", "not": "–"}
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,10 @@ class Cell:
     def status(self) -> str:
         return self.rows[0].status
 
-    def sign(self, story: str) -> str:
-        signs = {_SIGNS.get(getattr(row, story).partition(" ")[0].rstrip(","), "?") for row in self.rows}
+    def sign(self, column: str) -> str:
+        """The bits of a value, by `intent`, `stored` or `engine`."""
+        labels = (getattr(row, column) for row in self.rows)
+        signs = {"–" if label.startswith("not ") else str(bits_of(label) or "?") for label in labels}
         return signs.pop() if len(signs) == 1 else "±"
 
 
@@ -86,8 +88,8 @@ class ModuleMap:
         roles = {part: cell.rows[0].role for (_, part), cell in cells.items()}
         parts = sorted(roles, key=lambda part: (_rank(_ROLES, roles[part]), natural_key(part)))
         layers = sorted({layer for layer, _ in cells if layer is not None})
-        bands = -(-len(layers) // MOST_COLUMNS)
-        width = -(-len(layers) // bands) if layers else 1
+        grid_count = -(-len(layers) // MOST_COLUMNS)
+        width = -(-len(layers) // grid_count) if layers else 1
         grids = []
         for start in range(0, len(layers), width):
             shown, lines, last = layers[start : start + width], [], ""

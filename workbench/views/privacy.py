@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from workbench.result import Result
+from workbench.result import JobResult
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "JUPYTER_TOKEN")
 _SECRETS = (
@@ -20,7 +20,7 @@ _HOMES = (r"/(?:home|Users)/[^/\s'\"`]+", r"[A-Za-z]:\\Users\\[^\\\s'\"`]+", r"/
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"'"|[^\s'])+""")  # as shlex.join writes them
 
 
-def shareable(result: Result) -> Result:
+def shareable(result: JobResult) -> JobResult:
     own = [re.escape(value) for name in _SECRET_VARIABLES if len(value := os.environ.get(name, "").strip()) >= 8]
     secrets = re.compile("|".join([*own, *_SECRETS]))
     home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)

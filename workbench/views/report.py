@@ -2,16 +2,19 @@
 
 from markupsafe import Markup
 
-from workbench.result import Result
+from workbench.result import JobResult
 from workbench.views.markdown import render_markdown
+from workbench.views.outline import Outline
 from workbench.views.privacy import shareable
 from workbench.views.templating import plotly_script, render, static
 
 
-def render_report(result: Result) -> str:
+def render_report(result: JobResult) -> str:
+    shared = shareable(result)
     page = render(
         "report.html",
-        result=shareable(result),
+        result=shared,
+        outline=Outline(shared),
         summary=render_markdown(result),
         style=Markup(static("base.css", "controls.css", "map.css", "report.css")),
         script=Markup(static("page.js")),
@@ -21,6 +24,6 @@ def render_report(result: Result) -> str:
     return page.replace("<!--plotly-->", library, 1)
 
 
-def render_summary(result: Result) -> str:
+def render_summary(result: JobResult) -> str:
     """No script, so it is kept in a saved notebook and shows on GitHub."""
-    return render("summary.html", result=shareable(result), style=Markup(static("base.css")))
+    return render("summary.html", outline=Outline(shareable(result)), style=Markup(static("base.css")))

@@ -6,16 +6,16 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.checkpoint.catalog import PROJECTIONS
+from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.numerics.records import Figure, LayerFigures
-from workbench.result import EngineVerdict, Result, TradeOff
+from workbench.result import EngineVerdict, JobResult, TradeOff
 from workbench.weight_sync.checks import SyncRow
 
 
-def make_table(result: Result, name: str) -> pd.DataFrame:
+def make_table(result: JobResult, name: str) -> pd.DataFrame:
     if name not in _TABLES:
         raise WorkbenchError(f"There is no table {name!r}. Choose from {', '.join(_TABLES)}.")
     return _TABLES[name](result)
@@ -29,7 +29,7 @@ def _records(kind: Any, records: Iterable[object], *left_out: str) -> pd.DataFra
     return table.astype(figures | ({"layer": "Int64"} if "layer" in table else {}))
 
 
-def _layers(result: Result) -> pd.DataFrame:
+def _layers(result: JobResult) -> pd.DataFrame:
     table = _records(LayerFigures, result.layers, "parts", "worst_tokens", "experts")
     for part in dict.fromkeys(part for layer in result.layers for part in layer.parts):
         for way in ("isolated", "cumulative"):
@@ -38,7 +38,7 @@ def _layers(result: Result) -> pd.DataFrame:
     return table
 
 
-def _experts(result: Result) -> pd.DataFrame:
+def _experts(result: JobResult) -> pd.DataFrame:
     counts, figures = ["layer", "expert", "tokens"], ["output_error", "routing_changed"]
     figures += [f"{part}_{what}_error" for what in ("weight", "projection") for part in PROJECTIONS]
     rows: list[tuple[Figure, ...]] = []
@@ -53,8 +53,8 @@ def _experts(result: Result) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=counts + figures).astype(types)
 
 
-_TABLES: dict[str, Callable[[Result], pd.DataFrame]] = {
-    "findings": lambda result: _records(Finding, result.findings, "details"),
+_TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
+    "findings": lambda result: _records(Finding, result.findings, "details", "summary", "explanation", "fix"),
     "modules": lambda result: _records(ModuleRow, result.modules),
     "layers": _layers,
     "experts": _experts,

@@ -1,19 +1,18 @@
 """Jinja with autoescape. The dashboard and the report are put together from the same templates."""
 
-import re
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from workbench.numerics.records import MATRIX_MARGIN
 from workbench.views import words
 from workbench.views.figures.experts import expert_plots
-from workbench.views.figures.layers import BAND, layer_plots, part_plots, trade_off_plot
+from workbench.views.figures.layers import layer_plots, part_plots, trade_off_plot
 from workbench.views.figures.matrix import matrix_plots
 from workbench.views.module_map import ModuleMap
-from workbench.weight_sync.checks import SyncRow
+from workbench.views.outline import Outline
 
 _HERE = Path(__file__).parent
 
@@ -41,14 +40,6 @@ def _prose(text: str) -> Markup:
     return Markup(words.CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
 
 
-def _sync_groups(rows: list[SyncRow]) -> list[tuple[tuple[bool, str, str, str], int]]:
-    """Layers that agree share a line."""
-    groups: Counter[tuple[bool, str, str, str]] = Counter()
-    for row in rows:
-        groups[row.ok, re.sub(r"\{[\d,-]+\}|(?<=\.)\d+(?=\.)", "*", row.name), row.sent, row.held] += row.count
-    return sorted(groups.items())
-
-
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -61,7 +52,6 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
     environment.filters["thousands"] = "{:,}".format
-    helpers = (layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, ModuleMap)
-    environment.globals |= {helper.__name__: helper for helper in (*helpers, words.tone, words.headline, words.speaker)}
-    environment.globals |= {"output_words": words.output_words, "sync_groups": _sync_groups, "BAND": BAND}
+    helpers = (layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, ModuleMap, Outline)
+    environment.globals |= {helper.__name__: helper for helper in helpers} | {"MATRIX_MARGIN": MATRIX_MARGIN}
     return environment

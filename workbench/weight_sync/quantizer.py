@@ -1,6 +1,6 @@
-"""FP8 weight sync for a training loop."""
+"""Our own sender: quantizes a trainer's tensors as the engine holds them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
@@ -14,9 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.packing import repack
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.weight_sync.checks import holds_fp8
-
-NamedTensors = Iterable[tuple[str, Tensor]]
+from workbench.weight_sync.update import NamedTensors
 
 
 class StreamQuantizer:
@@ -40,14 +38,14 @@ class StreamQuantizer:
             )
 
     def _matrices(self, name: str, tensor: Tensor) -> dict[Key, Tensor]:
-        """The engine's FP8 matrices within this tensor; none if it holds them unquantized."""
+        """The engine's quantized matrices within this tensor; none if it holds them unquantized."""
         served, slots = self._weights.checkpoint, self._weights.slots
         place, expert = locate(name.removesuffix(".weight"), served.layer_count)
         parts = place.projection.split("_")
         first = Key(place.layer, parts[0], expert or 0, place.tower)
         if not place.projection:
             first = Key(place.layer, common_name(locate(name, served.layer_count)[0].part), None, place.tower)
-        if not holds_fp8(self._weights.catalog, self._report, first):
+        if first not in slots or not self._report.held_format(slots[first].module).quantized:
             return {}
         if tensor.element_size() == 1:
             raise WorkbenchError(f"`{name}` is {tensor.dtype} already. Send the trainer's unquantized weights.")
@@ -72,7 +70,7 @@ class StreamQuantizer:
 
     def _quantized(self, module: Module, matrices: dict[Key, Tensor]) -> Iterator[tuple[str, Tensor]]:
         sources = {key: partial(Weight, matrix) for key, matrix in matrices.items()}
-        for name, tensor in repack(self._weights, module, sources, "fp8").items():
+        for name, tensor in repack(self._weights, module, sources, quantize=True).items():
             yield name, tensor.read().contiguous()
         if module.input_scale:  # calibrated, so a trainer has none to send
             device = next(iter(matrices.values())).device

@@ -1,32 +1,41 @@
-"""Weight-sync senders: what each does with a trainer's tensor that the engine holds in FP8."""
+"""Weight-sync senders: what each does with a trainer's tensor."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+from workbench.checkpoint.names import FUSED_EXPERT_NAMES
 from workbench.checkpoint.tensors import Shape
 from workbench.errors import WorkbenchError
 
-QUANTIZES, PASSES, CRASHES = "FP8 with scales", "BF16", "crashes"
+# How a tensor is sent. Results hold these words, with the served format's name filled in.
+QUANTIZES, UNSCALED, PASSES, NOTHING, CRASHES = "{} with scales", "{} with no scales", "BF16", "nothing", "crashes"
 
-# From a tensor's name, its shape, and whether the engine holds it in FP8, to one of the three above.
-Sender = Callable[[str, Shape, bool], str]
+
+class TrainerTensor(NamedTuple):
+    name: str
+    shape: Shape
+    held_quantized: bool  # by the engine
+    found_by_name: bool  # see `Engine.finds_module`
+
+
+class Sender(NamedTuple):
+    send: Callable[[TrainerTensor], str]
+    emulated: bool = False  # a rule that stands for another project's code
 
 
 def _verl(is_candidate: Callable[[str], bool]) -> Sender:
-    def send(name: str, shape: Shape, held_in_fp8: bool) -> str:
-        # It finds the engine's module by walking the name as it is. Experts must be named `experts`, and vLLM's
-        # vision-language models have no `model.language_model`.
-        found = (len(shape) == 2 or ".experts." in name) and not name.startswith("model.language_model.")
-        if not (is_candidate(name) and held_in_fp8 and found):
+    def send(tensor: TrainerTensor) -> str:
+        if not (is_candidate(tensor.name) and tensor.held_quantized and tensor.found_by_name):
             return PASSES
-        return QUANTIZES if len(shape) == 2 else CRASHES
+        return QUANTIZES if len(tensor.shape) == 2 else CRASHES
 
-    return send
+    return Sender(send, emulated=True)
 
 
-SENDERS: dict[str, Sender] = {
+SENDERS = {
     "verl-0.9.0": _verl(lambda name: name.endswith("weight")),
-    "verl-0.9.1": _verl(lambda name: name.rpartition(".")[2] in ("weight", "gate_up_proj", "down_proj")),
-    "workbench": lambda name, shape, held_in_fp8: QUANTIZES if held_in_fp8 else PASSES,
+    "verl-0.9.1": _verl(lambda name: name.rpartition(".")[2] in ("weight", *FUSED_EXPERT_NAMES)),
+    "workbench": Sender(lambda tensor: QUANTIZES if tensor.held_quantized else PASSES),
 }
 
 
@@ -34,3 +43,7 @@ def choose_sender(name: str) -> Sender:
     if name not in SENDERS:
         raise WorkbenchError(f"--sender {name!r} is not known. Choose from {', '.join(SENDERS)}.")
     return SENDERS[name]
+
+
+def is_sound(how: str, held_quantized: bool) -> bool:
+    return how == (QUANTIZES if held_quantized else PASSES)

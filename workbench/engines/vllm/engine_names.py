@@ -1,4 +1,4 @@
-"""How to spell ignore entries and expert names so that a given vLLM understands them."""
+"""The ignore entries and expert names that a given vLLM understands."""
 
 import re
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ def expert_layout(checkpoint: Checkpoint, version: str) -> str:
     if checkpoint.architecture.startswith("GraniteMoe"):
         return "w1" if _before(version, _GRANITE_RENAMED) else "gate_proj"
     if family := family_of(checkpoint):
-        return "w1" if family.expert_names[0] == "w1" else "gate_proj"
+        return family.expert_names[0]
     stored = {place.pattern.rpartition(".")[2] for place in checkpoint.places if place.role == "expert"}
     return "w1" if "w1" in stored else "gate_proj"
 

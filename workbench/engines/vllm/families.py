@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.names import FUSED_PARTS, Place
+from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, FUSED_PARTS, Place
 
 VERSION = "0.35.0"
-_PROJ = ("gate_proj", "up_proj", "down_proj")
-_W = ("w1", "w3", "w2")
+_PROJ, _W = EXPERT_NAMES["gate_proj"], EXPERT_NAMES["w1"]
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,15 @@ class Family:
     quantizes_head: bool = True
     router: str = ""  # the engine's name for it, if not the checkpoint's
     moe_block: str = ""  # its name for `block_sparse_moe`, which it does not rename in ignore lists
-    expert_names: tuple[str, ...] = _PROJ  # gate, up and down, as the engine spells them
+    expert_names: tuple[str, ...] = _PROJ  # gate, up and down, by the engine's names
     expert_aliases: tuple[str, ...] = ()  # other names of single experts that it loads
-    fused_experts: tuple[str, ...] = ("gate_up_proj", "down_proj")  # the 3-D tensors that it loads
+    fused_experts: tuple[str, ...] = FUSED_EXPERT_NAMES  # the 3-D tensors that it loads
     fused_transposed: bool = False
     drops_unknown_experts: bool = True  # otherwise it refuses them
     drops_spare: tuple[str, ...] = ()  # scales that it drops, not refuses, on a lone linear with no place for them
-    draft_prefix: str = ""  # draft layers that the main model skips: by name,
-    draft_count_key: str = ""  # or numbered on from the last layer
-    serves_draft: bool = True
+    mtp_prefix: str = ""  # draft (MTP) layers that the main model skips: by name,
+    mtp_count_key: str = ""  # or numbered on from the last layer
+    serves_mtp: bool = True
 
     def renamed(self, name: str) -> str:
         for old, new in self.prefixes.items():
@@ -57,11 +56,11 @@ class Family:
             return []
         return [f"{parent}.{part}" for part in FUSED_PARTS[leaf]]
 
-    def is_draft(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
-        if self.draft_prefix and name.startswith(self.draft_prefix):
+    def is_mtp(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
+        if self.mtp_prefix and name.startswith(self.mtp_prefix):
             return True
         first = checkpoint.layer_count
-        return layer is not None and 0 < first <= layer < first + checkpoint.size(self.draft_count_key)
+        return layer is not None and 0 < first <= layer < first + checkpoint.size(self.mtp_count_key)
 
 
 _DENSE = Family()
@@ -79,7 +78,7 @@ _QWEN3_MOE = Family(
     quantizes_router=True,
     drops_spare=("weight_scale", "input_scale"),
 )
-_QWEN3_NEXT = Family(never_quantized=("shared_expert_gate",), quantizes_head=False, draft_prefix="mtp.")
+_QWEN3_NEXT = Family(never_quantized=("shared_expert_gate",), quantizes_head=False, mtp_prefix="mtp.")
 _QWEN3_5 = replace(
     _QWEN3_NEXT,
     prefixes={"model.language_model.": "model."},
@@ -93,7 +92,7 @@ _DEEPSEEK = Family(
     takes_either=("indexer.wk",),
     fused_experts=(),
     drops_unknown_experts=False,
-    draft_count_key="num_nextn_predict_layers",
+    mtp_count_key="num_nextn_predict_layers",
 )
 
 _FAMILIES = {
@@ -111,9 +110,9 @@ _FAMILIES = {
     "GraniteMoeForCausalLM": Family(router="gate"),
     "MixtralForCausalLM": Family(expert_names=_W, expert_aliases=_PROJ, fused_experts=()),
     "MiniMaxM2ForCausalLM": Family(
-        moe_block="mlp", expert_names=_W, fused_experts=(), draft_count_key="num_mtp_modules", serves_draft=False
+        moe_block="mlp", expert_names=_W, fused_experts=(), mtp_count_key="num_mtp_modules", serves_mtp=False
     ),
-    "Glm4MoeForCausalLM": Family(never_quantized=("eh_proj",), draft_count_key="num_nextn_predict_layers"),
+    "Glm4MoeForCausalLM": Family(never_quantized=("eh_proj",), mtp_count_key="num_nextn_predict_layers"),
     "DeepseekV2ForCausalLM": _DEEPSEEK,
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "DeepseekV32ForCausalLM": _DEEPSEEK,

@@ -1,64 +1,87 @@
-"""vLLM's own fused-MoE kernel, run in the engine's Python."""
-
-from __future__ import annotations
+"""vLLM's own Triton fused-MoE kernel, run in the engine's Python."""
 
 import json
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
 
-from workbench.engines.process import ProbeError, process_for
-from workbench.engines.vllm.choice import choose_python
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import PROJECTIONS
+from workbench.engines.moe_kernel import ExpertWeights
+from workbench.engines.process import ProbeError, Transfer, process_for
+from workbench.engines.vllm import TITLE, WORKER
+from workbench.engines.vllm.worker.tensor_stream import receive_tensors, send_tensors
+from workbench.intent.weights import Weights
 from workbench.progress import silent
 
-if TYPE_CHECKING:
-    from torch import Tensor
+_WEIGHT_DTYPE = "F8_E4M3"  # the worker calls it with `use_fp8_w8a8`
+_INPUT_SCALES = {"block": ("group",), "channel": ("token",), "tensor": ("tensor", "static")}  # by the weights' scales
 
 
-class Kernel(Protocol):
-    notes: list[str]
+class TritonKernel:
+    title = TITLE
 
-    def run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor | None:
-        """The experts' output for the tokens `x`, on the CPU; None if the emulation must answer instead."""
-
-
-class VllmKernel:
     def __init__(self, python: Path, device: str, required: bool) -> None:
         self.notes: list[str] = []
-        self.process = process_for(python, "kernel", device)
+        self.process = process_for(WORKER, python, "kernel", device)
         self._where = "on a CPU, under Triton's interpreter" if device == "cpu" else f"on {device}"
         self._required, self._given_up = required, False
 
-    def run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor | None:
-        from safetensors.torch import load, save
+    def supports(self, weights: Weights, layer: int, expert_count: int) -> bool:
+        if obstacle := _obstacle(weights, layer, expert_count):
+            self._note(f"vLLM's fused-MoE kernel was not run on experts {obstacle}: those are emulated.")
+        return not obstacle and not self._given_up
 
-        if self._given_up:
-            return None
-        # Copied, since safetensors refuses tensors that share memory.
-        inputs = save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})
+    def run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: ExpertWeights) -> Tensor | None:
+        scheme = experts.gate.scheme
+        options = {
+            "block_shape": scheme.block if scheme.granularity == "block" else None,
+            "per_channel_quant": scheme.granularity == "channel",
+        }
+        tensors = {"x": x, "topk_ids": topk_ids.int(), "topk_weights": topk_weights.float(), **_arguments(experts)}
+        transfer = Transfer(partial(send_tensors, tensors), receive_tensors)
         try:
-            answer = self._ask({"inputs.safetensors": inputs, "options.json": json.dumps(options).encode()})
-        except ProbeError as error:
-            if self._required:
+            answer = self.process.ask({"options.json": json.dumps(options).encode()}, silent, transfer)
+        except BaseException as error:
+            self.process.close()  # a running kernel cannot be cancelled, and a CUDA error spoils the context
+            if self._required or not isinstance(error, ProbeError):
                 raise
             self._given_up = True
-            self.notes.append(f"{error} The emulation answered from there on.")
+            self._note(f"{error} The emulation answered from there on.")
             return None
-        if (note := f"The Triton fused-MoE kernel of vLLM {answer['version']} ran {self._where}.") not in self.notes:
+        self._note(f"The Triton fused-MoE kernel of vLLM {answer['version']} ran {self._where}.")
+        return answer["received"]["output"]
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
             self.notes.append(note)
-        return load(answer["output.safetensors"])["output"]
-
-    def _ask(self, files: dict[str, bytes]) -> dict[str, Any]:
-        try:
-            return self.process.ask(files, silent)
-        except BaseException:
-            self.process.close()  # a running kernel cannot be cancelled, and a CUDA error spoils the context
-            raise
 
 
-def choose_kernel(kernel: str, engine: str, device: str) -> Kernel | None:
-    """For the options `--kernel` and `--engine`; None means the emulation. Starts nothing yet."""
-    if kernel == "torch" or (kernel == "auto" and not device.startswith("cuda")):
-        return None
-    required = kernel == "vllm"
-    python = choose_python("vllm" if required and engine in ("auto", "rules") else engine)
-    return VllmKernel(python, device, required) if python else None
+def _obstacle(weights: Weights, layer: int, count: int) -> str:
+    first = Key(layer, "gate", 0)
+    scheme, shape = weights.scheme(first), weights.slots[first].shape
+    if _WEIGHT_DTYPE not in scheme.format.dtypes:
+        return f"in {scheme.format_name}"
+    if any(weights.scheme(Key(layer, part, expert)) != scheme for part in PROJECTIONS for expert in range(count)):
+        return "that differ in scheme within a layer"
+    if scheme.granularity == "block" and any(size % side for size in shape for side in scheme.block):
+        return "that are not whole blocks"
+    if weights.checkpoint.text_config.get("hidden_act", "silu") not in ("silu", "swish"):
+        return "whose activation is not SiLU"
+    if scheme.activations not in _INPUT_SCALES[scheme.granularity] or scheme.power_of_two or scheme.activation_limit:
+        return "whose inputs are rounded in a way that it does not offer"
+    return ""
+
+
+def _arguments(experts: ExpertWeights) -> dict[str, Tensor]:
+    """Named as `fused_experts_impl` takes them."""
+    gate, up, down = experts.gate.served(), experts.up.served(), experts.down
+    assert gate.scale is not None and up.scale is not None and down.scale is not None
+    scales = {"w1_scale": torch.cat([gate.scale, up.scale], 1), "w2_scale": down.scale}
+    if gate.scheme.granularity == "tensor":
+        scales = {name: scale[:, 0, 0] for name, scale in scales.items()}
+    inputs = {"a1_scale": gate.input_scale, "a2_scale": down.input_scale}
+    static = {name: scale.reshape(1) for name, scale in inputs.items() if scale is not None}
+    return {"w1": torch.cat([gate.data, up.data], 1), "w2": down.data, **scales, **static}

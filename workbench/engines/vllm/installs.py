@@ -9,10 +9,10 @@ import sysconfig
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
+from workbench.engines.engine import Installed
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress, silent
 
@@ -24,11 +24,6 @@ _UPPER_BOUNDS = (
     ("0.10.2", "pydantic<2.12"),
     ("0.12", "transformers<5"),
 )
-
-
-class Installed(NamedTuple):
-    version: str
-    python: Path
 
 
 def home() -> Path:

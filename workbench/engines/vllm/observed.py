@@ -9,33 +9,36 @@ from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint, Json
 from workbench.checkpoint.modules import Module, companion_name, owner_of
-from workbench.checkpoint.names import FUSED_PARTS, Place, locate
-from workbench.checkpoint.tensors import PLAIN_DTYPES
+from workbench.checkpoint.names import EXPERT_NAMES, FUSED_PARTS, PROJECTIONS, Place, locate
+from workbench.checkpoint.tensors import dtype_name
 from workbench.engines.load_report import (
-    NO_QUANT_METHOD,
-    UNKNOWN,
+    OBSERVED,
+    Advice,
     EngineModule,
     LoadReport,
     Refusal,
     TpMisalignment,
     Unloaded,
+    is_cast,
 )
 from workbench.engines.vllm import tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.quant_methods import DEPRECATED, selector_for
-from workbench.engines.vllm.rules import DRAFT
+from workbench.engines.vllm.rules import MTP_SKIPPED
+from workbench.formats import format_of, format_of_dtype
+from workbench.formats.format import UNKNOWN, Format
 from workbench.intent import read_intent
 
-_PLAIN = {"torch.bfloat16", "torch.float16", "torch.float32", "torch.float64"}
-_FP8 = "torch.float8_e4m3fn"
 _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
 _HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|(?:cos|sin)_cached$")
 _HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
 _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
-_TIED = EngineModule("absent", reason="the head is tied to the embedding")
-_NOT_REACHED = EngineModule("absent", reason="none of its tensors reaches the model")
+_UNKNOWN_MODEL_TYPE = Advice("This release does not know the config's `model_type`. Try a newer vLLM.")
+_NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"
+_TIED = EngineModule(served=False, basis=OBSERVED, reason="the head is tied to the embedding")
+_NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its tensors reaches the model")
 
 
 class _Layer(NamedTuple):
@@ -49,21 +52,29 @@ class _Layer(NamedTuple):
     refusal: str
     parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
 
+    def format_of(self, leaf: str) -> Format:
+        return format_of_dtype(dtype_name(self.parameters[leaf][0] if leaf in self.parameters else ""))
+
 
 def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json, predicted: LoadReport) -> LoadReport:
     if not answer["refusal"]:
-        return _Observation(checkpoint, names, answer, predicted).load(tp)
+        return _Observation(checkpoint, names, answer, predicted).report(tp)
     known = predicted.knows_architecture
     source = f"predicted by the rules for vLLM {VERSION}" if known else "not known"
     note = f"vLLM {answer['version']} refused to build the model, so what it would make of each module is {source}."
-    refusals = (Refusal(answer["refusal"]),)
-    return LoadReport(answer["version"], "observed", predicted.built, known, refusals=refusals, notes=(note,))
+    refusals = (refusal_of(answer),)
+    return LoadReport(answer["version"], OBSERVED, predicted.built, known, refusals=refusals, notes=(note,))
+
+
+def refusal_of(answer: Json) -> Refusal:
+    """Of the whole model."""
+    return Refusal(answer["refusal"], advice=_UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None)
 
 
 class _Observation:
     def __init__(self, checkpoint: Checkpoint, names: list[str], answer: Json, predicted: LoadReport) -> None:
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
-        self.overlooks_config = not answer["quantization"] and read_intent(checkpoint).dialect != "none"
+        self.lacks_quant_method = not answer["quantization"] and read_intent(checkpoint).dialect != "none"
         self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
         self.prefixes = {path: layer.prefix or path for path, layer in self.layers.items()}
         self.by_prefix = {name: path for path, prefix in self.prefixes.items() for name in (prefix, _bare(path))}
@@ -81,21 +92,22 @@ class _Observation:
             if path is not None:
                 self.held[path] += checkpoint.places[place]
 
-    def load(self, tp: int) -> LoadReport:
+    def report(self, tp: int) -> LoadReport:
         built: dict[str, EngineModule] = {}
         for place, modules in self.checkpoint.places.items():
             built.update(dict.fromkeys((module.name for module in modules), self._built(place, modules[0])))
         same_version = self.answer["version"].partition("+")[0] == VERSION
-        slices = self._slicing(tp)
+        slices = self._misalignments(tp)
         return LoadReport(
             self.answer["version"],
-            "observed",
+            OBSERVED,
             built,
             cast=tuple(self._cast()),
             dropped=tuple(self._dropped()),
             unloaded=tuple(self._unloaded()),
             refusals=tuple(self._refusals(slices)),
-            slicing=slices,
+            misalignments=slices,
+            lacks_quant_method=self.lacks_quant_method,
             ignore_key=selector_for(self.checkpoint, Family()).key if self.answer["quantization"] else "",
             mtp_modules=self.predicted.mtp_modules if same_version else {},
             notes=tuple(self._notes()),
@@ -140,26 +152,33 @@ class _Observation:
         if self._is_tied(module.weight):
             return _TIED
         if place.tower == "draft" and module.weight not in self.went_to and module.weight not in self.refused:
-            return DRAFT
+            return MTP_SKIPPED._replace(basis=OBSERVED)
         if path is None or path not in self.layers:
-            return predicted if predicted.kind == "absent" else _NOT_REACHED
+            return _NOT_REACHED if predicted.served else predicted._replace(basis=OBSERVED)
         layer, prefix = self.layers[path], self.prefixes[path]
-        if layer.refusal:
-            if not layer.method and predicted.kind != "absent":
+        if layer.refusal:  # never built, so it stays a prediction
+            if not layer.method and predicted.served:
                 return predicted._replace(prefix=prefix)
-            return predicted._replace(kind="fp8" if layer.block else UNKNOWN.kind, prefix=prefix, method=layer.method)
-        leaves = {_plain_leaf(leaf): dtype for leaf, (dtype, _, _) in layer.parameters.items()}
-        reached = self.went_to.get(module.weight, "").rpartition(".")[2]
-        dtype = leaves.get("weight") or leaves.get(reached)
-        kind = "fp8" if dtype == _FP8 else "plain" if dtype in _PLAIN else "other"
-        if kind == "plain" and module.kind == "fp8" and module.weight in self.blended:
-            leaf = (module.scale or "").rpartition(".")[2]
-            return EngineModule("fp8", prefix, layer.method, "it dequantizes this module while loading", leaf)
-        leaf = next((leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in leaves and kind == "fp8"), "")
-        reason = predicted.reason if predicted.kind == kind else ""
-        return EngineModule(kind, prefix, layer.method, NO_QUANT_METHOD if self.overlooks_config else reason, leaf)
+            format = read_intent(self.checkpoint).quantized_scheme(module).format if layer.block else UNKNOWN
+            return predicted._replace(format=format, prefix=prefix, method=layer.method, served=True)
 
-    def _is_draft(self, name: str) -> bool:
+        formats = {_plain_leaf(leaf): layer.format_of(leaf) for leaf in layer.parameters}
+        reached = self.went_to.get(module.weight, "").rpartition(".")[2]
+        format, stored = formats.get("weight") or layer.format_of(reached), format_of(module)
+        seen = EngineModule(format, prefix, layer.method, basis=OBSERVED)
+        if format.plain and stored.quantized and module.weight in self.blended:
+            leaf = (module.scale or "").rpartition(".")[2]
+            return seen._replace(format=stored, scale_leaf=leaf, reason="it dequantizes this module while loading")
+        if format.quantized:
+            leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
+            seen = seen._replace(scale_leaf=next(leaves, ""))
+        if self.lacks_quant_method:
+            return seen._replace(reason=_NO_QUANT_METHOD)
+        if predicted.format is format:
+            return seen._replace(reason=predicted.reason, ignore_entry=predicted.ignore_entry)
+        return seen
+
+    def _is_mtp(self, name: str) -> bool:
         return locate(name, self.checkpoint.layer_count)[0].tower == "draft"
 
     def _is_tied(self, name: str) -> bool:
@@ -177,13 +196,12 @@ class _Observation:
             if (layer := self.layers.get(path)) is None:
                 continue
             if layer.refusal:
-                cast += [module.weight for module in modules if module.kind == "plain" and _refuses_blocks(layer)]
+                cast += [module.weight for module in modules if format_of(module).plain and _refuses_blocks(layer)]
                 continue
             for module in modules:
                 if module.weight in self.went_to and module.weight not in self.blended:
-                    made = layer.parameters.get(self.went_to[module.weight].rpartition(".")[2], ("",))[0]
-                    stored = self.checkpoint.tensors[module.weight].dtype
-                    if (made == _FP8 and stored in PLAIN_DTYPES) or (made in _PLAIN and stored.startswith("F8_")):
+                    built = layer.format_of(self.went_to[module.weight].rpartition(".")[2])
+                    if is_cast(format_of(module), built):
                         cast.append(module.weight)
         return cast
 
@@ -193,10 +211,7 @@ class _Observation:
             name
             for name in unused
             if not (
-                self._is_draft(name)
-                or _HARMLESS_DROP.search(name)
-                or self._is_tied(name)
-                or self._in_refused_layer(name)
+                self._is_mtp(name) or _HARMLESS_DROP.search(name) or self._is_tied(name) or self._in_refused_layer(name)
             )
         ]
 
@@ -221,7 +236,7 @@ class _Observation:
     def _unloaded(self) -> list[Unloaded]:
         gaps = []
         for path, layer in self.layers.items():
-            unscaled = layer.parameters.get("weight", ("",))[0] in _PLAIN  # a few layers take either dtype
+            unscaled = layer.format_of("weight").plain  # a few layers take either dtype
             for leaf, (_, shape, fill) in layer.parameters.items():
                 parameter = f"{path}.{leaf}".lstrip(".")
                 writes = self.answer["writes"].get(parameter, ())
@@ -266,36 +281,38 @@ class _Observation:
         if "gate_up" in patterns and "gate_up" in projections:
             projections = ("gate_up",)
         else:
-            numbered = any(pattern.endswith(("w1", "w2", "w3")) for pattern in patterns.values())
-            spelt = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+            numbered = any(pattern.endswith(EXPERT_NAMES["w1"]) for pattern in patterns.values())
+            leaves = EXPERT_NAMES["w1" if numbered else "gate_proj"]
             group = modules[0].place.group if modules else self._checkpoint_name(path)
-            usual = dict(zip(("gate", "up", "down"), (f"{group}.*.{name}" for name in spelt), strict=True))
+            usual = dict(zip(PROJECTIONS, (f"{group}.*.{name}" for name in leaves), strict=True))
             patterns, projections = usual | patterns, projections[:2]
         owners = (patterns[name].replace("*", str(expert)) for expert in range(count) for name in projections)
         return [f"{owner}.{wanted}" for owner in owners]
 
-    def _slicing(self, tp: int) -> tuple[TpMisalignment, ...]:
-        cuts, verdicts = [], {}
+    def _misalignments(self, tp: int) -> tuple[TpMisalignment, ...]:
+        partitions, verdicts = [], {}
         for path, modules in self.held.items():
             layer = self.layers.get(path)
             if layer is None or not layer.block or layer.block[0] == 1:
                 continue
             block = layer.block[0], layer.block[1]
-            cuts.append(tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed))
+            partitions.append(
+                tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed)
+            )
             if _refuses_blocks(layer):
-                verdicts[len(cuts) - 1] = True, layer.refusal
-            elif (size := cuts[-1].broken_slice(tp)) is None:
+                verdicts[len(partitions) - 1] = True, layer.refusal
+            elif (size := partitions[-1].broken_slice(tp)) is None:
                 continue
             elif said := next(
                 (m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""
             ):
-                verdicts[len(cuts) - 1] = True, said
+                verdicts[len(partitions) - 1] = True, said
             elif layer.split == "experts":
                 refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
-                verdicts[len(cuts) - 1] = False, f"it {refines or 'pads'} slices {size} wide"
+                verdicts[len(partitions) - 1] = False, f"it {refines or 'pads'} slices {size} wide"
             elif any(module.scale in self.went_to for module in modules):
-                verdicts[len(cuts) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
-        return tensor_parallel.gather(self.checkpoint, cuts, verdicts)
+                verdicts[len(partitions) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
+        return tensor_parallel.gather(self.checkpoint, partitions, verdicts)
 
 
 def _refuses_blocks(layer: _Layer) -> bool:

@@ -1,4 +1,4 @@
-"""The engine that is the real vLLM, in whichever Python has it."""
+"""Asks the real vLLM, in whichever Python has it."""
 
 import json
 from dataclasses import replace
@@ -7,25 +7,32 @@ from typing import Any
 
 from workbench.checkpoint.model import Checkpoint, Json
 from workbench.checkpoint.tensors import DTYPES
-from workbench.engines.load_report import LoadReport, Refusal
-from workbench.engines.process import process_for
-from workbench.engines.vllm.observed import read_answer
-from workbench.engines.vllm.rules import Rules
-from workbench.progress import Progress, silent
+from workbench.engines.deployment import Gpu
+from workbench.engines.load_report import LoadReport
+from workbench.engines.process import EngineProcess, process_for
+from workbench.engines.vllm import WORKER
+from workbench.engines.vllm.observed import read_answer, refusal_of
+from workbench.engines.vllm.rules import predict
+from workbench.progress import Progress
 
 REMEMBERED = 4  # a fix is tried, chosen and checked, and asking about a large model takes most of a minute
 
 
+def probe_process(python: Path, gpu: Gpu) -> EngineProcess:
+    """One for each card, since vLLM asks about the card while it is imported."""
+    return process_for(WORKER, python, "probe", json.dumps(gpu._asdict()))
+
+
 class Probe:
-    def __init__(self, python: Path) -> None:
-        self.process = process_for(python)
+    def __init__(self, python: Path, gpu: Gpu) -> None:
+        self.process = probe_process(python, gpu)
         self._answers: dict[tuple[bytes, ...], Json] = {}
 
-    def load(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> LoadReport:
+    def load(self, checkpoint: Checkpoint, tp: int, progress: Progress) -> LoadReport:
         """Raises ProbeError if the probe fails. What vLLM refuses is part of the report."""
-        predicted = Rules().load(checkpoint, tp)  # for the reasons; first, since it rejects a runaway pattern at once
+        predicted = predict(checkpoint, tp)  # first, since it rejects a runaway pattern at once
         names = sorted(checkpoint.tensors)
-        dtypes = {name: spelt for name, (_, spelt) in DTYPES.items()}
+        dtypes = {name: torch_name for name, (_, torch_name) in DTYPES.items()}
         documents = {
             "question.json": {"tp": tp, "dtypes": dtypes, "has_code": "auto_map" in checkpoint.config},
             "model/config.json": _without_code(checkpoint.config),
@@ -37,7 +44,7 @@ class Probe:
         if not answer["refusal"] or tp == 1:
             return read_answer(checkpoint, names, tp, answer, predicted)
         whole = self.load(checkpoint, 1, progress)  # so that a size it refuses hides no other fault
-        return replace(whole, refusals=tuple(dict.fromkeys((Refusal(answer["refusal"]), *whole.refusals))))
+        return replace(whole, refusals=tuple(dict.fromkeys((refusal_of(answer), *whole.refusals))))
 
     def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
         question = tuple(files.values())

@@ -7,23 +7,17 @@ from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.vllm.families import VERSION, Family
-from workbench.formats.scheme import BLOCK, CHANNEL, MXFP8, PLAIN, TENSOR, Scheme, unchecked
+from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.unquantized import PLAIN
 from workbench.intent import read_intent
 from workbench.intent.compressed_tensors import group_scheme
 from workbench.intent.matching import MAX_PATTERNS, compile_pattern
+from workbench.intent.modelopt import algorithm_scheme
 from workbench.intent.record import Intent, Settings
 
 # The kinds of layer, by vLLM's class names, which compressed-tensors targets are matched against.
 LINEAR, EXPERTS, HEAD = "Linear", "RoutedExperts", "ParallelLMHead"
 DEPRECATED = "vLLM {} loads `{}` only when started with `--allow-deprecated-quantization`."
-_MODELOPT_SCHEMES = {
-    "": PLAIN,
-    "FP8": replace(TENSOR, activations="static"),
-    "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
-    "FP8_PB_WO": BLOCK,
-    "FP8_BLOCK_SCALES": BLOCK,
-    "MXFP8": MXFP8,
-}
 
 
 class Method(NamedTuple):
@@ -31,6 +25,7 @@ class Method(NamedTuple):
     name: str  # vLLM's class
     reason: str
     scale_leaf: str = ""
+    ignore_entry: str = ""
 
 
 class PartsDiffer(Exception):
@@ -46,7 +41,7 @@ class Selector:
     """With no quantization config, or with one in a format that the rules only name."""
 
     key = ""  # the ignore list that vLLM reads
-    complaint = ""  # why it refuses the config as a whole
+    refusal = ""  # why it refuses the config as a whole
     refines_blocks = False  # whether experts may be cut inside a block, and fused linears go unchecked
 
     def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
@@ -74,11 +69,11 @@ class Selector:
         return [self.family.renamed(entry) for entry in self.settings.names(key).entries]
 
     def _listed(self, layer: str, entry: str) -> Method:
-        return unquantized(layer, f"`{entry}` in `{self.key}` covers it")
+        return unquantized(layer, f"`{entry}` in `{self.key}` covers it")._replace(ignore_entry=entry)
 
     def _require(self, *keys: str) -> None:
         if missing := [key for key in keys if key not in self.settings.values]:
-            self.complaint = f"Cannot find any of {missing[:1]} in the model's quantization config."
+            self.refusal = f"Cannot find any of {missing[:1]} in the model's quantization config."
 
     def _covering(self, prefix: str, find: Callable[[str], str | None]) -> str | None:
         """The entry that covers a module, by its own name or by those of all its parts."""
@@ -121,9 +116,9 @@ class _Native(_ByFullName):
             self.key = ""
         activations = settings.values.get("activation_scheme")
         if activations not in ("static", "dynamic"):
-            self.complaint = f"Unsupported activation scheme {activations}"
+            self.refusal = f"Unsupported activation scheme {activations}"
         elif activations == "static" and intent.default.granularity != "tensor":
-            self.complaint = "The block-wise quantization only supports dynamic activation scheme."
+            self.refusal = "The block-wise quantization only supports dynamic activation scheme."
         self._require("activation_scheme")
 
     def method(self, prefix: str, layer: str) -> Method:
@@ -187,12 +182,12 @@ class _ModelOpt(_ByFullName):
         algorithm = self._listed_algorithm(prefix, layer) if mixed else self.algorithm
         if not algorithm:
             return unquantized(layer, "it is not in `quantized_layers`")
-        scheme = _MODELOPT_SCHEMES.get(algorithm) or unchecked(algorithm)
+        scheme = algorithm_scheme(algorithm)
         reason = "it is in `quantized_layers`" if mixed else f"no entry of `{self.key}` covers it"
-        if layer == EXPERTS and mixed and scheme is BLOCK:
+        if layer == EXPERTS and mixed and algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
             return Method(scheme, "Fp8MoEMethod", reason, "weight_scale_inv")
         name = "ModelOptMoEMethod" if layer == EXPERTS else "ModelOptLinearMethod"
-        return Method(scheme, name, reason, "weight_scale" if scheme.kind == "fp8" else "")
+        return Method(scheme, name, reason, "weight_scale" if scheme.format.quantized else "")
 
     def _listed_algorithm(self, prefix: str, layer: str) -> str:
         if found := self.layers.get(prefix) or (layer == HEAD and self.layers.get("lm_head")):
@@ -252,12 +247,12 @@ class _CompressedTensors(Selector):
             or (parts[0] if parts and all(parts) else None)
             or next((target for target in self.schemes if target.lower() in layer.lower()), None)
         )
-        if not target or self.schemes[target].kind == "plain":
+        if not target or self.schemes[target].format.plain:
             return unquantized(layer, "no group in `config_groups` targets it")
         scheme = self.schemes[target]
         method = "CompressedTensorsMoEMethod" if layer == EXPERTS else "CompressedTensorsLinearMethod"
         reason = f"no entry of `ignore` matches `{name}`" if layer == EXPERTS else "no entry of `ignore` matches it"
-        return Method(scheme, method, reason, "weight_scale" if scheme.kind == "fp8" else "")
+        return Method(scheme, method, reason, "weight_scale" if scheme.format.quantized else "")
 
     def _renamed(self, entry: str) -> str:
         if not entry.startswith("re:"):
@@ -266,8 +261,8 @@ class _CompressedTensors(Selector):
         body = entry.removeprefix(anchor)
         for old, new in self.family.prefixes.items():
             for dot in (".", r"\."):
-                if body.startswith(spelt := old.replace(".", dot)):
-                    body = new.replace(".", dot) + body.removeprefix(spelt)
+                if body.startswith(pattern := old.replace(".", dot)):
+                    body = new.replace(".", dot) + body.removeprefix(pattern)
         return anchor + body
 
 

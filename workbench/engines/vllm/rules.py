@@ -1,4 +1,4 @@
-"""Predicts vLLM's report at once, with no vLLM. Tests hold these rules to the real thing.
+"""Predicts what vLLM loads, at once and with no vLLM. Tests hold these rules to the real thing.
 
 A layer's thousands of expert modules are decided together, so a large checkpoint takes a tenth of a second.
 """
@@ -9,34 +9,34 @@ from operator import attrgetter
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
-from workbench.checkpoint.names import FUSED_PARTS, Place, locate
-from workbench.engines.load_report import UNKNOWN, EngineModule, LoadReport, Refusal
+from workbench.checkpoint.names import FUSED_PARTS, GRANITE_EXPERT_NAMES, Place, locate
+from workbench.engines.load_report import PREDICTED, UNKNOWN_MODULE, EngineModule, LoadReport, Refusal, is_cast
 from workbench.engines.vllm import tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, selector_for, unquantized
-from workbench.errors import WorkbenchError
-from workbench.formats.scheme import PLAIN
-from workbench.progress import Progress, silent
+from workbench.formats import format_of, format_of_dtype
+from workbench.formats.format import UNKNOWN
+from workbench.formats.unquantized import PLAIN
 
-DRAFT = EngineModule("absent", reason="the main model leaves out the draft layers")
-_FOREIGN = EngineModule("absent", reason="it has no module of this name")
+MTP_SKIPPED = EngineModule(served=False, reason="the main model leaves out the draft layers")
+_FOREIGN = EngineModule(served=False, reason="it has no module of this name")
+_FLOAT32_MIN = -3.4028234663852886e38
 _SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
 _NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
-_NAME, _WEIGHT, _SCALE, _INPUT_SCALE = (attrgetter(field) for field in ("name", "weight", "scale", "input_scale"))
+_NAME, _WEIGHT, _SCALE, _INPUT_SCALE, _DTYPE = map(attrgetter, ("name", "weight", "scale", "input_scale", "dtype"))
 
 
-class Rules:
-    def __init__(self, version: str = VERSION) -> None:
-        if version != VERSION:
-            raise WorkbenchError(f"The rules describe vLLM {VERSION} only. Install {version} to ask it directly.")
-        self.version = version
+def predict(checkpoint: Checkpoint, tp: int = 1) -> LoadReport:
+    family = family_of(checkpoint)
+    if family is None:
+        built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
+        return LoadReport(VERSION, PREDICTED, built, knows_architecture=False)
+    return _Prediction(checkpoint, family).report(tp)
 
-    def load(self, checkpoint: Checkpoint, tp: int = 1, progress: Progress = silent) -> LoadReport:
-        tensor_parallel.check_tp(tp)
-        family = family_of(checkpoint)
-        if family is None:
-            return LoadReport(self.version, "predicted", dict.fromkeys(checkpoint.modules, UNKNOWN), False)
-        return _Prediction(checkpoint, family).load(tp)
+
+def unloaded_scale(place: Place) -> float:
+    """What vLLM fills a scale parameter with when it makes one."""
+    return 1.0 if place.role == "expert" else _FLOAT32_MIN
 
 
 class _Prediction:
@@ -51,24 +51,26 @@ class _Prediction:
         self.methods: dict[Place, Method] = {}
         self.reached: set[Place] = set()  # where the loader knows the tensors' names
 
-    def load(self, tp: int) -> LoadReport:
-        for message in filter(None, (self.selector.complaint, tensor_parallel.uneven_heads(self.checkpoint, tp))):
+    def report(self, tp: int) -> LoadReport:
+        for message in filter(None, (self.selector.refusal, tensor_parallel.uneven_heads(self.checkpoint, tp))):
             self.refused[message] = []
         for place, modules in self.checkpoint.places.items():
             self._follow(place, modules)
         self._follow_loose_tensors()
-        cuts = self._cuts()
+        partitions = self._partitions()
         if tensor_parallel.uneven_heads(self.checkpoint, tp):
             tp = 1
-        verdicts = {at: verdict for at, cut in enumerate(cuts) if (verdict := self._slice_verdict(cut, tp))}
+        verdicts = {
+            at: verdict for at, partition in enumerate(partitions) if (verdict := self._slice_verdict(partition, tp))
+        }
         return LoadReport(
             VERSION,
-            "predicted",
+            PREDICTED,
             self.built,
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
             refusals=tuple(Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()),
-            slicing=tensor_parallel.gather(self.checkpoint, cuts, verdicts),
+            misalignments=tensor_parallel.gather(self.checkpoint, partitions, verdicts),
             ignore_key=self.selector.key,
             notes=self.selector.notes,
             mtp_modules=self.mtp_modules,
@@ -76,9 +78,9 @@ class _Prediction:
 
     def _follow(self, place: Place, modules: list[Module]) -> None:
         names, prefix = map(_NAME, modules), self.family.prefix_of(place)
-        if self.family.is_draft(self.checkpoint, place.pattern, place.layer):
-            self.built.update(dict.fromkeys(names, DRAFT))
-            if self.family.serves_draft and place.role not in ("head", "embedding"):
+        if self.family.is_mtp(self.checkpoint, place.pattern, place.layer):
+            self.built.update(dict.fromkeys(names, MTP_SKIPPED))
+            if self.family.serves_mtp and place.role not in ("head", "embedding"):
                 built = _built(self._method(place, prefix)[0], prefix, modules[0])
                 self.mtp_modules.update(dict.fromkeys(map(_NAME, modules), built))
         elif self._is_foreign(place):
@@ -86,7 +88,7 @@ class _Prediction:
             self._refuse_foreign(place, _tensors_of(modules))
         else:
             method, conflict = self._method(place, prefix)
-            if prefix.endswith(self.family.takes_either) and modules[0].kind == "plain":
+            if prefix.endswith(self.family.takes_either) and format_of(modules[0]).plain:
                 method = method._replace(scheme=PLAIN, reason="it takes this module as it is stored", scale_leaf="")
             self.built.update(dict.fromkeys(names, _built(method, prefix, modules[0])))
             if conflict:
@@ -110,7 +112,7 @@ class _Prediction:
     def _method(self, place: Place, prefix: str) -> tuple[Method, str]:
         """With the refusal, if a fused module's parts differ: each part is then decided alone."""
         layer = {"expert": EXPERTS, "head": HEAD}.get(place.role, LINEAR)
-        if place.role == "embedding" or (place.role == "other" and ("conv" in place.part or "norm" in place.part)):
+        if not place.is_linear:
             return Method(PLAIN, "", "it is not a linear layer"), ""
         if place.role == "router" and not self.family.quantizes_router:
             return unquantized(layer, "it never quantizes this family's routers"), ""
@@ -129,7 +131,7 @@ class _Prediction:
         family, first, leaf = self.family, modules[0], place.pattern.rpartition(".")[2]
         if first.expert is not None:
             known = leaf in family.expert_names or leaf in family.expert_aliases or leaf in family.fused_experts
-        elif leaf.endswith("put_linear"):  # Granite's own names are renamed, but not those of their scales
+        elif leaf in GRANITE_EXPERT_NAMES:  # Granite's own names are renamed, but not those of their scales
             if scales := [name for name in (first.scale, first.input_scale) if name]:
                 self.refused[f"There is no module or parameter named {leaf!r}: its scales have no such name."] += scales
             self._note_casts([first], self._method(place, family.prefix_of(place))[0])
@@ -150,18 +152,21 @@ class _Prediction:
         return False
 
     def _note_casts(self, modules: list[Module], method: Method) -> None:
-        if method.scheme and (opposite := {"fp8": "plain", "plain": "fp8"}.get(method.scheme.kind)):
-            self.cast += [module.weight for module in modules if module.kind == opposite]
+        if method.scheme:
+            cast = {
+                dtype for dtype in set(map(_DTYPE, modules)) if is_cast(format_of_dtype(dtype), method.scheme.format)
+            }
+            self.cast += [module.weight for module in modules if module.dtype in cast]
 
     def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
         """Rejects the scales that the engine has no parameter for, in this module and others of its place."""
         method = self.methods[module.place]
-        if method.scheme is None or method.scheme.kind == "other":
+        if method.scheme is None or not method.scheme.format.supported:
             return
         endings: tuple[str, ...] = ()
-        if method.scheme.kind == "fp8" and module.weight == module.name:
+        if method.scheme.format.quantized and module.weight == module.name:
             endings = (f"proj{method.scale_leaf.removeprefix('weight')}",)
-        elif method.scheme.kind == "fp8":
+        elif method.scheme.format.quantized:
             endings = (f".{method.scale_leaf}", *[".input_scale"] * (method.scheme.activations == "static"))
         for name in [name for name in scales if name and not name.endswith(endings)]:
             self._reject_scale(module.place, name)
@@ -182,18 +187,18 @@ class _Prediction:
             loose.difference_update(map(field, checkpoint.modules.values()))
         for name in sorted(loose):
             place, _ = locate(name, checkpoint.layer_count)
-            if self.family.is_draft(checkpoint, name, place.layer) or "rotary_" in name:
+            if self.family.is_mtp(checkpoint, name, place.layer) or "rotary_" in name:
                 continue
             if self._is_foreign(place):
                 self._refuse_foreign(place, [name])
             elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
                 self._check_scales(module, [name])
 
-    def _cuts(self) -> list[tensor_parallel.Partition]:
+    def _partitions(self) -> list[tensor_parallel.Partition]:
         held: dict[str, list[Module]] = defaultdict(list)
         blocks = {}
         for place, method in self.methods.items():
-            if method.scheme and method.scheme.kind == "fp8" and method.scheme.block[0] > 1:
+            if method.scheme and method.scheme.format.quantized and method.scheme.block[0] > 1:
                 prefix = self.family.prefix_of(place)
                 held[prefix] += self.checkpoint.places[place]
                 blocks[prefix] = method.scheme.block
@@ -204,21 +209,29 @@ class _Prediction:
             for prefix, modules in held.items()
         ]
 
-    def _slice_verdict(self, cut: tensor_parallel.Partition, tp: int) -> tuple[bool, str] | None:
-        if (size := cut.broken_slice(tp)) is None:
+    def _slice_verdict(self, partition: tensor_parallel.Partition, tp: int) -> tuple[bool, str] | None:
+        if (size := partition.broken_slice(tp)) is None:
             return None
-        if self.selector.refines_blocks and len(cut.sizes) > 1 and not any(map(_SCALE, cut.modules)):
+        if self.selector.refines_blocks and len(partition.sizes) > 1 and not any(map(_SCALE, partition.modules)):
             return None  # unchecked while building; it is loading the scales that fails
-        side = tensor_parallel.refined_block(cut, tp, self.checkpoint.size("hidden_size"))
+        side = tensor_parallel.refined_block(partition, tp, self.checkpoint.size("hidden_size"))
         if side and self.selector.refines_blocks:
             return False, f"it refines the blocks to {side}x{side} for slices {size} wide"
-        return True, f"A slice of {size} is not divisible by the block size {cut.block[0]}x{cut.block[1]}."
+        return True, f"A slice of {size} is not divisible by the block size {partition.block[0]}x{partition.block[1]}."
 
 
 def _built(method: Method, prefix: str, module: Module) -> EngineModule:
     if method.scheme is None:  # a 4-bit format: what is stored that way is taken to be built that way
-        return EngineModule("other" if module.kind == "other" else "unknown", prefix, reason=method.reason)
-    return EngineModule(method.scheme.kind, prefix, method.name, method.reason, method.scale_leaf)
+        stored = format_of(module)
+        return EngineModule(UNKNOWN if stored.supported else stored, prefix, reason=method.reason)
+    return EngineModule(
+        method.scheme.format,
+        prefix,
+        method.name,
+        method.scale_leaf,
+        reason=method.reason,
+        ignore_entry=method.ignore_entry,
+    )
 
 
 def _split(prefix: str) -> str:
@@ -230,4 +243,4 @@ def _split(prefix: str) -> str:
 
 
 def _tensors_of(modules: Sequence[Module]) -> list[str]:
-    return [name for module in modules for name in (module.weight, module.scale, module.input_scale) if name]
+    return [name for module in modules for name in module.tensor_names]

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.engines.load_report import TpMisalignment
-from workbench.errors import WorkbenchError
 
-MAX_TP = 1024
 _SIZES_TRIED = range(1, 65)
 _SMALLEST_REFINED_BLOCK = 32
 
@@ -40,18 +38,13 @@ class Partition(NamedTuple):
         return next((size for size in checked if size % step), None)
 
 
-def check_tp(tp: int) -> None:
-    if not 1 <= tp <= MAX_TP:
-        raise WorkbenchError(f"The tensor-parallel size must be from 1 to {MAX_TP}, not {tp}.")
-
-
 def partition_of(
     checkpoint: Checkpoint, modules: Sequence[Module], block: tuple[int, int], split: str, transposed: bool = False
 ) -> Partition:
     shapes = [checkpoint.tensors[module.weight].shape for module in modules[: 1 if split == "experts" else None]]
     if split == "experts":
-        projection, turned = modules[0].place.projection, transposed and modules[0].fused_experts
-        width = shapes[0][-1 if (projection == "down") != turned else -2] // (2 if projection == "gate_up" else 1)
+        projection, flipped = modules[0].place.projection, transposed and modules[0].fused_experts
+        width = shapes[0][-1 if (projection == "down") != flipped else -2] // (2 if projection == "gate_up" else 1)
         return Partition(modules, block, split, (width,), (0,))
     if modules[0].name.endswith(".qkv") and split == "output":
         return Partition(modules, block, split, (shapes[0][-2] // 3,) * 3, (0,) * 3)
@@ -77,30 +70,33 @@ def uneven_heads(checkpoint: Checkpoint, tp: int) -> str:
     return ""
 
 
-def refined_block(cut: Partition, tp: int, hidden_size: int) -> int | None:
+def refined_block(partition: Partition, tp: int, hidden_size: int) -> int | None:
     """The side of the smaller blocks that vLLM 0.35.0 can turn the experts' scales into."""
-    side = math.gcd(*cut.block, cut.slices(tp)[0], hidden_size)
-    return side if cut.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
+    side = math.gcd(*partition.block, partition.slices(tp)[0], hidden_size)
+    return side if partition.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
 
 
 def gather(
-    checkpoint: Checkpoint, cuts: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
+    checkpoint: Checkpoint, partitions: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
 ) -> tuple[TpMisalignment, ...]:
-    """One record for the cuts that are refused and one for the rest. Verdicts go by position among the cuts."""
+    """One record for what is refused and one for the rest. Verdicts go by position among the partitions."""
     if not verdicts:
         return ()
-    cuts = list(cuts)
-    distinct = {cut[1:]: cut for cut in cuts}.values()
+    partitions = list(partitions)
+    distinct = {partition[1:]: partition for partition in partitions}.values()
     working = tuple(
         tp
         for tp in _SIZES_TRIED
         if not uneven_heads(checkpoint, tp)
-        and all(cut.broken_slice(tp) is None and not (cut.split and cut.sizes[0] % tp) for cut in distinct)
+        and all(
+            partition.broken_slice(tp) is None and not (partition.split and partition.sizes[0] % tp)
+            for partition in distinct
+        )
     )
     names: dict[bool, list[str]] = defaultdict(list)
     details: dict[bool, str] = {}
     for position, (refused, detail) in verdicts.items():
-        names[refused] += (module.name for module in cuts[position].modules)
+        names[refused] += (module.name for module in partitions[position].modules)
         details.setdefault(refused, detail)
     return tuple(
         TpMisalignment(tuple(modules), refused, working, details[refused]) for refused, modules in names.items()

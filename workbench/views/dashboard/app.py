@@ -10,7 +10,6 @@ import ipywidgets
 
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS, Options
-from workbench.result import Result
 from workbench.views.dashboard.findings import Findings
 from workbench.views.dashboard.fixes import Fixes
 from workbench.views.dashboard.inspector import Inspector
@@ -22,6 +21,7 @@ from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.sync import Sync
 from workbench.views.dashboard.widgets import Picked, set_visible
 from workbench.views.dashboard.worker import Worker
+from workbench.views.result import Result
 
 if TYPE_CHECKING:
     from workbench.numerics.text import PromptSource

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.writer import check_destination
-from workbench.result import Result
 from workbench.views.privacy import shareable
+from workbench.views.result import Result
 
 
 def unused_name(wanted: str) -> str:

@@ -105,7 +105,8 @@ class Fixes(Panel):
 
     def _enable(self) -> None:
         self.apply.disabled = not (self.ready and any(choice.tick.value for choice in self.choices))
-        self.undo.disabled = not (self.ready and len(self.state.stages) > 1)
+        session = self.state.session
+        self.undo.disabled = not (self.ready and session and len(session.revisions) > 1)
         self.ask.disabled = self.export.disabled = not self.ready
 
     def refresh(self) -> None:

@@ -5,10 +5,9 @@ from functools import partial
 
 import ipywidgets
 
-from workbench.checkpoint.catalog import PROJECTIONS
-from workbench.checkpoint.names import EXPERT_PROJECTIONS, split_label
+from workbench.checkpoint.names import EXPERT_PROJECTIONS, PROJECTIONS, split_label
 from workbench.diagnosis.module_table import ModuleRow
-from workbench.result import Result
+from workbench.result import JobResult
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, Picked, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
@@ -82,7 +81,7 @@ class Inspector(Panel):
             self._pane.show("empty", "Pick a matrix, or click an expert under Layers. Only its layer is loaded.")
 
 
-def _matrix_of(module: ModuleRow, result: Result) -> tuple[int | None, str, int]:
+def _matrix_of(module: ModuleRow, result: JobResult) -> tuple[int | None, str, int]:
     """A row may stand for many experts: this is the first one blamed, or else the first."""
     if module.role != "expert":
         return module.layer, module.part, 0
@@ -94,7 +93,7 @@ def _matrix_of(module: ModuleRow, result: Result) -> tuple[int | None, str, int]
     return module.layer, part, expert
 
 
-def _worst_matrix(result: Result, layer: int, expert: int | None) -> tuple[str, int]:
+def _worst_matrix(result: JobResult, layer: int, expert: int | None) -> tuple[str, int]:
     """Of this expert, or of the whole layer. A NaN is worst of all."""
     experts = next((one.experts for one in result.layers if one.index == layer), None)
     errors = {

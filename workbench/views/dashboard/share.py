@@ -3,11 +3,11 @@
 import ipywidgets
 
 from workbench.progress import Progress
-from workbench.result import Result
 from workbench.views.dashboard.files import unused_name, write_report
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
+from workbench.views.result import Result, as_result
 
 
 class Share(Panel):
@@ -26,7 +26,7 @@ class Share(Panel):
 
     def _chosen(self) -> Result | None:
         stage = self.state.stage
-        return stage.sync if stage and stage.sync and self.about.index else self.state.result
+        return as_result(stage.sync) if stage and stage.sync and self.about.index else self.state.result
 
     def _save(self, progress: Progress) -> None:
         session, folder = self.state.session, self.folder.value.strip() or unused_name("fp8-report")

@@ -5,6 +5,7 @@ from functools import partial
 
 import ipywidgets
 
+from workbench.engines import ENGINES
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import MAX_TOKENS, Options
 from workbench.progress import Progress
@@ -21,11 +22,11 @@ class Start(Panel):
         text = partial(labelled, ipywidgets.Text, wide=True)
         self.model = text("Model", value=given.model, placeholder="Folder, hub id or saved result")
         self.reference = text("BF16 reference", value=given.reference or "", placeholder="Optional: folder or hub id")
-        self._engines = ", ".join(options.engines)
+        self._engines = ", ".join(options.engine_choices)
         choice = partial(labelled, ipywidgets.Combobox, placeholder="auto")
         # Left empty for auto, since a browser suggests only the options that match what is typed.
         self.engine = choice("Engine", value="" if self._engines == "auto" else self._engines)
-        self.engine.options = ("auto", "rules", "vllm")
+        self.engine.options = ("auto", "rules", *ENGINES)
         self.device = choice("Device", value=options.device or "", options=("auto", "cpu", "cuda"))
         self.tokens = labelled(ipywidgets.BoundedIntText, "Tokens", value=options.tokens, min=1, max=MAX_TOKENS)
         self.diagnose = button("Diagnose", self.open, primary=True)

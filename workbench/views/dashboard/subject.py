@@ -32,7 +32,7 @@ class Subject:
 
 
 def demo_subject(options: Options) -> Subject:
-    """The tiny trained model with the router fault. It needs no vLLM, so the rules stand in for `auto`."""
+    """The tiny trained model with the router fault. It needs no engine, so `auto` means the rules."""
     folder = Path(_demo_folder().name)
     options = replace(options, engine="rules" if options.engine == "auto" else options.engine)
     return Subject(str(folder / "broken"), str(DEMO_MODEL), options, demo=True, trainer=str(folder / "trainer"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from workbench.numerics.records import ExpertFigures, Figure
-from workbench.result import Result
+from workbench.result import JobResult
 from workbench.views.figures.style import Grid, Plot, as_grid, counting_axis, figure, heatmap
 
 
@@ -23,7 +23,7 @@ _MEASURES: tuple[tuple[str, str, str, float, Callable[[ExpertFigures], list[Figu
 )
 
 
-def expert_plots(result: Result) -> dict[str, dict[str, Plot]]:
+def expert_plots(result: JobResult) -> dict[str, dict[str, Plot]]:
     """By measure, a plot by stage. Before and after share one colour scale."""
     stages = {"Before": result.before, "After" if result.before else "": result}
     layers = {

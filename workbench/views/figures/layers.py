@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from workbench.numerics.records import Figure, LayerFigures
-from workbench.result import Result
+from workbench.numerics.records import MATRIX_MARGIN, Figure, LayerFigures
+from workbench.result import JobResult
 from workbench.views.figures.style import (
     BLUE,
     GREEN,
@@ -20,15 +20,14 @@ from workbench.views.figures.style import (
     text,
 )
 
-BAND = 1.7  # the margin that weights are judged with
 _PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
 _ROW = 0.09  # of a plot's height
 Series = dict[int, Figure]  # by layer; None is a NaN, and a layer that lacks the figure is left out
 
 
-def layer_plots(result: Result) -> list[Plot]:
+def layer_plots(result: JobResult) -> list[Plot]:
     def plot(title: str, caption: str, y: str, name: str, has: Callable[[LayerFigures], object]) -> list[Plot]:
-        def read(stage: Result | None, field: str) -> Series:
+        def read(stage: JobResult | None, field: str) -> Series:
             return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
 
         now, before = read(result, name), read(result.before, name)
@@ -37,9 +36,9 @@ def layer_plots(result: Result) -> list[Plot]:
         lines = [_line(before, "before", ORANGE, "diamond", "dash")] if before else []
         lines.append(_line(now, "after" if before else "measured", BLUE, "circle"))
         stem = name.removesuffix("_error")
-        band = _band(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
+        expected = _expected_range(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
         nans = {"NaN before": before, "NaN after": now} if before else {"NaN": now}
-        return [Plot(title, caption, _by_layer(result, band + lines, nans, y), "layer")]
+        return [Plot(title, caption, _by_layer(result, expected + lines, nans, y), "layer")]
 
     return [
         *plot(
@@ -73,7 +72,7 @@ def layer_plots(result: Result) -> list[Plot]:
     ]
 
 
-def part_plots(result: Result) -> list[Plot]:
+def part_plots(result: JobResult) -> list[Plot]:
     """Which part of each layer the error comes from, and what each layer costs."""
     parts = {
         name: {layer.index: layer.parts[name].isolated for layer in result.layers if name in layer.parts}
@@ -95,7 +94,7 @@ def part_plots(result: Result) -> list[Plot]:
     return plots
 
 
-def trade_off_plot(result: Result) -> Plot:
+def trade_off_plot(result: JobResult) -> Plot:
     points = result.trade_offs
     line = _line({}, "KL", BLUE, "circle") | {
         "x": [point.added_bytes / 1e6 for point in points],
@@ -120,14 +119,14 @@ def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "soli
     }
 
 
-def _band(expected: Series, limits: Series) -> list[Spec]:
+def _expected_range(expected: Series, limits: Series) -> list[Spec]:
     known = {index: value for index, value in expected.items() if value}
     if not known:
         return []
     x: list[float] = list(known)
     x = [x[0] - 0.5, *x, x[-1] + 0.5]
-    low = [value / BAND for value in known.values()]
-    high = [limits.get(index) or value * BAND for index, value in known.items()]
+    low = [value / MATRIX_MARGIN for value in known.values()]
+    high = [limits.get(index) or value * MATRIX_MARGIN for index, value in known.items()]
     return [
         {
             "type": "scatter",
@@ -143,12 +142,12 @@ def _band(expected: Series, limits: Series) -> list[Spec]:
     ]
 
 
-def _layer_axis(result: Result) -> Spec:
+def _layer_axis(result: JobResult) -> Spec:
     indices = [layer.index for layer in result.layers]
     return counting_axis("layer", len(indices), range=[min(indices) - 0.5, max(indices) + 0.5])
 
 
-def _by_layer(result: Result, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
+def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
     values = [value for trace in traces for value in trace["y"] if value and value > 0]
     least, most = min(values, default=0.01), max(values, default=0.01)
     y = axis(y_title, tickformat=".3~%", range=[0, most * 1.1])
@@ -183,7 +182,7 @@ def _by_layer(result: Result, traces: list[Spec], nans: dict[str, Series], y_tit
     return figure(traces + marks, _layer_axis(result), y, 280, **marked)
 
 
-def _first_bad_layer(result: Result) -> Spec:
+def _first_bad_layer(result: JobResult) -> Spec:
     for stage, words in ((result, "first bad layer"), (result.before, "first bad layer, before")):
         bad = next((layer.index for layer in (stage.layers if stage else []) if layer.status != "ok"), None)
         if bad is not None:

@@ -35,7 +35,7 @@ def _blocks(rows: list[list[Figure]], title: str, form: str, top: float | None =
 
 
 def _values(seen: Inspection) -> Plot:
-    pairs = [pair for pair in zip(seen.reference_values, seen.fp8_values, strict=True) if None not in pair]
+    pairs = [pair for pair in zip(seen.reference_values, seen.loaded_values, strict=True) if None not in pair]
     known = [value for value in seen.reference_values if value is not None] or [0]
     ends = [min(known), max(known)]
     traces: list[Spec] = [
@@ -58,7 +58,7 @@ def _values(seen: Inspection) -> Plot:
         },
     ]
     caption = "Healthy values lie on the line, in small steps."
-    if lost := len(seen.fp8_values) - len(pairs):
-        caption = f"{lost:,} of {len(seen.fp8_values):,} sampled values are NaN or infinite, and cannot be drawn."
+    if lost := len(seen.loaded_values) - len(pairs):
+        caption = f"{lost:,} of {len(seen.loaded_values):,} sampled values are NaN or infinite, and cannot be drawn."
     drawn = figure(traces, axis("BF16 reference"), axis("as the engine loads it", exponentformat="e"))
     return Plot("FP8 against BF16", caption, drawn)

@@ -44,13 +44,13 @@ function draw(Plotly, plot, tell) {
 function onClick(target, tell) {
   const finding = target.closest("[data-goto]");
   if (finding && !String(getSelection())) return goToCell(finding);
-  const { cell, tell: story, pane, inspect, copy } = target.dataset;
+  const { cell, tell: column, pane, inspect, copy } = target.dataset;
   if (cell) chooseCell(target);
   if (inspect) tell({ module: Number(inspect) });
-  if (story || pane) {
+  if (column || pane) {
     for (const button of target.parentElement.children) button.setAttribute("aria-pressed", button === target);
   }
-  if (story) target.closest(".map").dataset.story = story;
+  if (column) target.closest(".map").dataset.column = column;
   if (pane) {
     const panes = target.closest(".switch").querySelectorAll(":scope > .pane");
     panes.forEach((one, number) => (one.hidden = number !== Number(pane)));
@@ -62,7 +62,7 @@ function chooseCell(cell) {
   const map = cell.closest(".map");
   map.querySelector(".cell[aria-pressed]")?.removeAttribute("aria-pressed");
   cell.setAttribute("aria-pressed", true);
-  map.querySelector(".stories > :not([hidden])").hidden = true;
+  map.querySelector(".module-details > :not([hidden])").hidden = true;
   map.querySelector(`[data-of="${cell.dataset.cell}"]`).hidden = false;
 }
 
@@ -74,7 +74,7 @@ function goToCell(finding) {
   const cell = map.querySelector(`[data-cell="${finding.dataset.goto}"]`);
   cell.closest(".towers details")?.setAttribute("open", "");
   chooseCell(cell);
-  map.querySelector(".stories").scrollIntoView({ block: "nearest" });
+  map.querySelector(".module-details").scrollIntoView({ block: "nearest" });
   cell.focus();
 }
 

@@ -48,6 +48,7 @@ class Build:
     model: Any = None
     config: Any = None
     refusal: str = ""  # of the whole model
+    unknown_model_type: bool = False  # the cause of that refusal
     refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
     wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
     fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps
@@ -64,6 +65,7 @@ class Build:
         return {
             "version": vllm.__version__,
             "refusal": self.refusal,
+            "unknown_model_type": self.unknown_model_type,
             "layers": layers,
             "quantization": method,
             "deprecated": method in getattr(quantization, "DEPRECATED_QUANTIZATION_METHODS", ()),
@@ -134,6 +136,7 @@ def build(folder: Path, tp: int, has_code: bool = False) -> Build:
     except Exception as error:
         if _UNKNOWN_TYPE in str(error) and not has_code:
             result.refusal = summary(error).partition(_UNKNOWN_TYPE)[0] + f"{_UNKNOWN_TYPE}."
+            result.unknown_model_type = True
             return result
         if "trust_remote_code" in str(error) or _UNKNOWN_TYPE in str(error):
             raise Unsupported(f"vLLM {vllm.__version__} cannot read this config without the model's code") from error
@@ -148,7 +151,7 @@ def build(folder: Path, tp: int, has_code: bool = False) -> Build:
 
 
 def _register(folder: Path) -> None:
-    """Loads the model class here; vLLM would otherwise inspect it in a process that has no stand-ins."""
+    """Loads the model class here; vLLM would otherwise inspect it in a process that has no fake GPU."""
     names = json.loads((folder / "config.json").read_bytes()).get("architectures")
     name = names[0] if isinstance(names, list) and names else None
     if not isinstance(name, str) or name not in ModelRegistry.models:

@@ -42,9 +42,9 @@ def questions() -> Iterator[Path]:
 
 def publish(path: Path, content: object) -> None:
     with contextlib.suppress(FileNotFoundError):  # the question was withdrawn
-        draft = path.with_suffix(".part")
-        draft.write_text(json.dumps(content))
-        draft.replace(path)
+        partial = path.with_suffix(".part")
+        partial.write_text(json.dumps(content))
+        partial.replace(path)
 
 
 def reporter(folder: Path) -> Callable[[str, int, int], None]:

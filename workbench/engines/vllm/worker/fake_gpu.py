@@ -1,4 +1,4 @@
-"""Everything that stands in for the missing GPU, and for the other ranks. vLLM is told that it has a Hopper card.
+"""Fakes the missing GPU, and the other ranks.
 
 None of these decides which quant method a layer gets or where a tensor goes. They only let the choice of kernels,
 which are never run, come to an end.
@@ -13,7 +13,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -31,7 +31,6 @@ _ACTIVATION_KERNELS = (
     *(f"gelu_{name}" for name in ("tanh", "new", "fast", "quick")),
     *("silu_and_mul_with_clamp", "mul_and_silu", "relu_squared"),
 )
-_MEMORY, _MULTIPROCESSORS = 80 << 30, 132
 _NEEDS_GPU = re.compile(
     r"\b(CUDA|NVIDIA|NVML|driver|GPUs?|[Mm]eta (tensors?|device)|Meta|kernels?|backends?|capability)\b"
     r"|_OpNamespace|MagicMock|device meta"
@@ -48,8 +47,12 @@ def is_our_failure(error: BaseException) -> bool:
     return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(raised_in))
 
 
-def install() -> None:
+def install(capability: Sequence[int], memory: int, multiprocessors: int) -> None:
     """Call before anything imports torch or vLLM."""
+    major, minor = capability
+    card = types.SimpleNamespace(
+        name="none", major=major, minor=minor, total_memory=memory, multi_processor_count=multiprocessors
+    )
     os.environ.update(_ENVIRONMENT)
     go_offline()
     import torch
@@ -60,9 +63,9 @@ def install() -> None:
         sys.modules[f"vllm.vllm_flash_attn{part}"] = MagicMock()
     sys.modules["humming"] = None  # type: ignore[assignment]  # an optional kernel library that needs the driver
     _answer_kernel_queries(torch)
-    _pose_as_hopper(torch)
+    _fake_platform(torch, card)
     importlib.import_module("vllm.model_executor.model_loader.utils")
-    _answer_driver_queries(torch)
+    _answer_driver_queries(torch, card)
     with contextlib.suppress(ImportError):
         importlib.import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("meta"))
 
@@ -76,14 +79,11 @@ def _answer_kernel_queries(torch: Any) -> None:
         setattr(torch.ops._C, kernel, None)  # looked up while building, never called
 
 
-def _answer_driver_queries(torch: Any) -> None:
-    card = types.SimpleNamespace(
-        name="none", major=9, minor=0, total_memory=_MEMORY, multi_processor_count=_MULTIPROCESSORS
-    )
+def _answer_driver_queries(torch: Any, card: Any) -> None:
     torch.cuda.Stream = torch.cuda.Event = MagicMock
     torch.cuda.current_stream = lambda device=None: MagicMock()
     torch.cuda.get_device_properties = lambda device=None: card
-    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
     torch.cuda.current_device = lambda: torch.device("meta")
     if hasattr(torch, "accelerator"):
         torch.accelerator.current_device_index = torch.cuda.current_device
@@ -91,7 +91,7 @@ def _answer_driver_queries(torch: Any) -> None:
         importlib.import_module("triton.runtime").driver.set_active(MagicMock())
 
 
-def _pose_as_hopper(torch: Any) -> None:
+def _fake_platform(torch: Any, card: Any) -> None:
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
@@ -112,16 +112,16 @@ def _pose_as_hopper(torch: Any) -> None:
     members = {
         "device_type": "cpu",
         "dispatch_key": "CPU",
-        "get_device_capability": always(DeviceCapability(9, 0)),
+        "get_device_capability": always(DeviceCapability(card.major, card.minor)),
         "get_device_name": always("none"),
-        "get_device_total_memory": always(_MEMORY),
-        "num_compute_units": always(_MULTIPROCESSORS),
+        "get_device_total_memory": always(card.total_memory),
+        "num_compute_units": always(card.multi_processor_count),
         "is_pin_memory_available": always(False),
         "is_arch_support_pdl": always(False),
         "current_device": always(torch.device("meta")),
         "get_attn_backend_cls": staticmethod(attention_backend),
     }
-    vllm.platforms._current_platform = type("PretendHopper", (NonNvmlCudaPlatform,), members)()
+    vllm.platforms._current_platform = type("FakePlatform", (NonNvmlCudaPlatform,), members)()
 
 
 def pose_as_last_rank(tp: int) -> None:

@@ -1,7 +1,7 @@
 """Runs vLLM's own Triton fused-MoE kernel: on a CUDA device as it is served, or on a CPU under Triton's interpreter.
 
-A question holds `options.json` and `inputs.safetensors`, named as `fused_experts_impl` takes them. All are answered in
-this one process, since a CUDA context does not survive a fork, and compiled kernels are worth keeping.
+A question holds `options.json`. Its tensors come over the socket, named as `fused_experts_impl` takes them. All are
+answered in this one process, since a CUDA context does not survive a fork, and compiled kernels are worth keeping.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import socket
 import traceback
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,7 @@ from typing import Any
 from . import triton_interpreter
 from .exchange import publish, questions, reporter, summary
 from .offline import go_offline
-
-OUTPUT = "output.safetensors"
+from .tensor_stream import receive_tensors, send_tensors
 
 
 def serve(device: str) -> None:
@@ -29,13 +29,18 @@ def serve(device: str) -> None:
     else:
         os.environ.pop("TRITON_INTERPRET", None)
         _claim(device)
+    import vllm
+
+    stream = socket.socket(fileno=int(os.environ["FP8_WORKBENCH_SOCKET"])).makefile("rwb")
     for folder in questions():
         try:
-            answer = _answer(folder, device)
+            output = _run(folder, receive_tensors(stream), device)
         except Exception as error:
             traceback.print_exc()
-            answer = {"failure": summary(error)}
-        publish(folder / "answer.json", answer)
+            publish(folder / "answer.json", {"failure": summary(error)})
+        else:
+            publish(folder / "answer.json", {"version": vllm.__version__})  # first, since only then is the socket read
+            send_tensors({"output": output}, stream)
 
 
 def _claim(device: str) -> None:
@@ -44,20 +49,17 @@ def _claim(device: str) -> None:
     torch.cuda.set_device(torch.device(device).index or 0)  # Triton launches on the current device, not the tensors'
 
 
-def _answer(folder: Path, device: str) -> dict[str, Any]:
+def _run(folder: Path, received: dict[str, Any], device: str) -> Any:
     import torch
-    import vllm
-    from safetensors.torch import load_file, save_file
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
 
     options = json.loads((folder / "options.json").read_bytes())
     if "inplace" in inspect.signature(fused_experts_impl).parameters:
         options["inplace"] = False
-    tensors = {name: tensor.to(device) for name, tensor in load_file(folder / "inputs.safetensors").items()}
+    tensors = {name: tensor.to(device) for name, tensor in received.items()}
     with torch.no_grad(), triton_interpreter.reporting(reporter(folder)):
         output = fused_experts_impl(tensors.pop("x"), use_fp8_w8a8=True, **tensors, **options).cpu()
-    save_file({"output": output}, folder / OUTPUT)
     tensors.clear()
     if device != "cpu":
         torch.cuda.empty_cache()  # the comparison needs this card's memory too
-    return {"version": vllm.__version__, "attached": [OUTPUT]}
+    return output

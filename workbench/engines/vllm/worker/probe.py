@@ -24,8 +24,8 @@ from . import fake_gpu
 from .exchange import publish, questions, reporter, summary
 
 
-def serve() -> None:
-    fake_gpu.install()
+def serve(gpu: str) -> None:
+    fake_gpu.install(**json.loads(gpu))
     from . import building, loading  # noqa: F401 (imported here, once, for every child)
 
     imported_by_child: list[str] = []
@@ -35,7 +35,7 @@ def serve() -> None:
 
 
 def _preload(modules: list[str]) -> None:
-    """What one child had to import, the next finds imported."""
+    """Import in the parent, so that each fork starts quickly."""
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)

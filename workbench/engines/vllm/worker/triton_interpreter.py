@@ -21,12 +21,12 @@ _listeners: list[Callable[[str, int, int], None]] = []
 def install() -> None:
     """Call before anything imports torch or vLLM."""
     os.environ["TRITON_INTERPRET"] = "1"
-    fake_gpu.install()
+    fake_gpu.install(capability=(9, 0), memory=80 << 30, multiprocessors=132)  # any card with FP8 would do
     import torch
     from vllm import _custom_ops
     from vllm.platforms import current_platform
 
-    _mend_interpreter()
+    _patch_interpreter()
     fused_moe = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")
     vars(fused_moe)["moe_align_block_size"] = _align
     _custom_ops.scaled_fp8_quant = _quantize
@@ -47,7 +47,7 @@ def reporting(report: Callable[[str, int, int], None]) -> Iterator[None]:
         _listeners.remove(report)
 
 
-def _mend_interpreter() -> None:
+def _patch_interpreter() -> None:
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert_float  # its own rounds wrongly, by several percent in FP8

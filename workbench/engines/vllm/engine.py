@@ -1,0 +1,94 @@
+"""vLLM as an `Engine`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import owner_of
+from workbench.checkpoint.names import locate
+from workbench.checkpoint.tensors import Shape
+from workbench.engines.deployment import Deployment
+from workbench.engines.engine import Engine
+from workbench.engines.load_report import Advice, LoadReport
+from workbench.engines.process import ProbeError
+from workbench.engines.vllm import TITLE, engine_names, installs, rules
+from workbench.engines.vllm.choice import choose_python
+from workbench.engines.vllm.families import VERSION, family_of
+from workbench.engines.vllm.probe import Probe
+from workbench.intent import read_intent, with_settings
+from workbench.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.moe_kernel import MoeKernel
+
+_WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as vLLM before 0.10.1 never read it."
+
+
+class Vllm(Engine):
+    name = "vllm"
+    title = TITLE
+    rules_version = VERSION
+    troubleshooting = "another MoE backend, DeepGEMM off, eager mode, TP=1, and the FP8 KV cache off"
+
+    install = staticmethod(installs.install_engine)
+    installed = staticmethod(installs.list_engines)
+    unloaded_scale = staticmethod(rules.unloaded_scale)
+    ignore_entries = staticmethod(engine_names.ignore_entries)
+    expert_layout = staticmethod(engine_names.expert_layout)
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self._python = choose_python(deployment.version)
+        self._probe = Probe(self._python, deployment.gpu) if self._python else None
+
+    def load(self, checkpoint: Checkpoint, progress: Progress = silent) -> LoadReport:
+        if not self.deployment.hide_modules_to_not_convert or read_intent(checkpoint).dialect == "none":
+            return self._load(checkpoint, progress)
+        report = self._load(with_settings(checkpoint, {"modules_to_not_convert": None}), progress)
+        return replace(report, notes=(*report.notes, _WHAT_IF))
+
+    def _load(self, checkpoint: Checkpoint, progress: Progress) -> LoadReport:
+        if self._probe is None:
+            return self.predict(checkpoint)
+        try:
+            return self._probe.load(checkpoint, self.deployment.tp, progress)
+        except ProbeError as error:
+            if self.deployment.version != "auto":
+                raise
+            report = self.predict(checkpoint)
+            return replace(report, notes=(*report.notes, f"{error} The built-in rules answered instead."))
+
+    def predict(self, checkpoint: Checkpoint) -> LoadReport:
+        return rules.predict(checkpoint, self.deployment.tp)
+
+    def knows_family(self, checkpoint: Checkpoint) -> bool:
+        return family_of(checkpoint) is not None
+
+    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
+        from workbench.engines.vllm.loader import VllmWeights
+
+        return VllmWeights(checkpoint, report)
+
+    def moe_kernel(self, device: str, required: bool) -> MoeKernel | None:
+        from workbench.engines.vllm.fused_moe import TritonKernel
+
+        python = self._python or (choose_python(None) if required else None)
+        return TritonKernel(python, device, required) if python else None
+
+    def finds_module(self, tensor_name: str, shape: Shape) -> bool:
+        # Its experts are always under `experts`, and its vision-language models have no `model.language_model`.
+        return (len(shape) == 2 or ".experts." in tensor_name) and not tensor_name.startswith("model.language_model.")
+
+    def explain_rejection(self, checkpoint: Checkpoint, tensor_name: str) -> Advice | None:
+        config = checkpoint.text_config
+        renamed = checkpoint.architecture.startswith("Qwen") and "num_experts" not in config
+        if renamed and "num_local_experts" in config and locate(owner_of(tensor_name), 0)[0].role == "router":
+            return Advice(
+                "The config counts its experts in `num_local_experts`, as transformers 5 writes it, and a vLLM built "
+                "on transformers 4 reads `num_experts`.",
+                "add that key to config.json.",
+            )
+        return None

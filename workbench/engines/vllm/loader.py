@@ -1,0 +1,52 @@
+"""What vLLM does to scales after loading, in `process_weights_after_loading`."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.engines.load_report import LoadReport
+from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.vllm.rules import unloaded_scale
+from workbench.formats.scales import read_scale
+from workbench.formats.scheme import Scheme
+
+
+class VllmWeights(LoadedWeights):
+    _unloaded_scale = staticmethod(unloaded_scale)
+
+    def __init__(self, checkpoint: Checkpoint, report: LoadReport) -> None:
+        super().__init__(checkpoint, report)
+        self._input_scales: dict[tuple[str, bool], Tensor] = {}
+
+    def input_scale(self, key: Key) -> Tensor | None:
+        """vLLM keeps one for a fused module, and for a layer's experts: the largest."""
+        if self.scheme(key).activations != "static":
+            return None
+        place = self.slots[key].module.place
+        shared = place.group, place.projection == "down"
+        if shared not in self._input_scales:
+            members = [m for m in self.checkpoint.groups[place.group] if (m.place.projection == "down") == shared[1]]
+            scales = [read_scale(self.checkpoint.tensors[m.input_scale]).max() for m in members if m.input_scale]
+            self._input_scales[shared] = torch.stack(scales).max() if scales else torch.tensor(unloaded_scale(place))
+        return self._input_scales[shared]
+
+    def shared_scale(self, key: Key) -> Tensor | None:
+        """Under per-tensor scales, the largest among a fused module's parts."""
+        if self.scheme(key).granularity != "tensor" or key.part == "down":
+            return None
+        if key.expert is not None:
+            parts = [key._replace(part=part) for part in ("gate", "up")]
+        else:
+            group = self.checkpoint.groups[self.slots[key].module.place.group]
+            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
+        slots = [self.slots[part] for part in parts if part in self.slots]
+        scales = [self._scaled(slot, torch.empty(0), None, self._fill(slot)).scale for slot in slots]
+        return torch.stack([scale for scale in scales if scale is not None]).amax(0) if len(slots) > 1 else None
+
+    def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
+        """Linear layers take a dynamic scale per token wherever they can."""
+        per_token = key.expert is None and scheme.activations == "tensor"
+        return replace(scheme, activations="token") if per_token else scheme

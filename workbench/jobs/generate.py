@@ -1,0 +1,64 @@
+"""`generate`: greedy decoding from a model as the engine would load it."""
+
+from dataclasses import replace
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import read_config
+from workbench.errors import WorkbenchError
+from workbench.intent.weights import Weights
+from workbench.jobs.audit import Audit
+from workbench.jobs.options import Options
+from workbench.numerics.generation import Decoder
+from workbench.numerics.meta_model import MetaModel, why_not_runnable
+from workbench.numerics.requirements import first_misfit, needed_shapes
+from workbench.numerics.runtime import make_runtime
+from workbench.numerics.text import Tokenizer, tokenize
+from workbench.progress import Progress
+from workbench.result import Generation
+
+
+def generate_as_loaded(
+    checkpoint: Checkpoint, prompt: str, max_tokens: int, raw: bool, options: Options, progress: Progress
+) -> Generation:
+    audit = Audit.of(checkpoint, options, progress)
+    checked, weights = audit.result("audit", []), audit.table.loaded_weights()
+    made = generate_text(weights, prompt, max_tokens, raw, options, progress)
+    emulated = f"{weights.format_name} arithmetic emulated, as loaded by {checked.engine}."
+    faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
+    return replace(made, notes=[emulated, *made.notes, *faults])
+
+
+def generate_text(
+    weights: Weights, prompt: str, max_tokens: int, raw: bool, options: Options, progress: Progress, *others: Checkpoint
+) -> Generation:
+    """`others` may lend a tokenizer."""
+    checkpoint, runtime = weights.checkpoint, make_runtime(options.device, options.memory)
+    if max_tokens < 1:
+        raise WorkbenchError(f"--max-tokens must be at least 1, not {max_tokens}.")
+    if obstacle := why_not_runnable(checkpoint):
+        raise WorkbenchError(f"{obstacle}.")
+    meta_model = MetaModel(checkpoint, runtime.device)
+    if misfit := first_misfit(weights, meta_model, needed_shapes(meta_model)):
+        raise WorkbenchError(f"{checkpoint.name} cannot be run: {misfit}.")
+    tokenizer, vocabulary = Tokenizer.find(checkpoint, *others), meta_model.config.vocab_size
+    if tokenizer is None:
+        ids, notes = (
+            tokenize([], 8, None, vocabulary, 0).sequences[0],
+            ["There is no tokenizer.json: seeded ids in, ids out."],
+        )
+    else:
+        chat = tokenizer.chat_template and not raw
+        ids, notes = tokenizer.encode([{"role": "user", "content": prompt}] if chat else prompt, ask=True), []
+    if not ids or max(ids) >= vocabulary:
+        raise WorkbenchError("The prompt is empty, or tokenizer.json gives it ids beyond the model's vocabulary.")
+    with runtime.computing():
+        made = Decoder(weights, meta_model, runtime).generate(ids, max_tokens, _stops(checkpoint, tokenizer), progress)
+    return Generation(prompt, tokenizer.decode(made) if tokenizer else " ".join(map(str, made)), notes=notes)
+
+
+def _stops(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
+    configs = [checkpoint.config, checkpoint.text_config]
+    if checkpoint.folder and (checkpoint.folder / "generation_config.json").exists():
+        configs.append(read_config(checkpoint.folder / "generation_config.json"))
+    stated = [config.get("eos_token_id") for config in configs] + [tokenizer.end_id() if tokenizer else None]
+    return [id for ids in stated for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]

@@ -1,0 +1,123 @@
+"""What a result shows, and in which words. The terminal, Markdown and HTML views only lay this out.
+
+All text here is plain, with names in `backticks`. Each view escapes it.
+"""
+
+from typing import NamedTuple
+
+from workbench.diagnosis.finding import Finding
+from workbench.numerics.records import OutputFigures
+from workbench.result import Generation, JobResult
+from workbench.views import outline_tables
+from workbench.views.words import number, percent
+
+LONGEST_HEADLINE = 150
+
+
+class Measure(NamedTuple):
+    name: str
+    value: str
+    hint: str
+
+
+class Output(NamedTuple):
+    """How far the model's predictions are from the reference's."""
+
+    tokens: str
+    measures: list[Measure]
+    sentence: str  # the same in prose
+
+
+class Stage(NamedTuple):
+    """The model before or after the fixes."""
+
+    title: str
+    findings: list[Finding]
+    output: Output | None
+
+
+class Answer(NamedTuple):
+    generation: Generation
+    speaker: str
+    tone: str  # error, ok, or empty
+    after_fixes: bool
+
+
+class Outline:
+    """`brief` is for a terminal, where all is seen at once: it leaves out what would push the errors off the screen."""
+
+    def __init__(self, result: JobResult, brief: bool = False) -> None:
+        self.command, self.model, self.reference = result.command, result.model, result.reference
+        self.engine, self.out, self.reproduce = str(result.engine), result.out, result.reproduce
+        self.versions = [f"{name} {version}" for name, version in result.versions.items()]
+
+        self.verdict = result.verdict
+        warned = any(found.severity == "warning" for found in result.findings)
+        self.tone = "error" if result.errors else "warning" if warned else "ok"
+        summary = result.errors[0].summary if result.errors else ""
+        self.headline = summary if 0 < len(summary) <= LONGEST_HEADLINE else result.verdict
+
+        self.before = _stage("Before the fixes", result.before) if result.before else None
+        self.fixes = result.fixes
+        self.now = _stage("After the fixes" if result.before else "Findings", result)
+        if brief and result.before:  # the harmless ones were shown before the fixes
+            self.now = self.now._replace(findings=[found for found in result.findings if found.severity != "info"])
+        self.answers = [_answer(made, result) for made in result.generations]
+
+        self.tables = outline_tables.summary_tables(result)
+        self._result = result
+
+        coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)
+        lists = [notes, *(coverage if result.ok else [])] if brief else [*coverage, notes]
+        self.lists = {title: lines for title, lines in lists if lines}
+
+    @property
+    def overview(self) -> outline_tables.Table | None:
+        """Every layer or kind of module. HTML draws these as plots and a map, and Markdown has no room for them."""
+        return outline_tables.overview_table(self._result)
+
+
+def _stage(title: str, result: JobResult) -> Stage:
+    output = result.output
+    if output is None:
+        return Stage(title, result.findings, None)
+    summary = Output(f"{output.tokens:,} tokens", _measures(output, len(result.layers)), _sentence(output, result))
+    return Stage(title, result.findings, summary)
+
+
+def _measures(output: OutputFigures, layers: int) -> list[Measure]:
+    kl_hint = "nats per token; lower is better"
+    if output.kl_expected not in (None, output.kl):
+        kl_hint = f"a correct quantization gives {number(output.kl_expected)}"
+    first_bad = "none" if output.first_bad_layer is None else str(output.first_bad_layer)
+    first_bad_hint = f"first NaN: {output.first_non_finite}" if output.first_non_finite else f"of {layers} layers"
+    return [
+        Measure("KL from the reference", number(output.kl), kl_hint),
+        Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens"),
+        Measure("Perplexity", number(output.perplexity), f"the reference has {number(output.reference_perplexity)}"),
+        Measure("First bad layer", first_bad, first_bad_hint),
+    ]
+
+
+def _sentence(output: OutputFigures, result: JobResult) -> str:
+    words = (
+        f"KL {number(output.kl)}, same top token {percent(output.top1_agreement)}, perplexity "
+        f"{number(output.perplexity)} against {number(output.reference_perplexity)}, on {output.tokens:,} tokens."
+    )
+    if output.first_bad_layer is not None:
+        words += f" Layer {output.first_bad_layer} is the first that goes wrong."
+    if output.first_non_finite:
+        words += f" First NaN or infinity: {output.first_non_finite}."
+    if output.kernel_gap is not None:
+        words += f" {result.engine.title}'s kernel is within {output.kernel_gap:.1e} of the emulation."
+    return words
+
+
+def _answer(made: Generation, result: JobResult) -> Answer:
+    if made.label != "broken":
+        fixed = made.label == "fixed"
+        return Answer(made, made.label.capitalize(), "ok" if fixed and result.ok else "", fixed)
+    # A model is called broken only if an error was found in it.
+    return (
+        Answer(made, "As opened", "", False) if (result.before or result).ok else Answer(made, "Broken", "error", False)
+    )

@@ -1,0 +1,92 @@
+"""The tables of an outline. One that is added to `summary_tables` appears in every view."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from workbench.result import JobResult
+from workbench.views.words import number, percent
+
+
+class Column(NamedTuple):
+    heading: str
+    kind: str = "text"  # text, code, number, or status, which is marked with its row's tone
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    tone: str = ""  # error, warning or ok
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    columns: tuple[Column, ...]
+    rows: list[Row]
+    ok_title: str = ""  # where there is one, a view may fold the rows that are ok under it, or leave them out
+
+
+def summary_tables(result: JobResult) -> list[Table]:
+    return [table for make in (_sync, _engines, _trade_offs) if (table := make(result)).rows]
+
+
+def overview_table(result: JobResult) -> Table | None:
+    if result.layers:
+        return _layers(result)
+    return None if result.sync else _modules(result)
+
+
+def _sync(result: JobResult) -> Table:
+    counts: Counter[tuple[str, str, str, bool]] = Counter()
+    for row in result.sync:  # layers that agree share a line
+        counts[re.sub(r"\{[\d,-]+\}|(?<=\.)\d+(?=\.)", "*", row.name), row.sent, row.held, row.ok] += row.count
+    rows = [
+        Row((name, sent, held, "ok" if ok else "WRONG", f"{count:,}"), "ok" if ok else "error")
+        for (name, sent, held, ok), count in counts.items()
+    ]
+    columns = Column("tensor", "code"), Column("sent"), Column("held"), Column("", "status"), Column("count", "number")
+    return Table("sync", "Weight sync", columns, rows, "What arrives as the engine holds it")
+
+
+def _engines(result: JobResult) -> Table:
+    words = {True: ("yes", "ok"), False: ("NO", "error"), None: ("unknown", "warning")}
+    rows = [Row((v.version, v.basis, words[v.loads][0], ", ".join(v.codes)), words[v.loads][1]) for v in result.engines]
+    columns = Column(result.engine.title), Column("basis"), Column("loads properly", "status"), Column("errors")
+    return Table("engines", "Engines", columns, rows)
+
+
+def _trade_offs(result: JobResult) -> Table:
+    rows = [
+        Row((", ".join(map(str, point.layers)) or "none", f"{point.added_bytes / 1e6:,.1f} MB", number(point.kl)))
+        for point in result.trade_offs
+    ]
+    columns = Column("layers in BF16"), Column("added size", "number"), Column("KL", "number")
+    return Table("trade_offs", "Kept in BF16", columns, rows)
+
+
+def _modules(result: JobResult) -> Table:
+    counts: Counter[tuple[str, ...]] = Counter()
+    marks = {"error": "error", "warning": "warning", "differs": "harmless"}
+    for module in sorted(result.modules, key=lambda row: (row.tower != "text", row.tower, row.role)):
+        role = module.role.replace("_", " ").replace("mlp", "dense MLP")
+        kind = role if module.tower == "text" else f"{module.tower} {role}"
+        counts[kind, module.intent, module.stored, module.engine, marks.get(module.status, "")] += module.count
+    headings = "modules", "config says", "stored as", f"{result.engine.title} builds", ""
+    rows = [Row((f"{count:,}", *cells)) for cells, count in counts.items()]
+    return Table("modules", "Modules", (Column("count", "number"), *map(Column, headings)), rows)
+
+
+def _layers(result: JobResult) -> Table:
+    rows = []
+    for layer in result.layers:
+        sparse, ran = layer.experts is not None, bool(layer.parts)
+        shares = [
+            (layer.weight_error, True),
+            (layer.moe_error, sparse),
+            (layer.hidden_error, ran),
+            (layer.routing_changed, sparse),
+        ]
+        cells = [percent(share) if present else "-" for share, present in shares]
+        rows.append(Row((str(layer.index), *cells, "" if layer.status == "ok" else layer.status)))
+    headings = "layer", "worst weight", "MoE error", "hidden error", "routing changed", ""
+    return Table("layers", "Layers", tuple(map(Column, headings)), rows)

@@ -1,0 +1,48 @@
+"""The public `Result`: a job's record, with the ways to show it. Each view is imported when it is first used."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from workbench.result import JobResult, read_result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result(JobResult):
+    before: Result | None
+
+    def to_html(self) -> str:
+        """A report in one file, which draws offline."""
+        from workbench.views.report import render_report
+
+        return render_report(self)
+
+    def to_markdown(self) -> str:
+        """A short summary to paste into a bug report."""
+        from workbench.views.markdown import render_markdown
+
+        return render_markdown(self)
+
+    def table(self, name: str = "findings") -> pd.DataFrame:
+        """findings, modules, layers, experts, engines, sync or trade_offs."""
+        from workbench.views.tables import make_table
+
+        return make_table(self, name)
+
+    def _repr_html_(self) -> str:
+        from workbench.views.report import render_summary
+
+        return render_summary(self)
+
+
+def as_result(record: JobResult) -> Result:
+    fields: dict[str, Any] = vars(record) | {"before": record.before and as_result(record.before)}
+    return Result(**fields)
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Opens a saved result. No model is needed."""
+    return as_result(read_result(path))

@@ -1,0 +1,109 @@
+"""One weight update: how each of the trainer's tensors is sent, and what the engine holds afterwards."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Catalog, Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.tensors import Computed, LazyTensor, dtype_name
+from workbench.diagnosis.module_table import ModuleTable
+from workbench.errors import WorkbenchError
+from workbench.fixes.packing import Make, rewrite
+from workbench.formats import format_of
+from workbench.formats.quantize import convert
+from workbench.formats.weight import Weight
+from workbench.intent.weights import Weights
+from workbench.weight_sync.senders import NOTHING, PASSES, QUANTIZES, UNSCALED, Sender, TrainerTensor, is_sound
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+class Update:
+    """`sent` and `held` go by the trainer's module names: how each is sent, and whether the engine quantizes it."""
+
+    def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | Callable[[str], bool] | NamedTensors):
+        self.served, self.trained = Weights(table.checkpoint), Weights(trainer)
+        self._shared = self.served.slots.keys() & self.trained.slots.keys()
+        self._check_same_model()
+        keys = {slot.module.name: key for key, slot in self.trained.slots.items()}
+        self.unplaced = [name for name, key in keys.items() if key not in self._shared and key.tower == "text"]
+        keys = {name: key for name, key in keys.items() if key in self._shared and key.tower != "draft"}
+        self.held = {n: table.report.held_format(self.served.slots[key].module).quantized for n, key in keys.items()}
+
+        weights = {name: self.trained.slots[key].module.weight for name, key in keys.items()}
+        self._source = self.trained
+        self.sent: dict[str, str] = {}
+        if isinstance(sender, Sender):
+            for name, weight in weights.items():
+                shape = trainer.tensors[weight].shape
+                found = table.engine.finds_module(weight, shape)
+                self.sent[name] = sender.send(TrainerTensor(weight, shape, self.held[name], found))
+        elif callable(sender):
+            self.sent = {n: QUANTIZES if n in trainer.modules and sender(w) else PASSES for n, w in weights.items()}
+        else:
+            self._source = Weights(replace(table.checkpoint, tensors=_collect(sender)))
+            self.sent = {
+                n: _how_sent(self._source.catalog, self.trained.catalog.keys_of(n), self.held[n]) for n in keys
+            }
+
+    def _check_same_model(self) -> None:
+        served, trained = self.served, self.trained
+        misfit = next((key for key in self._shared if served.slots[key].shape != trained.slots[key].shape), None)
+        if misfit or not self._shared:
+            what = f"`{trained.slots[misfit].label}` has another shape" if misfit else "they share no weight"
+            raise WorkbenchError(
+                f"{trained.checkpoint.name} is not the model that {served.checkpoint.name} serves: {what}."
+            )
+
+    def damaged_modules(self) -> list[str]:
+        """By the served model's names."""
+        wrong = (name for name, how in self.sent.items() if not is_sound(how, self.held[name]))
+        return self.served.catalog.labels(
+            {key for name in wrong for key in self.trained.catalog.keys_of(name)} & self._shared
+        )
+
+    def received(self) -> Checkpoint:
+        updates: dict[Key, Make] = {}
+        for name, how in self.sent.items():
+            for key in self.trained.catalog.keys_of(name):
+                if (
+                    key in self._source.slots
+                    and key in self._shared
+                    and format_of(self.served.slots[key].module).supported
+                ):
+                    sound = is_sound(how, self.held[name])
+                    updates[key] = partial(self._source.stored, key) if sound else partial(self._cast, key, how)
+        return rewrite(self.served, updates)
+
+    def _cast(self, key: Key, how: str) -> Weight:
+        """The sent values, cast to the parameter's dtype under the scales that the engine already had."""
+        sent, old = self._source.stored(key), self.served.stored(key)
+        if old.scale is not None:
+            return replace(old, data=old.scheme.format.encode(sent.data.float()))
+        if how == QUANTIZES:
+            sent = convert(sent, self.served.quantized_scheme(self.served.slots[key].module))
+        return Weight(sent.data.to(old.data.dtype))
+
+
+def _collect(stream: NamedTensors) -> dict[str, LazyTensor]:
+    """Copies each tensor, since a sender may reuse its buffers."""
+    return {
+        name: Computed(
+            dtype_name(tensor.dtype), tuple(tensor.shape), partial(torch.detach, tensor.to("cpu", copy=True))
+        )
+        for name, tensor in stream
+    }
+
+
+def _how_sent(stream: Catalog, keys: list[Key], held_quantized: bool) -> str:
+    """The worst of the ways in which a module's matrices arrive."""
+    modules = [stream.slots[key].module if key in stream.slots else None for key in keys]
+    ways = {
+        NOTHING if module is None else PASSES if format_of(module).plain else QUANTIZES if module.scale else UNSCALED
+        for module in modules
+    }
+    return min(ways, key=lambda how: (is_sound(how, held_quantized), (PASSES, UNSCALED, QUANTIZES, NOTHING).index(how)))
