@@ -24,6 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test-gpu:
 	$(or $(GPU_PYTHON),$(error No Python here has transformers and a torch that sees a CUDA device)) -m pytest -ra -m gpu tests/gpu

@@ -1,4 +1,4 @@
-"""Files that released versions wrote. Add a folder for a new format version; never edit an old one."""
+"""What releases offered and wrote. Add a folder for a new release; never edit an old one."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,9 @@ import pytest
 
 import workbench
 from tests.faults import FAULTS
-from tests.models import edited, problems
+from tests.models import edited, problems, tensors_of
+from tests.public_surface import surface
+from workbench.fixes.actions import ACTIONS
 
 STORED = Path(__file__).with_name("stored")
 QUICK = {"engine": "rules", "tokens": 32, "device": "cpu"}
@@ -25,6 +27,7 @@ def test_a_result_opens_whole(path):
     saved, result = json.loads(path.read_text()), workbench.load_result(path)
     del saved["schema_version"]
     assert leaves(saved).items() <= leaves(json.loads(result.to_json())).items()
+    assert saved["verdict"] in result.to_markdown().replace("\\", "")
     assert len(result.table("findings")) == len(saved["findings"])
     assert all(found["code"] in result.to_html() for found in saved["findings"])
 
@@ -34,3 +37,43 @@ def test_a_plan_repairs_the_fault_that_it_was_made_for(path, demo_fp8, demo_bf16
     broken = edited(demo_fp8, tmp_path / "broken", FAULTS[path.stem].plant)
     result = workbench.fix(broken, dry_run=True, reference=demo_bf16, plan=path, **QUICK)
     assert not result.before.ok and problems(result) == {}
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/export")), ids=lambda folder: folder.parent.name)
+def test_an_export_is_sound_and_its_plan_writes_it_again(folder, tmp_path):
+    assert problems(workbench.compare(folder / "fixed", **QUICK)) == {}
+    workbench.fix(folder / "broken", tmp_path / "again", plan=folder / "fixed", **QUICK)
+    stored, again = tensors_of(folder / "fixed"), tensors_of(tmp_path / "again")
+    assert stored.keys() == again.keys() and all(stored[name].float().equal(again[name].float()) for name in stored)
+    assert (tmp_path / "again/config.json").read_text() == (folder / "fixed/config.json").read_text()
+
+
+def test_the_stored_plans_hold_every_action_of_release_1():
+    paths = [*STORED.glob("1/plans/*.json"), STORED / "1/export/fixed/fp8-workbench-plan.json"]
+    stored = {fix["action"] for path in paths for fix in json.loads(path.read_text())["fixes"]}
+    assert len(stored) == 17 and stored <= ACTIONS.keys()
+
+
+@pytest.fixture(params=sorted(STORED.glob("*/public.json")), ids=lambda path: path.parent.name)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def test_every_released_call_and_command_line_still_works(released):
+    now = surface()["calls"]
+    for call, parameters in released["calls"].items():
+        assert parameters.items() <= now[call].items(), call
+        assert not [name for name in now[call].keys() - parameters.keys() if now[call][name]["required"]], call
+
+
+def test_every_released_attribute_is_still_there(released):
+    def missing(old, new, path):
+        gone = [f"{path}.{name}" for name in old.keys() - new.keys()]
+        return gone + [name for key in old.keys() & new.keys() for name in missing(old[key], new[key], f"{path}.{key}")]
+
+    assert missing(released["attributes"], surface()["attributes"], "") == []
+
+
+def test_every_released_table_keeps_its_columns(released):
+    now = surface()["tables"]
+    assert {name: now[name][: len(columns)] for name, columns in released["tables"].items()} == released["tables"]

@@ -109,8 +109,8 @@ class JobResult:
             codes = ", ".join(dict.fromkeys(found.code for found in self.errors))
             return f"{counted(len(self.errors), 'error')}{' left' if self.fixes else ''}: {codes}."
         warnings = sum(found.severity == "warning" for found in self.findings)
-        mended = f"Fixed {counted(len(self.before.errors), 'error')}. " if self.before and self.before.errors else ""
-        return f"{mended}No error in what was checked{', and ' + counted(warnings, 'warning') if warnings else ''}."
+        fixed = f"Fixed {counted(len(self.before.errors), 'error')}. " if self.before and self.before.errors else ""
+        return f"{fixed}No error in what was checked{', and ' + counted(warnings, 'warning') if warnings else ''}."
 
     def __repr__(self) -> str:
         return f"<{self.command} of {self.model}: {self.verdict}>"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.finding import Finding, about, finding
-from workbench.formats import GAIN_CAUSES
+from workbench.formats.format import Format
 from workbench.numerics import hypotheses
 from workbench.numerics.expected_error import judge, judged_block
 from workbench.numerics.pair import ModelPair
@@ -102,24 +102,24 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
         before, after = (median(getattr(cause, side) for cause in found.values()) for side in ("before", "after"))
         details: dict[str, Any] = {"error_before": figure(before), "error_after": figure(after)}
         matrices = [[pair.model.slots[key].label, key.part, cause.belongs_at] for key, cause in found.items()]
+        format = pair.model.quantized_scheme(pair.model.slots[next(iter(found))].module).format
         if code == UNEXPLAINED:
-            format = pair.model.quantized_scheme(pair.model.slots[next(iter(found))].module).format
             rest = f", or in some blocks by more than {format.name} rounding explains, and no known cause fits."
             opening, evidence = about(names, "differs", "differ", f"from the reference by {percent(before)}", rest), ""
             fix = "quantize again from the reference, if that is the model that this was made from."
         else:
             what, fix = _WORDS[code]
-            opening = about(names, "has", "have", what, _gain_words(found) if code == "scale-gain" else ".")
+            opening = about(names, "has", "have", what, _gain_words(found, format) if code == "scale-gain" else ".")
             evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
         yield finding(code, "error", names, opening, evidence, fix=fix, **details, matrices=matrices)
 
 
-def _gain_words(found: dict[Key, Cause]) -> str:
+def _gain_words(found: dict[Key, Cause], format: Format) -> str:
     gains = [gain for cause in found.values() for gain in cause.gains or ()]
     low, high = min(gains), max(gains)
     if high > 1.02 * low:
         return f": from {low:.3g} to {high:.3g} times, as when scales are rounded or merged without requantizing."
-    known = (f", as when {cause}" for gain, cause in GAIN_CAUSES.items() if abs(math.log2(low / gain)) < 0.02)
+    known = (f", as when {cause}" for gain, cause in format.gain_causes.items() if abs(math.log2(low / gain)) < 0.02)
     return f": {median(gains):.3g} times{next(known, '')}."
 
 

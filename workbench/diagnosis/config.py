@@ -7,7 +7,7 @@ from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding, subject
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.load_report import OBSERVED, is_cast
-from workbench.formats import COVERED
+from workbench.formats import FORMATS
 
 
 def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
@@ -65,9 +65,10 @@ def unchecked_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]
     for row in table.rows:
         if name := table.unchecked_format(row):
             by_format[name] += row.names
+    covered = " and ".join(format.description for format in FORMATS)
     for name, modules in by_format.items():
         stored = about(modules, "is", "are", f"stored as {name}", ": not checked.")
-        yield finding("not-checked", "info", modules, stored, f"The checks cover {COVERED} modules.", stored=name)
+        yield finding("not-checked", "info", modules, stored, f"The checks cover {covered} modules.", stored=name)
 
 
 def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:

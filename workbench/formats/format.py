@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.tensors import LazyTensor
@@ -21,6 +22,9 @@ class Format:
     plain = False
     quantized = False
     dtypes: tuple[str, ...] = ()  # the safetensors dtypes of its weights; we write the first
+    description = ""  # its exact name, where `name` is loose
+    aliases: tuple[str, ...] = ()  # what its schemes are called
+    gain_causes: Mapping[float, str] = {}  # known mix-ups that multiply every value by one factor
     max_value: float  # of a code
     rounding_error: float  # the relative error that rounding gives a matrix of smoothly distributed values
 

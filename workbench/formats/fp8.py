@@ -19,6 +19,9 @@ _NAN = 0x7F
 class E4M3(Format):
     quantized = True
     dtypes = ("F8_E4M3",)
+    description = "FP8 (E4M3)"
+    aliases = ("MXFP8",)
+    gain_causes = dict.fromkeys((0.5, 2.0), "E4M3 and its fnuz variant are mixed up")  # their biases differ by 1
     max_value = 448.0
     rounding_error = 0.0265  # no single value is off by more than 6.25%
 
@@ -52,4 +55,3 @@ CHANNEL = Scheme(FP8, (1, 0), "token")
 TENSOR = Scheme(FP8, activations="tensor")
 STATIC = Scheme(FP8, activations="static")
 MXFP8 = Scheme(FP8, (1, 32), "group", power_of_two=True, scale_dtype="U8", name="MXFP8")
-GAIN_CAUSES = dict.fromkeys((0.5, 2.0), "E4M3 and its fnuz variant are mixed up")  # their exponent biases differ by 1

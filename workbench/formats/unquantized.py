@@ -12,6 +12,7 @@ _INFINITY = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F800000), "F
 class Unquantized(Format):
     plain = True
     dtypes = FLOAT_DTYPES
+    description = "unquantized"
     rounding_error = FP8.rounding_error  # a sound plain weight may have been dequantized from FP8
 
     def has_non_finite(self, tensor: LazyTensor) -> bool:

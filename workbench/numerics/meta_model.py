@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
-from workbench.formats import SUPPORTED_NAMES, format_of
+from workbench.formats import FORMATS, format_of
 from workbench.intent.weights import Weights
 from workbench.numerics.attention import implementation_for
 
@@ -55,7 +55,8 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
             return f"{checkpoint.name}/config.json needs remote code for {name}, and a checkpoint's code is never run"
         return f"{checkpoint.name}: {name} is not among the architectures that can be run layer by layer"
     if any(not format_of(module).supported and module.place.tower == "text" for module in checkpoint.modules.values()):
-        return f"{checkpoint.name} has modules in a format other than {SUPPORTED_NAMES}, so its layers cannot be run"
+        names = " or ".join(format.name for format in FORMATS)
+        return f"{checkpoint.name} has modules in a format other than {names}, so its layers cannot be run"
     return None
 
 

@@ -17,7 +17,7 @@ class ModelPair:
 
     @property
     def self_referenced(self) -> bool:
-        """With no reference given, the model's own weights stand in, dequantized."""
+        """With no reference given, the baseline is the model's own weights, dequantized."""
         return self.reference.checkpoint is self.model.checkpoint
 
     def same(self, key: Key) -> bool:

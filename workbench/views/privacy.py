@@ -24,8 +24,8 @@ def shareable(result: JobResult) -> JobResult:
     own = [re.escape(value) for name in _SECRET_VARIABLES if len(value := os.environ.get(name, "").strip()) >= 8]
     secrets = re.compile("|".join([*own, *_SECRETS]))
     home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
-    spellings = sorted({home.rstrip("/"), os.path.realpath(home).rstrip("/")} - {"", "~"}, key=len, reverse=True)
-    exact = [rf"{re.escape(spelling)}(?![\w-])" for spelling in spellings]
+    paths = sorted({home.rstrip("/"), os.path.realpath(home).rstrip("/")} - {"", "~"}, key=len, reverse=True)
+    exact = [rf"{re.escape(path)}(?![\w-])" for path in paths]
     # Homes are often mounted deeper, as in /mnt/nfs/home/ada, and the whole prefix goes.
     homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
     clean = _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))

@@ -56,7 +56,7 @@ def install_engine(version: str, progress: Progress = silent) -> Installed:
 
     release = parse_version(version)
     if version.count(".") == 1 and release.base_version == release.public:
-        release = Version(f"{release}.0")  # one folder, however it is spelt
+        release = Version(f"{release}.0")  # one folder, however it is written
     folder = home() / "engines" / str(release)
     log, task = folder.with_name(f"{release}.log"), f"Installing vLLM {release}"
     bounds = [bound for before, bound in _UPPER_BOUNDS if release < Version(before)]

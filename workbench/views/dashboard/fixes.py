@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 @dataclass
 class Choice:
     applied: AppliedFix
-    mends: list[Finding]
+    findings: list[Finding]
     tick: Any
 
     def rivals(self, other: Choice) -> bool:
-        return other is not self and any(found in other.mends for found in self.mends)
+        return other is not self and any(found in other.findings for found in self.findings)
 
 
 class Fixes(Panel):
@@ -74,7 +74,7 @@ class Fixes(Panel):
         self.worker.start("Writing the checkpoint", job)
 
     def _list_suggestions(self, suggestions: list[Suggestion]) -> None:
-        """A fix that mends several findings is listed once. The least invasive for each is ticked."""
+        """A fix that repairs several findings is listed once. The least invasive for each is ticked."""
         choices: dict[str, Choice] = {}
         for suggestion in suggestions:
             for applied in suggestion.fixes:
@@ -82,12 +82,12 @@ class Fixes(Panel):
                 if key not in choices:
                     tick = ipywidgets.Checkbox(description=printable(applied.fix.title.replace("`", "")), indent=False)
                     choices[key] = Choice(applied, [], tick)
-                choices[key].mends.append(suggestion.finding)
+                choices[key].findings.append(suggestion.finding)
         self.choices, boxes = list(choices.values()), []
         for choice in self.choices:
             choice.tick.value = not any(other.tick.value for other in self.choices if choice.rivals(other))
             choice.tick.observe(partial(self._ticked, choice), "value")
-            diff = Pane("suggestion", choice.applied, list(dict.fromkeys(found.code for found in choice.mends)))
+            diff = Pane("suggestion", choice.applied, list(dict.fromkeys(found.code for found in choice.findings)))
             boxes.append(ipywidgets.VBox([choice.tick, diff]).add_class("fp8-suggestion"))
         lacking = "" if self.state.subject and self.state.subject.reference else " A BF16 reference may allow one."
         for code in dict.fromkeys(suggestion.finding.code for suggestion in suggestions if not suggestion.fixes):
