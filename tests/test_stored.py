@@ -77,3 +77,9 @@ def test_every_released_attribute_is_still_there(released):
 def test_every_released_table_keeps_its_columns(released):
     now = surface()["tables"]
     assert {name: now[name][: len(columns)] for name, columns in released["tables"].items()} == released["tables"]
+
+
+def test_a_finding_of_release_1_gains_its_summary_and_fix():
+    (found,) = workbench.load_result(STORED / "1/results/demo.json").before.errors
+    assert found.summary == "3 routers are stored as BF16, but vLLM 0.35.0 builds them as FP8."
+    assert (found.fix, found.message) == ("merge the two lists (config only).", f"{found.explanation} Fix: {found.fix}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from workbench.engines import title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
+from workbench.migrations import with_parts
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures
 from workbench.weight_sync.checks import SyncRow
 
@@ -129,9 +130,14 @@ def read_result(path: str | os.PathLike[str]) -> JobResult:
             f"{path} is not a result of schema version {SCHEMA_VERSION}. A newer fp8-workbench may read it."
         )
     try:
-        return TypeAdapter(JobResult).validate_python(document)
+        return _migrated(TypeAdapter(JobResult).validate_python(document))
     except ValidationError as error:
         first = error.errors()[0]
         raise WorkbenchError(
             f"{path} is not a saved result: {'.'.join(map(str, first['loc']))}: {first['msg']}."
         ) from None
+
+
+def _migrated(result: JobResult) -> JobResult:
+    before = _migrated(result.before) if result.before else None
+    return replace(result, findings=list(map(with_parts, result.findings)), before=before)

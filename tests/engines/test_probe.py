@@ -27,7 +27,7 @@ ROUTERS = {f"model.layers.{layer}.mlp.gate" for layer in range(2)}
 FLOAT32_MIN = torch.finfo(torch.float32).min
 
 
-def report(checkpoint, version):
+def load_report(checkpoint, version):
     return choose_engine(version).load(checkpoint)
 
 
@@ -60,7 +60,7 @@ def test_the_oldest_release_raises_no_false_alarm(oldest, family):
 
 
 def test_each_module_has_its_method_and_holder(release):
-    built = report(tiny.quantized("qwen3_moe"), release).built
+    built = load_report(tiny.quantized("qwen3_moe"), release).built
     assert built[Q][:3] == (FP8, f"{LAYER}.self_attn.qkv_proj", "Fp8LinearMethod")
     assert built[COLD][:3] == (FP8, f"{LAYER}.mlp.experts", "Fp8MoEMethod")
     assert built[f"{LAYER}.mlp.gate"][:3] == (UNQUANTIZED, f"{LAYER}.mlp.gate", "UnquantizedLinearMethod")
@@ -69,7 +69,7 @@ def test_each_module_has_its_method_and_holder(release):
 @pytest.mark.parametrize(("module", "fill"), [(COLD, 1.0), (Q, FLOAT32_MIN)])
 def test_one_missing_scale_is_traced_to_its_expert_or_shard(release, module, fill):
     broken = tiny.quantized("qwen3_moe").with_tensors({f"{module}.weight_scale_inv": None})
-    (gap,) = report(broken, release).unloaded
+    (gap,) = load_report(broken, release).unloaded
     assert gap == Unloaded(gap.parameter, (f"{module}.weight_scale_inv",), fill)
     assert problems(workbench.audit(broken, engine=release)) == {"missing-scale": {module}}
 
@@ -146,7 +146,7 @@ def test_hiding_the_list_casts_the_routers_and_leaves_their_scales(release):
     result = workbench.audit(tiny.quantized("qwen3_moe"), engine=release, hide_modules_to_not_convert=True)
     assert problems(result) == {"unquantized-in-fp8-module": ROUTERS}
     assert any(note.startswith("What-if") for note in result.notes)
-    seen = report(tiny.configured(tiny.quantized("qwen3_moe"), "block", []), release)
+    seen = load_report(tiny.configured(tiny.quantized("qwen3_moe"), "block", []), release)
     assert set(seen.cast) == {f"{name}.weight" for name in ROUTERS}
     assert {gap[1:] for gap in seen.unloaded} == {((f"{name}.weight_scale_inv",), FLOAT32_MIN) for name in ROUTERS}
 

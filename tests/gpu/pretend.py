@@ -83,11 +83,11 @@ class _Factories(TorchFunctionMode):
 @contextmanager
 def pretend_card(cached=0):
     """`cached`: the bytes that torch's allocator has kept from earlier work."""
+    kept = [cached]
     cuda = {
         "device_count": lambda: 1,
-        "mem_get_info": lambda device: (MEMORY - cached, MEMORY),
-        "memory_reserved": lambda device: cached,
-        "memory_allocated": lambda device: 0,
+        "mem_get_info": lambda device: (MEMORY - sum(kept), MEMORY),
+        "empty_cache": kept.clear,
         "is_available": lambda: True,
         "Stream": mock.Mock(),
         "stream": lambda stream: nullcontext(),
@@ -99,7 +99,7 @@ def pretend_card(cached=0):
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch.Tensor, to=_move, pin_memory=lambda tensor: tensor),
         mock.patch.object(runtime, "_copy_stream", cache(runtime._copy_stream.__wrapped__)),
-        # vLLM's process sees no card, so it interprets its kernel.
+        # The worker has no GPU, so it runs under Triton's interpreter.
         mock.patch.object(fused_moe, "process_for", lambda *given: process_for(*given[:-1], "cpu")),
         _Factories(),
     ):

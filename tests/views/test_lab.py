@@ -38,7 +38,7 @@ def test_a_model_gets_its_own_notebook_with_its_name_as_a_string(tmp_path, monke
     monkeypatch.setattr(workbench, "Workbench", lambda *given: given, raising=False)
     notebook, ran = prepare_notebooks(name, "org/model", tmp_path / "notebooks"), {}
     exec(first_cell(notebook), ran)
-    assert ran["bench"] == (str(tmp_path / name), "org/model")
+    assert ran["dashboard"] == (str(tmp_path / name), "org/model")
     assert notebook == prepare_notebooks(name, "org/model", tmp_path / "notebooks")
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 PROJECTIONS = ("gate", "up", "down")
-# What checkpoints call these three where experts are stored one by one. A layout goes by its name for gate.
+# What checkpoints call these three where experts are stored one by one. Keyed by the name for gate.
 EXPERT_NAMES = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
 # What they call gate with up, and down, where experts are fused.
 FUSED_EXPERT_NAMES = ("gate_up_proj", "down_proj")
@@ -24,6 +24,7 @@ FUSED_PARTS = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+TRAINING_WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
 _FUSED_NAME = {part: fused for fused, parts in FUSED_PARTS.items() for part in parts}
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks|h)\.(\d{1,9})\.")
 _VISION = re.compile(r"visual|vision|audio|mm_projector|multi_modal")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding, subject
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.load_report import OBSERVED, is_cast
+from workbench.engines.load_report import is_cast
 from workbench.formats import FORMATS
 
 
@@ -34,7 +34,7 @@ def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
     checkpoint = table.checkpoint
     if not table.intent.ignore_lists:
         return
-    # One expert stands for its row: entries that name others in full are looked up directly.
+    # Patterns are matched against one expert a row. Exact names are looked up directly.
     names = {name for row in table.rows for name in (row.first.name, row.place.group)}
     names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
     used = {row.decision.ignore_entry for row in table.rows}
@@ -82,9 +82,7 @@ def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Findi
         "unknown-architecture",
         "warning",
         [],
-        claim(f"{table.release} does not know {architecture}", ", so what it builds was not checked.")
-        if report.basis == OBSERVED
-        else claim(
+        claim(
             f"The built-in rules do not know {architecture}",
             f", so what {table.engine.title} builds from it was not checked.",
         ),

@@ -25,7 +25,6 @@ class Finding:
     modules: list[str]  # those at fault and no others
     message: str  # `explanation` and `fix` together; names are in `backticks`
     details: dict[str, Any] = field(default_factory=dict)  # the facts, such as error_before and error_after
-    # Results saved by release 1 have these empty.
     summary: str = ""  # one clause, with no list of names
     explanation: str = ""  # what, where, why, and what follows
     fix: str = ""  # what to do

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from workbench.checkpoint.modules import owner_of
-from workbench.checkpoint.names import abbreviate, group_of, locate
+from workbench.checkpoint.names import TRAINING_WRAPPERS, abbreviate, group_of, locate
 from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, extended, finding, quoted
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.load_report import OBSERVED, Advice, Refusal
@@ -112,7 +112,7 @@ def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
         return Advice("It stops before any tensor is read, so the cause is in the config or the options.")
     if _is_spare(table, first):
         return Advice("The module that it builds takes no such scale.", "remove them.")
-    if first.startswith(("module.", "_orig_mod.", "base_model.")) or "_wrapped_module." in first:
+    if TRAINING_WRAPPERS.search(first):
         return Advice("The names carry a training wrapper's prefix.", "strip it.")
     if advice := table.engine.explain_rejection(table.checkpoint, first):
         return advice

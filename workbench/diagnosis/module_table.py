@@ -152,10 +152,10 @@ class ModuleTable:
             split: dict[tuple[tuple[str, str], ...], list[Module]] = {}
             for module in row.modules if blame else ():
                 split.setdefault(tuple(blame.get(module.name, ())), []).append(module)
-            rows += [self._row(row, modules, found) for found, modules in (split or {(): row.modules}).items()]
+            rows += [self._module_row(row, modules, found) for found, modules in (split or {(): row.modules}).items()]
         return rows
 
-    def _row(self, row: Row, modules: list[Module], found: tuple[tuple[str, str], ...]) -> ModuleRow:
+    def _module_row(self, row: Row, modules: list[Module], found: tuple[tuple[str, str], ...]) -> ModuleRow:
         first, place, built, scheme = modules[0], row.place, row.built, row.decision.scheme
         experts = [module.expert for module in modules if module.expert is not None]
         unchecked = self.unchecked_format(row)

@@ -19,7 +19,7 @@ class EngineModule(NamedTuple):
     method: str = ""  # the engine's quant method class
     scale_leaf: str = ""  # the name that it loads the scale by, `weight_scale_inv` or `weight_scale`
     served: bool = True  # otherwise it is no part of the served model
-    basis: str = PREDICTED  # of the fields above. A probe cannot see what the engine refused to build
+    basis: str = PREDICTED  # of the fields above; predicted if the engine refused to build it
     # A probe sees no reasons. These come from the rules, and only where the rules agree with it.
     reason: str = ""  # a clause: "it never quantizes this family's routers"
     ignore_entry: str = ""  # the entry that keeps it unquantized

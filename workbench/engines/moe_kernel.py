@@ -17,7 +17,7 @@ class ExpertWeights(NamedTuple):
 
 
 class MoeKernel(Protocol):
-    title: str  # the engine's
+    title: str  # the engine's name, for messages
     notes: list[str]  # where it ran, and why it did not
 
     def supports(self, weights: Weights, layer: int, expert_count: int) -> bool:

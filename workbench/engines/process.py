@@ -35,10 +35,10 @@ importlib.import_module(f"fp8_probe.{sys.argv[2]}").serve(*sys.argv[3:])
 """
 
 
-class Worker(NamedTuple):
+class WorkerPackage(NamedTuple):
     """The package of ours that runs in an engine's Python."""
 
-    title: str  # the engine's
+    title: str  # the engine's name, for messages
     package: Path
 
 
@@ -59,7 +59,7 @@ class ProbeError(WorkbenchError):
 
 
 class EngineProcess:
-    def __init__(self, worker: Worker, python: Path, job: str, arguments: tuple[str, ...]) -> None:
+    def __init__(self, worker: WorkerPackage, python: Path, job: str, arguments: tuple[str, ...]) -> None:
         """`job` is the module of `worker` that serves, with these arguments: `probe` or `kernel`."""
         self.worker, self.python, self.job, self.arguments = worker, python, job, arguments
         self._name = f"{worker.title} {job}"
@@ -89,15 +89,17 @@ class EngineProcess:
                 self._send(name)
                 try:
                     if transfer:
-                        with contextlib.suppress(OSError), self._stream() as stream:  # `_wait` gives the cause
-                            transfer.send(stream)
+                        self._upload(transfer)
                     answer = self._wait(Path(name), progress)
                 except BaseException:
                     self._send("")
                     raise
             if transfer and "failure" not in answer:
-                with self._stream() as stream:
-                    answer["received"] = transfer.receive(stream)
+                try:
+                    with self._stream() as stream:
+                        answer["received"] = transfer.receive(stream)
+                except OSError as error:
+                    raise self.failure(str(error)) from None
         except OSError as error:
             raise ProbeError(self._name, f"{error.filename or self.python}: {error.strerror or error}") from None
         finally:
@@ -126,6 +128,13 @@ class EngineProcess:
     def _log(self) -> Path:
         return self._folder / f"{self.job}.log"
 
+    def _upload(self, transfer: Transfer) -> None:
+        try:
+            with contextlib.suppress(ConnectionError), self._stream() as stream:  # it died, and `_wait` says why
+                transfer.send(stream)
+        except TimeoutError:
+            raise self.failure(f"it read nothing for {self.silence_seconds:g} seconds") from None
+
     def _stream(self) -> BufferedIOBase:
         assert self._socket
         return self._socket.makefile("rwb")
@@ -137,6 +146,7 @@ class EngineProcess:
         command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(package), self.job, *self.arguments]
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(self.silence_seconds)
+        far_end.setblocking(True)  # whatever default timeout the caller has set
         try:
             with self._log.open("wb") as log, far_end:
                 self._process = subprocess.Popen(
@@ -188,10 +198,10 @@ class EngineProcess:
         return f"{self.python} ended with status {status}" + (f": {last_words}" if last_words else "")
 
 
-_PROCESSES: dict[tuple[Worker, Path, str, tuple[str, ...]], EngineProcess] = {}
+_PROCESSES: dict[tuple[WorkerPackage, Path, str, tuple[str, ...]], EngineProcess] = {}
 
 
-def process_for(worker: Worker, python: Path, job: str, *arguments: str) -> EngineProcess:
+def process_for(worker: WorkerPackage, python: Path, job: str, *arguments: str) -> EngineProcess:
     # Not resolved: a virtual environment's Python is a link to one that lacks its packages.
     key = worker, python.absolute(), job, arguments
     return _PROCESSES.get(key) or _PROCESSES.setdefault(key, EngineProcess(*key))

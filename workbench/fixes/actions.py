@@ -1,6 +1,5 @@
 """What each kind of fix does. Every one maps a checkpoint to another and reads no values until they are asked for."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 from workbench.checkpoint.catalog import Key, common_name
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name, owner_of
-from workbench.checkpoint.names import locate
+from workbench.checkpoint.names import TRAINING_WRAPPERS, locate
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
@@ -22,8 +21,6 @@ from workbench.formats.weight import Weight
 from workbench.intent import with_settings
 from workbench.intent.weights import Weights
 from workbench.numerics import hypotheses
-
-WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
 
 
 class Edit:
@@ -138,7 +135,7 @@ def _rename_scales(edit: Edit) -> Checkpoint:
 
 
 def _strip_wrappers(edit: Edit) -> Checkpoint:
-    return _renamed(edit.checkpoint, {name: WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
+    return _renamed(edit.checkpoint, {name: TRAINING_WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
 
 
 def _restore(edit: Edit) -> Checkpoint:

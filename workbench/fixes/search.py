@@ -77,7 +77,7 @@ class Search:
 def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     same = [f for f in after.findings if (f.code, f.severity) == (found.code, found.severity)]
     if any(set(found.modules) & set(f.modules) or f.modules == found.modules for f in same):
-        # Half a cause fixed is progress, if the rest can then be tried with another fix.
+        # A rewritten ignore list may remove only some errors; another fix may then clear the rest.
         return after.errors() < before.errors() and fix.action == "rewrite-ignore-list"
     new = after.errors() - before.errors()
     if fix.action in _UNCOVERING:

@@ -6,10 +6,9 @@ from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.checkpoint.names import split_label
+from workbench.checkpoint.names import TRAINING_WRAPPERS, split_label
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.fixes.actions import WRAPPERS
 from workbench.fixes.layout import LAYOUTS
 from workbench.fixes.plan import Fix
 from workbench.formats import SCHEMES, format_of
@@ -137,7 +136,7 @@ def _repair_names(case: Case) -> Iterator[Fix]:
         settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
         title = f"Add the config keys that {case.table.engine.title} requires"
         yield from case.listing("set-config", title, [], settings=settings)
-    if any(map(WRAPPERS.search, tensors)):
+    if any(map(TRAINING_WRAPPERS.search, tensors)):
         yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
     needed = {name for m in modules for name in (m.weight, m.scale if format_of(m).quantized else None)}
     if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):

@@ -30,7 +30,7 @@ class Weights:
 
     @property
     def format_name(self) -> str:
-        """Of the quantized format, for sentences about the whole model."""
+        """The model's quantized format, for messages."""
         format = self.intent.default.format
         return (format if format.quantized else DEFAULT_SCHEME.format).name
 

@@ -24,7 +24,7 @@ _NOT_COMPARED = "Weights and outputs against the BF16 original (`compare --refer
 
 @dataclass(frozen=True)
 class Audit:
-    table: ModuleTable  # with the first engine's
+    table: ModuleTable  # from the first engine
     findings: list[Finding]
     verdicts: list[EngineVerdict]
 

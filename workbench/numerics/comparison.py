@@ -17,7 +17,7 @@ from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
 from workbench.numerics.head import measure_output
-from workbench.numerics.layer import Batch
+from workbench.numerics.layer import SequenceBatch
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
 from workbench.numerics.meta_model import Arguments, MetaModel
 from workbench.numerics.pair import ModelPair
@@ -105,7 +105,7 @@ class Comparison:
         tick = partial(progress, f"Loading layer {layer}", 0, 0)
         return self._layer(layer, batches, tick).expert_errors(streams.reference, expert)
 
-    def _layer(self, index: int, batches: list[Batch], tick: partial[None]) -> LayerComparison:
+    def _layer(self, index: int, batches: list[SequenceBatch], tick: partial[None]) -> LayerComparison:
         return LayerComparison(self.pair, self.meta_model, batches, self.tokens, self.runtime, index, tick)
 
     def _fingerprint(self, index: int) -> Hashable:
@@ -120,7 +120,7 @@ class Comparison:
             outcomes.append(outcome)
         return outcomes
 
-    def _enter(self, layer: int) -> tuple[list[Batch], Streams]:
+    def _enter(self, layer: int) -> tuple[list[SequenceBatch], Streams]:
         """The batches, and the streams as they enter this layer."""
         ids = torch.tensor([id for sequence in self.tokens.sequences for id in sequence])
         embedded = [self.meta_model.embed(weights, ids) for weights in (self.pair.reference, self.pair.model)]
@@ -134,7 +134,7 @@ class Comparison:
 
             # With no layer acting, what comes out is what the first layer would be given.
             entering.append([self.meta_model.forward(side[rows], record)[0].flatten(0, 1)[real] for side in embedded])
-            batches.append(Batch(rows, real, arguments))
+            batches.append(SequenceBatch(rows, real, arguments))
         if layer and self.layer_cache is not None:
             return batches, self.layer_cache.streams_after(layer - 1, self.runtime.device)
         reference, model = (torch.cat(side) for side in zip(*entering, strict=True))

@@ -23,7 +23,7 @@ class CorrectedWeights(Weights):
 
     def read(self, key: Key, rows: Rows = None) -> Weight:
         if key not in self._keys:
-            return replace(self._model.read(key, rows), shared_scale=None)  # a faulty part may have set it
+            return replace(self._model.read(key, rows), shared_scale=None)  # a faulty part may have inflated it
         weight, scheme = self._reference.read(key, rows), self.scheme(key)
         if not scheme.format.quantized:
             return weight.dequantized()

@@ -18,6 +18,7 @@ from workbench.numerics.metrics import relative_error
 from workbench.numerics.runtime import Runtime
 
 _BUDGET_SHARE = 1 / 8  # for one group of experts, which is copied on its way to the kernel
+_FEWEST_TOKENS = 4  # to judge an expert by; one token's gap can be a whole FP8 step
 _BF16_STEP = 2**-7  # the widest relative gap between neighbouring BF16 values
 
 
@@ -50,7 +51,7 @@ def run_kernel(weights: Weights, layer: int, batches: Sequence[ExpertBatch], run
 
 
 def _rows(batch: ExpertBatch, experts: range) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each token-expert pair as a token of its own, so that experts can be split up: its number, x, id and weight."""
+    """Each token-expert pair as a token of its own, so that experts can be split up. Gives token, x, id, weight."""
     pairs, span = batch.pairs, batch.pairs.span(experts)
     token, expert, weight = (field[span][pairs.counted[span]] for field in (pairs.token, pairs.expert, pairs.weight))
     return token, batch.x[token], expert[:, None] - experts.start, weight[:, None]
@@ -63,13 +64,14 @@ def _with_batch_scales(matrices: ExpertWeights, batch: ExpertBatch) -> ExpertWei
     return ExpertWeights(*(replace(w, input_scale=scale_for(x.abs().amax(), w.scheme)) for w, x in inputs))
 
 
-def gap_between(kernel: Tensor, emulated: Tensor) -> float | None:
-    """The mean over tokens, since a median would hide one expert. 1 if the kernel alone gives NaN for any token."""
+def gap_between(kernel: Tensor, emulated: Tensor, topk_ids: Tensor) -> float | None:
+    """The mean over tokens, or the worst expert's median if that is larger. 1 if the kernel alone gives any NaN."""
     sound = emulated.float().norm(dim=-1).isfinite()
-    errors = relative_error(kernel[sound], emulated[sound])
-    if not len(errors):
-        return None
-    return errors.mean().item() if errors.isfinite().all() else 1.0
+    errors, topk_ids = relative_error(kernel[sound], emulated[sound]).cpu(), topk_ids[sound].cpu()
+    if not len(errors) or not errors.isfinite().all():
+        return 1.0 if len(errors) else None
+    by_expert = (errors[(topk_ids == expert).any(-1)] for expert in topk_ids.unique())
+    return max(errors.mean().item(), *(some.median().item() for some in by_expert if len(some) >= _FEWEST_TOKENS), 0)
 
 
 def gap_limit(format: Format) -> float:

@@ -28,7 +28,7 @@ class ExpertComparison:
         count: int,
         activation: Callable[[Tensor], Tensor],
     ) -> None:
-        self._pair, self._layer, self._count = pair, layer, count
+        self._models, self._layer, self._count = pair, layer, count
         x, self._topk_ids, weights = routing
         self.pairs = TokenExpertPairs.routed(self._topk_ids, weights, count, at_least=SAMPLE)
         self.reference = ExpertBatch(x, self.pairs, activation)
@@ -44,7 +44,7 @@ class ExpertComparison:
         self, others: list[ExpertBatch], weight_errors: WeightErrors, runtime: Runtime, tick: Callable[[], None]
     ) -> None:
         """Reads each expert's weights once, for this comparison and for the model's other batches."""
-        pair, layer = self._pair, self._layer
+        pair, layer = self._models, self._layer
 
         def read(group: ExpertGroup) -> list[Weight]:
             weight = read_group(pair.model, layer, group)
@@ -90,7 +90,7 @@ class ExpertComparison:
         }
 
     def meter(self, meter: ActivationMeter) -> None:
-        model = self._pair.model
+        model = self._models.model
         for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.intermediate)):
             keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
             if x is not None:
@@ -121,5 +121,5 @@ class ExpertComparison:
         )
 
     def _medians(self, name: str) -> list[Figure]:
-        rows = self._down_alone.pairs if name == "down" else self.pairs
-        return [figure(errors.median().item()) for errors in self.row_errors(name).cpu().split(rows.counts)]
+        pairs = self._down_alone.pairs if name == "down" else self.pairs
+        return [figure(errors.median().item()) for errors in self.row_errors(name).cpu().split(pairs.counts)]

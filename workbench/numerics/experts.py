@@ -89,7 +89,7 @@ class ExpertBatch:
         self, x: Tensor, pairs: TokenExpertPairs, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
     ) -> None:
         self.x, self.pairs, self._activation, self._round_inputs = x, pairs, activation, round_inputs
-        self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Set it to run `down` alone
+        self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Preset it to run only down
         self._rounded: dict[object, Tensor] = {}
         self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
         self._lock = threading.Lock()
@@ -139,7 +139,7 @@ def project(
 ) -> list[Tensor]:
     """One product for all the batches, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
     inputs = [batch.inputs(group, weight) for batch in batches]
-    if weight.scale is None:  # apart, since a BF16 product's rounding can depend on its number of rows
+    if weight.scale is None:  # batch by batch, since a BF16 product's rounding can depend on its number of rows
         matrix = weight.data.to(inputs[0].dtype)
         products = [_multiply(rows, matrix) for rows in inputs]
     else:

@@ -21,7 +21,7 @@ from workbench.numerics.text import Tokens
 def measure_output(
     pair: ModelPair, meta_model: MetaModel, streams: Streams, tokens: Tokens, runtime: Runtime, errors: WeightErrors
 ) -> OutputFigures:
-    """Reads each side's head once, a tile at a time, and screens it into `errors` on the way."""
+    """Reads each side's head once, a tile at a time, and adds its weight error to `errors`."""
     errors.add(FINAL_NORM, *(weight.to(runtime.device) for weight in pair.read(FINAL_NORM)))
     key, reference_key = meta_model.head_key(pair.model), meta_model.head_key(pair.reference)
     vocabulary = row_tiles(pair.model.slots[key].shape)

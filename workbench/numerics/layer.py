@@ -31,7 +31,7 @@ _ROLES = {
 }
 
 
-class Batch(NamedTuple):
+class SequenceBatch(NamedTuple):
     """Sequences of like length. Padding sits on the right, where causal attention never looks."""
 
     rows: Tensor  # [B, L] positions in the packed tokens
@@ -146,15 +146,15 @@ class Layer:
     def expert_batch(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertBatch:
         return ExpertBatch(x, TokenExpertPairs.routed(topk_ids, topk_weights, self.expert_count), self.activation)
 
-    def begin(self, hidden: Tensor, batches: list[Batch]) -> Run:
+    def begin(self, hidden: Tensor, batches: list[SequenceBatch]) -> Run:
         """Runs up to the routed experts, or right through a dense layer."""
         return self._continue(Run(hidden), batches)
 
-    def finish(self, run: Run, experts_output: Tensor, batches: list[Batch]) -> Run:
+    def finish(self, run: Run, experts_output: Tensor, batches: list[SequenceBatch]) -> Run:
         run.calls["experts"] = Call(Arguments(run.routing, {}), experts_output)
         return self._continue(run, batches)
 
-    def replay(self, role: str, call: Call, batches: list[Batch]) -> Call:
+    def replay(self, role: str, call: Call, batches: list[SequenceBatch]) -> Call:
         """One part alone, on another run's input."""
         args, kwargs = call.arguments
         output = self._attend(args[0], batches) if role == "attention" else self.parts[role](*args, **kwargs)
@@ -163,13 +163,13 @@ class Layer:
     def run_whole(self, hidden: Tensor, arguments: Arguments, experts: Callable[..., Tensor]) -> Tensor:
         """In one step and unpacked, as generation needs."""
 
-        def handle(role: str, part: nn.Module, given: Arguments) -> Any:
+        def handler(role: str, part: nn.Module, given: Arguments) -> Any:
             return (experts if role == "experts" else part)(*given.args, **given.kwargs)
 
-        return self._call(handle, hidden, arguments)
+        return self._call(handler, hidden, arguments)
 
-    def _continue(self, run: Run, batches: list[Batch]) -> Run:
-        def handle(role: str, part: nn.Module, given: Arguments) -> Any:
+    def _continue(self, run: Run, batches: list[SequenceBatch]) -> Run:
+        def handler(role: str, part: nn.Module, given: Arguments) -> Any:
             if role == "experts":
                 if role in run.calls:
                     return run.calls[role].output.clone()
@@ -180,10 +180,10 @@ class Layer:
             return run.calls[role].output
 
         with suppress(_Stop):
-            run.output = self._call(handle, run.hidden[None], batches[0].arguments[self.index])[0]
+            run.output = self._call(handler, run.hidden[None], batches[0].arguments[self.index])[0]
         return run
 
-    def _attend(self, hidden: Tensor, batches: list[Batch]) -> Any:
+    def _attend(self, hidden: Tensor, batches: list[SequenceBatch]) -> Any:
         outputs = []
         for batch in batches:
             args, kwargs = self._attention_arguments(hidden[:, :1], batch)
@@ -192,20 +192,20 @@ class Layer:
         packed = torch.cat(outputs)[None]
         return (packed, None) if isinstance(output, tuple) else packed
 
-    def _attention_arguments(self, hidden: Tensor, batch: Batch) -> Arguments:
+    def _attention_arguments(self, hidden: Tensor, batch: SequenceBatch) -> Arguments:
         """What this layer's class would hand its attention for this batch."""
         seen = []
 
-        def handle(role: str, part: nn.Module, given: Arguments) -> None:
+        def handler(role: str, part: nn.Module, given: Arguments) -> None:
             seen.append(given)
             raise _Stop
 
         with suppress(_Stop):
-            self._call(handle, hidden, batch.arguments[self.index])
+            self._call(handler, hidden, batch.arguments[self.index])
         return seen[0]
 
     def _call(self, handler: Handler, hidden: Tensor, arguments: Arguments) -> Tensor:
-        """Restores the outer handler after. One left in place would keep the weights alive in a reference cycle."""
+        """Restores the previous handler afterwards, since one left set would hold the weights in a reference cycle."""
         outer = {intercept: intercept.handler for intercept in self._intercepts.values()}
         for intercept in outer:
             intercept.handler = handler

@@ -29,7 +29,7 @@ from workbench.numerics.expected_error import (
 )
 from workbench.numerics.expert_comparison import ExpertComparison
 from workbench.numerics.experts import project, read_group, stream_experts
-from workbench.numerics.layer import Batch, Layer, Run, load_layer, needed_weights
+from workbench.numerics.layer import Layer, Run, SequenceBatch, load_layer, needed_weights
 from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.metrics import median_error, worst_tokens
 from workbench.numerics.pair import ModelPair
@@ -58,7 +58,7 @@ class LayerOutcome:
 class LayerComparison:
     pair: ModelPair
     meta_model: MetaModel
-    batches: list[Batch]
+    batches: list[SequenceBatch]
     tokens: Tokens
     runtime: Runtime
     index: int
@@ -82,7 +82,7 @@ class LayerComparison:
             experts.meter(meter)
             outputs = [expert_batch.output() for expert_batch in (experts.isolated, *expert_batches)]
             if real := run_kernel(self.pair.model, self.index, [experts.isolated, *expert_batches], self.runtime):
-                kernel_gap = gap_between(real[0], outputs[0])
+                kernel_gap = gap_between(real[0], outputs[0], wanted.routing[1])
                 outputs = real
             isolated["experts"] = outputs[0]
             reference.finish(wanted, experts.reference.output(), self.batches)

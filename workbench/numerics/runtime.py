@@ -136,9 +136,8 @@ def make_runtime(device: str | None = None, memory: str | int | None = None) -> 
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        # The driver counts as used what torch has cached from an earlier run.
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        torch.cuda.empty_cache()  # or what torch has kept from an earlier run counts as used
+        return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
 
 

@@ -28,7 +28,7 @@ class Output(NamedTuple):
     sentence: str  # the same in prose
 
 
-class Stage(NamedTuple):
+class Section(NamedTuple):
     """The model before or after the fixes."""
 
     title: str
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
 
 
 class Outline:
-    """`brief` is for a terminal, where all is seen at once: it leaves out what would push the errors off the screen."""
+    """`brief`, for a terminal, omits repeated info findings, and the coverage when there are errors."""
 
     def __init__(self, result: JobResult, brief: bool = False) -> None:
         self.command, self.model, self.reference = result.command, result.model, result.reference
@@ -57,9 +57,9 @@ class Outline:
         summary = result.errors[0].summary if result.errors else ""
         self.headline = summary if 0 < len(summary) <= LONGEST_HEADLINE else result.verdict
 
-        self.before = _stage("Before the fixes", result.before) if result.before else None
+        self.before = _section("Before the fixes", result.before) if result.before else None
         self.fixes = result.fixes
-        self.now = _stage("After the fixes" if result.before else "Findings", result)
+        self.now = _section("After the fixes" if result.before else "Findings", result)
         if brief and result.before:  # the harmless ones were shown before the fixes
             self.now = self.now._replace(findings=[found for found in result.findings if found.severity != "info"])
         self.answers = [_answer(made, result) for made in result.generations]
@@ -77,12 +77,12 @@ class Outline:
         return outline_tables.overview_table(self._result)
 
 
-def _stage(title: str, result: JobResult) -> Stage:
+def _section(title: str, result: JobResult) -> Section:
     output = result.output
     if output is None:
-        return Stage(title, result.findings, None)
+        return Section(title, result.findings, None)
     summary = Output(f"{output.tokens:,} tokens", _measures(output, len(result.layers)), _sentence(output, result))
-    return Stage(title, result.findings, summary)
+    return Section(title, result.findings, summary)
 
 
 def _measures(output: OutputFigures, layers: int) -> list[Measure]:

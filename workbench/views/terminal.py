@@ -91,7 +91,7 @@ def _say(console: Console, text: str, style: str = "", lead: str = "", indent: i
 def _findings(console: Console, findings: list[Finding]) -> None:
     for found in findings:
         console.print(Text.assemble((found.severity, _STYLES[found.severity]), " ", plain(found.code, "bold")))
-        _say(console, found.explanation or found.message, lead="  ", indent=2, gap=not found.fix)
+        _say(console, found.explanation, lead="  ", indent=2, gap=not found.fix)
         if found.fix:
             _say(console, found.fix, lead="  Fix: ", indent=2, gap=True)
 

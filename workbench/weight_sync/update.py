@@ -23,7 +23,7 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class Update:
-    """`sent` and `held` go by the trainer's module names: how each is sent, and whether the engine quantizes it."""
+    """`sent` and `held` are keyed by the trainer's module names: how each is sent, and if it is held quantized."""
 
     def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | Callable[[str], bool] | NamedTensors):
         self.served, self.trained = Weights(table.checkpoint), Weights(trainer)

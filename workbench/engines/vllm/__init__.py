@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from workbench.engines.process import Worker
+from workbench.engines.process import WorkerPackage
 
 TITLE = "vLLM"
-WORKER = Worker(TITLE, Path(__file__).with_name("worker"))
+WORKER = WorkerPackage(TITLE, Path(__file__).with_name("worker"))

@@ -17,7 +17,8 @@ from workbench.intent.weights import Weights
 from workbench.progress import silent
 
 _WEIGHT_DTYPE = "F8_E4M3"  # the worker calls it with `use_fp8_w8a8`
-_INPUT_SCALES = {"block": ("group",), "channel": ("token",), "tensor": ("tensor", "static")}  # by the weights' scales
+# The activation schemes that it takes with each granularity of weight scales.
+_INPUT_SCALES = {"block": ("group",), "channel": ("token",), "tensor": ("tensor", "static")}
 
 
 class TritonKernel:

@@ -67,7 +67,7 @@ def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json,
 
 
 def refusal_of(answer: Json) -> Refusal:
-    """Of the whole model."""
+    """vLLM's refusal to build the model at all."""
     return Refusal(answer["refusal"], advice=_UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None)
 
 
@@ -193,10 +193,7 @@ class _Observation:
     def _cast(self) -> list[str]:
         cast = []
         for path, modules in self.held.items():
-            if (layer := self.layers.get(path)) is None:
-                continue
-            if layer.refusal:
-                cast += [module.weight for module in modules if format_of(module).plain and _refuses_blocks(layer)]
+            if (layer := self.layers.get(path)) is None or layer.refusal:
                 continue
             for module in modules:
                 if module.weight in self.went_to and module.weight not in self.blended:

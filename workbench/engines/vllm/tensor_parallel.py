@@ -79,7 +79,7 @@ def refined_block(partition: Partition, tp: int, hidden_size: int) -> int | None
 def gather(
     checkpoint: Checkpoint, partitions: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
 ) -> tuple[TpMisalignment, ...]:
-    """One record for what is refused and one for the rest. Verdicts go by position among the partitions."""
+    """One record for what is refused and one for the rest. `verdicts` is keyed by index into `partitions`."""
     if not verdicts:
         return ()
     partitions = list(partitions)

@@ -57,7 +57,7 @@ def layer_plots(result: JobResult) -> list[Plot]:
         ),
         *plot(
             "Worst weight",
-            "Each layer's worst matrix. Rounding to FP8 costs about 2.6%.",
+            "Each layer's worst matrix. The band shows what rounding costs.",
             "error of the weights",
             "weight_error",
             lambda layer: True,

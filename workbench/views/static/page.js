@@ -44,7 +44,7 @@ function draw(Plotly, plot, tell) {
 function onClick(target, tell) {
   const finding = target.closest("[data-goto]");
   if (finding && !String(getSelection())) return goToCell(finding);
-  const { cell, tell: column, pane, inspect, copy } = target.dataset;
+  const { cell, show: column, pane, inspect, copy } = target.dataset;
   if (cell) chooseCell(target);
   if (inspect) tell({ module: Number(inspect) });
   if (column || pane) {

@@ -48,7 +48,7 @@ class Build:
     model: Any = None
     config: Any = None
     refusal: str = ""  # of the whole model
-    unknown_model_type: bool = False  # the cause of that refusal
+    unknown_model_type: bool = False  # whether that is why it was refused
     refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
     wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
     fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps

@@ -33,13 +33,15 @@ def serve(device: str) -> None:
 
     stream = socket.socket(fileno=int(os.environ["FP8_WORKBENCH_SOCKET"])).makefile("rwb")
     for folder in questions():
+        received = receive_tensors(stream)  # a failure here ends the process, since the stream is then out of step
         try:
-            output = _run(folder, receive_tensors(stream), device)
+            output = _run(folder, received, device)
         except Exception as error:
             traceback.print_exc()
             publish(folder / "answer.json", {"failure": summary(error)})
         else:
-            publish(folder / "answer.json", {"version": vllm.__version__})  # first, since only then is the socket read
+            # The parent reads the socket only after it sees the answer.
+            publish(folder / "answer.json", {"version": vllm.__version__})
             send_tensors({"output": output}, stream)
 
 

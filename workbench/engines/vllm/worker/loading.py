@@ -95,7 +95,7 @@ def load(build: Build, headers: list[Header], report: Callable[[str, int, int], 
     waiting = list(range(len(headers)))
     position = 0
 
-    def offer() -> Iterator[tuple[str, torch.Tensor]]:
+    def named_tensors() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal position
         for position, at in enumerate(waiting):  # noqa: B007
             if kinds[at] in refused_kinds:
@@ -109,7 +109,7 @@ def load(build: Build, headers: list[Header], report: Callable[[str, int, int], 
         position = 0
         try:
             with set_current_vllm_config(build.config), torch.no_grad(), watch:
-                build.model.load_weights(offer())
+                build.model.load_weights(named_tensors())
             break
         except Exception as error:
             if fake_gpu.is_our_failure(error):
