@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,14 +15,15 @@ import torch
 
 import workbench
 from benchmarks import GRANITE
-from benchmarks.granite import HUGE_ACTIVATIONS, calibrated, with_values
+from benchmarks.granite import HUGE_ACTIVATIONS, calibrated, smoothed, with_values
 from benchmarks.planting import KINDS, Site
+from benchmarks.planting_settings import CONFIG_FAULTS, TOKENIZER_FAULTS
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor
 
-ROUNDS = {"block": 6, "channel": 2, "tensor": 1, "static": 2}
+ROUNDS = {"block": 6, "channel": 2, "tensor": 1, "static": 2, "smoothed": 3}
 compare = partial(workbench.compare, engine="rules", tokens=256, kernel="torch")
 
 
@@ -75,6 +77,20 @@ def healthy_copies(reference: Checkpoint, folder: Path) -> Iterator[tuple[str, C
         workbench.quantize(reference, folder / scheme, scheme=scheme)
         yield scheme, open_checkpoint(folder / scheme)
     yield "static", calibrated(open_checkpoint(folder / "tensor"), reference.folder)
+    workbench.quantize(smoothed(reference), folder / "smoothed")
+    yield "smoothed", open_checkpoint(folder / "smoothed")
+
+
+def play_settings(healthy: Checkpoint, reference: Checkpoint) -> Iterator[Score]:
+    """Each run has one fault in the config and, while they last, one in the tokenizer."""
+    for (field, value), planted in itertools.zip_longest(CONFIG_FAULTS.items(), TOKENIZER_FAULTS.values()):
+        broken = replace(healthy, config=healthy.config | {field: value})
+        errors = compare(planted[1](broken) if planted else broken, reference, tokens=32).errors
+        found = {f.code: f.details.get("fields") or f.details.get("fault") for f in errors}
+        alone = len(errors) == 1 + bool(planted)
+        yield Score("config field", *[alone and found.get("config-mismatch") == [field]] * 2)
+        if planted:
+            yield Score(f"tokenizer: {planted[0]}", *[alone and found.get("tokenizer-mismatch") == planted[0]] * 2)
 
 
 def main(seed: int) -> None:
@@ -87,12 +103,15 @@ def main(seed: int) -> None:
             alarms = [f.message for f in (*result.findings, *compare(healthy).findings) if f.severity != "info"]
             print(f"{scheme}: KL {result.output and result.output.kl}; alarms when healthy: {alarms}", flush=True)
             load = [layer.experts.tokens for layer in result.layers if layer.experts]
-            kinds = itertools.cycle([kind for kind in KINDS if scheme in KINDS[kind].schemes])
+            kinds = itertools.cycle(
+                [kind for kind in KINDS if scheme.replace("smoothed", "block") in KINDS[kind].schemes]
+            )
             for _ in range(ROUNDS[scheme]):
                 scored, elsewhere = play_round(healthy, reference, load, list(itertools.islice(kinds, 12)), draw)
-                scores += scored
+                scores += [s._replace(kind="in the smoothed copy") if scheme == "smoothed" else s for s in scored]
                 stray += elsewhere
             if scheme == "block":
+                scores += play_settings(healthy, reference)
                 found = [(f.code, f.modules) for f in compare(healthy, fine_tuned(reference, 0.05)).errors]
                 scores.append(Score("wrong reference", *[found == [("wrong-reference", [])]] * 2))
     for kind, count in Counter(score.kind for score in scores).items():

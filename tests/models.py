@@ -105,3 +105,14 @@ def problems(result):
         if finding.severity != "info":
             found.setdefault(finding.code, set()).update(finding.modules)
     return found
+
+
+def with_json(path, **changes):
+    """Sets keys of a JSON file; None removes one."""
+    document = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: v for key, v in document.items() if v is not None or key not in changes}))
+
+
+def reconfigured(source, out, **changes):
+    with_json(shutil.copytree(source, out) / "config.json", **changes)
+    return out

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -131,3 +132,28 @@ def test_header_audit_imports_nothing_heavy(demo_fp8):
 def test_comparison_needs_nothing_that_a_bare_gpu_machine_lacks(demo_fp8):
     imported = imports_of("workbench.compare(sys.argv[1], engine='rules', tokens=8).to_json()", demo_fp8)
     assert "torch" in imported and not {"plotly", "ipywidgets", "anywidget", "jupyterlab", "vllm", "uv"} & imported
+
+
+def test_strict_fails_what_is_undecided(run, demo_fp8):
+    words = "compare", demo_fp8, "--reference", demo_fp8, "--tokens", 16, *RULES
+    status, printed = run(*words)
+    assert status == 0 and printed.startswith("undecided")
+    assert run(*words, "--strict")[0] == 1
+    assert run("audit", demo_fp8, "--strict", *RULES)[0] == 0
+
+
+def test_kl_is_printed_with_its_error_bar(run, demo_fp8, demo_bf16):
+    assert "±" in run("compare", demo_fp8, "--reference", demo_bf16, "--tokens", 16, *RULES)[1]
+
+
+@pytest.mark.parametrize(
+    "output", ["m/chat_template.jinja", "m/new.json", "link.json", "prompts.txt", "out/config.json"]
+)
+def test_no_output_lands_on_what_the_run_reads_or_exports(run, demo_fp8, tmp_path, output):
+    shutil.copytree(demo_fp8, tmp_path / "m")
+    (tmp_path / "prompts.txt").write_text("Hello")
+    (tmp_path / "link.json").hardlink_to(tmp_path / "m/tokenizer.json")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    status, printed = run("fix", "m", "--out", "out", "--prompts", "prompts.txt", "--json", output, *RULES)
+    assert status == 2 and output in printed
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before

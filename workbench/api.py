@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.sources import Source, open_checkpoint
@@ -12,6 +11,7 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import Generation
 from workbench.views.result import Result, as_result
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from workbench.jobs.sync import SenderChoice
-    from workbench.numerics.text import PromptSource
+    from workbench.numerics.prompts import PromptSource
 
 Folder = str | os.PathLike[str]
 
@@ -96,6 +96,7 @@ def fix(
     tp: int = 1,
     engine: str = "auto",
     hide_modules_to_not_convert: bool = False,
+    link: bool = False,
     progress: Progress = silent,
 ) -> Result:
     """Applies the smallest set of fixes that clears the errors, checks again, and writes a new checkpoint."""
@@ -105,9 +106,11 @@ def fix(
     if out is None and not dry_run:
         raise WorkbenchError("Say where to write with --out, or only look with --dry-run.")
     options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory)
-    folder = None if dry_run or out is None else Path(out).expanduser()
-    replay = None if plan is None else Path(plan).expanduser()
-    return as_result(fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, progress))
+    folder = None if dry_run or out is None else user_path(out)
+    replay = None if plan is None else user_path(plan)
+    return as_result(
+        fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, link, progress)
+    )
 
 
 def quantize(
@@ -123,7 +126,7 @@ def quantize(
     from workbench.jobs.quantize import quantize_checkpoint
 
     source, patterns = open_checkpoint(model), [ignore] if isinstance(ignore, str) else ignore
-    return as_result(quantize_checkpoint(source, Path(out).expanduser(), scheme, patterns, Options(engine), progress))
+    return as_result(quantize_checkpoint(source, user_path(out), scheme, patterns, Options(engine), progress))
 
 
 def sync(

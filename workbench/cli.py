@@ -1,4 +1,4 @@
-"""The `fp8-workbench` command. Exit status: 0, no error found; 1, some; 2, could not run."""
+"""The `fp8-workbench` command. Exit status: 0, no error; 1, errors (with --strict, or undecided); 2, could not run."""
 
 import gc
 import itertools
@@ -16,6 +16,8 @@ from workbench import api
 from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS
+from workbench.jobs.outputs import check_outputs
+from workbench.paths import cleaning_up_on_termination, real_path, user_path
 from workbench.result import JobResult
 from workbench.views.result import Result, as_result, load_result
 from workbench.views.terminal import plain, progress_bar, show_result
@@ -42,10 +44,13 @@ Hide = Annotated[
     bool,
     typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old releases did."),
 ]
-Prompts = Annotated[Path | None, typer.Option(help="A prompt a line, or JSON Lines with text, prompt or messages.")]
+Prompts = Annotated[
+    Path | None, typer.Option(help="A prompt a line; or JSON, JSON Lines or CSV with text, prompt or messages.")
+]
 Tokens = Annotated[int, typer.Option(help="The most tokens to measure.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default CUDA where there is one.")]
 Memory = Annotated[str | None, typer.Option(help="A budget such as 4GB. By default 80% of what is free.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Also exit with 1 if the status is undecided.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the result as JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a report that opens offline.")]
 Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a summary to paste into a bug report.")]
@@ -54,28 +59,23 @@ Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a 
 def _run(job: Callable[..., JobResult], arguments: dict[str, Any]) -> None:
     """Calls the job with the command's own arguments, which carry the same names, and writes the files asked for."""
     writers = {"json": Result.to_json, "html": Result.to_html, "markdown": Result.to_markdown}
-    files = {path.expanduser(): writer for name, writer in writers.items() if (path := arguments.pop(name, None))}
-    for path in files:
-        _check_writable(path)
+    given = {name: value for name, value in arguments.items() if value is not None}
+    files = [(user_path(given.pop(name)), writer) for name, writer in writers.items() if name in given]
+    strict = given.pop("strict", False)
+    check_outputs(
+        [path for path, _ in files],
+        sources=(given[name] for name in ("model", "reference", "trainer") if name in given and files),
+        inputs=(user_path(given[name]) for name in ("prompts", "plan", "path") if name in given),
+        export=user_path(given["out"]) if "out" in given else None,
+    )
     with progress_bar() as progress:
-        given = {name: value for name, value in arguments.items() if value is not None}
         result = as_result(job(**given, progress=progress))
     show_result(result)
-    for path, writer in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(writer(result), "utf-8", errors="replace")
+    for path, writer in files:
+        real_path(path).parent.mkdir(parents=True, exist_ok=True)
+        real_path(path).write_text(writer(result), "utf-8", errors="replace")
         Console().print(plain(f"Wrote {path}"), soft_wrap=True)
-    raise typer.Exit(0 if result.ok else 1)
-
-
-def _check_writable(path: Path) -> None:
-    """Before the work, which may take hours."""
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir() or not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
-        raise WorkbenchError(f"{path} cannot be written: it is a folder, or its place is not writable.")
-    of_a_model = path.suffix == ".safetensors" or any(word in path.name for word in ("config", "index", "tokenizer"))
-    if path.exists() and of_a_model and any(path.parent.glob("*.safetensors")):
-        raise WorkbenchError(f"{path} is part of a checkpoint, and is never overwritten.")
+    raise typer.Exit(0 if (result.status == "sound" if strict else result.ok) else 1)
 
 
 @app.command()
@@ -83,10 +83,10 @@ def demo(out: Annotated[Path, typer.Option(help="Where the models and the report
     """Break a tiny trained model, diagnose it and fix it. Needs no network, GPU or engine."""
     from workbench.jobs.demo import run_demo
 
-    numbered = (out.expanduser() / f"run-{number}" for number in itertools.count(2))
+    numbered = (user_path(out) / f"run-{number}" for number in itertools.count(2))
     taken = ("broken", "fixed", "report.html", "result.json")
     folder = next(
-        f for f in itertools.chain([out.expanduser()], numbered) if not any((f / name).exists() for name in taken)
+        f for f in itertools.chain([user_path(out)], numbered) if not any((f / name).exists() for name in taken)
     )
     _run(run_demo, {"folder": folder, "json": folder / "result.json", "html": folder / "report.html"})
 
@@ -115,6 +115,7 @@ def audit(
     json: Json = None,
     html: Html = None,
     markdown: Markdown = None,
+    strict: Strict = False,
 ) -> None:
     """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
     arguments = dict(locals())
@@ -139,6 +140,7 @@ def compare(
     json: Json = None,
     html: Html = None,
     markdown: Markdown = None,
+    strict: Strict = False,
 ) -> None:
     """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
     _run(api.compare, dict(locals()))
@@ -183,6 +185,8 @@ def fix(
     json: Json = None,
     html: Html = None,
     markdown: Markdown = None,
+    strict: Strict = False,
+    link: Annotated[bool, typer.Option("--link", help="Hard-link untouched shards instead of copying them.")] = False,
 ) -> None:
     """Apply the smallest set of fixes that clears the errors, check again, and write a new checkpoint."""
     _run(api.fix, dict(locals()))
@@ -214,6 +218,7 @@ def sync(
     json: Json = None,
     html: Html = None,
     markdown: Markdown = None,
+    strict: Strict = False,
 ) -> None:
     """Check an RL weight update: what the sender sends against what the engine holds."""
     _run(api.sync, dict(locals()))
@@ -226,7 +231,7 @@ def report(
     markdown: Markdown = None,
 ) -> None:
     """Show a saved result again, with no model at hand."""
-    _run(lambda progress: load_result(result), {"html": html, "markdown": markdown})
+    _run(lambda path, progress: load_result(path), {"path": result, "html": html, "markdown": markdown})
 
 
 @engine_app.command("install")
@@ -256,7 +261,8 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads slow a busy machine tenfold
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
-        app()
+        with cleaning_up_on_termination():
+            app()
     except (WorkbenchError, OSError) as error:
         Console(stderr=True).print(plain(f"error: {error}"), soft_wrap=True)
         sys.exit(2)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.parsing import read_json
+from workbench.diagnosis.coverage import Coverage, Gap
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.engines import title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
-from workbench.migrations import with_parts
+from workbench.migrations import old_coverage, with_parts
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures
+from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
 
 SCHEMA_VERSION = 1
@@ -89,12 +91,13 @@ class JobResult:
     trade_offs: list[TradeOff] = field(default_factory=list)
     generations: list[Generation] = field(default_factory=list)
     out: str | None = None  # the folder written
-    checked: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)  # this and the next are `coverage` as lines
     not_checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     reproduce: str = ""
     schema_version: int = SCHEMA_VERSION
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def errors(self) -> list[Finding]:
@@ -105,26 +108,44 @@ class JobResult:
         return not self.errors
 
     @property
+    def status(self) -> str:
+        """broken, undecided or sound."""
+        return "broken" if self.errors else "undecided" if self.coverage.open_gaps else "sound"
+
+    @property
     def verdict(self) -> str:
         if self.errors:
             codes = ", ".join(dict.fromkeys(found.code for found in self.errors))
             return f"{counted(len(self.errors), 'error')}{' left' if self.fixes else ''}: {codes}."
+        cleared = counted(len(self.before.errors), "error") if self.before and self.before.errors else ""
+        scope = self.coverage.scope
+        if self.coverage.open_gaps and scope:  # a result saved by release 1 keeps the verdict that it was saved with
+            unproven = f" The fixes for {cleared} are not proven." if cleared else ""
+            return f"Undecided. Not checked: {'; '.join(gap.what for gap in self.coverage.open_gaps)}.{unproven}"
         warnings = sum(found.severity == "warning" for found in self.findings)
-        fixed = f"Fixed {counted(len(self.before.errors), 'error')}. " if self.before and self.before.errors else ""
-        return f"{fixed}No error in what was checked{', and ' + counted(warnings, 'warning') if warnings else ''}."
+        words = f"No error in what was checked{f' ({scope})' if scope else ''}"
+        words += f", and {counted(warnings, 'warning')}." if warnings else "."
+        return f"Fixed {cleared}. {words}" if cleared else words
 
     def __repr__(self) -> str:
         return f"<{self.command} of {self.model}: {self.verdict}>"
 
     def to_json(self) -> str:
-        document = {"schema_version": self.schema_version, "verdict": self.verdict, **vars(self)}
+        document = {"schema_version": self.schema_version, "status": self.status, "verdict": self.verdict, **vars(self)}
         return json.dumps(document, default=vars, allow_nan=False) + "\n"
+
+
+def covering(result: JobResult, checked: Iterable[str] = (), gaps: Iterable[Gap] = (), scope: str = "") -> JobResult:
+    """With more that was and was not checked."""
+    unchecked = sorted([*gaps, *result.coverage.unchecked], key=lambda gap: not gap.attempted)
+    coverage = Coverage([*result.coverage.checked, *checked], unchecked, scope or result.coverage.scope)
+    return replace(result, coverage=coverage, checked=coverage.checked, not_checked=list(map(str, unchecked)))
 
 
 def read_result(path: str | os.PathLike[str]) -> JobResult:
     from pydantic import TypeAdapter, ValidationError
 
-    document: dict[str, Any] = read_json(Path(path).expanduser())
+    document: dict[str, Any] = read_json(user_path(path))
     if document.get("schema_version") != SCHEMA_VERSION:
         raise WorkbenchError(
             f"{path} is not a result of schema version {SCHEMA_VERSION}. A newer fp8-workbench may read it."
@@ -140,4 +161,7 @@ def read_result(path: str | os.PathLike[str]) -> JobResult:
 
 def _migrated(result: JobResult) -> JobResult:
     before = _migrated(result.before) if result.before else None
-    return replace(result, findings=list(map(with_parts, result.findings)), before=before)
+    coverage = result.coverage
+    if not coverage.checked:
+        coverage = old_coverage(result.checked, result.not_checked, result.findings)
+    return replace(result, findings=list(map(with_parts, result.findings)), before=before, coverage=coverage)

@@ -69,13 +69,16 @@ def into_blobs(folder):
 HARMLESS = {
     "hub-cache links": into_blobs,
     "no index": lambda f: (f / INDEX).unlink(),
-    "stale index": lambda f: rewrite(f / INDEX, lambda raw: raw.replace(b"of-00002", b"of-00009")),
-    "consolidated copy": lambda f: (f / "consolidated.safetensors").write_bytes((f / FIRST).read_bytes()),
-    "adapter and no index": lambda f: (f / INDEX).rename(f / "adapter_model.safetensors"),
+    "adapter beside an index": lambda f: (f / "adapter_model.safetensors").write_bytes(b"never read"),
     "Finder's shadow files": lambda f: (f / INDEX).rename(f / f"._{FIRST}"),
-    "BOM and CRLF": lambda f: [
-        rewrite(f / name, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")) for name in ("config.json", INDEX)
-    ],
+    "CRLF": lambda f: [rewrite(f / name, lambda raw: raw.replace(b"\n", b"\r\n")) for name in ("config.json", INDEX)],
+}
+# We read past these, and the engine does not.
+UNLOADABLE = {
+    "stale index": lambda f: rewrite(f / INDEX, lambda raw: raw.replace(b"of-00002", b"of-00009")),
+    "adapter and no index": lambda f: (f / INDEX).rename(f / "adapter_model.safetensors"),
+    "trailing bytes": lambda f: rewrite(f / SECOND, lambda raw: raw + bytes(16)),
+    "BOM": lambda f: [rewrite(f / name, lambda raw: b"\xef\xbb\xbf" + raw) for name in ("config.json", INDEX)],
     "UTF-16 from PowerShell": lambda f: rewrite(f / "config.json", lambda raw: raw.decode().encode("utf-16")),
 }
 
@@ -85,6 +88,29 @@ def test_an_oddity_changes_nothing(folder, oddity):
     clean = outcome(folder)
     HARMLESS[oddity](folder)
     assert clean[0] and outcome(folder) == clean
+
+
+@pytest.mark.parametrize("oddity", UNLOADABLE)
+def test_a_file_that_the_engine_refuses_is_one_more_error_and_fix_mends_it(folder, oddity, tmp_path):
+    findings, modules = outcome(folder)
+    UNLOADABLE[oddity](folder)
+    (first, *others), rows = outcome(folder)
+    assert (first.code, first.severity, others, rows) == ("unloadable-file", "error", findings, modules)
+    assert workbench.fix(folder, tmp_path / "fixed", values=False, engine="rules").status == "sound"
+    assert outcome(tmp_path / "fixed")[0] == []
+
+
+def test_a_consolidated_file_is_what_gets_audited_since_the_engine_prefers_it(folder):
+    (folder / "consolidated.safetensors").write_bytes((folder / FIRST).read_bytes())
+    assert "missing-tensor" in {found.code for found in outcome(folder)[0]}
+
+
+def test_weights_in_mistrals_own_format_leave_the_verdict_open(tmp_path):
+    fp8_moe().write(tmp_path, shards=2)
+    (tmp_path / "consolidated.safetensors").write_bytes(b"never read")
+    (tmp_path / "params.json").write_text("{}")
+    result = workbench.audit(tmp_path, engine="rules")
+    assert result.status == "undecided" and "consolidated.safetensors" in result.verdict
 
 
 def test_any_file_of_the_folder_names_it(folder, monkeypatch):

@@ -3,12 +3,14 @@
 import json
 import re
 import threading
+import time
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import get_session
+from huggingface_hub.utils import _http, get_session
 
 import workbench
 from tests import needs
@@ -28,6 +30,10 @@ class Hub(BaseHTTPRequestHandler):
         asked = re.match(r"(?:/api/models)?/(org/\w+)(?:/(?:revision|resolve|tree)/(\w+))?/?([^?]*)", self.path)
         repo, revision, file = asked.groups()
         folder = self.server.folder
+        request = self.command, self.path
+        if self.server.hiccup and request not in self.server.failed:
+            self.server.failed.add(request)
+            return self.answer(self.server.hiccup, b"{}")
         if repo in REFUSALS and self.headers.get("authorization") != f"Bearer {TOKEN}":
             return self.answer(REFUSALS[repo][0], b"{}", {"X-Error-Code": REFUSALS[repo][1]})
         if revision not in (None, "main", "v2", COMMIT):
@@ -74,6 +80,8 @@ def hub(monkeypatch, tmp_path, moved):
     listing.ignore_list().remove("model.layers.1.mlp.gate")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.ranges = listing.write(tmp_path / "served", shards=2, filled=True), True
+        server.hiccup, server.failed = None, set()  # a status that each request gets once
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
         server.handle_error = lambda *arguments: None  # the client hangs up on a whole shard
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -113,6 +121,14 @@ def test_an_audit_reads_only_headers_even_from_a_mirror_that_ignores_ranges(hub,
 def test_each_refusal_has_its_own_message(hub, source, said):
     with pytest.raises(workbench.WorkbenchError, match=f"^{source}.*{said}"):
         workbench.audit(source, engine="rules")
+
+
+@pytest.mark.parametrize("values", [False, True])
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_one_failure_of_each_request_ends_nothing(hub, status, values):
+    hub.hiccup = status
+    assert finds_the_router("org/model", values=values)
+    assert len(hub.failed) >= 5
 
 
 def test_a_token_opens_a_gated_model(hub, monkeypatch):

@@ -21,17 +21,44 @@ KILLED_WHILE_WRITING = """
 import os, signal, sys, workbench
 def progress(task, done, total):
     if task == "Writing" and done > total // 2:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), int(sys.argv[3]))
 workbench.quantize(sys.argv[1], sys.argv[2], progress=progress)
 """
 
 
 def test_kill_in_mid_export_leaves_no_output_and_a_rerun_succeeds(demo_bf16, tmp_path):
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, demo_bf16, tmp_path / "out"])
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, demo_bf16, tmp_path / "out", "9"])
     assert killed.returncode == -signal.SIGKILL
     assert not (tmp_path / "out").exists()
     assert workbench.quantize(demo_bf16, tmp_path / "out").ok
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_termination_in_mid_export_leaves_nothing(demo_bf16, tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, demo_bf16, tmp_path / "out", "15"]).returncode
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_writing_over_an_export_leaves_the_source_alone(demo_fp8, tmp_path):
+    source = edited(demo_fp8, tmp_path / "source", FAULTS["list_hidden"].plant)
+    before = {path.name: path.read_bytes() for path in source.iterdir()}
+    workbench.fix(source, tmp_path / "fixed", engine="rules")
+    for path in (tmp_path / "fixed").iterdir():
+        path.write_bytes(b"as by cp")
+    assert {path.name: path.read_bytes() for path in source.iterdir()} == before
+
+
+def test_a_way_through_the_source_makes_no_folder_there(demo_fp8, tmp_path):
+    source = shutil.copytree(demo_fp8, tmp_path / "source")
+    workbench.fix(source, source / "new/../../out", engine="rules")
+    assert (tmp_path / "out/config.json").exists() and not (source / "new").exists()
+
+
+@pytest.mark.parametrize("out", ["/proc/nowhere/out", "~nosuchuser/x"])
+def test_a_place_that_cannot_be_written_is_called_that(demo_fp8, out):
+    with pytest.raises(workbench.WorkbenchError, match="be written|nosuchuser") as refusal:
+        workbench.fix(demo_fp8, out, engine="rules")
+    assert "another process" not in str(refusal.value)
 
 
 def test_disk_filling_up_in_mid_export_leaves_nothing_and_a_rerun_succeeds(demo_bf16, tmp_path):
@@ -75,13 +102,13 @@ def test_shards_have_a_true_index_and_the_tokenizer_comes_along(demo_bf16, demo_
     assert (tmp_path / "out/tokenizer.json").read_bytes() == (demo_bf16 / "tokenizer.json").read_bytes()
 
 
-def test_config_only_fix_of_deepseek_takes_next_to_no_disk(tmp_path):
+def test_linked_config_only_fix_of_deepseek_takes_next_to_no_disk(tmp_path):
     (listing,) = needs.shared("checkpoints").glob("*DeepSeek-V3.2*/tensors.tsv.gz")
     source = needs.sparse_checkpoint(listing.parent.name, tmp_path / "deepseek")
     config = json.loads((source / "config.json").read_text())
     config["quantization_config"]["modules_to_not_convert"] = ["model.layers.3.self_attn.o_proj"]
     (source / "config.json").write_text(json.dumps(config))
-    result = workbench.fix(source, tmp_path / "fixed", engine="rules")
+    result = workbench.fix(source, tmp_path / "fixed", engine="rules", link=True)
     assert result.ok and not result.before.ok
     assert sum(path.stat().st_size for path in (tmp_path / "fixed").iterdir()) > 600e9
     assert sum(path.stat().st_size for path in (tmp_path / "fixed").iterdir() if path.stat().st_nlink == 1) < 20e6

@@ -175,7 +175,10 @@ def rebuilt(name):
     folder = needs.shared(f"checkpoints/{name}")
     config, side = json.loads((folder / "config.json").read_text()), folder / "hf_quant_config.json"
     text = config.get("text_config", config)
-    text.update({key: 2 for key in ("n_routed_experts", "num_local_experts", "num_experts") if key in text})
+    counts = "n_routed_experts", "num_local_experts", "num_experts", "num_experts_per_tok"
+    text.update(
+        {key: 2 for key in counts if key in text} | {key: 1 for key in ("n_group", "topk_group") if key in text}
+    )
     shapes = disk_shapes(json.loads(json.dumps(config)))
     if "DeepSeek-V4" in name:
         for ours, published in DEEPSEEK_V4_NAMES.items():

@@ -111,7 +111,7 @@ def test_each_weight_is_read_about_once(demo_fp8, demo_bf16, monkeypatch):
     monkeypatch.setattr(Stored, "_fill", lambda self, buffer, at: (sizes.append(len(buffer)), fill(self, buffer, at)))
     workbench.compare(demo_fp8, demo_bf16, **QUICK)
     stored = sum(tensor.nbytes for folder in (demo_fp8, demo_bf16) for tensor in tensors_of(folder).values())
-    assert stored <= sum(sizes) < 1.1 * stored
+    assert stored <= sum(sizes) < 1.2 * stored  # the rows that are sampled for smoothing count in a model this small
 
 
 def test_after_a_fix_only_the_layers_from_the_first_change_are_run(demo_fp8, demo_bf16, healthy, tmp_path):

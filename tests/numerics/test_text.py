@@ -1,10 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from workbench import WorkbenchError
 from workbench.checkpoint.sources import open_checkpoint
-from workbench.numerics.text import Tokenizer, read_prompts, tokenize
+from workbench.numerics.prompts import read_prompts
+from workbench.numerics.text import Tokenizer, tokenize
 
 PROMPTS = ["What is 2 + 2?", "Столица Франции — Париж.", "東京は\u2028日本の首都です。", '{"not": "a record"} 🙂']
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -54,3 +56,36 @@ def test_prompts_are_used_whole_up_to_the_limit(demo_bf16):
     for limit in (7, total - 1, total + 100):
         tokens = tokenize(prompts, limit, tokenizer, vocabulary=10**6, window=64)
         assert tokens.count == min(limit, total) and max(map(len, tokens.sequences)) <= 64
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.json", '[\n "One, two",\n {"text": "Say \\"é\\""}\n]'),
+        ("p.csv", 'id,Prompt\r\n1,"One, two"\r\n2,"Say ""é"""\r\n,\r\n'),
+        ("p.csv", '\ufefftext;id\nOne, two;1\n"Say ""é""";2'),
+    ],
+)
+def test_an_array_or_a_table_gives_its_prompts(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_prompts(tmp_path / name) == ["One, two", 'Say "é"']
+
+
+def test_only_what_is_used_of_a_long_line_is_tokenized_and_the_cuts_are_noted(demo_bf16):
+    tokenizer, text = Tokenizer.find(open_checkpoint(demo_bf16)), "The capital of France is Paris. " * 300_000
+    inner, lengths = tokenizer._inner, []
+    tokenizer._inner = SimpleNamespace(
+        encode=lambda text, **how: lengths.append(len(text)) or inner.encode(text, **how)
+    )
+    tokens = tokenize([text, "unused"], 2048, tokenizer, 512, 1024)
+    assert [id for ids in tokens.sequences for id in ids] == inner.encode(text[:100_000]).ids[:2048]
+    assert sum(lengths) < 100_000
+    assert "1 of 2 prompts" in tokens.notes[0] and "windows" in tokens.notes[1]
+
+
+def test_tools_are_rendered(demo_bf16):
+    tokenizer = Tokenizer.find(open_checkpoint(demo_bf16))
+    chats = read_prompts([{"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "add"}]}])
+    assert "does not use `tools`" in tokenize(chats, 64, tokenizer, 512, 64).notes[0]
+    tokenizer.chat_template = "{{ tools[0].name }}: {{ messages[0].content }}"
+    assert tokenizer.decode(tokenize(chats, 64, tokenizer, 512, 64).sequences[0]) == "add: Hi"

@@ -1,25 +1,41 @@
 """Checkpoints on the Hugging Face hub: headers alone by range requests, or a full download."""
 
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url, snapshot_download
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import (
+    build_hf_headers,
+    filter_repo_objects,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
-from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG, assemble, choose_shards, open_folder, read_index
+from workbench.checkpoint.folder import (
+    CONFIG,
+    SIDE_CONFIG,
+    assemble,
+    choose_shards,
+    index_name,
+    open_folder,
+    read_index,
+)
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.parsing import parse_header
+from workbench.checkpoint.parsing import UNKNOWN_SIZE, Json, parse_header, read_header
 from workbench.checkpoint.tensors import Stored
 from workbench.errors import WorkbenchError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.md", "LICENSE*"]
 _FIRST_READ = 1 << 17  # most headers fit, and then take one request
 _TIMEOUT_SECONDS = 30
+_RETRIED = (408, 429, *range(500, 600))
 
 
 class _Listing(NamedTuple):
@@ -47,23 +63,57 @@ def download(repo: str, revision: str | None) -> Checkpoint:
     name = f"{repo}@{revision}" if revision else repo
     try:
         with _explained(name):
-            shards = _fetch_listing(name, repo, revision).shards
-            folder = snapshot_download(repo, revision=revision, allow_patterns=[*shards, *_SMALL_FILES])
+            listing = _fetch_listing(name, repo, revision)
+            wanted = filter_repo_objects(listing.files, allow_patterns=[*listing.shards, *_SMALL_FILES])
+            with ThreadPoolExecutor(8) as pool:  # file by file, since only those requests are retried
+                list(pool.map(lambda file: _download(repo, file, listing.commit or revision), wanted))
     except _Offline as offline:
         return _from_cache(name, repo, revision, offline)
-    return open_folder(Path(folder), name)
+    headers = {shard: read_header(listing.folder / shard) for shard in listing.shards}
+    return assemble(name, listing.folder, listing.files, listing.weight_map, headers)
 
 
 def _fetch_listing(name: str, repo: str, revision: str | None) -> _Listing:
-    info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-    files = {sibling.rfilename for sibling in info.siblings or []}
+    info = _model_info(repo, revision)
+    files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
     if CONFIG not in files:
         choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
         raise WorkbenchError(f"{name} has no {CONFIG}.")
-    fetched = [hf_hub_download(repo, file, revision=revision) for file in files & {CONFIG, SIDE_CONFIG, INDEX}]
+    fetched = [_download(repo, file, revision) for file in files & {CONFIG, SIDE_CONFIG, index_name(files)}]
     folder = Path(fetched[0]).parent
-    index = read_index(folder)
-    return _Listing(folder, info.sha, files, index, choose_shards(name, files, index))
+    index = read_index(folder, files)
+    return _Listing(folder, info.get("sha"), files, index, choose_shards(name, files, index))
+
+
+def _download(repo: str, file: str, revision: str | None) -> str:
+    try:
+        return hf_hub_download(repo, file, revision=revision)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code < 500:
+            raise
+    # The client gives up on a download's first 5xx. Its own backoff waits until the file is served again.
+    _fetch_start(hf_hub_url(repo, file, revision=revision), 1)
+    return hf_hub_download(repo, file, revision=revision)
+
+
+def _model_info(repo: str, revision: str | None) -> Json:
+    """The client's `model_info` never retries. A lost connection is not retried here either: the cache answers."""
+    validate_repo_id(repo)
+    url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
+    response = http_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers(),
+        timeout=_TIMEOUT_SECONDS,
+        retry_on_exceptions=(),
+        retry_on_status_codes=_RETRIED,
+    )
+    hf_raise_for_status(response)
+    return response.json()
+
+
+def cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
 def _fetch_header(repo: str, revision: str | None, shard: str) -> dict[str, Stored]:
@@ -81,9 +131,8 @@ def _fetch_header(repo: str, revision: str | None, shard: str) -> dict[str, Stor
 def _fetch_start(url: str, count: int) -> tuple[bytes, int]:
     """A file's first bytes, and its whole size."""
     headers = build_hf_headers() | {"range": f"bytes=0-{count - 1}", "accept-encoding": "identity"}
-    retried = (500, 502, 503, 504)
     with http_stream_backoff(
-        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, max_retries=2, retry_on_status_codes=retried
+        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_status_codes=_RETRIED
     ) as response:
         if response.status_code == 416:  # no range fits an empty file
             return b"", 0
@@ -94,7 +143,7 @@ def _fetch_start(url: str, count: int) -> tuple[bytes, int]:
             if len(received) > count:
                 break
         size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
-    return bytes(received[:count]), int(size) if size.isdecimal() else sys.maxsize
+    return bytes(received[:count]), int(size) if size.isdecimal() else UNKNOWN_SIZE
 
 
 class _Offline(WorkbenchError):

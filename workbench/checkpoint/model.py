@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from workbench.checkpoint.modules import Module, find_modules
 from workbench.checkpoint.names import Place
+from workbench.checkpoint.parsing import Json, parse_config, read_limited
 from workbench.checkpoint.tensors import LazyTensor
 
-Json = dict[str, Any]
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+_ZERO_CENTRED = re.compile(r"gemma(?!3n|4)|qwen3_next|qwen3_5|qwen4|minimax_m3|muse_|nemotron$|step3p")
+
+
+class FileDefect(NamedTuple):
+    """Something about a file that we read past, and an engine may not."""
+
+    kind: str  # stale-index, stray-weights, shard-layout, encoding or other-format
+    file: str
+    detail: str  # a clause
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +36,21 @@ class Checkpoint:
     folder: Path | None = None  # where the tokenizer and other files are
     absent: Mapping[str, str] = field(default_factory=dict, repr=False)  # indexed but not found: tensor to shard
     notes: tuple[str, ...] = ()
+    defects: tuple[FileDefect, ...] = ()
+    files: Mapping[str, bytes | None] = field(
+        default_factory=dict, repr=False
+    )  # in place of the folder's; None removes
+
+    def read_file(self, name: str) -> bytes | None:
+        """A file beside the weights, such as the tokenizer's. None if there is none."""
+        if name in self.files:
+            return self.files[name]
+        return read_limited(self.folder / name) if self.folder and (self.folder / name).exists() else None
+
+    def read_settings(self, name: str) -> Json:
+        """The same for a config file. Empty if there is none."""
+        raw = self.read_file(name)
+        return {} if raw is None else parse_config(raw, f"{self.name}/{name}")
 
     @property
     def text_config(self) -> Json:
@@ -51,7 +77,12 @@ class Checkpoint:
 
     @property
     def expert_count(self) -> int:
-        return self.size("n_routed_experts", "num_local_experts", "num_experts")
+        return self.size(*EXPERT_COUNT_KEYS)
+
+    @property
+    def has_zero_centred_norms(self) -> bool:
+        """Whether a norm multiplies by 1 + its weight, so that zeros are its neutral value."""
+        return bool(_ZERO_CENTRED.search(self.model_type))
 
     @cached_property
     def modules(self) -> dict[str, Module]:

@@ -4,13 +4,15 @@ import json
 import math
 import stat
 import struct
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.model import Json
 from workbench.checkpoint.tensors import DTYPES, Shape, Shard, Stored
 from workbench.errors import WorkbenchError
+
+Json = dict[str, Any]
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_INDEX_BYTES = 500_000_000
@@ -18,6 +20,7 @@ MAX_CONFIG_BYTES = 50_000_000
 MAX_NESTING = 64
 MAX_NAME_LENGTH = 1000
 MAX_DIMENSIONS = 16
+UNKNOWN_SIZE = sys.maxsize  # of a file whose server does not say
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -42,10 +45,14 @@ def parse_json(raw: bytes, origin: object) -> Json:
 
 
 def read_json(path: Path, limit: int = MAX_INDEX_BYTES) -> Json:
+    return parse_json(read_limited(path, limit), path)
+
+
+def read_limited(path: Path, limit: int = MAX_INDEX_BYTES) -> bytes:
     try:
         if _file_size(path) > limit:
             raise WorkbenchError(f"{path} is larger than the limit of {limit // 10**6} MB.")
-        return parse_json(path.read_bytes(), path)
+        return path.read_bytes()
     except OSError as error:
         raise WorkbenchError(f"{path}: {error.strerror}.") from None
 
@@ -60,13 +67,17 @@ def _file_size(path: Path) -> int:
 
 
 def read_config(path: Path) -> Json:
-    config = read_json(path, MAX_CONFIG_BYTES)
+    return parse_config(read_limited(path, MAX_CONFIG_BYTES), path)
+
+
+def parse_config(raw: bytes, origin: object) -> Json:
+    config = parse_json(raw, origin)
     level: list[Any] = [config]
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for items in children for child in items if isinstance(child, dict | list)]
     if level:
-        raise WorkbenchError(f"{path}: JSON is nested past the limit of {MAX_NESTING} levels.")
+        raise WorkbenchError(f"{origin}: JSON is nested past the limit of {MAX_NESTING} levels.")
     return config
 
 
@@ -89,9 +100,16 @@ def parse_header(
 ) -> dict[str, Stored]:
     """The tensors of a safetensors file of `size` bytes. `read` takes a start and a count."""
     length = _header_length(origin, read(0, len(_LFS_POINTER)), size)
-    header = parse_json(read(8, length), f"The header of {origin}")
-    header.pop("__metadata__", None)
-    tensors, end = _parse_entries(header, Shard(name, path, 8 + length, len(header)), origin)
+    header = parse_json(raw := read(8, length), f"The header of {origin}")
+    metadata = header.pop("__metadata__", None) or {}
+    shard = Shard(name, path, 8 + length, len(header))
+    tensors, end = _parse_entries(header, shard, origin)
+    if json.detect_encoding(raw) != "utf-8":
+        shard.defect = "its header is not plain UTF-8"
+    elif not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        shard.defect = "its `__metadata__` holds more than strings"
+    elif 8 + length + end < size < UNKNOWN_SIZE:
+        shard.defect = f"it has {size - 8 - length - end:,} bytes after its last tensor"
     if 8 + length + end > size:
         raise WorkbenchError(
             f"{origin} is cut short: it has {size:,} of {8 + length + end:,} bytes. Download it again."
@@ -132,19 +150,21 @@ def _parse_entries(header: Json, shard: Shard, origin: object) -> tuple[dict[str
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise WorkbenchError(f"{origin}: the header entry for {name[:200]!r} is damaged: {cause}.") from None
         tensors[name] = make(Stored, (dtype, shape, shard, start, name))
-        if start < end:
+        if start != end:
             in_order = False
         end = stop
     if max(map(len, header), default=0) > MAX_NAME_LENGTH:
         raise WorkbenchError(f"{origin}: a tensor's name is past the limit of {MAX_NAME_LENGTH} characters.")
-    return tensors, end if in_order else _end_without_overlap(header, origin)
+    return tensors, end if in_order else _end_without_overlap(header, shard, origin)
 
 
-def _end_without_overlap(header: Json, origin: object) -> int:
+def _end_without_overlap(header: Json, shard: Shard, origin: object) -> int:
     end = 0
     for start, stop in sorted(tuple(entry["data_offsets"]) for entry in header.values()):
         if start < end:
             raise WorkbenchError(f"{origin}: the header is damaged: two tensors overlap at byte {start:,}.")
+        if start > end:
+            shard.defect = f"it has {start - end:,} unused bytes between its tensors"
         end = stop
     return end
 

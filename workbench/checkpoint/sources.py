@@ -30,3 +30,15 @@ def open_checkpoint(source: Source, *, values: bool = True) -> Checkpoint:
 
         return (hub.download if values else hub.fetch_headers)(match[1], match[2])
     raise WorkbenchError(f"{text!r}: no such folder or file, and not a hub id of the form org/model.")
+
+
+def folder_of(source: str) -> Path | None:
+    """Where a source's files are or will be: its folder, or a hub id's place in the cache."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if source and os.path.exists(path):  # noqa: PTH110 (never raises)
+        return path if path.is_dir() else path.parent
+    if match := _HUB_ID.fullmatch(source):
+        from workbench.checkpoint.hub import cache_folder
+
+        return cache_folder(match[1])
+    return None

@@ -59,12 +59,13 @@ def byte_size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * DTYPES[dtype][0] // 8
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Shard:
     name: str
     path: Path | None  # None when only the header was fetched from the hub
     data_start: int
     tensor_count: int
+    defect: str = ""  # why the safetensors library would refuse it, as a clause
 
 
 class Stored(NamedTuple):

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from workbench.checkpoint.copying import bytes_on_disk, copy_sparse, hard_link, reflink
 from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG
-from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES, LazyTensor, Shard, Stored, byte_size, total_bytes
 from workbench.errors import WorkbenchError
+from workbench.paths import check_writable, cleaning_up_on_termination, real_path
 from workbench.progress import Progress, silent
 
 SHARD_BYTES = 5 * 10**9
@@ -22,28 +25,35 @@ Tensors = dict[str, LazyTensor]
 
 
 def check_destination(out: Path, *sources: Checkpoint | None) -> None:
-    if os.path.lexists(out):
+    if os.path.lexists(out) or os.path.lexists(real_path(out)):
         raise WorkbenchError(f"{out} already exists. Choose a new folder; nothing is overwritten.")
     for source in sources:
-        if source and source.folder and out.resolve().is_relative_to(source.folder.resolve()):
+        if source and source.folder and real_path(out).is_relative_to(real_path(source.folder)):
             raise WorkbenchError(f"{out} is inside the source checkpoint {source.name}. Choose a folder outside it.")
+    check_writable(out)
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint, out: Path, extra_files: Mapping[str, Json] | None = None, progress: Progress = silent
+    checkpoint: Checkpoint,
+    out: Path,
+    extra_files: Mapping[str, Json] | None = None,
+    progress: Progress = silent,
+    link: bool = False,
 ) -> None:
+    """With `link`, untouched shards are hard links, so writing to one of them would change the source."""
     check_destination(out, checkpoint)
-    partial = out.with_name(f".{out.name}.partial")
-    lock = out.with_name(f".{out.name}.lock")
+    target = real_path(out)
+    partial, lock = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "lock"))
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock, timeout=0):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock.touch()  # filelock would report an unwritable place as a lock that is taken
+        with cleaning_up_on_termination(), FileLock(lock, timeout=0):
             try:
                 shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
                 partial.mkdir()
-                _fill(checkpoint, partial, extra_files or {}, progress)
-                check_destination(out)
-                partial.rename(out)
+                _fill(checkpoint, partial, extra_files or {}, progress, link)
+                check_destination(target)
+                partial.rename(target)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
                 lock.unlink(missing_ok=True)
@@ -53,27 +63,33 @@ def write_checkpoint(
         raise WorkbenchError(f"{out} could not be written: {error.strerror or error}. Nothing was kept.") from None
 
 
-def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json], progress: Progress) -> None:
+def _fill(
+    checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json], progress: Progress, link: bool
+) -> None:
     shards = _plan_shards(checkpoint)
     names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     if len(shards) == 1:
         names = ["model.safetensors"]
-    to_write = {
-        name: tensors
-        for name, (tensors, whole) in zip(names, shards, strict=True)
-        if whole is None or not _link(whole, folder / name)
-    }
-    needed, free = sum(total_bytes(tensors) for tensors in to_write.values()), shutil.disk_usage(folder).free
-    if needed > free:
-        copied = any(whole and name in to_write for name, (_, whole) in zip(names, shards, strict=True))
+    to_write, to_copy = {}, {}
+    for name, (tensors, whole) in zip(names, shards, strict=True):
+        if whole is None:
+            to_write[name] = tensors
+        elif not (hard_link if link else reflink)(whole, folder / name):
+            to_copy[name] = whole
+    needed = sum(map(total_bytes, to_write.values())) + sum(map(bytes_on_disk, to_copy.values()))
+    if needed > (free := shutil.disk_usage(folder).free):
         raise WorkbenchError(
             f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
-            + (" On the source's file system, untouched shards would be linked and take none." if copied else "")
+            + (" With --link, on the source's file system, untouched shards would take none." if to_copy else "")
         )
     done = 0
     for name, tensors in to_write.items():
         _write_shard(folder / name, tensors, progress, done, needed)
         done += total_bytes(tensors)
+    for name, whole in to_copy.items():
+        for count in copy_sparse(whole, folder / name):
+            done += count
+            progress("Writing", done, needed)
 
     weight_map = {tensor: name for name, (tensors, _) in zip(names, shards, strict=True) for tensor in tensors}
     index = {
@@ -82,7 +98,10 @@ def _fill(checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json],
     }
     documents = {CONFIG: checkpoint.config, SIDE_CONFIG: checkpoint.side_config, INDEX: index, **extra_files}
     if checkpoint.folder:
-        _copy_companions(checkpoint.folder, folder, set(documents))
+        _copy_companions(checkpoint.folder, folder, {*documents, *checkpoint.files})
+    for name, content in checkpoint.files.items():
+        if content is not None:
+            (folder / name).write_bytes(content)
     for name, document in documents.items():
         if document is not None:
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
@@ -95,7 +114,9 @@ def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | None]]:
         if isinstance(tensor, Stored) and tensor.name == name:
             by_shard[tensor.shard][name] = tensor
     shards: list[tuple[Tensors, Path | None]] = [
-        (tensors, shard.path) for shard, tensors in by_shard.items() if len(tensors) == shard.tensor_count
+        (tensors, shard.path)
+        for shard, tensors in by_shard.items()
+        if len(tensors) == shard.tensor_count and not shard.defect
     ]
     kept = {name for tensors, _ in shards for name in tensors}
     filled = SHARD_BYTES
@@ -106,15 +127,6 @@ def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | None]]:
         tensor = shards[-1][0][name] = checkpoint.tensors[name]
         filled += byte_size(tensor.dtype, tensor.shape)
     return shards
-
-
-def _link(source: Path, target: Path) -> bool:
-    """A hard link costs no space and outlives the source. It cannot cross file systems."""
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:
-        return False
-    return True
 
 
 def _write_shard(path: Path, tensors: Tensors, progress: Progress, done: int, total: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding, subject
+from workbench.diagnosis.ignore_entries import dead_entries, misspelt_entry, near_miss
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.load_report import is_cast
 from workbench.formats import FORMATS
@@ -31,20 +32,12 @@ def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Find
 
 
 def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    checkpoint = table.checkpoint
-    if not table.intent.ignore_lists:
-        return
-    # Patterns are matched against one expert a row. Exact names are looked up directly.
-    names = {name for row in table.rows for name in (row.first.name, row.place.group)}
-    names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
-    used = {row.decision.ignore_entry for row in table.rows}
+    unlisted = [row for row in table.rows if row.format.plain and row.built.format.quantized]
     for listed in table.intent.ignore_lists:
-        dead = [
-            entry
-            for entry in listed.unused(names)
-            if entry not in checkpoint.modules and (listed.key, entry) not in used
-            if entry != "lm_head"  # a tied head has no tensor
-        ]
+        dead = dead_entries(table, listed)
+        # These are part of the error that names their module.
+        meant = {entry for row in unlisted for entry in (near_miss(listed.entries, row), misspelt_entry(dead, row))}
+        dead = [entry for entry in dead if entry not in meant]
         if dead:
             verb = "matches" if len(dead) == 1 else "match"
             yield finding(
@@ -55,7 +48,9 @@ def dead_ignore_entries(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
                     f"{counted(len(dead), 'entry', 'entries')} of `{listed.key}` {verb} nothing in the checkpoint",
                     f": {abbreviate(dead)}.",
                 ),
-                "That is harmless in itself.",
+                "One may have been meant for a module that is not covered."
+                if unlisted
+                else "That is harmless in itself.",
                 entries=dead,
             )
 

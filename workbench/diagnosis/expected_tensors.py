@@ -15,6 +15,7 @@ from workbench.checkpoint.names import (
     locate,
 )
 from workbench.formats import format_of
+from workbench.intent.transforms import matrix_suffixes
 
 _MLP = EXPERT_NAMES["gate_proj"]
 _ATTENTION = (*FUSED_PARTS["qkv_proj"], "o_proj")
@@ -73,6 +74,8 @@ def common_parts(checkpoint: Checkpoint) -> Iterator[str]:
                 yield from _named_like(checkpoint.places[place][0], range(checkpoint.expert_count), pattern)
             if not routed:
                 yield f"{place.group.removesuffix('experts')}{router}.weight"
+            if bias := _router_bias(checkpoint):
+                yield place.group.removesuffix("experts") + bias
         elif leaf in ("k_proj", "v_proj", "gate_proj", "up_proj"):
             yield from (f"{parent}.{other}.weight" for other in (_ATTENTION if leaf in _ATTENTION else _MLP))
 
@@ -82,6 +85,16 @@ def common_parts(checkpoint: Checkpoint) -> Iterator[str]:
             yield "lm_head.weight"
         for layer in range(checkpoint.layer_count):
             yield from (f"{match[0]}layers.{layer}.{norm}_layernorm.weight" for norm in ("input", "post_attention"))
+
+
+def _router_bias(checkpoint: Checkpoint) -> str:
+    """Its name beside the experts, in a family that has one. Without it the wrong experts are chosen."""
+    config = checkpoint.text_config
+    if config.get("use_routing_bias"):
+        return "e_score_correction_bias"
+    always = checkpoint.architecture.startswith(("DeepseekV3", "Glm4Moe"))
+    biased = config.get("topk_method", "noaux_tc" if always else "") == "noaux_tc"
+    return "gate.e_score_correction_bias" if biased else ""
 
 
 class Layers:
@@ -108,7 +121,8 @@ class Layers:
     def _parts(self) -> Iterator[tuple[int, Place, str]]:
         """Weights, norms and biases by their names inside the layer, however they are packed."""
         checkpoint = self._checkpoint
-        named = [(place, f"{place.part}.weight") for place in checkpoint.places]
+        shared = matrix_suffixes(checkpoint)  # stored in one layer for all
+        named = [(place, f"{place.part}.weight") for place in checkpoint.places if not place.part.endswith(shared)]
         for name in checkpoint.outside_experts:
             if name.endswith(("norm.weight", "bias", "A_log")):
                 owner, place = checkpoint.modules.get(name.rpartition(".")[0]), locate(name, checkpoint.layer_count)[0]

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from workbench.checkpoint.names import split_label
-from workbench.diagnosis import config, loading, missing_tensors, precision, scales
+from workbench.diagnosis import config, files, loading, missing_tensors, precision, scales, sizes
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.module_table import ModuleRow, ModuleTable
 
 # A check is given the modules already blamed, and passes over them: one cause is one finding. So order matters.
 CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
+    files.unloadable_files,
+    sizes.contradicted_sizes,
     missing_tensors.missing_tensors,
     scales.faulty_scales,
     precision.mixed_fused_modules,
@@ -31,6 +33,9 @@ def check_headers(table: ModuleTable) -> list[Finding]:
             findings.append(found)
             if found.severity == "error":
                 blamed.update(found.modules)
+    if any(found.details.get("fields") for found in findings):
+        # The engine built another model than the tensors are for, so all that it says follows from that.
+        return [found for found in findings if found.code != "missing-tensor" or table.checkpoint.absent]
     return loading.with_load_failures(table, findings, blamed)
 
 

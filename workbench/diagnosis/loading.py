@@ -114,6 +114,8 @@ def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
         return Advice("The module that it builds takes no such scale.", "remove them.")
     if TRAINING_WRAPPERS.search(first):
         return Advice("The names carry a training wrapper's prefix.", "strip it.")
+    if locate(first, 0)[0].tower == "vision":
+        return Advice("The vision tower's names have another prefix than the model's.", "rename them.")
     if advice := table.engine.explain_rejection(table.checkpoint, first):
         return advice
     if locate(owner_of(first), 0)[0].role == "expert":

@@ -13,11 +13,12 @@ from workbench.diagnosis.values import check_values
 from workbench.formats import format_of
 from workbench.numerics.comparison import Measurement
 from workbench.numerics.engine_kernel import gap_limit
+from workbench.numerics.expected_error import DRIFT
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
 
-DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized
+MOVED_ERROR = 1.15, 5  # times the rounding error
 SIBLING_RATIO = 1.8
 SIBLING_SPREADS = 10
 FEWEST_SIBLINGS = 6
@@ -34,14 +35,40 @@ def check_measurement(
     blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
     faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
 
+    faulty = _less_moved_error(pair, measured, faulty)
     if pair.self_referenced:
         findings += _standing_out(pair, measured, blamed)
     elif mismatch := _wrong_reference(pair, measured, faulty):
         return [*findings, mismatch]
     else:
         findings += _broken_reference(pair, faulty)
+        findings += _dropped_vectors(pair, known)
         findings += findings_of(pair, Explainer(pair).explain_all(faulty, progress))
     return [*findings, *_clipping(pair, measured, blamed)]
+
+
+def moves_rounding_error(pair: ModelPair, measured: Measurement) -> bool:
+    """Whether many matrices are further off than rounding to nearest leaves them, as after GPTQ."""
+    ratios = [
+        check.error / format.rounding_error
+        for key, check in measured.checks.items()
+        if (format := format_of(pair.model.slots[key].module)).quantized
+    ]
+    return 4 * sum(MOVED_ERROR[0] < ratio < MOVED_ERROR[1] for ratio in ratios) > len(ratios)
+
+
+def _less_moved_error(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> dict[Key, float]:
+    """GPTQ trades error in the weights for less in the output. So KL judges those that no cause explains."""
+    if not faulty or not moves_rounding_error(pair, measured):
+        return faulty
+    explainer = Explainer(pair)
+
+    def moved(key: Key, error: float) -> bool:
+        format = format_of(pair.model.slots[key].module)
+        moderate = format.quantized and error < MOVED_ERROR[1] * format.rounding_error
+        return moderate and not explainer.explain(key, error).after < 0.8 * error
+
+    return {key: error for key, error in faulty.items() if not moved(key, error)}
 
 
 def _keys(pair: ModelPair, found: Finding) -> Iterator[Key]:
@@ -58,7 +85,7 @@ def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> 
         claim(
             f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from", f": {evidence}."
         ),
-        "A base model, a later fine-tune, or smoothing or rotation before quantizing all look like this.",
+        "A base model, a later fine-tune, or a transform that is not recognised all look like this.",
         "No module is blamed. Compare with the original, or with no reference.",
     )
 
@@ -97,6 +124,22 @@ def _broken_reference(pair: ModelPair, faulty: dict[Key, float]) -> Iterator[Fin
         names = pair.reference.catalog.labels(set(broken))
         fault = about(names, "has", "have", "NaN or infinite weights", lead="In the reference, ")
         yield finding("wrong-reference", "error", [], fault, "The figures from there on say nothing of the model.")
+
+
+def _dropped_vectors(pair: ModelPair, known: list[Finding]) -> Iterator[Finding]:
+    """Norms and biases that only the reference has, in layers where none may be there under another name."""
+    model, reference = pair.model, pair.reference
+    told = {name for found in known if found.severity == "error" for name in found.modules}
+    names = []
+    for layer, keys in model.catalog.layers.items():
+        if layer is not None and all(key in reference.slots for key in keys if len(model.slots[key].shape) == 1):
+            lost = (reference.slots[key] for key in reference.catalog.layers.get(layer, []) if key not in model.slots)
+            names += [slot.module for slot in lost if len(slot.shape) == 1 and slot.module.name not in told]
+    if names and not any(found.code in ("missing-tensor", "config-mismatch") for found in known):
+        modules = [module.name for module in names]
+        fault = about(modules, "is", "are", "in the reference and not in this checkpoint")
+        fix, tensors = "restore what is absent from the reference.", [module.weight for module in names]
+        yield finding("missing-tensor", "error", modules, fault, fix=fix, tensors=tensors)
 
 
 def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Iterator[Finding]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.checkpoint.modules import owner_of
-from workbench.checkpoint.names import locate
 from workbench.diagnosis.finding import Finding, about, finding, it_or_them
+from workbench.diagnosis.ignore_entries import dead_entries, misspelt_entry, near_miss
 from workbench.diagnosis.module_table import ModuleTable, Row
 from workbench.engines.load_report import OBSERVED
 from workbench.formats import format_of
@@ -23,6 +23,10 @@ _WORDS = {
     "unmatched-entry": (
         "`{key}` has a short name, pattern or spelling for {them} that {release} does not match: `{entry}`.",
         "list {them} by the exact names that it reads (config only).",
+    ),
+    "misspelt-entry": (
+        "No entry of `{key}` covers {them}, and `{entry}`, which matches nothing, looks like a misspelling.",
+        "list {them} by the exact names (config only).",
     ),
     "shadowed-list": (
         "`{key}` lists {them}, but {engine} skips that because `{read}` is set.",
@@ -92,9 +96,11 @@ def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
 
 def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     by_cause: dict[tuple[_Cause, str, bool], list[tuple[Row, str]]] = defaultdict(list)
-    for row in table.rows:
-        if row.format.plain and row.built.format.quantized and not blamed.issuperset(row.names):
-            cause, entry = _why_not_ignored(table, row)
+    rows = [row for row in table.rows if row.format.plain and row.built.format.quantized]
+    dead = {names.key: dead_entries(table, names) for names in table.intent.ignore_lists if rows}
+    for row in rows:
+        if not blamed.issuperset(row.names):
+            cause, entry = _why_not_ignored(table, row, dead)
             by_cause[cause, row.built.format.name, row.first.scale is not None].append((row, entry))
     for (cause, built, scaled), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
@@ -136,26 +142,19 @@ def _unquantized_mtp_modules(table: ModuleTable) -> Iterator[Finding]:
         )
 
 
-def _why_not_ignored(table: ModuleTable, row: Row) -> tuple[_Cause, str]:
+def _why_not_ignored(table: ModuleTable, row: Row, dead: dict[str, list[str]]) -> tuple[_Cause, str]:
     """With the ignore entry that was meant to cover the row, if there is one."""
     read, lists = table.report.ignore_key, table.intent.ignore_lists
     listed = {names.key: entry for names in lists if (entry := names.match(row.first))}
-    listed = listed or {names.key: entry for names in lists if (entry := _near_miss(names.entries, row))}
+    listed = listed or {names.key: entry for names in lists if (entry := near_miss(names.entries, row))}
     if not listed:
-        return _Cause("unlisted"), ""
+        misspelt = ((key, entry) for key, entries in dead.items() if (entry := misspelt_entry(entries, row)))
+        key, entry = next(misspelt, ("", ""))
+        return _Cause("misspelt-entry" if entry else "unlisted", key), entry
     if read in listed:
         return _Cause("unmatched-entry", read), listed[read]
     key, entry = next(iter(listed.items()))
     return _Cause("shadowed-list" if any(names.key == read for names in lists) else "unread-list", key), entry
-
-
-def _near_miss(entries: tuple[str, ...], row: Row) -> str | None:
-    """An entry with the wrong prefix, a `.weight` too many, or only the end of the name."""
-    name, layer = row.first.name, row.place.layer
-    tail = name if layer is None else f".{layer}.{row.place.part}"
-    stems = ((entry, entry.removesuffix(".weight")) for entry in entries)
-    towers = (pair for pair in stems if locate(pair[1], 0)[0].tower in ("text", row.place.tower))
-    return next((entry for entry, stem in towers if stem.endswith(tail) or f".{name}".endswith(f".{stem}")), None)
 
 
 def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from workbench.checkpoint.catalog import is_transposed
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import locate
-from workbench.checkpoint.tensors import LazyTensor, byte_size, total_bytes
+from workbench.checkpoint.tensors import DTYPES, LazyTensor, byte_size, total_bytes
 from workbench.diagnosis.finding import Finding, about, finding
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.scales import scale_values
@@ -41,6 +41,12 @@ class _Fault(NamedTuple):
 
 _FAULTS = {
     "nan-weight": _Fault("nan-weight", "NaN or infinite weights", ", which spread to every later layer."),
+    "zeros": _Fault(
+        "zero-weight",
+        "only zeros",
+        ", which erases all that passes through.",
+        "restore it from the BF16 original (`--reference`).",
+    ),
     "non-finite": _Fault("bad-scale", "a NaN or infinite scale", ", so the output becomes NaN."),
     "negative": _Fault("bad-scale", "a negative scale", ", which flips the sign of its weights."),
     "zero": _Fault("bad-scale", "a zero scale on weights that are not zero", ", which erases them."),
@@ -75,6 +81,7 @@ def check_values(
         done += byte_size(tensor.dtype, tensor.shape)
         for fault, labels in _faults(checkpoint, intent, name, weights_of):
             found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
+    found["zeros", False] = _erased(checkpoint)
     progress("Reading values", total, total)
     return [
         _finding(fault, in_mtp, found[fault, in_mtp])
@@ -110,6 +117,32 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Colle
         elif name == module.input_scale and not (sound := _positive(scale_values(tensor))).all():
             faulty = np.flatnonzero(~sound.reshape(weight.shape[0], -1).all(1)).tolist() if per_expert else []
             yield "input", _labels(owner, faulty, weight)
+
+
+def _erased(checkpoint: Checkpoint) -> list[str]:
+    """The text model's norms, head and embedding, where they are all zero."""
+    norms, matrices = [], []
+    for name in checkpoint.outside_experts:
+        place = locate(name.removesuffix(".weight"), checkpoint.layer_count)[0]
+        if (
+            name.endswith(".weight")
+            and place.tower == "text"
+            and format_of_dtype(checkpoint.tensors[name].dtype).supported
+        ):
+            if place.part.endswith("norm"):
+                norms.append(name)
+            elif place.role in ("head", "embedding") and place.layer is None:
+                matrices.append(name)
+    if checkpoint.has_zero_centred_norms:
+        norms = []
+    return [owner_of(name) for name in (*norms, *matrices) if _is_zero(checkpoint.tensors[name])]
+
+
+def _is_zero(tensor: LazyTensor) -> bool:
+    """Stops at the first piece that is not."""
+    width = DTYPES[tensor.dtype][0] // 8
+    magnitude = (1 << (8 * width - 1)) - 1  # so that -0 is zero too
+    return not any((np.frombuffer(chunk, f"<u{width}") & magnitude).any() for chunk in tensor.chunks())
 
 
 def _holds_experts(module: Module, weight: LazyTensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -32,6 +32,7 @@ class Engine(ABC):
     title: ClassVar[str]  # in sentences
     rules_version: ClassVar[str]  # the release that the built-in rules describe
     troubleshooting: ClassVar[str]  # what to try when the checkpoint is sound and the server is not
+    file_failures: ClassVar[Mapping[str, str]]  # by a `FileDefect`'s kind: how it fails on such a file
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment

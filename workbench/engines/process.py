@@ -19,7 +19,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.checkpoint.model import Json
+from workbench.checkpoint.parsing import Json
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
 

@@ -11,7 +11,7 @@ from workbench.checkpoint.names import TRAINING_WRAPPERS, locate
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
-from workbench.fixes import config_edits
+from workbench.fixes import config_edits, file_edits
 from workbench.fixes.layout import relayout
 from workbench.fixes.packing import Make, Target, pack, rewrite
 from workbench.fixes.plan import Fix
@@ -21,6 +21,8 @@ from workbench.formats.weight import Weight
 from workbench.intent import with_settings
 from workbench.intent.weights import Weights
 from workbench.numerics import hypotheses
+from workbench.numerics.equivalence import equivalent_reference
+from workbench.numerics.equivalence.transform import Transform
 
 
 class Edit:
@@ -29,10 +31,14 @@ class Edit:
     def __init__(self, checkpoint: Checkpoint, fix: Fix, engine: Engine, reference: Checkpoint | None) -> None:
         self.checkpoint, self.fix, self._engine, self._reference = checkpoint, fix, engine, reference
 
-    def reference(self) -> Weights:
+    def original(self) -> Checkpoint:
         if self._reference is None:
             raise WorkbenchError(f'"{self.fix.title}" needs the BF16 original. Give it with --reference.')
-        return Weights(self._reference)
+        return self._reference
+
+    def reference(self) -> Transform:
+        """With any smoothing or rotation that the model has, or what is taken from it would not fit the rest."""
+        return equivalent_reference(self.original(), Weights(self.checkpoint))
 
     def keys(self, weights: Weights) -> list[Key]:
         """The fix's matrices: those that it lists one by one, or all those of its modules."""
@@ -48,7 +54,8 @@ class Edit:
     def from_reference(self, weights: Weights) -> dict[Key, Make]:
         reference, keys = self.reference(), self.keys(weights)
         for key in keys:
-            if key not in reference.slots or reference.slots[key].shape != weights.slots[key].shape:
+            fits = key in reference.slots and reference.slots[key].shape == weights.slots[key].shape
+            if not fits or not reference.is_defined(key):
                 raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{weights.slots[key].label}`.")
         return {key: partial(reference.stored, key) for key in keys}
 
@@ -138,6 +145,16 @@ def _strip_wrappers(edit: Edit) -> Checkpoint:
     return _renamed(edit.checkpoint, {name: TRAINING_WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
 
 
+def _rename_prefix(edit: Edit) -> Checkpoint:
+    old, new = edit.fix.options["old"], edit.fix.options["new"]
+    names = (name for name in edit.checkpoint.tensors if name.startswith(old))
+    return _renamed(edit.checkpoint, {name: new + name.removeprefix(old) for name in names})
+
+
+def _restore_config(edit: Edit) -> Checkpoint:
+    return file_edits.with_reference_fields(edit.checkpoint, edit.original(), edit.fix.options["keys"])
+
+
 def _restore(edit: Edit) -> Checkpoint:
     """Brings absent tensors back from the reference, quantized where the config says so."""
     checkpoint, reference = edit.checkpoint, edit.reference()
@@ -157,7 +174,7 @@ def _restore(edit: Edit) -> Checkpoint:
     return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
 
 
-def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> dict[str, LazyTensor]:
+def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> dict[str, LazyTensor]:
     place, expert = locate(owner_of(name), checkpoint.layer_count)
     fused = bool(place.projection) and expert is None
     if place.projection:
@@ -169,7 +186,10 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Weights) -> di
         raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{name}`.")
     slot = reference.slots[keys[0][0]]
     if not place.projection and format_of(slot.module).plain:
-        return {name: reference.checkpoint.tensors[slot.module.weight]}
+        stored = reference.checkpoint.tensors[slot.module.weight]
+        if reference.recognised(keys[0]):
+            return {name: Computed(stored.dtype, stored.shape, lambda: reference.stored(keys[0][0]).values())}
+        return {name: stored}
     shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
     return pack(
         Target(name, "", shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys]
@@ -182,6 +202,12 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "dynamic-activations": lambda edit: edit.listed(config_edits.with_dynamic_activations(edit.checkpoint)),
     "rename-scales": _rename_scales,
     "strip-wrappers": _strip_wrappers,
+    "rename-prefix": _rename_prefix,
+    "rewrite-files": lambda edit: file_edits.with_sound_files(edit.checkpoint),
+    "set-model-config": lambda edit: file_edits.with_fields(edit.checkpoint, edit.fix.options["fields"]),
+    "restore-config": _restore_config,
+    "restore-tokenizer": lambda edit: file_edits.with_reference_tokenizer(edit.checkpoint, edit.original()),
+    "restore-stop-tokens": lambda edit: file_edits.with_reference_stops(edit.checkpoint, edit.original()),
     "remove-tensors": lambda edit: edit.checkpoint.with_tensors(dict.fromkeys(edit.fix.options["tensors"])),
     "convert-experts": lambda edit: relayout(edit.checkpoint, edit.fix.options["layout"], edit.fix.options["groups"]),
     "quantize": partial(_convert, quantize=True),

@@ -20,6 +20,18 @@ def describe_changes(before: Checkpoint, after: Checkpoint) -> list[str]:
         elif was != now:
             lines.append(f"- config `{key}`" if now is None else f"~ config `{key}`: {str(now)[:300]}")
 
+    was, now = before.text_config, after.text_config
+    for key in sorted((was.keys() | now.keys()) - {"quantization_config", "compression_config"}):
+        if key not in now:
+            lines.append(f"- config `{key}`")
+        elif key not in was or repr(was[key]) != repr(now[key]):
+            lines.append(f"~ config `{key}`: {str(now[key])[:300]}")
+    for name, content in after.files.items():
+        if name not in before.files or before.files[name] != content:
+            lines.append(f"{'-' if content is None else '~'} file `{name}`")
+    mended = (defect for defect in before.defects if defect not in after.defects and defect.file not in after.files)
+    lines += [f"{'-' if d.kind in ('stray-weights', 'other-format') else '~'} file `{d.file}`" for d in mended]
+
     tensors = {
         "+": after.tensors.keys() - before.tensors.keys(),
         "-": before.tensors.keys() - after.tensors.keys(),

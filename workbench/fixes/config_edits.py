@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.parsing import Json
 from workbench.engines.engine import Engine
 from workbench.formats import SCHEMES, format_of
 from workbench.intent import read_intent, with_settings

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.model import Json
-from workbench.checkpoint.parsing import read_json
+from workbench.checkpoint.parsing import Json, read_json
 from workbench.errors import WorkbenchError
 
 PLAN_FILE = "fp8-workbench-plan.json"

@@ -16,8 +16,8 @@ from workbench.fixes.suggestions import Case, candidates
 from workbench.progress import Progress
 
 MOST_FIXES = 24
-# Renaming lets the engine reach modules that it never got to, whose own faults then show for the first time.
-_UNCOVERING = ("strip-wrappers", "convert-experts")
+# These let the engine reach modules that it never got to, whose own faults then show for the first time.
+_UNCOVERING = ("strip-wrappers", "convert-experts", "rename-prefix", "set-model-config", "restore-config")
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,16 @@ class Search:
 
 def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     same = [f for f in after.findings if (f.code, f.severity) == (found.code, found.severity)]
+    if fields := found.details.get("fields"):
+        same = [f for f in same if set(fields) & set(f.details.get("fields", ()))]
     if any(set(found.modules) & set(f.modules) or f.modules == found.modules for f in same):
         # A rewritten ignore list may remove only some errors; another fix may then clear the rest.
         return after.errors() < before.errors() and fix.action == "rewrite-ignore-list"
     new = after.errors() - before.errors()
     if fix.action in _UNCOVERING:
         touched = {group_of(name) for name in found.modules}
+        if fix.action == "rename-prefix":
+            touched = {group_of(name) for _, name in new if name.startswith(fix.options["new"])}
         return not any(
             code in ("engine-refuses", "tensor-not-loaded") and group_of(name) in touched for code, name in new
         )

@@ -1,5 +1,6 @@
 """The fixes that might repair each finding, the least invasive first. Measuring decides which one does."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,14 @@ from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import TRAINING_WRAPPERS, split_label
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.diagnosis.settings import TIED
 from workbench.fixes.layout import LAYOUTS
 from workbench.fixes.plan import Fix
 from workbench.formats import SCHEMES, format_of
 from workbench.intent.writing import settings_for
 
 _BLOCK_SIDES = (128, 64, 32, 256, 16)
+_VISION_TOWER = re.compile(r"(?:\w+\.)*?((?:visual|vision_\w+)\.)")
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,9 @@ def _repair_names(case: Case) -> Iterator[Fix]:
         yield from case.listing("set-config", title, [], settings=settings)
     if any(map(TRAINING_WRAPPERS.search, tensors)):
         yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
+    if tensors and (tower := _VISION_TOWER.match(tensors[0])):
+        for prefix in (f"model.{tower[1]}", tower[1]):
+            yield case.fix("rename-prefix", f"Rename the vision tower to `{prefix}`", [], old=tower[0], new=prefix)
     needed = {name for m in modules for name in (m.weight, m.scale if format_of(m).quantized else None)}
     if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):
         yield case.fix("remove-tensors", "Remove the unused scales of {}", tensors=tensors)
@@ -150,6 +156,40 @@ def _repair_names(case: Case) -> Iterator[Fix]:
 def _restore(case: Case) -> Iterator[Fix]:
     if case.has_reference and case.finding.modules:
         yield case.fix("restore", "Restore {} from the reference", tensors=case.finding.details["tensors"])
+
+
+def _repair_sizes(case: Case) -> Iterator[Fix]:
+    fields = case.finding.details["fields"]
+    names = ", ".join(f"`{name}`" for name in fields)
+    if fields and None not in fields.values():
+        yield case.fix("set-model-config", f"Set {names} to what the tensors have", fields=fields)
+    elif fields and case.has_reference:
+        yield case.fix("restore-config", f"Take {names} from the reference's config", keys=list(fields))
+
+
+def _repair_config(case: Case) -> Iterator[Fix]:
+    details = case.finding.details
+    if details["keys"] == [TIED]:  # a rotated model is untied though its reference is not
+        yield case.fix("set-model-config", "Untie the head from the embedding", fields={TIED: False})
+    else:
+        names = ", ".join(f"`{name}`" for name in details["fields"])
+        yield case.fix("restore-config", f"Take {names} from the reference's config", keys=details["keys"])
+
+
+def _repair_tokenizer(case: Case) -> Iterator[Fix]:
+    if case.finding.severity != "error":  # the publisher may have meant it
+        return
+    if case.finding.details["fault"] == "stop-tokens":
+        yield case.fix("restore-stop-tokens", "Take the stop tokens from the reference")
+    else:
+        yield case.fix("restore-tokenizer", "Take the tokenizer and chat template from the reference")
+
+
+def _lower_kl(case: Case) -> Iterator[Fix]:
+    if case.finding.details["input_scales"]:
+        yield from _dynamic(case)
+    elif case.finding.modules:
+        yield from _requantize(case)
 
 
 def _undo(action: str, title: str) -> Callable[[Case], Iterator[Fix]]:
@@ -171,6 +211,12 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "missing-tensor": _restore,
     "tensor-not-loaded": _repair_names,
     "engine-refuses": _repair_names,
+    "unloadable-file": lambda case: iter([case.fix("rewrite-files", "Write the files anew")]),
+    "size-mismatch": _repair_sizes,
+    "config-mismatch": _repair_config,
+    "tokenizer-mismatch": _repair_tokenizer,
+    "kl-out-of-range": _lower_kl,
+    "zero-weight": _requantize,
     "nan-weight": _requantize,
     "tiny-scale": lambda case: iter([case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")]),
     "scale-gain": _requantize,

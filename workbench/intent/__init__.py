@@ -30,6 +30,13 @@ def read_intent(checkpoint: Checkpoint) -> Intent:
     settings = next((candidate for candidate in candidates if candidate.values), None)
     if settings is None:
         return Intent("none", {}, PLAIN, lambda module: _NO_CONFIG)
+    side = candidates[-1]
+    if (
+        side.values
+        and settings.values.get("quant_algo") == "MIXED_PRECISION"
+        and not settings.values.get("quantized_layers")
+    ):
+        settings = side  # ModelOpt may list the modules in its own file only
     if "quantization" in settings.values:
         return modelopt.read(settings.section("quantization"), config)
     return _READERS.get(_method(settings), native.read_unchecked)(settings, config)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from workbench.checkpoint.model import Json
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.parsing import Json
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.formats.scheme import Scheme

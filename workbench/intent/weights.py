@@ -103,7 +103,10 @@ class Weights:
 
 
 class DequantizedWeights(Weights):
-    """All in BF16: the reference side of a generation."""
+    """All in BF16, as a reference is run."""
+
+    def __init__(self, weights: Weights) -> None:
+        vars(self).update(vars(weights))  # shares the catalog, which takes seconds to build for a large model
 
     def read(self, key: Key, rows: Rows = None) -> Weight:
         return self.stored(key, rows).dequantized()

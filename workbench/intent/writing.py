@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import Json
 from workbench.formats.scheme import Scheme
 
 

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import abbreviate
+from workbench.diagnosis.coverage import Gap, open_questions
+from workbench.diagnosis.files import unread_files
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.headers import check_headers, module_rows
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.load_report import OBSERVED
 from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.result import EngineInfo, EngineVerdict, JobResult
+from workbench.result import EngineInfo, EngineVerdict, JobResult, covering
 
-_VALUES_UNREAD = "The stored values: NaN weights and bad scales (`--values`)."
-_VALUES_READ = "Every stored value, for NaN weights and bad scales."
-_NOT_COMPARED = "Weights and outputs against the BF16 original (`compare --reference`)."
+_VALUES_UNREAD = Gap("the stored values, for NaN weights and bad scales", "not asked for (`--values`)")
+_NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
 
 
 @dataclass(frozen=True)
@@ -48,32 +51,43 @@ class Audit:
         findings = worst_first([*self.findings, *more])
         info = EngineInfo(engine.name, report.version, report.basis)
         checked = [f"The config and the headers of {counted(len(checkpoint.tensors), 'tensor')}."]
-        not_checked = []
         if report.knows_architecture:
             checked.append(f"What the engine builds and loads: {info}{self._predicted_share()}.")
-        if report.basis != OBSERVED:
-            not_checked.append(
-                f"The real {engine.title}'s loader "
-                f"(`fp8-workbench engine install VERSION`, then `--engine {engine.name}`)."
-            )
-        for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)):
-            (checked if done else not_checked).append(done or gap)
-        not_checked.append(
-            "Kernels, CUDA graphs and weight updates in a running engine, which leave no trace in a checkpoint. "
-            f"If the model still misbehaves, try {engine.troubleshooting}."
-        )
-        return JobResult(
+        checked += filter(None, (values, weights))
+        gaps = [*open_questions(findings), *self._engine_gaps()]
+        gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)) if not done]
+        advice = f"they leave no trace in a checkpoint. If the model still misbehaves, try {engine.troubleshooting}"
+        gaps.append(Gap("kernels, CUDA graphs and weight updates in a running engine", advice))
+        result = JobResult(
             command,
             checkpoint.name,
             info,
             findings,
             module_rows(self.table, findings),
             engines=self.verdicts,
-            checked=checked,
-            not_checked=not_checked,
             notes=[*checkpoint.notes, *report.notes],
             versions=dict(_versions()),
         )
+        return covering(result, checked, gaps, "the config, headers and values" if values else "the config and headers")
+
+    def _engine_gaps(self) -> Iterator[Gap]:
+        table, engine = self.table, self.table.engine
+        ask = f"`fp8-workbench engine install VERSION`, then `--engine {engine.name}`"
+        unknown = [row for row in table.rows if row.built.served and not row.built.format.supported]
+        names = [name for row in unknown if not table.unchecked_format(row) for name in row.names]
+        if not table.report.knows_architecture:
+            yield Gap(f"what {engine.title} builds", f"the built-in rules do not know the architecture ({ask})", True)
+        elif names:
+            why = f"neither it nor the rules could say for {abbreviate(names)}"
+            yield Gap(f"what {engine.title} builds for {counted(len(names), 'module')}", why, attempted=True)
+        for verdict in self.verdicts[1:]:
+            if verdict.loads is None and table.report.knows_architecture:
+                yield Gap(
+                    f"what {engine.title} {verdict.version} builds", "the rules do not know the architecture", True
+                )
+        yield from unread_files(table)
+        if table.report.basis != OBSERVED:
+            yield Gap(f"the real {engine.title}'s loader", f"the built-in rules answered ({ask})")
 
     def _predicted_share(self) -> str:
         count = sum(len(row.modules) for row in self.table.rows if row.built.basis != self.table.report.basis)
@@ -85,7 +99,8 @@ def audit_checkpoint(checkpoint: Checkpoint, options: Options, values: bool, pro
     if values:
         from workbench.diagnosis.values import check_values
 
-        result = audit.result("audit", check_values(checkpoint, progress), _VALUES_READ)
+        read = "Every stored value, for NaN weights, bad scales, and norms or a head of zeros."
+        result = audit.result("audit", check_values(checkpoint, progress), read)
     else:
         result = audit.result("audit", [])
     return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))

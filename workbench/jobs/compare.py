@@ -6,27 +6,27 @@ from dataclasses import dataclass, replace
 
 from workbench.checkpoint.catalog import EMBEDDING
 from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.divergence import kl_out_of_range
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.measured import check_kernel, check_measurement, different_model
+from workbench.diagnosis.settings import changed_config
+from workbench.diagnosis.tokenizer import changed_tokenizer
 from workbench.engines.engine import Engine
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
-from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
+from workbench.jobs.compare_coverage import with_coverage
+from workbench.jobs.compare_setup import Setup, set_up
 from workbench.jobs.options import Options
 from workbench.numerics.comparison import Comparison, LayerCache, Measurement, compare_weights
-from workbench.numerics.meta_model import MetaModel, needs_remote_code, why_not_runnable
+from workbench.numerics.meta_model import needs_remote_code
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.requirements import first_misfit, least_memory, needed_shapes
+from workbench.numerics.prompts import read_prompts
+from workbench.numerics.requirements import least_memory, needed_shapes
 from workbench.numerics.runtime import make_runtime
-from workbench.numerics.text import Tokenizer, read_prompts, tokenize
+from workbench.numerics.text import Tokenizer, tokenize
 from workbench.progress import Progress
 from workbench.result import JobResult
-
-_NO_REFERENCE = (
-    "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
-    "of {} activations. It cannot show wrong scales, misplaced weights, or the cost of rounding the weights."
-)
 
 
 @dataclass(frozen=True)
@@ -44,29 +44,24 @@ def compare_checkpoint(
     layer_cache: LayerCache | None = None,
 ) -> Compared:
     checkpoint = audit.table.checkpoint
-    pair = ModelPair(audit.table.loaded_weights(), Weights(reference or checkpoint))
+    pair = ModelPair.of(audit.table.loaded_weights(), reference)
     runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
-    comparison, obstacle = None, why_not_runnable(checkpoint)
-    if obstacle is None:
-        meta_model = MetaModel(checkpoint, runtime.device)
-        shapes = needed_shapes(meta_model)
-        if misfit := first_misfit(pair.model, meta_model, shapes):
-            obstacle = f"{checkpoint.name} cannot be run: {misfit}"
-        elif misfit := first_misfit(pair.reference, meta_model, shapes):
-            if pair.reference.checkpoint.absent or why_not_runnable(pair.reference.checkpoint):
-                raise WorkbenchError(f"The reference {pair.reference.checkpoint.name} cannot be used: {misfit}.")
-            return Compared(_result(audit, pair, options, [different_model(pair, misfit)]), pair)
-        else:
-            tokenizer = Tokenizer.find(checkpoint, pair.reference.checkpoint)
-            window = checkpoint.size("max_position_embeddings")
-            tokens = tokenize(prompts, options.tokens, tokenizer, shapes[EMBEDDING][0], window)
-            runtime.require(least_memory(meta_model, shapes, tokens.count), f"One layer with {tokens.count:,} tokens")
-            kernel = choose_kernel(options.kernel, audit.table.engine, str(runtime.device))
-            comparison = Comparison(pair, meta_model, tokens, replace(runtime, kernel=kernel), layer_cache)
+    setup = set_up(pair, audit.findings, runtime.device)
+    if setup.other_model:
+        return Compared(_result(audit, pair, options, [different_model(pair, setup.other_model)]), pair)
     if pair.self_referenced and needs_remote_code(checkpoint):
         raise WorkbenchError(
-            f"{obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
+            f"{setup.obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
         )
+    comparison = None
+    if setup.meta_models:
+        meta_model, shapes = setup.meta_models[0], needed_shapes(setup.meta_models[0])
+        tokenizer = Tokenizer.find(pair.reference.checkpoint, checkpoint)
+        window = pair.reference.checkpoint.size("max_position_embeddings")
+        tokens = tokenize(prompts, options.tokens, tokenizer, shapes[EMBEDDING][0], window)
+        runtime.require(least_memory(meta_model, shapes, tokens.count), f"One layer with {tokens.count:,} tokens")
+        kernel = choose_kernel(options.kernel, audit.table.engine, str(runtime.device))
+        comparison = Comparison(pair, *setup.meta_models, tokens, replace(runtime, kernel=kernel), layer_cache)
 
     with runtime.computing():
         measured = comparison.measure(progress) if comparison else compare_weights(pair, progress)
@@ -74,14 +69,26 @@ def compare_checkpoint(
             raise WorkbenchError(
                 f"{pair.reference.checkpoint.name} has no weight that matches one of {checkpoint.name}."
             )
-        findings = check_measurement(pair, measured, audit.findings, progress)
-    findings += list(check_kernel(pair, measured, audit.table.engine.title, findings + audit.findings))
+        findings = _findings(audit, pair, setup, measured, progress)
     count = counted(len(measured.checks), "weight")
     values = "Every scale, and the text model's weights for NaN."
-    weights = f"{count} against the reference, each against its {pair.model.format_name} band."
+    weights = f"{count} against the reference, each against what {pair.model.format_name} rounding explains."
     result = _result(audit, pair, options, findings, values, "" if pair.self_referenced else weights)
     result = replace(result, layers=measured.layers, output=measured.output)
-    return Compared(_with_coverage(result, pair, measured, comparison, obstacle), pair, comparison)
+    return Compared(with_coverage(result, pair, setup, measured, comparison), pair, comparison)
+
+
+def _findings(audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement, progress: Progress) -> list[Finding]:
+    config = list(changed_config(setup.changes))
+    findings = check_measurement(pair, measured, [*audit.findings, *config], progress)
+    if not any(found.code == "wrong-reference" for found in findings):
+        findings += config
+        if all(found.severity != "error" for found in (*audit.findings, *findings)):
+            findings += kl_out_of_range(pair, measured)
+        if not pair.self_referenced:
+            findings += changed_tokenizer(pair.model.checkpoint, pair.reference.checkpoint)
+    others = [found for found in (*findings, *audit.findings) if found.code != "kl-out-of-range"]
+    return [*findings, *check_kernel(pair, measured, audit.table.engine.title, others)]
 
 
 def choose_kernel(choice: str, engine: Engine, device: str) -> MoeKernel | None:
@@ -98,31 +105,3 @@ def _result(audit: Audit, pair: ModelPair, options: Options, findings: list[Find
         reference=reference.name if reference else None,
         reproduce=options.command_line("compare", pair.model.checkpoint, reference=reference),
     )
-
-
-def _with_coverage(
-    result: JobResult, pair: ModelPair, measured: Measurement, comparison: Comparison | None, obstacle: str | None
-) -> JobResult:
-    notes, gaps = list(result.notes), []
-    if pair.self_referenced:
-        notes.append(_NO_REFERENCE.format(pair.model.format_name))
-    if left := len(pair.model.slots) - len(measured.checks):
-        gaps.append(
-            f"{counted(left, 'tensor')} that the text model does not run, or that the reference has no match for."
-        )
-    if comparison is None:
-        notes.append(f"{obstacle}. Only weights were compared.")
-        return replace(result, notes=notes, not_checked=["Layer outputs and KL.", *gaps, *result.not_checked])
-    tokens, runtime = comparison.tokens, comparison.runtime
-    if tokens.tokenizer is None:
-        notes.append(
-            "There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."
-        )
-    if any(found.details.get("refusal") for found in result.findings):
-        notes.append("The engine would refuse this checkpoint. The figures are for what it would hold if it did not.")
-    how = f"{pair.model.format_name} kernels emulated in torch"
-    if runtime.kernel and measured.output and measured.output.kernel_gap is not None:
-        how = f"{runtime.kernel.title}'s own fused-MoE kernel for the experts"
-    notes += runtime.kernel.notes if runtime.kernel else []
-    ran = f"Every layer and every expert on {counted(tokens.count, 'token')}, on {runtime.device.type}, with {how}."
-    return replace(result, checked=[*result.checked, ran], notes=notes, not_checked=[*gaps, *result.not_checked])

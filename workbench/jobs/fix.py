@@ -1,25 +1,35 @@
 """`fix`: choose repairs, prove them with the same checks, and write the result."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
 from workbench.errors import WorkbenchError
-from workbench.fixes.plan import read_plan
+from workbench.fixes.plan import Fix, read_plan
 from workbench.fixes.suggestions import keep_in_bf16
 from workbench.formats import format_of
 from workbench.intent import read_intent
+from workbench.jobs.audit import Audit
 from workbench.jobs.session import Session
+from workbench.paths import real_path
 from workbench.progress import Progress
-from workbench.result import JobResult, TradeOff
+from workbench.result import JobResult, TradeOff, covering
 
 QUICK_BYTES = 8 * 10**9  # up to this size, values are read unasked
 ROUNDS = 4  # fixing one fault can uncover another
 
 
 def fix_checkpoint(
-    session: Session, out: Path | None, plan: Path | None, values: bool | None, keep_bf16: int, progress: Progress
+    session: Session,
+    out: Path | None,
+    plan: Path | None,
+    values: bool | None,
+    keep_bf16: int,
+    link: bool,
+    progress: Progress,
 ) -> JobResult:
     """Writes nothing when `out` is None."""
     if out is not None:
@@ -41,19 +51,31 @@ def fix_checkpoint(
             break
         session.apply(fixes)
         result = check()
+    harmful: list[Fix] = []
+    if session.made_worse():
+        harmful = _drop_harmful(session, check)
+        result = session.result or result
     if keep_bf16:
         result = _keep_costliest(session, result, keep_bf16, progress)
 
     notes = list(result.notes)
+    notes += [f'"{fix.title}" was tried and left out, since it did not lower KL.' for fix in harmful]
+    if session.applied and (session.reference is None or result.output is None):
+        notes.append(
+            "The fixes' effect on the output was not measured: that takes --reference and layers that can be run."
+        )
     if result.errors and session.reference is None:
         notes.append("Lost or damaged values can only be mended from the BF16 original: give it with --reference.")
     if out is not None and (session.applied or result.ok):
-        session.export(out, progress)
+        written = Audit.of(open_checkpoint(real_path(session.export(out, progress, link))), session.options, progress)
+        known = {found.code for found in result.errors}
+        new = [found for found in written.findings if found.severity == "error" and found.code not in known]
+        result = covering(replace(result, findings=[*new, *result.findings]), ["The written files, read back."])
     else:
         notes.append("Nothing was written" + (": this was a dry run." if out is None else ", since no fix applies."))
         out = None
     more = {"reference": session.reference, "out": out, "dry_run": out is None, "plan": plan, "keep_bf16": keep_bf16}
-    more |= {"values": values, "no_values": values is False}
+    more |= {"values": values, "no_values": values is False, "link": link}
     return replace(
         result,
         command="fix",
@@ -62,6 +84,23 @@ def fix_checkpoint(
         notes=notes,
         reproduce=session.options.command_line("fix", session.original, **more),
     )
+
+
+def _drop_harmful(session: Session, check: Callable[[], JobResult]) -> list[Fix]:
+    """Starts again, and keeps each fix that leaves KL no higher than it was at first. Gives the others."""
+    fixes, dropped = [applied.fix for applied in session.applied], []
+    del session.revisions[1:]
+    for fix in fixes:
+        try:
+            session.apply([fix])
+        except WorkbenchError:  # it built on one that was dropped
+            dropped.append(fix)
+            continue
+        check()
+        if session.made_worse():
+            session.undo()
+            dropped.append(fix)
+    return dropped
 
 
 def _keep_costliest(session: Session, start: JobResult, count: int, progress: Progress) -> JobResult:

@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.parsing import read_config
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
+from workbench.jobs.compare_setup import size_obstacle
 from workbench.jobs.options import Options
 from workbench.numerics.generation import Decoder
 from workbench.numerics.meta_model import MetaModel, why_not_runnable
+from workbench.numerics.prompts import Chat
 from workbench.numerics.requirements import first_misfit, needed_shapes
 from workbench.numerics.runtime import make_runtime
-from workbench.numerics.text import Tokenizer, tokenize
+from workbench.numerics.text import Tokenizer, stop_tokens, tokenize
 from workbench.progress import Progress
 from workbench.result import Generation
 
@@ -22,6 +23,8 @@ def generate_as_loaded(
 ) -> Generation:
     audit = Audit.of(checkpoint, options, progress)
     checked, weights = audit.result("audit", []), audit.table.loaded_weights()
+    if obstacle := size_obstacle(checkpoint.name, checked.findings):
+        raise WorkbenchError(f"{obstacle}. {checked.errors[0].message}")
     made = generate_text(weights, prompt, max_tokens, raw, options, progress)
     emulated = f"{weights.format_name} arithmetic emulated, as loaded by {checked.engine}."
     faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
@@ -48,17 +51,11 @@ def generate_text(
         )
     else:
         chat = tokenizer.chat_template and not raw
-        ids, notes = tokenizer.encode([{"role": "user", "content": prompt}] if chat else prompt, ask=True), []
+        ids, notes = tokenizer.encode(Chat([{"role": "user", "content": prompt}]) if chat else prompt, ask=True), []
     if not ids or max(ids) >= vocabulary:
         raise WorkbenchError("The prompt is empty, or tokenizer.json gives it ids beyond the model's vocabulary.")
     with runtime.computing():
-        made = Decoder(weights, meta_model, runtime).generate(ids, max_tokens, _stops(checkpoint, tokenizer), progress)
+        made = Decoder(weights, meta_model, runtime).generate(
+            ids, max_tokens, stop_tokens(checkpoint, tokenizer), progress
+        )
     return Generation(prompt, tokenizer.decode(made) if tokenizer else " ".join(map(str, made)), notes=notes)
-
-
-def _stops(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
-    configs = [checkpoint.config, checkpoint.text_config]
-    if checkpoint.folder and (checkpoint.folder / "generation_config.json").exists():
-        configs.append(read_config(checkpoint.folder / "generation_config.json"))
-    stated = [config.get("eos_token_id") for config in configs] + [tokenizer.end_id() if tokenizer else None]
-    return [id for ids in stated for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]

@@ -15,7 +15,7 @@ from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.numerics.text import PromptSource
+    from workbench.numerics.prompts import PromptSource
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 10_000_000

@@ -11,6 +11,8 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
+from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.divergence import KL_FLOOR
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.loaded_weights import LoadedWeights
@@ -27,8 +29,9 @@ from workbench.jobs.options import Options
 from workbench.numerics.comparison import LayerCache
 from workbench.numerics.inspection import Inspection, inspect_matrix
 from workbench.numerics.pair import ModelPair
+from workbench.paths import user_path
 from workbench.progress import Progress, silent
-from workbench.result import AppliedFix, Generation, JobResult
+from workbench.result import AppliedFix, Generation, JobResult, covering
 
 if TYPE_CHECKING:
     from workbench.jobs.sync import SenderChoice
@@ -74,7 +77,17 @@ class Session:
         latest = self.revisions[-1].result
         if latest is None or not self.applied:
             return latest
-        return replace(latest, fixes=self.applied, before=self.revisions[0].result)
+        result = replace(latest, fixes=self.applied, before=self.revisions[0].result)
+        if self.made_worse():
+            return covering(result, gaps=[Gap("that the fixes help", "KL is higher than without them", attempted=True)])
+        return result
+
+    def made_worse(self) -> bool:
+        """Whether KL has risen with the fixes by more than its noise. Only a reference can tell."""
+        before, after = (result and result.output for result in (self.revisions[at].result for at in (0, -1)))
+        if self.reference is None or not before or not after or before.kl is None:
+            return False
+        return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + KL_FLOOR
 
     def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
         return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
@@ -126,12 +139,12 @@ class Session:
         if len(self.revisions) > 1:
             self.revisions.pop()
 
-    def export(self, out: str | os.PathLike[str], progress: Progress = silent) -> Path:
-        folder = Path(out).expanduser()
+    def export(self, out: str | os.PathLike[str], progress: Progress = silent, link: bool = False) -> Path:
+        folder = user_path(out)
         check_destination(folder, self.original, self.reference)
         plan = {PLAN_FILE: plan_document([applied.fix for applied in self.applied])}
         already_fixed = not self.applied and self.original.folder and (self.original.folder / PLAN_FILE).exists()
-        write_checkpoint(self.checkpoint, folder, {} if already_fixed else plan, progress)
+        write_checkpoint(self.checkpoint, folder, {} if already_fixed else plan, progress, link)
         return folder
 
     def generate(
@@ -140,7 +153,7 @@ class Session:
         """`which` is reference, broken (as it was opened) or fixed (as it now stands)."""
         weights: Weights
         if which == "reference":
-            weights = DequantizedWeights(self.reference or self.original)
+            weights = DequantizedWeights(Weights(self.reference or self.original))
         else:
             checkpoint = self.original if which == "broken" else self.checkpoint
             weights = self._loaded(checkpoint, progress)
@@ -165,7 +178,7 @@ class Session:
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
 
     def _pair(self, progress: Progress) -> ModelPair:
-        return ModelPair(self._loaded(self.checkpoint, progress), Weights(self.reference or self.checkpoint))
+        return ModelPair.of(self._loaded(self.checkpoint, progress), self.reference)
 
     def _loaded(self, checkpoint: Checkpoint, progress: Progress) -> LoadedWeights:
         return ModuleTable.load(checkpoint, self.options.engines[0], progress).loaded_weights()

@@ -12,7 +12,7 @@ from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.result import JobResult
+from workbench.result import JobResult, covering
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
 from workbench.weight_sync.senders import CRASHES, Sender, choose_sender
 from workbench.weight_sync.update import NamedTensors, Update
@@ -43,17 +43,17 @@ def check_sync(
         after = Audit(table, [*audit.findings, *known], [])
         compared = compare_checkpoint(after, trainer, options, progress).result
         measured = [found for found in compared.findings if found not in after.findings]
-        figures = {name: getattr(compared, name) for name in ("layers", "output", "checked", "not_checked", "notes")}
+        figures = {name: getattr(compared, name) for name in ("layers", "output", "coverage", "notes")}
         result = replace(audit.result("sync", [*findings, *measured]), **figures)
     elif measure:
         result = replace(result, notes=[*result.notes, "The sender crashes, so there is no synced model to measure."])
     basis = (
         "as that release's code is known to act" if isinstance(chosen, Sender) and chosen.emulated else "as it chooses"
     )
+    sends = f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}."
     return replace(
-        result,
+        covering(result, [sends], scope=f"what the sender sends, and {result.coverage.scope}"),
         reference=trainer.name,
         sync=sync_rows(update.trained.catalog, update.sent, update.held, format_name),
-        checked=[*result.checked, f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}."],
         reproduce=options.command_line("sync", served, trainer=trainer, sender=sender),
     )

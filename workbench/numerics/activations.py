@@ -23,6 +23,11 @@ class Clipping(NamedTuple):
         """Calibration on other text clips a little, and rarely. This is beyond that."""
         return self.tokens_harmed > 0.1 or (self.overshoot > 4 and self.tokens_harmed > 0)
 
+    @property
+    def suspect(self) -> bool:
+        """Also a scale so large that small activations may be flushed to zero."""
+        return self.harmful or self.overshoot < 0.01
+
 
 class ActivationMeter:
     def __init__(self) -> None:

@@ -14,14 +14,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.intent.weights import Weights
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
 from workbench.numerics.head import measure_output
-from workbench.numerics.layer import SequenceBatch
+from workbench.numerics.layer import SequenceBatch, Side
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
-from workbench.numerics.meta_model import Arguments, MetaModel
+from workbench.numerics.meta_model import Arguments, MetaModel, architecture_settings
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import LayerFigures, OutputFigures, TokenError, figure
+from workbench.numerics.records import Figure, LayerFigures, OutputFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
@@ -35,6 +36,8 @@ class Measurement:
     layers: list[LayerFigures]
     output: OutputFigures | None = None  # None where only weights were compared
     clipping: dict[Key, Clipping] = field(default_factory=dict)
+    suspects: set[Key] = field(default_factory=set)  # what the control has in place of the model's
+    transform_kl: Figure = 0  # of the reference as smoothed or rotated, from the original
 
 
 class LayerCache:
@@ -61,6 +64,7 @@ class LayerCache:
 class Comparison:
     pair: ModelPair
     meta_model: MetaModel
+    reference_model: MetaModel  # the same object, unless the configs differ
     tokens: Tokens
     runtime: Runtime
     layer_cache: LayerCache | None = None
@@ -68,23 +72,23 @@ class Comparison:
     def measure(self, progress: Progress) -> Measurement:
         count = len(self.meta_model)
         outcomes = self._unchanged_outcomes()
-        batches, streams = self._enter(len(outcomes))
+        sides, streams = self._enter(len(outcomes))
         for index in range(len(outcomes), count):
             tick = partial(progress, "Comparing layers", index, count + 1)
             tick()
-            outcome, streams = self._layer(index, batches, tick).run(streams)
+            outcome, streams = self._layer(index, sides, tick).run(streams)
             outcomes.append(outcome)
             if self.layer_cache is not None:
                 self.layer_cache.record(index, self._fingerprint(index), outcome, streams)
         progress("Comparing layers", count, count + 1)
 
         weight_errors = WeightErrors()
-        output = measure_output(self.pair, self.meta_model, streams, self.tokens, self.runtime, weight_errors)
+        output, transform_kl = measure_output(self.pair, sides, streams, self.tokens, self.runtime, weight_errors)
         checks = weight_errors.checks()
         if EMBEDDING not in checks:
             self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
             checks |= weight_errors.checks()
-        if streams.control is None and any(check.faulty for check in checks.values()):
+        if output.kl_expected == output.kl and any(check.faulty for check in checks.values()):
             output = replace(output, kl_expected=None)
         layers = _with_costs(outcomes)
         broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
@@ -97,20 +101,22 @@ class Comparison:
         )
         checks |= {key: check for outcome in outcomes for key, check in outcome.checks.items()}
         clipping = {key: clip for outcome in outcomes for key, clip in outcome.clipping.items()}
-        return Measurement(checks, layers, output, clipping)
+        suspects = {key for outcome in outcomes for key in outcome.suspects}
+        return Measurement(checks, layers, output, clipping, suspects, transform_kl)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
         """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
-        batches, streams = self._enter(layer)
+        sides, streams = self._enter(layer)
         tick = partial(progress, f"Loading layer {layer}", 0, 0)
-        return self._layer(layer, batches, tick).expert_errors(streams.reference, expert)
+        return self._layer(layer, sides, tick).expert_errors(streams.reference, expert)
 
-    def _layer(self, index: int, batches: list[SequenceBatch], tick: partial[None]) -> LayerComparison:
-        return LayerComparison(self.pair, self.meta_model, batches, self.tokens, self.runtime, index, tick)
+    def _layer(self, index: int, sides: tuple[Side, Side], tick: partial[None]) -> LayerComparison:
+        return LayerComparison(self.pair, *sides, self.tokens, self.runtime, index, tick)
 
     def _fingerprint(self, index: int) -> Hashable:
         model = self.pair.model
-        return frozenset(map(model.fingerprint, [*model.catalog.layers[index], *([] if index else [EMBEDDING])]))
+        keys = [*model.catalog.layers[index], *([] if index else [EMBEDDING])]
+        return frozenset(map(model.fingerprint, keys)), repr(architecture_settings(model.checkpoint))
 
     def _unchanged_outcomes(self) -> list[LayerOutcome]:
         outcomes = []
@@ -120,10 +126,20 @@ class Comparison:
             outcomes.append(outcome)
         return outcomes
 
-    def _enter(self, layer: int) -> tuple[list[SequenceBatch], Streams]:
-        """The batches, and the streams as they enter this layer."""
-        ids = torch.tensor([id for sequence in self.tokens.sequences for id in sequence])
-        embedded = [self.meta_model.embed(weights, ids) for weights in (self.pair.reference, self.pair.model)]
+    def _enter(self, layer: int) -> tuple[tuple[Side, Side], Streams]:
+        """The model's and the reference's side, and the streams as they enter this layer."""
+        pair, one_config = self.pair, self.meta_model is self.reference_model
+        model_side, model = self._embedded(self.meta_model, pair.model)
+        reference_side, reference = self._embedded(self.reference_model, pair.reference)
+        sides = model_side, model_side if one_config else reference_side
+        if layer and self.layer_cache is not None:
+            return sides, self.layer_cache.streams_after(layer - 1, self.runtime.device)
+        control = None if one_config and torch.equal(reference, model) else reference
+        original = self._embedded(self.reference_model, pair.original)[1] if pair.transforms([EMBEDDING]) else None
+        return sides, Streams(reference, model, control, original)
+
+    def _embedded(self, meta_model: MetaModel, weights: Weights) -> tuple[Side, Tensor]:
+        embedded = meta_model.embed(weights, torch.tensor([id for ids in self.tokens.sequences for id in ids]))
         batches, entering = [], []
         for rows, real in _pad(self.tokens, self.runtime.device):
             arguments: list[Arguments] = []
@@ -133,12 +149,9 @@ class Comparison:
                 return hidden
 
             # With no layer acting, what comes out is what the first layer would be given.
-            entering.append([self.meta_model.forward(side[rows], record)[0].flatten(0, 1)[real] for side in embedded])
+            entering.append(meta_model.forward(embedded[rows], record)[0].flatten(0, 1)[real])
             batches.append(SequenceBatch(rows, real, arguments))
-        if layer and self.layer_cache is not None:
-            return batches, self.layer_cache.streams_after(layer - 1, self.runtime.device)
-        reference, model = (torch.cat(side) for side in zip(*entering, strict=True))
-        return batches, Streams(reference, model, None if torch.equal(reference, model) else reference)
+        return Side(meta_model, batches), torch.cat(entering)
 
 
 def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:

@@ -21,6 +21,8 @@ from workbench.numerics.metrics import block_squares
 from workbench.numerics.records import MATRIX_MARGIN
 
 BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier dominates
+DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized
+SUSPECT_MARGIN = 1.2  # times the rounding error; one honest rounding stays below it
 NEGLIGIBLE_SHARE = 0.02  # of the matrix's typical size: dead rows may be flushed to zero
 NEGLIGIBLE_SIZE = 1e-7  # and so may dead experts
 
@@ -29,6 +31,11 @@ class WeightCheck(NamedTuple):
     error: float  # ‖model − reference‖ / ‖reference‖
     rms: float  # of the reference's values
     faulty: bool
+
+
+def is_suspect(check: WeightCheck, scheme: Scheme, shape: tuple[int, ...]) -> bool:
+    """Faulty, or too far off to count towards the expected KL. Many such weights may do harm together."""
+    return check.faulty or check.error > (SUSPECT_MARGIN * scheme.format.rounding_error if shape[1:] else DRIFT)
 
 
 def as_matrix(values: Tensor) -> Tensor:

@@ -27,11 +27,12 @@ class ExpertComparison:
         routing: tuple[Tensor, ...],
         count: int,
         activation: Callable[[Tensor], Tensor],
+        reference_activation: Callable[[Tensor], Tensor],
     ) -> None:
         self._models, self._layer, self._count = pair, layer, count
         x, self._topk_ids, weights = routing
         self.pairs = TokenExpertPairs.routed(self._topk_ids, weights, count, at_least=SAMPLE)
-        self.reference = ExpertBatch(x, self.pairs, activation)
+        self.reference = ExpertBatch(x, self.pairs, reference_activation)
         self.isolated = ExpertBatch(x, self.pairs, activation)
         # On a few rows of each expert: quantized weights with exact activations, and `down` on the reference's input.
         self._sampled = (self.pairs.rank < SAMPLE).nonzero()[:, 0]

@@ -39,6 +39,13 @@ class SequenceBatch(NamedTuple):
     arguments: list[Arguments]  # for each layer
 
 
+class Side(NamedTuple):
+    """One config's model, with the masks and positions that it gives the batches."""
+
+    meta_model: MetaModel
+    batches: list[SequenceBatch]
+
+
 class Call(NamedTuple):
     arguments: Arguments
     output: Any

@@ -1,8 +1,9 @@
 """Measures one layer.
 
 Three streams of hidden states pass through the layers: the reference; the model, quantized from the first layer on;
-and the control, which is the model with every faulty weight replaced by a correct quantization. The control starts
-at the first fault, so a healthy model pays nothing for it.
+and the control, which is the model with the reference's config and a correct quantization of every suspect weight.
+The control starts at the first of those, so a healthy model pays nothing for it. Where the reference was smoothed or
+rotated to match the model, a fourth stream goes through the original.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.formats.weight import row_tiles
+from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.numerics.activations import ActivationMeter, Clipping
 from workbench.numerics.control import CorrectedWeights
 from workbench.numerics.engine_kernel import gap_between, run_kernel
@@ -26,11 +28,11 @@ from workbench.numerics.expected_error import (
     WeightErrors,
     as_matrix,
     expected_error,
+    is_suspect,
 )
 from workbench.numerics.expert_comparison import ExpertComparison
 from workbench.numerics.experts import project, read_group, stream_experts
-from workbench.numerics.layer import Layer, Run, SequenceBatch, load_layer, needed_weights
-from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.layer import Layer, Run, Side, load_layer, needed_weights
 from workbench.numerics.metrics import median_error, worst_tokens
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, figure
@@ -42,6 +44,7 @@ class Streams(NamedTuple):
     reference: Tensor  # [T, H] each
     model: Tensor
     control: Tensor | None = None  # None while it equals the model
+    original: Tensor | None = None  # None while it equals the reference
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,14 @@ class LayerOutcome:
     non_finite_part: str | None
     disturbance: float  # the squared error that it adds, relative to the hidden state
     kernel_gap: float | None
+    suspects: set[Key]
 
 
 @dataclass(frozen=True)
 class LayerComparison:
     pair: ModelPair
-    meta_model: MetaModel
-    batches: list[SequenceBatch]
+    model: Side
+    reference: Side  # the same object, unless the configs differ
     tokens: Tokens
     runtime: Runtime
     index: int
@@ -70,13 +74,15 @@ class LayerComparison:
         hooks = [
             part.register_forward_pre_hook(partial(self._meter, meter, key)) for key, part in reference.linears.items()
         ]
-        wanted = reference.begin(streams.reference, self.batches)
-        runs = [model.begin(hidden, self.batches) for hidden in streams[1:] if hidden is not None]
+        batches, one_config = self.model.batches, self.model is self.reference
+        wanted = reference.begin(streams.reference, self.reference.batches)
+        entering = streams.model, streams.control if one_config else None
+        runs = [model.begin(hidden, batches) for hidden in entering if hidden is not None]
         # Before the experts' rows are in memory, since attention needs much of its own.
-        isolated = {role: model.replay(role, call, self.batches).tensor for role, call in wanted.calls.items()}
+        isolated = {role: model.replay(role, call, batches).tensor for role, call in wanted.calls.items()}
         experts, kernel_gap = None, None
         if wanted.routing:
-            experts = ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, model.activation)
+            experts = self._experts(wanted, model, reference)
             expert_batches = [model.expert_batch(*run.routing) for run in runs]
             experts.run(expert_batches, weight_errors, self.runtime, self.tick)
             experts.meter(meter)
@@ -85,22 +91,29 @@ class LayerComparison:
                 kernel_gap = gap_between(real[0], outputs[0], wanted.routing[1])
                 outputs = real
             isolated["experts"] = outputs[0]
-            reference.finish(wanted, experts.reference.output(), self.batches)
+            reference.finish(wanted, experts.reference.output(), self.reference.batches)
             for run, output in zip(runs, outputs[1:], strict=True):
-                model.finish(run, output, self.batches)
+                model.finish(run, output, batches)
         for hook in hooks:
             hook.remove()
         for role, call in wanted.calls.items():
             if role not in isolated:
-                isolated[role] = model.replay(role, call, self.batches).tensor
+                isolated[role] = model.replay(role, call, batches).tensor
         del model, reference
 
         checks, clipping = self.pair.confirmed(weight_errors), meter.clipping()
         faulty = {key for key in checks if checks[key].faulty} | {key for key in clipping if clipping[key].harmful}
         control = runs[1].output if len(runs) > 1 else None
         correct_experts = isolated.get("experts")
-        if faulty:
-            control, correct_experts = self._control(faulty, runs[-1].hidden, wanted)
+        suspects = self._suspects(checks, clipping)
+        if suspects or not one_config:
+            corrected = CorrectedWeights(self.pair.model, self.pair.reference, suspects)
+            hidden = streams.model if streams.control is None else streams.control
+            control, correct_experts = self._run_alone(corrected, hidden, wanted)
+        original = streams.original
+        if original is not None or self.pair.transforms(checks):
+            hidden = streams.reference if original is None else original
+            original = self._run_alone(DequantizedWeights(self.pair.original), hidden)[0]
 
         got = runs[0]
         assert wanted.output is not None and got.output is not None
@@ -122,10 +135,11 @@ class LayerComparison:
         )
         shift = sum(isolated[role].float() - call.tensor for role, call in wanted.calls.items() if role != "router")
         per_token = torch.as_tensor(shift).norm(dim=-1) / wanted.output.float().norm(dim=-1)
-        per_token *= getattr(self.meta_model.config, "residual_multiplier", 1)
+        per_token *= getattr(self.model.meta_model.config, "residual_multiplier", 1)
         figures = replace(figures, worst_tokens=worst_tokens(per_token, self.tokens))
         if experts is not None and correct_experts is not None:
-            moved = (wanted.routing[1].sort().values != got.routing[1].sort().values).any(-1)
+            same = wanted.routing[1][:, :, None] == got.routing[1][:, None, :]  # top-k may differ
+            moved = ~(same.any(1).all(1) & same.any(2).all(1))
             figures = replace(
                 figures,
                 moe_error=figures.parts["experts"].isolated,
@@ -135,38 +149,46 @@ class LayerComparison:
                 experts=experts.figures(checks, got.routing[1]),
             )
         broken = next((role for role, call in got.calls.items() if not call.tensor.isfinite().all()), None)
-        outcome = LayerOutcome(figures, checks, clipping, broken, per_token.square().mean().item(), kernel_gap)
-        return outcome, Streams(wanted.output, got.output, control)
+        disturbance = per_token.square().mean().item()
+        outcome = LayerOutcome(figures, checks, clipping, broken, disturbance, kernel_gap, suspects)
+        return outcome, Streams(wanted.output, got.output, control, original)
 
     def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
         """The tokens on which one expert is furthest from the reference."""
         model, reference = self._load(WeightErrors())
-        experts = ExpertComparison(
-            self.pair, self.index, reference.begin(hidden, self.batches).routing, model.expert_count, model.activation
-        )
+        experts = self._experts(reference.begin(hidden, self.reference.batches), model, reference)
         experts.run([], WeightErrors(), self.runtime, self.tick)
         span = experts.pairs.span(range(expert, expert + 1))
         return worst_tokens(experts.row_errors()[span], self.tokens, experts.pairs.token[span])
 
+    def _experts(self, wanted: Run, model: Layer, reference: Layer) -> ExpertComparison:
+        activations = model.activation, reference.activation
+        return ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, *activations)
+
+    def _suspects(self, checks: dict[Key, WeightCheck], clipping: dict[Key, Clipping]) -> set[Key]:
+        model = self.pair.model
+        weights = {key for key, check in checks.items() if is_suspect(check, model.scheme(key), model.slots[key].shape)}
+        return weights | {key for key in clipping if clipping[key].suspect}
+
     def _load(self, weight_errors: WeightErrors) -> tuple[Layer, Layer]:
-        empty = self.meta_model.empty_layer(self.index)
+        empty, other = (side.meta_model.empty_layer(self.index) for side in (self.model, self.reference))
         model, reference = {}, {}
         for key, (weight, wanted) in self.runtime.read_ahead(needed_weights(empty, self.index), self.pair.read):
             weight_errors.add(key, weight, wanted)
             model[key], reference[key] = weight, wanted.dequantized()
-        return Layer(empty, self.index, model), Layer(self.meta_model.empty_layer(self.index), self.index, reference)
+        return Layer(empty, self.index, model), Layer(other, self.index, reference)
 
     def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
         meter.add([key], args[0], self.pair.model.scheme(key), self.pair.model.input_scale(key))
 
-    def _control(self, faulty: set[Key], hidden: Tensor, wanted: Run) -> tuple[Tensor | None, Tensor | None]:
-        """The control's output, and its experts' output on the reference's input."""
-        weights = CorrectedWeights(self.pair.model, self.pair.reference, faulty)
-        layer = load_layer(weights, self.meta_model, self.index)
-        run = layer.begin(hidden, self.batches)
+    def _run_alone(self, weights: Weights, hidden: Tensor, *others: Run) -> tuple[Tensor | None, Tensor | None]:
+        """With the reference's config: the layer's output, and its experts' on the last of these runs' inputs."""
+        meta_model, batches = self.reference
+        layer = load_layer(weights, meta_model, self.index)
+        run = layer.begin(hidden, batches)
         if not run.routing:
             return run.output, None
-        expert_batches = [layer.expert_batch(*routing) for routing in (run.routing, wanted.routing)]
+        expert_batches = [layer.expert_batch(*each.routing) for each in (run, *others)]
         for _ in stream_experts(
             [weights],
             self.index,
@@ -176,7 +198,7 @@ class LayerComparison:
             work=lambda group, read: len(project(expert_batches, group, read[0])),
         ):
             self.tick()
-        return layer.finish(run, expert_batches[0].output(), self.batches).output, expert_batches[1].output()
+        return layer.finish(run, expert_batches[0].output(), batches).output, expert_batches[-1].output()
 
 
 def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import Json
 from workbench.errors import WorkbenchError
 from workbench.formats import FORMATS, format_of
+from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
 from workbench.numerics.attention import implementation_for
 
@@ -57,30 +59,42 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
     if any(not format_of(module).supported and module.place.tower == "text" for module in checkpoint.modules.values()):
         names = " or ".join(format.name for format in FORMATS)
         return f"{checkpoint.name} has modules in a format other than {names}, so its layers cannot be run"
+    if online_rotations(checkpoint):
+        return f"{checkpoint.name} rotates activations as it runs (`transform_config`), which is not emulated"
     return None
+
+
+def architecture_settings(checkpoint: Checkpoint) -> Json:
+    """The text model's config, less what does not shape it and what can name code on the hub."""
+    return {
+        key: value
+        for key, value in checkpoint.text_config.items()
+        if key not in _NOT_ARCHITECTURE and not key.endswith("_implementation") and key[:1] != "_"
+    }
+
+
+def build_empty(family: str, settings: Json) -> Any:
+    """The model with no weights, but with its real rotary embedding. Raises whatever transformers does."""
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model(family, **copy.deepcopy(settings))
+    attention = implementation_for(config)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).eval()
+    model.rotary_emb = type(model.rotary_emb)(config)
+    return model
 
 
 class MetaModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        from transformers import AutoConfig, AutoModel
-
-        settings = {key: value for key, value in checkpoint.text_config.items() if key not in _NOT_ARCHITECTURE}
-        # These can name code on the hub.
-        settings = {
-            key: value for key, value in settings.items() if not key.endswith("_implementation") and key[:1] != "_"
-        }
         try:
-            self.config = AutoConfig.for_model(family_of(checkpoint), **copy.deepcopy(settings))
-            attention = implementation_for(self.config)
-            with torch.device("meta"):
-                self._base = AutoModel.from_config(
-                    self.config, dtype=torch.bfloat16, attn_implementation=attention
-                ).eval()
-            self._base.rotary_emb = type(self._base.rotary_emb)(self.config).to(device)
+            self._base = build_empty(family_of(checkpoint) or "", architecture_settings(checkpoint))
         except Exception as error:  # transformers reports a bad config in many ways
             raise WorkbenchError(
                 f"{checkpoint.name}/config.json: transformers cannot build this model: {error}"
             ) from None
+        self._base.rotary_emb.to(device)
+        self.config = self._base.config
         self.device = device
         self.tied = bool(checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings))
         self.logits_divisor = getattr(self.config, "logits_scaling", 1)

@@ -1,19 +1,40 @@
 """A model and its reference, read side by side."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.formats import format_of
 from workbench.formats.weight import TILE, Weight, row_tiles
 from workbench.intent.weights import Rows, Weights
+from workbench.numerics.equivalence import equivalent_reference
+from workbench.numerics.equivalence.transform import Transform
 from workbench.numerics.expected_error import WeightCheck, WeightErrors, judge
 
 
 @dataclass(frozen=True)
 class ModelPair:
     model: LoadedWeights
-    reference: Weights
+    reference: Weights  # with any smoothing or rotation that the model has
+
+    @staticmethod
+    def of(model: LoadedWeights, reference: Checkpoint | None) -> ModelPair:
+        if reference is None or reference is model.checkpoint:
+            return ModelPair(model, Weights(model.checkpoint))
+        return ModelPair(model, equivalent_reference(reference, model))
+
+    @property
+    def original(self) -> Weights:
+        """The reference, untouched."""
+        return self.reference.original if isinstance(self.reference, Transform) else self.reference
+
+    def transforms(self, keys: Iterable[Key]) -> list[str]:
+        """What was done to any of these weights on purpose, in words."""
+        return self.reference.recognised(keys) if isinstance(self.reference, Transform) else []
 
     @property
     def self_referenced(self) -> bool:
@@ -31,6 +52,8 @@ class ModelPair:
     def comparable(self, key: Key) -> bool:
         slots = self.model.slots.get(key), self.reference.slots.get(key)
         if slots[0] is None or slots[1] is None:
+            return False
+        if isinstance(self.reference, Transform) and not self.reference.is_defined(key):
             return False
         shape, formats = slots[0].shape, (format_of(slots[0].module), format_of(slots[1].module))
         return shape == slots[1].shape and all(f.plain or (f.quantized and len(shape) == 2) for f in formats)

@@ -1,108 +1,40 @@
-"""Prompt files and tokenizers."""
+"""A checkpoint's tokenizer, and the tokens that are measured."""
 
 from __future__ import annotations
 
 import json
-import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
+from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.parsing import read_config
 from workbench.errors import WorkbenchError
+from workbench.numerics.prompts import Chat, Prompt
 from workbench.numerics.records import TokenError, figure
-from workbench.resources import shipped
 
-Prompt = str | list[dict[str, Any]]  # text, or chat messages
-PromptSource = str | Path | Sequence[Prompt] | None
-MAX_TEXT_CHARACTERS = 200_000_000
-_FIELDS = ("text", "prompt", "messages")
 WINDOW = 1024  # a longer prompt is cut into windows, so that time grows in step with --tokens
-
-
-def read_prompts(source: PromptSource) -> list[Prompt]:
-    if source is not None and not isinstance(source, str | Path):
-        return [_prompt(prompt, f"Prompt {number}") for number, prompt in enumerate(source, 1)]
-    path = Path(os.path.expanduser(source or shipped("data") / "prompts.jsonl"))  # noqa: PTH111 (never raises)
-    split = _read_text(path).split("\n")  # splitlines would also cut at U+2028
-    lines = {number: line.strip() for number, line in enumerate(split, 1) if line.strip()}
-    if not lines:
-        raise WorkbenchError(f"{path} holds no prompts.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(next(iter(lines.values()))):
-        return [_record(line, f"{path}, line {number}") for number, line in lines.items()]
-    return list(lines.values())
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_CHARACTERS + 1)  # counted, not taken from its size, so that a pipe works
-    except OSError as error:
-        raise WorkbenchError(f"{path}: {error.strerror}.") from None
-    except ValueError:
-        raise WorkbenchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise WorkbenchError(f"{path} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-    if "\0" in text:
-        raise WorkbenchError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
-    return text
-
-
-def _is_record(line: str) -> bool:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(record, dict) and not record.keys().isdisjoint(_FIELDS)
-
-
-def _record(line: str, where: str) -> Prompt:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise WorkbenchError(
-            f"{where}: broken JSON ({getattr(error, 'msg', error)}). Give one object a line."
-        ) from None
-    if isinstance(record, dict):
-        given = [record[key] for key in _FIELDS if record.get(key) is not None]
-        record = next(filter(None, given), given[0] if given else None)
-    return _prompt(record, where)
-
-
-def _prompt(prompt: object, where: str) -> Prompt:
-    if isinstance(prompt, str):
-        return prompt
-    if prompt and isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt):
-        return [turn | {"content": _content(turn.get("content"))} for turn in prompt]
-    raise WorkbenchError(f"{where}: expected an object with `text`, `prompt`, or `messages` with a `role` each.")
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(str(part.get("text", "")) if isinstance(part, dict) else str(part) for part in content)
-    return "" if content is None else str(content)
+TEMPLATE, OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_SPARE_TOKENS = 256  # where text is cut, its last few tokens may differ from the whole text's
 
 
 class Tokenizer:
     """Built from `tokenizer.json` alone, so that no code of the checkpoint's can run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, checkpoint: Checkpoint, definition: bytes) -> None:
         import tokenizers
 
-        self._folder = folder
-        settings_file = folder / "tokenizer_config.json"
-        self._settings = read_config(settings_file) if settings_file.exists() else {}
+        self._name, self.definition = checkpoint.name, definition
+        self._settings = checkpoint.read_settings(TOKENIZER_CONFIG)
         try:
-            self._inner = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+            self._inner = tokenizers.Tokenizer.from_str(definition.decode(json.detect_encoding(definition)))
         except Exception as error:  # the library raises the bare class
-            raise WorkbenchError(f"{folder / 'tokenizer.json'} is not a readable tokenizer: {error}.") from None
+            raise WorkbenchError(f"{self._name}/{TOKENIZER} is not a readable tokenizer: {error}.") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        template_file = folder / "chat_template.jinja"
-        template = _read_text(template_file) if template_file.exists() else self._settings.get("chat_template")
+        template = (checkpoint.read_settings(OLD_TEMPLATE) or self._settings).get("chat_template")
+        if (raw := checkpoint.read_file(TEMPLATE)) is not None:
+            template = raw.decode("utf-8-sig", errors="replace")
         if isinstance(template, list):  # several, by name
             template = next(
                 (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
@@ -111,35 +43,63 @@ class Tokenizer:
 
     @staticmethod
     def find(*checkpoints: Checkpoint) -> Tokenizer | None:
-        folders = (checkpoint.folder for checkpoint in checkpoints if checkpoint.folder)
-        return next((Tokenizer(folder) for folder in folders if (folder / "tokenizer.json").exists()), None)
+        return next((Tokenizer(one, raw) for one in checkpoints if (raw := one.read_file(TOKENIZER)) is not None), None)
 
-    def encode(self, prompt: Prompt, ask: bool = False) -> list[int]:
-        templated = not isinstance(prompt, str) and self.chat_template is not None
-        if not isinstance(prompt, str):
-            prompt = self._chat(prompt, ask) if templated else "\n".join(turn["content"] for turn in prompt)
-        return self._inner.encode(prompt.encode(errors="replace").decode(), add_special_tokens=not templated).ids
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
+    @property
+    def added_ids(self) -> set[int]:
+        """Of the markers that are no ordinary text."""
+        return set(self._inner.get_added_tokens_decoder())
+
+    def encode(self, prompt: Prompt, ask: bool = False, most: int | None = None) -> list[int]:
+        """With `most`, only as much of the text is tokenized as gives that many ids."""
+        templated = isinstance(prompt, Chat) and self.chat_template is not None
+        if isinstance(prompt, Chat):
+            prompt = self.render(prompt, ask) if templated else "\n".join(turn["content"] for turn in prompt.messages)
+        length = len(prompt) if most is None else 4 * (most + _SPARE_TOKENS)
+        while True:
+            text = prompt[:length].encode(errors="replace").decode()
+            ids = self._inner.encode(text, add_special_tokens=not templated).ids
+            if most is None or length >= len(prompt) or len(ids) >= most + _SPARE_TOKENS:
+                return ids[:most]
+            length *= 2
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
     def end_id(self) -> int | None:
-        return self._inner.token_to_id(self._special_tokens().get("eos_token", ""))
+        return self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
 
-    def _special_tokens(self) -> dict[str, str]:
+    @property
+    def named_tokens(self) -> dict[str, str]:
         named = {key: value for key, value in self._settings.items() if key.endswith("_token")}
         texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
         return {key: value for key, value in texts.items() if isinstance(value, str)}
 
-    def _chat(self, messages: list[dict[str, Any]], ask: bool) -> str:
+    def render(self, chat: Chat, ask: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # renders in Jinja's sandbox
 
         try:
             return render_jinja_template(
-                [messages], chat_template=self.chat_template, add_generation_prompt=ask, **self._special_tokens()
+                [chat.messages],
+                chat.tools,
+                chat_template=self.chat_template,
+                add_generation_prompt=ask,
+                **self.named_tokens,
             )[0][0]
         except Exception as error:  # a template may raise anything
-            raise WorkbenchError(f"The chat template in {self._folder} fails on these messages: {error}") from None
+            raise WorkbenchError(f"The chat template in {self._name} fails on these messages: {error}") from None
+
+
+def stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> set[int]:
+    """The ids that end a generation. The generation config overrules the model's config."""
+    configs = checkpoint.read_settings(GENERATION_CONFIG), checkpoint.config, checkpoint.text_config
+    configured = next((ids for config in configs if (ids := config.get("eos_token_id")) is not None), None)
+    stated = configured, tokenizer.end_id() if tokenizer else None
+    return {id for ids in stated for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)}
 
 
 @dataclass(frozen=True)
@@ -148,6 +108,7 @@ class Tokens:
 
     sequences: list[list[int]]
     tokenizer: Tokenizer | None
+    notes: tuple[str, ...] = ()  # on how they differ from the prompts that were given
 
     @property
     def count(self) -> int:
@@ -167,21 +128,41 @@ class Tokens:
 def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, vocabulary: int, window: int) -> Tokens:
     window = min(window or WINDOW, WINDOW)
 
-    def encoded() -> Iterator[list[int]]:
-        if tokenizer is None:
-            draw = random.Random(0)
-            while True:
-                yield [draw.randrange(vocabulary) for _ in range(256)]
-        yield from map(tokenizer.encode, prompts)
-
-    sequences, left = [], limit
-    for ids in encoded():
-        ids = ids[:left]
-        if max(ids, default=0) >= vocabulary:
-            raise WorkbenchError(f"tokenizer.json gives id {max(ids)}, but the model's vocabulary has {vocabulary}.")
-        sequences += [ids[start : start + window] for start in range(0, len(ids), window)]
-        if not (left := left - len(ids)):
-            break
-    if not sequences:
+    if tokenizer is None:
+        draw = random.Random(0)
+        encoded = [[draw.randrange(vocabulary) for _ in range(min(256, limit - at))] for at in range(0, limit, 256)]
+        notes = ["There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."]
+    else:
+        encoded, notes = _encode(prompts, limit, tokenizer)
+        if long := sum(len(ids) > window for ids in encoded):
+            notes.append(
+                f"{long:,} of the prompts had over {window:,} tokens, and ran as separate windows of that length."
+            )
+    if (largest := max((id for ids in encoded for id in ids), default=-1)) >= vocabulary:
+        raise WorkbenchError(f"tokenizer.json gives id {largest}, but the model's vocabulary has {vocabulary}.")
+    if largest < 0:
         raise WorkbenchError("The prompts hold no tokens.")
-    return Tokens(sorted(sequences, key=len, reverse=True), tokenizer)
+    sequences = [ids[start : start + window] for ids in encoded for start in range(0, len(ids), window)]
+    return Tokens(sorted(sequences, key=len, reverse=True), tokenizer, tuple(notes))
+
+
+def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer) -> tuple[list[list[int]], list[str]]:
+    """The first `limit` ids, by prompt, and notes on what was left out."""
+    encoded, notes, left, cut = [], [], limit, False
+    for prompt in prompts:
+        ids = tokenizer.encode(prompt, most=left + 1)
+        encoded.append(ids[:left])
+        cut, left = len(ids) > left, left - len(encoded[-1])
+        if not left:
+            break
+    if cut or len(encoded) < len(prompts):
+        partly = ", the last of them only in part" if cut else ""
+        notes.append(
+            f"--tokens {limit} covered {len(encoded):,} of {len(prompts):,} prompts{partly}. The rest was dropped."
+        )
+    chats = [prompt for prompt in prompts[: len(encoded)] if isinstance(prompt, Chat)]
+    if chats and tokenizer.chat_template is None:
+        notes.append("There is no chat template, so messages were joined as plain text, with no roles or tools.")
+    elif any(chat.tools for chat in chats) and "tools" not in (tokenizer.chat_template or ""):
+        notes.append("The chat template does not use `tools`, so those were left out.")
+    return encoded, notes

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from workbench.errors import WorkbenchError
+from workbench.paths import real_path, user_path
 from workbench.resources import shipped
 
 FIRST_NOTEBOOK = "1-diagnose-your-model.ipynb"
@@ -24,7 +25,7 @@ def launch_lab(model: str | None, reference: str | None, folder: Path, port: int
     """Becomes JupyterLab, so that Ctrl-C and the exit status are its own. Its authentication is left as it is."""
     if port is not None and not 0 <= port <= 65535:
         raise WorkbenchError(f"--port must be from 0 to 65535, not {port}.")
-    notebook = prepare_notebooks(model, reference, folder.expanduser().absolute())
+    notebook = prepare_notebooks(model, reference, real_path(user_path(folder)))
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={notebook.parent}", *_OFFLINE]
     command.append(f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}")
     command += [] if port is None else [f"--port={port}"]

@@ -23,7 +23,7 @@ def render_markdown(result: JobResult) -> str:
 
 
 def _paragraphs(outline: Outline) -> Iterator[str]:
-    yield f"### fp8-workbench: {_prose(outline.verdict)}"
+    yield f"### fp8-workbench, {outline.status}: {_prose(outline.verdict)}"
     reference = [f"Reference: {_code(outline.reference)}"] if outline.reference else []
     yield _bullets([f"Model: {_code(outline.model)}", *reference, f"Engine: {_prose(outline.engine)}"])
     if outline.before:
@@ -58,8 +58,12 @@ def _output_table(outline: Outline) -> str:
     if not outputs:
         return ""
     *_, last = outputs.values()
-    rows = [[name, *(measure.value for measure in output.measures)] for name, output in outputs.items()]
-    return _grid([last.tokens, *(measure.name for measure in last.measures)], rows)
+    rows = []
+    for name, output in outputs.items():
+        kl, *others = output.measures
+        rows.append([name, kl.value, kl.error_bar, *(measure.value for measure in others)])
+    kl_name, *names = (measure.name for measure in last.measures)
+    return _grid([last.tokens, kl_name, "Error bar", *names], rows)
 
 
 def _table(table: Table) -> str:

@@ -18,6 +18,7 @@ class Measure(NamedTuple):
     name: str
     value: str
     hint: str
+    error_bar: str = ""
 
 
 class Output(NamedTuple):
@@ -51,11 +52,13 @@ class Outline:
         self.engine, self.out, self.reproduce = str(result.engine), result.out, result.reproduce
         self.versions = [f"{name} {version}" for name, version in result.versions.items()]
 
-        self.verdict = result.verdict
-        warned = any(found.severity == "warning" for found in result.findings)
+        self.status, self.verdict = result.status, result.verdict
+        warned = self.status == "undecided" or any(found.severity == "warning" for found in result.findings)
         self.tone = "error" if result.errors else "warning" if warned else "ok"
         summary = result.errors[0].summary if result.errors else ""
         self.headline = summary if 0 < len(summary) <= LONGEST_HEADLINE else result.verdict
+        if self.status == "undecided" and not result.coverage.scope:
+            self.headline = self.verdict = "Undecided. It was saved by release 1, which did not check all of it."
 
         self.before = _section("Before the fixes", result.before) if result.before else None
         self.fixes = result.fixes
@@ -92,16 +95,22 @@ def _measures(output: OutputFigures, layers: int) -> list[Measure]:
     first_bad = "none" if output.first_bad_layer is None else str(output.first_bad_layer)
     first_bad_hint = f"first NaN: {output.first_non_finite}" if output.first_non_finite else f"of {layers} layers"
     return [
-        Measure("KL from the reference", number(output.kl), kl_hint),
+        Measure("KL from the reference", number(output.kl), kl_hint, _error_bar(output)),
         Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens"),
         Measure("Perplexity", number(output.perplexity), f"the reference has {number(output.reference_perplexity)}"),
         Measure("First bad layer", first_bad, first_bad_hint),
     ]
 
 
+def _error_bar(output: OutputFigures) -> str:
+    """One standard error of the mean over tokens."""
+    return "" if output.kl_standard_error is None else f"± {output.kl_standard_error:.2g}"
+
+
 def _sentence(output: OutputFigures, result: JobResult) -> str:
+    kl = f"{number(output.kl)} {_error_bar(output)}".strip()
     words = (
-        f"KL {number(output.kl)}, same top token {percent(output.top1_agreement)}, perplexity "
+        f"KL {kl}, same top token {percent(output.top1_agreement)}, perplexity "
         f"{number(output.perplexity)} against {number(output.reference_perplexity)}, on {output.tokens:,} tokens."
     )
     if output.first_bad_layer is not None:
@@ -116,7 +125,7 @@ def _sentence(output: OutputFigures, result: JobResult) -> str:
 def _answer(made: Generation, result: JobResult) -> Answer:
     if made.label != "broken":
         fixed = made.label == "fixed"
-        return Answer(made, made.label.capitalize(), "ok" if fixed and result.ok else "", fixed)
+        return Answer(made, made.label.capitalize(), "ok" if fixed and result.status == "sound" else "", fixed)
     # A model is called broken only if an error was found in it.
     return (
         Answer(made, "As opened", "", False) if (result.before or result).ok else Answer(made, "Broken", "error", False)

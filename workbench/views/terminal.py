@@ -16,6 +16,7 @@ from workbench.views.outline import Answer, Outline
 from workbench.views.outline_tables import Table
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "dim"}
+_STATUS_STYLES = {"broken": "bold red", "undecided": "bold yellow", "sound": "bold green"}
 _WIDEST = 120
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -47,7 +48,7 @@ def progress_bar() -> Iterator[Progress]:
 
 def show_result(result: JobResult) -> None:
     console, outline = Console(), Outline(result, brief=True)
-    _say(console, f"{outline.command} {outline.model}", "bold")
+    _say(console, f"{outline.status}: {outline.command} {outline.model}", "bold")
     _say(console, f"Engine: {outline.engine}", "dim", gap=True)
     _answers(console, [answer for answer in outline.answers if not answer.after_fixes])
     if outline.before:
@@ -72,7 +73,7 @@ def show_result(result: JobResult) -> None:
         console.print()
     if outline.out:
         console.print(plain(f"Wrote {outline.out}"), soft_wrap=True)
-    console.print(plain(outline.verdict, "bold red" if outline.tone == "error" else "bold green"), soft_wrap=True)
+    console.print(plain(outline.verdict, _STATUS_STYLES[outline.status]), soft_wrap=True)
 
 
 def _say(console: Console, text: str, style: str = "", lead: str = "", indent: int = 0, gap: bool = False) -> None:

@@ -32,6 +32,12 @@ class Vllm(Engine):
     title = TITLE
     rules_version = VERSION
     troubleshooting = "another MoE backend, DeepGEMM off, eager mode, TP=1, and the FP8 KV cache off"
+    file_failures = {
+        "stale-index": "it trusts the index, and raises FileNotFoundError",
+        "stray-weights": "with no index it loads every .safetensors file in the folder",
+        "shard-layout": "the safetensors library refuses such a file",
+        "encoding": "it and transformers read only plain UTF-8",
+    }
 
     install = staticmethod(installs.install_engine)
     installed = staticmethod(installs.list_engines)

@@ -1,5 +1,6 @@
 """How vLLM 0.35.0's model classes differ, as far as loading FP8 goes. A new family is one row."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,19 @@ from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, FUSED_P
 
 VERSION = "0.35.0"
 _PROJ, _W = EXPERT_NAMES["gate_proj"], EXPERT_NAMES["w1"]
+
+
+_OUTER_MATRIX = re.compile(r"(?:model\.|language_model\.)*(?:embed_tokens|lm_head)")
+_LAYER_MATRIX = re.compile(
+    r"self_attn\.(?:(?:[qkvo]|qkv|q_[ab]|kv_b)_proj|kv_a_proj_with_mqa|indexer\.(?:wq_b|wk|weights_proj))"
+    r"|linear_attn\.(?:in_proj_\w+|out_proj|conv1d)"
+    r"|(?:mlp|block_sparse_moe)\.(?:gate|router(?:\.layer)?|shared_expert_gate)"
+    r"|mlp\.(?:shared_experts?\.)?(?:gate|up|gate_up|down)_proj"
+)
+_VISION_MATRIX = re.compile(
+    r"visual\.(?:blocks\.\d+\.(?:attn\.(?:qkv|proj)|mlp\.linear_fc[12])|patch_embed\.proj|pos_embed"
+    r"|(?:merger|deepstack_merger_list\.\d+)\.linear_fc[12])$"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,22 @@ class Family:
         if leaf not in self.fuses or leaf in self.unlisted_fusions:
             return []
         return [f"{parent}.{part}" for part in FUSED_PARTS[leaf]]
+
+    def misplaces(self, place: Place) -> bool:
+        """Whether this is a vision tower's tensor, under another name than the tower's."""
+        return (
+            place.tower == "vision"
+            and "visual." in self.roots
+            and not self.renamed(place.pattern).startswith("visual.")
+        )
+
+    def recognises(self, place: Place) -> bool:
+        """Whether the model is known to have a matrix of this name. If not, the rules claim nothing about it."""
+        if place.tower == "vision":
+            return "visual." in self.roots and bool(_VISION_MATRIX.search(place.pattern))
+        return place.role == "expert" or bool(
+            (_OUTER_MATRIX if place.layer is None else _LAYER_MATRIX).fullmatch(place.part)
+        )
 
     def is_mtp(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
         if self.mtp_prefix and name.startswith(self.mtp_prefix):

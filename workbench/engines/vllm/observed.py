@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, companion_name, owner_of
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_PARTS, PROJECTIONS, Place, locate
+from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import dtype_name
 from workbench.engines.load_report import (
     OBSERVED,
@@ -28,6 +29,7 @@ from workbench.engines.vllm.rules import MTP_SKIPPED
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN, Format
 from workbench.intent import read_intent
+from workbench.intent.transforms import matrix_suffixes
 
 _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
 _HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|(?:cos|sin)_cached$")
@@ -203,7 +205,9 @@ class _Observation:
         return cast
 
     def _dropped(self) -> list[str]:
+        shared = matrix_suffixes(self.checkpoint)  # vLLM keeps these outside its parameters, where we cannot watch
         unused = (name for name in self.names if name not in self.went_to and name not in self.refused)
+        unused = (name for name in unused if not owner_of(name).endswith(shared))
         return [
             name
             for name in unused

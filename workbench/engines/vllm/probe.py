@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.model import Checkpoint, Json
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES
 from workbench.engines.deployment import Gpu
 from workbench.engines.load_report import LoadReport

@@ -20,6 +20,7 @@ from workbench.formats.unquantized import PLAIN
 
 MTP_SKIPPED = EngineModule(served=False, reason="the main model leaves out the draft layers")
 _FOREIGN = EngineModule(served=False, reason="it has no module of this name")
+_UNRECOGNISED = EngineModule(reason="the rules know no module of this name")
 _FLOAT32_MIN = -3.4028234663852886e38
 _SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
 _NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
@@ -86,6 +87,8 @@ class _Prediction:
         elif self._is_foreign(place):
             self.built.update(dict.fromkeys(names, _FOREIGN))
             self._refuse_foreign(place, _tensors_of(modules))
+        elif not self.family.recognises(place):
+            self.built.update(dict.fromkeys(names, _UNRECOGNISED))
         else:
             method, conflict = self._method(place, prefix)
             if prefix.endswith(self.family.takes_either) and format_of(modules[0]).plain:
@@ -101,10 +104,16 @@ class _Prediction:
                 self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
 
     def _is_foreign(self, place: Place) -> bool:
-        return place.tower == "draft" or not f"{place.pattern}.".startswith(self.family.roots)
+        return (
+            place.tower == "draft"
+            or self.family.misplaces(place)
+            or not f"{place.pattern}.".startswith(self.family.roots)
+        )
 
     def _refuse_foreign(self, place: Place, tensors: Iterable[str]) -> None:
         root = place.pattern.partition(".")[0]
+        if self.family.misplaces(place) and place.pattern.startswith(self.family.roots):
+            root = next((part for part in place.pattern.split(".") if locate(part, 0)[0].tower == "vision"), root)
         numbered = place.tower == "draft" and place.pattern.startswith(self.family.roots)
         name = place.pattern.removesuffix(f".{place.part}") if numbered else root
         self.refused[f"There is no module or parameter named {name!r} in {self.checkpoint.architecture}."] += tensors

@@ -24,7 +24,7 @@ from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result
 
 if TYPE_CHECKING:
-    from workbench.numerics.text import PromptSource
+    from workbench.numerics.prompts import PromptSource
 
 
 class Workbench:

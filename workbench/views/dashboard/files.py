@@ -3,10 +3,10 @@
 import itertools
 import os
 import re
-from pathlib import Path
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.writer import check_destination
+from workbench.paths import real_path, user_path
 from workbench.views.privacy import shareable
 from workbench.views.result import Result
 
@@ -18,7 +18,7 @@ def unused_name(wanted: str) -> str:
 
 
 def write_report(result: Result, out: str, *sources: Checkpoint | None) -> None:
-    folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    folder = real_path(user_path(out))
     check_destination(folder, *sources)
     files = {"report.html": result.to_html(), "summary.md": result.to_markdown()}
     files["result.json"] = shareable(result).to_json()  # the whole folder is for attaching

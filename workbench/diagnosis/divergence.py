@@ -1,0 +1,47 @@
+"""A KL that is too high, where no fault explains it."""
+
+from collections.abc import Iterator
+
+from workbench.diagnosis.finding import Finding, claim, finding, subject
+from workbench.numerics.comparison import Measurement
+from workbench.numerics.pair import ModelPair
+
+KL_MARGIN = 2  # times the expected KL
+GROSS_MARGIN = 10
+KL_FLOOR = 1e-4  # what BF16 arithmetic alone may give
+GROSS_KL = 0.1
+KL_CEILING = 0.5  # no usable quantization of a trained model is this far off
+
+
+def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]:
+    if (output := measured.output) is None:
+        return
+    kl, expected = output.kl, output.kl_expected or 0
+    limit = min(KL_MARGIN * expected + 2 * (output.kl_standard_error or 0) + KL_FLOOR, KL_CEILING)
+    names = pair.model.catalog.labels(measured.suspects)
+    lead = f"{subject(names, 'is', 'are')} off by more than usual, each within its own limit." if names else ""
+    severity = "warning"
+    if kl is None:
+        where = f", from {output.first_non_finite} on" if output.first_non_finite else ""
+        opening, severity = claim(f"The output is NaN or infinite{where}"), "error"
+    elif kl > limit:
+        usual = f"a correct quantization gives {expected:.3g}" if limit < KL_CEILING else f"the most is {KL_CEILING}"
+        opening = claim(f"KL is {kl:.3g}, outside the expected range", f": {usual}.")
+        severity = "error" if kl > max(GROSS_MARGIN * expected, GROSS_KL) else "warning"
+    elif measured.transform_kl is None or measured.transform_kl > max(GROSS_KL, kl / 2):
+        opening = claim(f"KL is {kl:.3g}, and most of that comes from the smoothing or rotation itself")
+    else:
+        return
+    static = any(key in measured.clipping and measured.clipping[key].suspect for key in measured.suspects)
+    yield finding(
+        "kl-out-of-range",
+        severity,
+        names,
+        opening,
+        lead,
+        "Static input scales are far larger than the activations need." if static else "",
+        fix="switch to dynamic activations." if static else "quantize those again from the reference." if names else "",
+        kl=kl,
+        expected=output.kl_expected,
+        input_scales=static,
+    )

@@ -1,0 +1,44 @@
+"""The model's config against the reference's."""
+
+from collections.abc import Iterator
+
+from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.diagnosis.finding import Finding, claim, finding
+from workbench.numerics.configs import FieldChange
+from workbench.numerics.expected_error import DRIFT
+from workbench.numerics.metrics import relative_error
+from workbench.numerics.pair import ModelPair
+
+TIED = "tie_word_embeddings"
+
+
+def changed_config(changes: list[FieldChange]) -> Iterator[Finding]:
+    if changes:
+        names = ", ".join(f"`{change.name}`" for change in changes)
+        values = (f"`{c.name}` is {_shown(c.model)} and should be {_shown(c.reference)}" for c in changes)
+        yield finding(
+            "config-mismatch",
+            "error",
+            [],
+            claim(f"The config differs from the reference's in {names}", ", which changes the output:"),
+            f"{'; '.join(values)}.",
+            fix="take those values from the reference (config only).",
+            fields=[change.name for change in changes],
+            keys=sorted({key for change in changes for key in change.keys}),
+        )
+
+
+def wrongly_tied(pair: ModelPair, tied: bool) -> list[FieldChange]:
+    """Tying matters only if the head should differ from the embedding. Untying never does."""
+    slots = pair.reference.slots
+    if not tied or HEAD not in slots or EMBEDDING not in slots or slots[HEAD].shape != slots[EMBEDDING].shape:
+        return []
+    if pair.original.checkpoint.config.get(TIED) and not pair.transforms([HEAD]):
+        return []
+    rows = 0, min(slots[HEAD].shape[0], 256)
+    error = relative_error(*(pair.reference.read(key, rows).values().flatten() for key in (EMBEDDING, HEAD)))
+    return [FieldChange(TIED, True, False, (TIED,))] if error > DRIFT else []
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)[:200]

@@ -1,0 +1,100 @@
+"""The model's vocabulary, chat template and stop tokens against the reference's, by what they do."""
+
+from collections.abc import Iterator
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding, quoted
+from workbench.errors import WorkbenchError
+from workbench.numerics.prompts import Chat, read_prompts
+from workbench.numerics.text import Tokenizer, stop_tokens
+
+_TURNS = [{"role": role, "content": f"The {role}'s words."} for role in ("system", "user", "assistant", "user")]
+_TOOL = {
+    "type": "function",
+    "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}},
+}
+_CHATS = Chat(_TURNS[1:2]), Chat(_TURNS[1:]), Chat(_TURNS), Chat(_TURNS[1:2], [_TOOL])
+_AWKWARD_TEXT = "  Mixed CASE, 1234567.89 and naïve e\u0301;\tcamelCase_x\r\n\n中文 🙂 "
+
+
+def changed_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+    own, wanted = Tokenizer.find(model), Tokenizer.find(reference)
+    if own and wanted:
+        if found := _vocabulary(own, wanted):
+            yield found
+            return  # ids now mean other things
+        yield from _template(own, wanted)
+    if wanted or not own:
+        yield from _stops(model, reference, own or wanted, wanted)
+
+
+def _mismatch(fault: str, severity: str, opening: Claim, *sentences: str) -> Finding:
+    fix = "take it from the reference again."
+    return finding("tokenizer-mismatch", severity, [], opening, *sentences, fix=fix, fault=fault)
+
+
+def _vocabulary(own: Tokenizer, wanted: Tokenizer) -> Finding | None:
+    """Tokens that were only added, such as one for padding, change nothing."""
+    if own.definition == wanted.definition:
+        return None
+    ids, opening = own.vocabulary, claim("The vocabulary in `tokenizer.json` differs from the reference's", ":")
+    if moved := sorted((id, token) for token, id in wanted.vocabulary.items() if ids.get(token) != id):
+        id, token = moved[0]
+        example = f"{quoted(token)} is {ids.get(token, 'absent')} and should be {id}."
+        return _mismatch("vocabulary", "error", opening, f"{counted(len(moved), 'token')} lost or moved.", example)
+    for text in (_AWKWARD_TEXT, *(prompt for prompt in read_prompts(None) if isinstance(prompt, str))):
+        if own.encode(text) != wanted.encode(text):
+            return _mismatch("vocabulary", "error", opening, f"it gives other ids for {quoted(text, 60)}.")
+    return None
+
+
+def _template(own: Tokenizer, wanted: Tokenizer) -> Iterator[Finding]:
+    if wanted.chat_template is None or (own.chat_template, own.named_tokens) == (
+        wanted.chat_template,
+        wanted.named_tokens,
+    ):
+        return
+    if own.chat_template is None:
+        yield _mismatch("template", "error", claim("The reference has a chat template, and this checkpoint has none"))
+        return
+    for chat in _CHATS:
+        got, expected = _rendered(own, chat), _rendered(wanted, chat)
+        if expected is not None and got != expected:
+            at = next((i for i, (a, b) in enumerate(zip(got or "", expected, strict=False)) if a != b), None)
+            start = max((min(len(got or ""), len(expected)) if at is None else at) - 20, 0)
+            gives = "fails" if got is None else f"gives {got[start : start + 80]!r}"
+            yield _mismatch(
+                "template",
+                "warning" if chat.tools else "error",
+                claim(
+                    "The chat template differs from the reference's", " for chats with tools:" if chat.tools else ":"
+                ),
+                f"it {gives} where that gives {expected[start : start + 80]!r}.",
+            )
+            return
+
+
+def _rendered(tokenizer: Tokenizer, chat: Chat) -> str | None:
+    try:
+        return tokenizer.render(chat, ask=True)
+    except WorkbenchError:  # many templates refuse a system turn
+        return None
+
+
+def _stops(
+    model: Checkpoint, reference: Checkpoint, own: Tokenizer | None, wanted: Tokenizer | None
+) -> Iterator[Finding]:
+    got, expected = stop_tokens(model, own), stop_tokens(reference, wanted)
+    if got == expected or not expected:
+        return
+    # Some engines read only the configs' stop tokens, and some only the tokenizer's.
+    lost = bool(expected - got or stop_tokens(reference, None) - stop_tokens(model, None))
+    lost |= own is not None and wanted is not None and own.end_id() != wanted.end_id()
+    ordinary = wanted is not None and not got - expected <= wanted.added_ids
+    yield _mismatch(
+        "stop-tokens",
+        "error" if lost or ordinary else "warning",
+        claim("The stop tokens differ from the reference's", f": `eos_token_id` and `eos_token` give {sorted(got)},"),
+        f"and should give {sorted(expected)}.",
+        "Generation may run on past its end." if lost else "Generation may stop early.",
+    )

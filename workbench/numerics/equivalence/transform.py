@@ -1,0 +1,106 @@
+"""What the transforms share."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.formats import format_of
+from workbench.formats.scheme import Scheme
+from workbench.formats.unquantized import PLAIN
+from workbench.formats.weight import Weight
+from workbench.intent.weights import Rows, Weights
+
+Fitted = TypeVar("Fitted")
+AGREEMENT = 0.05  # between two estimates of one channel's factor
+LEAST_FACTOR = 0.03  # factors that are all nearer to 1 than this are noise
+
+
+class Sides(NamedTuple):
+    model: Tensor
+    reference: Tensor
+
+    def error(self) -> float:
+        return ((self.model - self.reference).norm() / self.reference.norm()).item()
+
+    def gains(self, dim: int) -> Tensor:
+        """The least-squares factor from the reference to the model, summed over `dim`. NaN for a dead channel."""
+        return (self.model * self.reference).sum(dim) / self.reference.square().sum(dim)
+
+
+class Transform(Weights, ABC):
+    """A view of `source`, fitted to `model`. Changed weights come as float32."""
+
+    description: str  # of what it recognises, for a note
+
+    def __init__(self, source: Weights, model: Weights) -> None:
+        self.checkpoint, self.intent = source.checkpoint, source.intent
+        self.catalog, self.slots = source.catalog, source.slots
+        self.source, self._model = source, model
+        self._fits: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    @abstractmethod
+    def changes(self, key: Key) -> bool: ...
+
+    @abstractmethod
+    def _changed(self, key: Key, rows: Rows) -> Tensor: ...
+
+    def is_defined(self, key: Key) -> bool:
+        """Whether the checkpoint says enough to change the reference's weight too."""
+        return not isinstance(self.source, Transform) or self.source.is_defined(key)
+
+    def stored(self, key: Key, rows: Rows = None) -> Weight:
+        return Weight(self._changed(key, rows)) if self.changes(key) else self.source.stored(key, rows)
+
+    def scheme(self, key: Key) -> Scheme:
+        return PLAIN if self.changes(key) else self.source.scheme(key)
+
+    @property
+    def original(self) -> Weights:
+        return self.source.original if isinstance(self.source, Transform) else self.source
+
+    def recognised(self, keys: Iterable[Key]) -> list[str]:
+        """The transforms, this one or those under it, that change any of these weights."""
+        keys = [key for key in keys if key in self.slots]
+        earlier = self.source.recognised(keys) if isinstance(self.source, Transform) else []
+        return [*earlier, self.description] if any(map(self.changes, keys)) else earlier
+
+    def _once(self, name: Hashable, fit: Callable[[], Fitted]) -> Fitted:
+        with self._lock:  # experts are read by several threads
+            if name not in self._fits:
+                self._fits[name] = fit()
+            return self._fits[name]
+
+    def _values(self, key: Key, rows: Rows = None) -> Tensor:
+        return self.source.stored(key, rows).values()
+
+    def _readable(self, key: Key) -> bool:
+        slot, own = self._model.slots.get(key), self.slots.get(key)
+        if slot is None or own is None or slot.shape != own.shape or 0 in slot.shape:
+            return False
+        return all(
+            format_of(s.module).plain or (format_of(s.module).quantized and len(s.shape) == 2 and side.scale_fits(s))
+            for side, s in ((self._model, slot), (self, own))
+        )
+
+    def _sides(self, key: Key, first_rows: int | None = None) -> Sides:
+        rows = None if first_rows is None else (0, min(first_rows, self.slots[key].shape[0]))
+        return Sides(self._model.stored(key, rows).values(), self._values(key, rows))
+
+    def _rounding(self, key: Key) -> float:
+        return self._model.scheme(key).format.rounding_error
+
+    @property
+    def _norm_offset(self) -> int:
+        """What a norm adds to its weight before it multiplies."""
+        return int(self.checkpoint.has_zero_centred_norms)
+
+
+def sliced(values: Tensor, rows: Rows) -> Tensor:
+    return values if rows is None else values[rows[0] : rows[1]]
