@@ -37,7 +37,7 @@ def test_each_notebook_is_valid_holds_no_output_and_has_a_test_below():
 
 
 def test_the_first_notebook_opens_the_demo(run):
-    assert "1 error: unquantized-in-fp8-module." in run("1", "print(bench.wait().verdict)")
+    assert "1 error: unquantized-in-fp8-module." in run("1", "print(dashboard.wait().verdict)")
 
 
 def test_the_router_notebook_breaks_and_mends_the_model(run):
