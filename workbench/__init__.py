@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workbench.api import SyncQuantizer, audit, compare, fix, generate, quantize, sync
+from workbench.api import SyncQuantizer, audit, compare, fix, generate, matrix, quantize, sync
 from workbench.errors import WorkbenchError
 from workbench.views.result import Result, load_result
 
@@ -19,6 +19,7 @@ __all__ = [
     "fix",
     "generate",
     "load_result",
+    "matrix",
     "quantize",
     "sync",
 ]

@@ -10,6 +10,7 @@ from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit, audit_checkpoint
+from workbench.jobs.matrix import check_matrix
 from workbench.jobs.options import DEFAULT_TOKENS, Options
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
@@ -32,11 +33,28 @@ def audit(
     tp: int = 1,
     engine: str | Sequence[str] = "auto",
     hide_modules_to_not_convert: bool = False,
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
-    options = Options(engine, tp, hide_modules_to_not_convert)
+    options = Options(engine, tp, hide_modules_to_not_convert, gpu=gpu, launch=launch)
     return as_result(audit_checkpoint(open_checkpoint(model, values=values), options, values, progress))
+
+
+def matrix(
+    model: Source,
+    *,
+    gpu: str | Sequence[str] = (),
+    tp: int | Sequence[int] = (),
+    engine: str = "auto",
+    launch: str | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Says for each card and parallel size whether the model starts, on which kernels, and in how much memory."""
+    gpus, sizes = [gpu] if isinstance(gpu, str) else gpu, [tp] if isinstance(tp, int) else tp
+    options = Options(engine, launch=launch)
+    return as_result(check_matrix(open_checkpoint(model, values=False), gpus, sizes, options, progress))
 
 
 def compare(
@@ -51,12 +69,16 @@ def compare(
     tp: int = 1,
     engine: str | Sequence[str] = "auto",
     hide_modules_to_not_convert: bool = False,
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong."""
     from workbench.jobs.compare import compare_checkpoint
 
-    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel)
+    options = Options(
+        engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu=gpu, launch=launch
+    )
     checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
     return as_result(compare_checkpoint(Audit.of(checkpoint, options, progress), original, options, progress).result)
 
@@ -71,12 +93,14 @@ def generate(
     memory: str | int | None = None,
     engine: str = "auto",
     hide_modules_to_not_convert: bool = False,
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Generation:
     """Decodes greedily from the model as the engine would load it. `raw` leaves out the chat template."""
     from workbench.jobs.generate import generate_as_loaded
 
-    options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory)
+    options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory, gpu=gpu, launch=launch)
     return generate_as_loaded(open_checkpoint(model), prompt, max_tokens, raw, options, progress)
 
 
@@ -97,6 +121,8 @@ def fix(
     engine: str = "auto",
     hide_modules_to_not_convert: bool = False,
     link: bool = False,
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Applies the smallest set of fixes that clears the errors, checks again, and writes a new checkpoint."""
@@ -105,7 +131,7 @@ def fix(
 
     if out is None and not dry_run:
         raise WorkbenchError("Say where to write with --out, or only look with --dry-run.")
-    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory)
+    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, gpu=gpu, launch=launch)
     folder = None if dry_run or out is None else user_path(out)
     replay = None if plan is None else user_path(plan)
     return as_result(
@@ -120,13 +146,17 @@ def quantize(
     scheme: str = "block",
     ignore: Sequence[str] = (),
     engine: str = "rules",
+    pow2_scales: bool = False,
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Writes a BF16 model as FP8 that `engine` loads, and audits what it wrote."""
     from workbench.jobs.quantize import quantize_checkpoint
 
     source, patterns = open_checkpoint(model), [ignore] if isinstance(ignore, str) else ignore
-    return as_result(quantize_checkpoint(source, user_path(out), scheme, patterns, Options(engine), progress))
+    options = Options(engine, gpu=gpu, launch=launch)
+    return as_result(quantize_checkpoint(source, user_path(out), scheme, patterns, pow2_scales, options, progress))
 
 
 def sync(
@@ -140,6 +170,8 @@ def sync(
     device: str | None = None,
     memory: str | int | None = None,
     engine: str = "auto",
+    gpu: str | None = None,
+    launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Checks one weight update from a BF16 trainer to the served FP8 model.
@@ -149,7 +181,7 @@ def sync(
     """
     from workbench.jobs.sync import check_sync
 
-    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory)
+    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch)
     served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
     return as_result(check_sync(served, trained, sender, options, measure, progress))
 

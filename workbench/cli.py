@@ -14,6 +14,7 @@ from rich.console import Console
 
 from workbench import api
 from workbench.engines import DEFAULT_ENGINE, ENGINES
+from workbench.engines.gpus import GPUS
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.outputs import check_outputs
@@ -40,6 +41,9 @@ Reference = Annotated[str | None, typer.Option(help="The BF16 original: a folder
 Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
 Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to compare versions.")]
 Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
+_GPU_HELP = f"{', '.join(GPUS)}, or a compute capability such as 12.0."
+Gpu = Annotated[str | None, typer.Option(help=f"{_GPU_HELP} By default this machine's card, or else h100.")]
+Launch = Annotated[str | None, typer.Option(help="The line that you serve with. It is only read, never run.")]
 Hide = Annotated[
     bool,
     typer.Option("--hide-modules-to-not-convert", help="What-if: keep that list from the engine, as old releases did."),
@@ -111,6 +115,8 @@ def audit(
     values: Annotated[bool, typer.Option("--values", help="Also read every tensor, for NaN and bad scales.")] = False,
     tp: Tp = 1,
     engine: Engines = None,
+    gpu: Gpu = None,
+    launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
     json: Json = None,
     html: Html = None,
@@ -121,6 +127,21 @@ def audit(
     arguments = dict(locals())
     gc.disable()  # a million small objects and no cycles: collecting would double the time
     _run(api.audit, arguments)
+
+
+@app.command()
+def matrix(
+    model: Model,
+    gpu: Annotated[list[str] | None, typer.Option(help=f"{_GPU_HELP} Repeat it; by default all those named.")] = None,
+    tp: Annotated[list[int] | None, typer.Option(help="A parallel size. Repeat it; by default 1, 2, 4 and 8.")] = None,
+    engine: Engine = "auto",
+    launch: Launch = None,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """One table for a model card: each GPU and parallel size, with its status, kernels and memory."""
+    _run(api.matrix, dict(locals()))
 
 
 @app.command()
@@ -136,6 +157,8 @@ def compare(
     ] = "auto",
     tp: Tp = 1,
     engine: Engines = None,
+    gpu: Gpu = None,
+    launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
     json: Json = None,
     html: Html = None,
@@ -155,6 +178,8 @@ def generate(
     device: Device = None,
     memory: Memory = None,
     engine: Engine = "auto",
+    gpu: Gpu = None,
+    launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
 ) -> None:
     """Decode greedily from the model as the engine would load it."""
@@ -181,6 +206,8 @@ def fix(
     memory: Memory = None,
     tp: Tp = 1,
     engine: Engine = "auto",
+    gpu: Gpu = None,
+    launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
     json: Json = None,
     html: Html = None,
@@ -198,7 +225,12 @@ def quantize(
     out: Annotated[Path, typer.Option(help="A new folder for the FP8 checkpoint.")],
     scheme: Annotated[str, typer.Option(help="block, channel or tensor.")] = "block",
     ignore: Annotated[list[str] | None, typer.Option(help="A name, glob or re: pattern to keep in BF16.")] = None,
+    pow2_scales: Annotated[bool, typer.Option("--pow2-scales", help="Block scales that are powers of two.")] = False,
     engine: Engine = "rules",
+    gpu: Gpu = None,
+    launch: Launch = None,
+    json: Json = None,
+    html: Html = None,
 ) -> None:
     """Write a BF16 model as FP8 that the engine loads. Routers and the head stay in BF16."""
     _run(api.quantize, dict(locals()))
@@ -215,6 +247,8 @@ def sync(
     device: Device = None,
     memory: Memory = None,
     engine: Engine = "auto",
+    gpu: Gpu = None,
+    launch: Launch = None,
     json: Json = None,
     html: Html = None,
     markdown: Markdown = None,

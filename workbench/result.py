@@ -41,6 +41,45 @@ class EngineInfo:
 
 
 @dataclass(frozen=True)
+class DeploymentInfo:
+    engine: str
+    gpu: str
+    gpu_source: str  # given, present or default
+    tp: int
+    pp: int
+    dp: int
+    expert_parallel: bool
+    quantization: str  # asked for at launch
+    kv_cache: str  # its dtype, if it is quantized
+    launch: str  # a line with all that matters
+    weight_bytes: int  # on one card, predicted
+
+    def __str__(self) -> str:
+        source = {"present": " (this machine's)", "default": " (assumed; choose with --gpu)"}.get(self.gpu_source, "")
+        sizes = [f"{name} {size}" for name, size in (("TP", self.tp), ("PP", self.pp), ("DP", self.dp)) if size > 1]
+        more = [
+            "expert parallel" * self.expert_parallel,
+            self.quantization and f"quantization {self.quantization}",
+            self.kv_cache and f"KV cache {self.kv_cache}",
+        ]
+        card = f"capability {self.gpu}" if self.gpu[:1].isdigit() else self.gpu.upper()
+        return ", ".join([card + source, *sizes, *filter(None, more)])
+
+
+@dataclass(frozen=True)
+class MatrixCell:
+    gpu: str
+    tp: int
+    expert_parallel: bool
+    status: str
+    weight_bytes: int  # on one card, predicted
+    kernel: str = ""  # the experts', or the linears' where no expert is quantized
+    linear_kernel: str = ""
+    reason: str = ""  # for a refusal, or a risk
+    basis: str = ""  # observed or predicted
+
+
+@dataclass(frozen=True)
 class EngineVerdict:
     version: str
     basis: str
@@ -76,7 +115,7 @@ class Generation:
 
 @dataclass(frozen=True, repr=False)
 class JobResult:
-    command: str  # audit, compare, fix, quantize or sync
+    command: str  # audit, compare, fix, matrix, quantize or sync
     model: str
     engine: EngineInfo
     findings: list[Finding]  # worst first
@@ -98,6 +137,8 @@ class JobResult:
     reproduce: str = ""
     schema_version: int = SCHEMA_VERSION
     coverage: Coverage = field(default_factory=Coverage)
+    deployment: DeploymentInfo | None = None  # None for a matrix, and in results saved by release 1
+    matrix: list[MatrixCell] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:

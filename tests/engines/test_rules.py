@@ -8,8 +8,11 @@ from tests.engines import cases, tiny
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines import choose_engine
-from workbench.engines.vllm.rules import predict
 from workbench.formats.format import UNKNOWN
+
+
+def predict(checkpoint, tp=1):
+    return choose_engine("rules", tp=tp).load(checkpoint)
 
 
 def account(checkpoint, report):

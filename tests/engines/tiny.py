@@ -181,6 +181,44 @@ DIALECTS = {
         lambda rows, _: {"weight_scale": ("F32", rows, 1)},
     ),
 }
+_ONE_SCALE, _STATIC_INPUTS = {"weight_scale": ("F32",)}, {"strategy": "tensor", "dynamic": False}
+_WEIGHTS_ONLY = _compressed({"strategy": "channel"}, {})
+_WEIGHTS_ONLY["config_groups"]["group_0"]["input_activations"] = None
+# Rarer schemes, of which vLLM starts only some.
+MORE_DIALECTS = {
+    "tensor": (_NATIVE, "ignored_layers", lambda *sides: _ONE_SCALE),
+    "blocks of 64": (
+        _NATIVE | {"weight_block_size": [64, 64]},
+        "ignored_layers",
+        lambda rows, columns: {"weight_scale_inv": ("F32", -(-rows // 64), -(-columns // 64))},
+    ),
+    "channel weights, static inputs": (
+        _compressed({"strategy": "channel"}, _STATIC_INPUTS),
+        "ignore",
+        lambda rows, _: {"weight_scale": ("BF16", rows, 1), "input_scale": ("BF16", 1)},
+    ),
+    "tensor weights, token inputs": (
+        _compressed({"strategy": "tensor"}, {"strategy": "token"}),
+        "ignore",
+        lambda *_: _ONE_SCALE,
+    ),
+    "tensor weights, tensor inputs": (
+        _compressed({"strategy": "tensor"}, {"strategy": "tensor"}),
+        "ignore",
+        lambda *_: _ONE_SCALE,
+    ),
+    "weights only": (_WEIGHTS_ONLY, "ignore", DIALECTS["compressed-channel"][2]),
+    "modelopt-channel": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        "ignore",
+        lambda rows, _: {"weight_scale": ("F32", rows)},
+    ),
+    "modelopt-block": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
+        "ignore",
+        lambda *sides: {"weight_scale": ("F32", _blocks(*sides)[0], 1, _blocks(*sides)[1], 1)},
+    ),
+}
 
 
 def usually_plain(module):
@@ -190,7 +228,7 @@ def usually_plain(module):
 
 
 def configured(checkpoint, dialect, entries, **more):
-    settings, key, _ = DIALECTS[dialect]
+    settings, key, _ = (DIALECTS | MORE_DIALECTS)[dialect]
     config = checkpoint.config | {"quantization_config": settings | {key: list(entries)} | more}
     return Checkpoint(checkpoint.name, config, checkpoint.tensors)
 
@@ -200,7 +238,7 @@ def stored_as_fp8(checkpoint, dialect, modules):
     for module in modules:
         shape = checkpoint.tensors[module.weight].shape
         changes[module.weight] = header(FP8, *shape)
-        for leaf, (dtype, *grid) in DIALECTS[dialect][2](*shape[-2:]).items():
+        for leaf, (dtype, *grid) in (DIALECTS | MORE_DIALECTS)[dialect][2](*shape[-2:]).items():
             changes[companion_name(module, leaf)] = header(dtype, *shape[:-2], *grid)
     return checkpoint.with_tensors(changes)
 

@@ -8,7 +8,7 @@ import pytest
 import workbench
 from tests import needs
 from tests.faults import FAULTS, OUT, S, W, expert
-from tests.models import edited, problems
+from tests.models import edited, problems, with_json
 
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
 
@@ -89,13 +89,18 @@ def test_several_faults_are_each_found_and_fixed(demo_fp8, demo_bf16, tmp_path):
     assert "Paris" in workbench.generate(tmp_path / "fixed", "What is the capital of France?", engine="rules").text
 
 
-def test_tiny_scales_are_raised_to_a_floor(demo_fp8, tmp_path):
+def test_tiny_scales_are_raised_to_a_floor_for_a_release_that_does_not_do_it(demo_fp8, tmp_path):
     def dead_expert(tensors, config):
         tensors[expert(0, "down") + S].fill_(1e-23)
 
-    result = workbench.fix(edited(demo_fp8, tmp_path / "tiny", dead_expert), tmp_path / "fixed", **QUICK)
+    tiny = edited(demo_fp8, tmp_path / "tiny", dead_expert)
+    with_json(tiny / "config.json", num_experts=8, rope_theta=1e4)  # as transformers 4 reads them
+    assert [(f.code, f.severity) for f in workbench.fix(tiny, dry_run=True, **QUICK).findings] == [
+        ("tiny-scale", "info")
+    ]
+    result = workbench.fix(tiny, tmp_path / "fixed", engine=str(needs.vllm("0.10.1")))
     assert problems(result.before) == {"tiny-scale": {expert(0, "down")}}
-    assert problems(workbench.audit(tmp_path / "fixed", values=True, engine="rules")) == {}
+    assert workbench.audit(tmp_path / "fixed", values=True, engine="rules").findings == []
 
 
 def test_fp8_codes_saved_as_bf16_keep_their_scales(demo_fp8, demo_bf16, tmp_path):

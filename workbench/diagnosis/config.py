@@ -71,6 +71,10 @@ def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Findi
     formats = {table.intent.default.format, *(row.format for row in rows)}
     if report.knows_architecture or not any(format.quantized for format in formats):
         return
+    if report.why_unknown:
+        opening = claim(f"What {table.release} builds was not checked", f": {report.why_unknown}.")
+        yield finding("unknown-architecture", "warning", [], opening, architecture=table.checkpoint.architecture)
+        return
     differing = [name for row in rows if is_cast(row.format, row.decision.scheme.format) for name in row.names]
     architecture = f"`{table.checkpoint.architecture}`" if table.checkpoint.architecture else "this architecture"
     yield finding(

@@ -33,6 +33,7 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
     else:
         return
     static = any(key in measured.clipping and measured.clipping[key].suspect for key in measured.suspects)
+    cache = any(clip.suspect for clip in measured.cache_clipping.values())
     yield finding(
         "kl-out-of-range",
         severity,
@@ -40,6 +41,7 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
         opening,
         lead,
         "Static input scales are far larger than the activations need." if static else "",
+        "The KV cache's scales are far larger than its contents need." if cache else "",
         fix="switch to dynamic activations." if static else "quantize those again from the reference." if names else "",
         kl=kl,
         expected=output.kl_expected,

@@ -66,6 +66,10 @@ def extended(found: Finding, sentence: str, **details: Any) -> Finding:
     return replace(found, message=_message(explanation, fix), details=details, explanation=explanation, fix=fix)
 
 
+def with_fix(found: Finding, fix: str, **details: Any) -> Finding:
+    return replace(found, message=_message(found.explanation, fix), details=found.details | details, fix=fix)
+
+
 def _message(explanation: str, fix: str) -> str:
     return f"{explanation} Fix: {fix}" if fix else explanation
 
@@ -87,6 +91,7 @@ def subject(names: Collection[str], one: str, many: str, article: str = "The", l
     names = set(names)
     roles = {locate(split_label(name)[0], 0)[0].role for name in names}
     noun = _NOUNS.get(roles.pop(), "module") if len(roles) == 1 else "module"
+    noun = "scale" if all(name.endswith("_scale") for name in names) else noun
     if len(names) == 1:
         return f"{article} {noun} {abbreviate(names)} {one}"
     return _joined(counted(len(names), noun), f"({abbreviate(names)})" if listed else "", many)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from workbench.checkpoint.names import split_label
-from workbench.diagnosis import config, files, loading, missing_tensors, precision, scales, sizes
+from workbench.diagnosis import config, files, kv_cache, loading, missing_tensors, precision, scales, sizes
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.module_table import ModuleRow, ModuleTable
 
@@ -14,6 +14,7 @@ CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
     sizes.contradicted_sizes,
     missing_tensors.missing_tensors,
     scales.faulty_scales,
+    kv_cache.absent_cache_scales,
     precision.mixed_fused_modules,
     precision.unquantized_in_quantized_modules,
     precision.quantized_in_unquantized_modules,

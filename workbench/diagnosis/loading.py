@@ -1,6 +1,7 @@
 """What the engine drops, refuses or cannot slice, where no other finding explains it."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import TRAINING_WRAPPERS, abbreviate, group_of, locate
@@ -22,7 +23,10 @@ def unsliceable_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
             if misalignment.refused
             else f"{table.release} carries on ({misalignment.detail}), which fewer of its kernels support.",
             f"Sizes that work: {sizes}." if sizes else "No size works; use per-channel scales, or keep them in BF16.",
-            "Expert parallelism avoids cutting experts.",
+            "Expert parallelism avoids cutting experts."
+            if any(".experts" in name for name in misalignment.modules)
+            else "",
+            of_deployment=True,
             working_sizes=list(misalignment.working_sizes),
         )
 
@@ -68,6 +72,8 @@ def _refusal_claim(table: ModuleTable, refusal: Refusal) -> Claim:
 
 def _refused(table: ModuleTable, refusal: Refusal) -> Finding:
     names, advice = set(map(owner_of, refusal.tensors)), refusal.advice or _advice(table, refusal.tensors)
+    if refusal.of_deployment:
+        advice = _deployment_advice(table, names)
     return finding(
         "engine-refuses",
         "error",
@@ -78,7 +84,17 @@ def _refused(table: ModuleTable, refusal: Refusal) -> Finding:
         fix=advice.fix,
         refusal=refusal.message,
         tensors=list(refusal.tensors),
+        of_deployment=refusal.of_deployment,
     )
+
+
+def _deployment_advice(table: ModuleTable, names: set[str]) -> Advice:
+    if not (module := table.checkpoint.modules.get(min(names, default=""))):
+        return Advice("It stops before any tensor is read, because of the options that it is started with.")
+    scheme = table.report.built[module.name].at_load or table.intent.quantized_scheme(module)
+    inputs = {"none": "unquantized", "static": "static"}.get(scheme.activations, f"per-{scheme.activations}")
+    weights, gpu = replace(scheme, activations=""), table.engine.deployment.gpu.name
+    return Advice(f"It cannot start {weights} weights with {inputs} inputs there, on `{gpu}` with these options.")
 
 
 def _dropped(table: ModuleTable, tensors: list[str]) -> Iterator[Finding]:

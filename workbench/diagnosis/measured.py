@@ -93,7 +93,7 @@ def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> 
 def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
     checks, slots = measured.checks, pair.model.slots
     matrices = [key for key in checks if len(slots[key].shape) == 2]
-    untouched = [key for key in matrices if format_of(slots[key].module).plain and pair.model.faithful(key)]
+    untouched = [key for key in matrices if pair.model.scheme(key).format.plain and pair.model.faithful(key)]
     drifted = [key for key in untouched if checks[key].error > DRIFT]
     # Faulty or not, only another model differs in its embedding and most of its other unquantized weights.
     if 2 * len(drifted) > len(untouched) and len(drifted) > 1 and (EMBEDDING in drifted or EMBEDDING not in checks):

@@ -73,6 +73,7 @@ class ModuleRow:
     tensors: tuple[str, ...] = ()  # of the row's first module: name, dtype and shape
     codes: tuple[str, ...] = ()  # of the findings that name it
     engine_basis: str = ""  # observed or predicted; empty in results saved by release 1
+    kernel: str = ""  # the engine's name for it
 
 
 class ModuleTable:
@@ -178,7 +179,7 @@ class ModuleTable:
             name=place.pattern.replace("*", number_ranges(experts)) if len(experts) > 1 else first.name,
             intent=str(scheme),
             stored=stored,
-            engine=built.format.name if built.served else "not loaded",
+            engine=(built.at_load.format if built.at_load else built.format).name if built.served else "not loaded",
             status=status,
             role=place.role,
             layer=place.layer,
@@ -188,8 +189,9 @@ class ModuleTable:
             decided_by=row.decision.reason,
             engine_module=built.prefix,
             engine_method=built.method,
-            engine_reason=built.reason,
+            engine_reason=f"it quantizes it while loading, to {built.at_load}" if built.at_load else built.reason,
             tensors=tuple(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()),
             codes=tuple(code for _, code in found),
             engine_basis=built.basis,
+            kernel=built.kernel,
         )

@@ -17,6 +17,7 @@ from workbench.diagnosis.finding import Finding, about, finding
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.scales import scale_values
 from workbench.intent import read_intent
+from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.record import Intent
 from workbench.progress import Progress
 
@@ -24,7 +25,6 @@ Floats = NDArray[np.floating]
 Faults = Iterator[tuple[str, list[str]]]  # a key of `_FAULTS`, and the modules that have it
 
 TINY_SCALE = 1e-19  # its square is the smallest normal float32
-_CACHE_SCALE = re.compile(r"\.(?:[qkv]|kv|prob)_scale$")
 # Other loose tensors, such as masks and clipping bounds, may be infinite by design.
 _LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
 _REPORT_EVERY = 1 << 25  # bytes
@@ -106,7 +106,7 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Colle
             experts = range(tensor.shape[0] if module and _holds_experts(module, tensor) else 0)
             yield "nan-weight", _labels(owner, [e for e in experts if _has_non_finite(tensor.expert(e))], tensor)
     elif module is None:
-        if _CACHE_SCALE.search(name) and not _positive(scale_values(tensor)).all():
+        if name.endswith("_scale") and CACHE_TENSOR.search(name) and not _positive(scale_values(tensor)).all():
             yield "cache", [name]
     elif format_of(module).quantized and (scheme := intent.quantized_scheme(module)).format.quantized:
         weight = checkpoint.tensors[module.weight]

@@ -1,20 +1,12 @@
 """How a checkpoint is served. A checkpoint is only ever sound for a deployment."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from workbench.engines.gpus import H100, Gpu
 from workbench.errors import WorkbenchError
 
 MAX_TP = 1024
-
-
-class Gpu(NamedTuple):
-    capability: tuple[int, int]
-    memory: int  # bytes
-    multiprocessors: int
-
-
-H100 = Gpu((9, 0), 80 << 30, 132)
+Pairs = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -22,9 +14,25 @@ class Deployment:
     engine: str
     version: str | None  # auto, rules, a release, or the path of a Python; None is the first one installed
     gpu: Gpu = H100
+    gpu_source: str = "default"  # given, present or default
     tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    expert_parallel: bool = False
+    quantization: str = ""  # asked for at launch
+    kv_cache_dtype: str = "auto"
+    flags: Pairs = ()  # the others that choose kernels, by the engine's names
+    variables: Pairs = ()  # and the environment variables that do
+    other_words: tuple[str, ...] = ()  # flags that do not matter and can hold no secret, for a corrected line
+    unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
     hide_modules_to_not_convert: bool = False  # a what-if: the engine does not read that list
 
     def __post_init__(self) -> None:
-        if not 1 <= self.tp <= MAX_TP:
-            raise WorkbenchError(f"The tensor-parallel size must be from 1 to {MAX_TP}, not {self.tp}.")
+        for kind, size in (("tensor", self.tp), ("pipeline", self.pp), ("data", self.dp)):
+            if not 1 <= size <= MAX_TP:
+                raise WorkbenchError(f"The {kind}-parallel size must be from 1 to {MAX_TP}, not {size}.")
+
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks that share a layer's experts: whole ones under expert parallelism, and otherwise slices."""
+        return self.tp * self.dp

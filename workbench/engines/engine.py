@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
@@ -47,9 +47,30 @@ class Engine(ABC):
     def installed() -> list[Installed]:
         """The releases that can be asked, the default one first."""
 
+    @staticmethod
     @abstractmethod
-    def load(self, checkpoint: Checkpoint, progress: Progress = silent) -> LoadReport:
-        """Reads the config and headers only. Raises WorkbenchError if the engine cannot be asked."""
+    def read_launch(line: str) -> dict[str, Any] | None:
+        """The `Deployment` fields that a launch line sets. None if it does not start this engine."""
+
+    @staticmethod
+    @abstractmethod
+    def launch_line(deployment: Deployment, model: str) -> str:
+        """One that `read_launch` reads back."""
+
+    @abstractmethod
+    def other_deployments(self) -> Iterator[Deployment]:
+        """Those that may serve what this one cannot, on the same card. The smallest change first."""
+
+    @abstractmethod
+    def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
+        """What one card holds, predicted from the headers."""
+
+    @abstractmethod
+    def load(self, checkpoint: Checkpoint, progress: Progress = silent, first_layers: int = 0) -> LoadReport:
+        """Reads the config and headers only. Raises WorkbenchError if the engine cannot be asked.
+
+        With `first_layers` the checkpoint holds only those, and only kernels, refusals and misalignments count.
+        """
 
     @abstractmethod
     def predict(self, checkpoint: Checkpoint) -> LoadReport:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from workbench.checkpoint.modules import Module
 from workbench.formats import format_of
 from workbench.formats.format import UNKNOWN, Format
+from workbench.formats.scheme import Scheme
 
 OBSERVED, PREDICTED = "observed", "predicted"  # in the engine's own code, or by the built-in rules
 
@@ -23,6 +24,8 @@ class EngineModule(NamedTuple):
     # A probe sees no reasons. These come from the rules, and only where the rules agree with it.
     reason: str = ""  # a clause: "it never quantizes this family's routers"
     ignore_entry: str = ""  # the entry that keeps it unquantized
+    kernel: str = ""  # the engine's name for what multiplies by it; empty if none does, or that is not known
+    at_load: Scheme | None = None  # what it is quantized to once it is loaded
 
 
 UNKNOWN_MODULE = EngineModule()
@@ -37,6 +40,7 @@ class Refusal(NamedTuple):
     message: str  # the engine's own words where observed
     tensors: tuple[str, ...] = ()  # by checkpoint name: first the one being loaded; empty if none can be named
     advice: Advice | None = None  # where the engine knows the cause
+    of_deployment: bool = False  # another card or other flags may do
 
 
 class Unloaded(NamedTuple):
@@ -62,6 +66,7 @@ class LoadReport:
     basis: str  # of the casts, drops, gaps, refusals and misalignments. Each module states its own
     built: Mapping[str, EngineModule] = field(repr=False)  # for every module of the checkpoint
     knows_architecture: bool = True  # if not, every module is unknown and nothing below is claimed
+    why_unknown: str = ""  # a clause, where the engine itself was asked
     cast: tuple[str, ...] = ()  # tensors cast from one format to another with no scaling
     dropped: tuple[str, ...] = ()  # tensors silently not loaded, less the harmless (draft layers, tied head)
     unloaded: tuple[Unloaded, ...] = ()  # less the harmless (vocabulary padding, KV-cache scales)
@@ -69,6 +74,10 @@ class LoadReport:
     misalignments: tuple[TpMisalignment, ...] = ()
     lacks_quant_method: bool = False  # so the engine passed over the quantization config
     notes: tuple[str, ...] = ()
+    unchecked: tuple[tuple[str, str], ...] = ()  # steps of starting up that were not followed, and why
+    unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
+    kv_cache: str = ""  # the cache's dtype where it is quantized: fp8_e4m3, fp8_e5m2, or the engine's name for another
+    floors_tiny_scales: bool = False  # for the kernels that give NaN on them
     # The last two are always predicted.
     ignore_key: str = ""  # the ignore list that the engine reads
     mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding

@@ -11,20 +11,26 @@ from workbench.checkpoint.catalog import Key, Slot
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import Place
-from workbench.engines.load_report import LoadReport
+from workbench.engines.deployment import Deployment
+from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.formats import format_of
+from workbench.formats.kv_cache import KvCache
+from workbench.formats.quantize import quantize, scale_for
+from workbench.formats.scales import read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
+from workbench.intent.kv_cache import cache_scales
 from workbench.intent.weights import Rows, Weights
 
 
 class LoadedWeights(Weights, ABC):
     """Applies a report's casts, drops and unloaded scales. Each engine adds what it does to scales afterwards."""
 
-    def __init__(self, checkpoint: Checkpoint, report: LoadReport) -> None:
+    def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
         super().__init__(checkpoint)
-        self.report = report
+        self.report, self.deployment = report, deployment
+        self._cache_scales = cache_scales(checkpoint)
         self._dropped = set(report.dropped)
         self._fills = {
             owner_of(name): gap.fill
@@ -53,6 +59,8 @@ class LoadedWeights(Weights, ABC):
         data, stored_as_codes = self._data(slot, rows), format_of(slot.module).quantized
         if slot.module.weight in self._dropped:
             data = torch.zeros_like(data)  # in truth, whatever the memory held
+        if self.is_quantized_at_load(key):
+            return replace(self._quantized(key, data, rows), scheme=self.kernel_scheme(key, scheme))
         if scheme.format.plain:
             return Weight(data.bfloat16() if stored_as_codes else data)
         return replace(
@@ -64,7 +72,43 @@ class LoadedWeights(Weights, ABC):
 
     def scheme(self, key: Key) -> Scheme:
         module = self.slots[key].module
+        if at_load := self.report.built.get(module.name, UNKNOWN_MODULE).at_load:
+            return at_load
         return self.quantized_scheme(module) if self.report.held_format(module).quantized else PLAIN
+
+    def is_quantized_at_load(self, key: Key) -> bool:
+        return self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE).at_load is not None
+
+    def kv_cache(self, layer: int) -> KvCache | None:
+        """A scale that is absent is its partner's, or else 1."""
+        if not KvCache.supports(self.report.kv_cache):
+            return None
+        stored = {
+            kind: read_scale(self.checkpoint.tensors[name]) for kind, name in self._cache_scales.get(layer, {}).items()
+        }
+        other = next(iter(stored.values()), torch.tensor(1.0))
+        return KvCache(self.report.kv_cache, {kind: stored.get(kind, other) for kind in "kv"})
+
+    def _quantized(self, key: Key, data: Tensor, rows: Rows) -> Weight:
+        scheme = self.scheme(key)
+        if scheme.granularity != "tensor":
+            return (
+                quantize(data, scheme)
+                if rows is None
+                else quantize(self._data(self.slots[key], None), scheme).rows(*rows)
+            )
+        amax = torch.stack([self._data(self.slots[part], None).abs().amax() for part in self.fused_with(key)]).amax()
+        scale = scale_for(amax, scheme).view(1, 1)
+        return Weight(scheme.format.encode(data.float() / scale), scale, scheme.block_of(tuple(data.shape)), scheme)
+
+    def fused_with(self, key: Key) -> list[Key]:
+        """The matrices that share one parameter with this one, and it too."""
+        if key.expert is not None:
+            parts = [key] if key.part == "down" else [key._replace(part=part) for part in ("gate", "up")]
+        else:
+            group = self.checkpoint.groups[self.slots[key].module.place.group]
+            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
+        return [part for part in parts if part in self.slots]
 
     def faithful(self, key: Key) -> bool:
         """Whether the engine holds what is stored."""
@@ -78,7 +122,8 @@ class LoadedWeights(Weights, ABC):
         """Equal for two checkpoints only if `read` gives the same."""
         module, tensors = self.slots[key].module, self.checkpoint.tensors
         stored = tuple(tensors.get(name or "") for name in (module.weight, module.scale, module.input_scale))
-        return key, stored, self.scheme(key), self.faithful(key)
+        cache = [tensors[name] for name in self._cache_scales.get(key.layer or 0, {}).values()]
+        return key, stored, self.kernel_scheme(key, self.scheme(key)), self.faithful(key), self.report.kv_cache, *cache
 
     def _fill(self, slot: Slot) -> float | None:
         """What stands in place of a scale that is not loaded; None if it is."""

@@ -200,6 +200,7 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "rewrite-ignore-list": lambda edit: edit.listed(edit.checkpoint),
     "set-config": lambda edit: edit.listed(with_settings(edit.checkpoint, edit.fix.options["settings"])),
     "dynamic-activations": lambda edit: edit.listed(config_edits.with_dynamic_activations(edit.checkpoint)),
+    "unquantize-cache": lambda edit: config_edits.with_unquantized_cache(edit.checkpoint),
     "rename-scales": _rename_scales,
     "strip-wrappers": _strip_wrappers,
     "rename-prefix": _rename_prefix,

@@ -8,6 +8,7 @@ from workbench.checkpoint.parsing import Json
 from workbench.engines.engine import Engine
 from workbench.formats import SCHEMES, format_of
 from workbench.intent import read_intent, with_settings
+from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.matching import NameList
 from workbench.intent.writing import with_scheme
 
@@ -60,3 +61,9 @@ def _dynamic_group(group: Json) -> Json:
     if not inputs or inputs.get("dynamic") or inputs.get("num_bits", 8) != 8:
         return group
     return group | {"input_activations": inputs | {"dynamic": True, "strategy": "token", "observer": None}}
+
+
+def with_unquantized_cache(checkpoint: Checkpoint) -> Checkpoint:
+    unused = [name for name in checkpoint.outside_experts if CACHE_TENSOR.search(name)]
+    edited = with_settings(checkpoint, {"kv_cache_scheme": None, "kv_cache_quant_algo": None})
+    return edited.with_tensors(dict.fromkeys(unused))

@@ -1,6 +1,7 @@
 """A BF16 model quantized, as a lazy checkpoint that the engine loads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
@@ -21,10 +22,17 @@ _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj")  # a few rows 
 
 
 def quantized(
-    source: Checkpoint, engine: Engine, version: str, scheme: str = "block", ignore: Sequence[str] = ()
+    source: Checkpoint,
+    engine: Engine,
+    version: str,
+    scheme: str = "block",
+    ignore: Sequence[str] = (),
+    pow2_scales: bool = False,
 ) -> Checkpoint:
     if scheme not in SCHEMES:
         raise WorkbenchError(f"--scheme {scheme!r} is not known. Choose from {', '.join(SCHEMES)}.")
+    if pow2_scales and SCHEMES[scheme].granularity != "block":
+        raise WorkbenchError("--pow2-scales is for --scheme block: only block scales are rounded again by a kernel.")
     if read_intent(source).dialect != "none" or any(not format_of(module).plain for module in source.modules.values()):
         raise WorkbenchError(f"{source.name} is quantized already. Give the BF16 model, or use `fix`.")
     if source.absent:
@@ -36,7 +44,7 @@ def quantized(
     if dead := unwanted.unused(name for module in every for name in (module.name, module.place.group)):
         raise WorkbenchError(f"--ignore {dead[0]!r} matches no module of {source.name}.")
 
-    declared = with_scheme(laid_out, SCHEMES[scheme])
+    declared = with_scheme(laid_out, replace(SCHEMES[scheme], power_of_two=True) if pow2_scales else SCHEMES[scheme])
     report = engine.predict(declared)
     refused = {name for found in report.misalignments if found.refused for name in found.modules}
     left_out = {module.place.group for module in every if unwanted.match(module) or module.name in refused}

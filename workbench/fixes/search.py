@@ -61,7 +61,7 @@ class Search:
     def choose(self, checkpoint: Checkpoint, measured: list[Finding]) -> tuple[list[Fix], Checkpoint]:
         """The first working fix for each finding still standing. `measured` findings came from reading values."""
         state, fixes = self.state(checkpoint), []
-        for found in worst_first(measured):
+        for found in worst_first(found for found in measured if found.severity != "info"):
             if step := next(self.working_fixes(state, found), None):
                 fixes.append(step[0])
                 state = step[1]

@@ -115,10 +115,17 @@ def _dynamic(case: Case) -> Iterator[Fix]:
     yield from case.listing("dynamic-activations", "Switch to dynamic activation scales", [])
 
 
+def _unquantize_cache(case: Case) -> Iterator[Fix]:
+    if case.table.engine.deployment.kv_cache_dtype == "auto":
+        yield case.fix("unquantize-cache", "Keep the KV cache in BF16, and remove its scales", [])
+
+
 def _repair_scales(case: Case) -> Iterator[Fix]:
     fault = case.finding.details["fault"]
     if fault == "input":
         yield from _dynamic(case)
+    elif fault == "cache":
+        yield from _unquantize_cache(case)
     elif fault == "spelling":
         leaf = case.table.report.built[case.modules[0].name].scale_leaf
         yield case.fix("rename-scales", f"Rename the scales of {{}} to `{leaf}`", leaf=leaf)
@@ -134,6 +141,14 @@ def _repair_scales(case: Case) -> Iterator[Fix]:
 def _repair_names(case: Case) -> Iterator[Fix]:
     tensors, modules = case.finding.details.get("tensors", []), case.modules
     intent = case.table.intent
+    if case.finding.details.get("of_deployment"):
+        if (
+            modules
+            and intent.quantized_scheme(modules[0]).activations == "static"
+            and intent.default.granularity != "tensor"
+        ):
+            yield from _dynamic(case)
+        return
     if intent.dialect == "fp8" and not {"activation_scheme", "quant_method"} <= intent.settings.keys():
         static = any(module.input_scale for module in case.checkpoint.modules.values())
         settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
@@ -226,6 +241,7 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "gate-up-swapped": _undo("swap-gate-up", "Swap gate and up back in {}"),
     "experts-permuted": _undo("reorder-experts", "Put {} back in their experts' places"),
     "activation-clipping": _dynamic,
+    "kv-cache-clipping": _unquantize_cache,
 }
 
 

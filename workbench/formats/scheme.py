@@ -12,6 +12,7 @@ class Scheme:
     block: tuple[int, int] = (0, 0)  # rows and columns that share a scale; 0 is the whole side
     activations: str = "none"  # group, token, tensor, static or none
     power_of_two: bool = False  # scales are UE8M0
+    requantized: bool = False  # the kernel first quantizes the weights again, to scales that are powers of two
     activation_limit: float | None = None  # fbgemm's cap on a token's largest value
     scale_dtype: str = "F32"  # of the scales that we write
     name: str = ""  # where people call it something other than its format's name: MXFP8, NVFP4, AWQ

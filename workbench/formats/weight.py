@@ -15,6 +15,7 @@ from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 
 TILE = 1 << 21  # values worked on at once, where a matrix may be huge
+_REQUANTIZING_FLOOR = 1e-4  # of a block's largest value, as in DeepGEMM
 
 
 def as_blocks(matrix: Tensor, block: tuple[int, int]) -> Tensor:
@@ -39,8 +40,18 @@ class Weight:
     input_scale: Tensor | None = None
     shared_scale: Tensor | None = None  # the one scale that the engine keeps for all parts of a fused module
 
+    @property
+    def is_rounded_again(self) -> bool:
+        return self.shared_scale is not None or self.scheme.requantized
+
     def served(self) -> Weight:
-        """As it is multiplied: with a `shared_scale`, rounded again to that scale."""
+        """As it is multiplied: rounded again to a `shared_scale`, or to powers of two."""
+        if self.scheme.requantized:
+            blocks, format = as_blocks(self.values(), self.block), self.scheme.format
+            amax = torch.maximum(blocks.amax(-1), -blocks.amin(-1)).amax(-2).clamp(min=_REQUANTIZING_FLOOR)
+            scale = (amax / format.max_value).log2().ceil().exp2()
+            codes = format.encode(from_blocks(blocks.div_(scale[..., :, None, :, None]), self.data.shape))
+            return replace(self, data=codes, scale=scale, scheme=replace(self.scheme, requantized=False))
         if self.shared_scale is None:
             return self
         codes = self.scheme.format.encode(self.values() / self.shared_scale)

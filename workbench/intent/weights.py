@@ -10,6 +10,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.formats import DEFAULT_SCHEME, format_of
 from workbench.formats.grids import scale_shapes
+from workbench.formats.kv_cache import KvCache
 from workbench.formats.scales import read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
@@ -55,6 +56,9 @@ class Weights:
         return self.quantized_scheme(module) if format_of(module).quantized else PLAIN
 
     def input_scale(self, key: Key) -> Tensor | None:
+        return None
+
+    def kv_cache(self, layer: int) -> KvCache | None:
         return None
 
     def quantized_scheme(self, module: Module) -> Scheme:

@@ -11,7 +11,8 @@ def settings_for(scheme: Scheme) -> Json:
     """Only compressed-tensors can say "per channel"."""
     if scheme.granularity != "channel":
         block = {"weight_block_size": list(scheme.block)} if scheme.granularity == "block" else {}
-        return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", **block}
+        exponents = {"scale_fmt": "ue8m0"} if scheme.power_of_two else {}
+        return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", **block, **exponents}
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],

@@ -8,6 +8,7 @@ from workbench.checkpoint.catalog import EMBEDDING
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.divergence import kl_out_of_range
 from workbench.diagnosis.finding import Finding, counted
+from workbench.diagnosis.kv_cache import clipped_cache
 from workbench.diagnosis.measured import check_kernel, check_measurement, different_model
 from workbench.diagnosis.settings import changed_config
 from workbench.diagnosis.tokenizer import changed_tokenizer
@@ -83,6 +84,7 @@ def _findings(audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement
     findings = check_measurement(pair, measured, [*audit.findings, *config], progress)
     if not any(found.code == "wrong-reference" for found in findings):
         findings += config
+        findings += clipped_cache(pair.model.checkpoint, measured, [*audit.findings, *findings])
         if all(found.severity != "error" for found in (*audit.findings, *findings)):
             findings += kl_out_of_range(pair, measured)
         if not pair.self_referenced:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.folder import TOKENIZER
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import Gap
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import moves_rounding_error
 from workbench.formats import format_of
+from workbench.formats.kv_cache import KvCache
 from workbench.jobs.compare_setup import Setup
 from workbench.numerics.comparison import Comparison, Measurement
 from workbench.numerics.pair import ModelPair
@@ -18,6 +20,10 @@ _NO_REFERENCE = (
     "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
     "of {} activations. It cannot show wrong scales, misplaced weights, or the cost of rounding the weights."
 )
+_ROUNDED_TWICE = (
+    "This deployment's kernel quantizes block weights a second time, to scales that are powers of two, and the figures "
+    "include that. `quantize --pow2-scales` writes weights that it leaves as they are."
+)
 _AGAINST_ORIGINAL = "the weights against the BF16 original"
 
 
@@ -25,16 +31,17 @@ def with_coverage(
     result: JobResult, pair: ModelPair, setup: Setup, measured: Measurement, comparison: Comparison | None
 ) -> JobResult:
     notes, checked, gaps = list(result.notes), [], list(_unmatched(pair, measured, comparison))
-    if pair.self_referenced:
+    at_load = any(map(pair.model.is_quantized_at_load, measured.checks))
+    if pair.self_referenced and at_load:
+        notes.append("The engine quantizes this model while loading, so its stored weights were the reference.")
+    elif pair.self_referenced:
         notes.append(_NO_REFERENCE.format(pair.model.format_name))
     elif not any(found.code == "wrong-reference" for found in result.findings):
         notes += _reference_notes(pair, measured)
-        gaps += _reference_gaps(pair, setup)
+        gaps += _reference_gaps(pair, setup, at_load)
         checked += ["The config against the reference's."] if setup.configs_compared else []
         if _has_tokenizer(pair.model.checkpoint) and _has_tokenizer(pair.reference.checkpoint):
             checked.append("The vocabulary, chat template and stop tokens against the reference's.")
-    if pair.model.intent.settings.get("kv_cache_scheme"):
-        gaps.append(Gap("the rounding of the KV cache", "the cache was kept in BF16"))
     if comparison is None:
         notes.append(f"{setup.obstacle}. Only weights were compared.")
         gaps.insert(0, Gap("layer outputs and KL", setup.obstacle, attempted=True))
@@ -42,6 +49,13 @@ def with_coverage(
 
     tokens, runtime = comparison.tokens, comparison.runtime
     notes += tokens.notes
+    if cache := pair.model.report.kv_cache:
+        if KvCache.supports(cache):
+            checked.append(f"The KV cache's rounding to {cache}, emulated. It is part of KL.")
+        else:
+            gaps.append(Gap("the rounding of the KV cache", f"{cache} is not emulated", attempted=True))
+    if any(_is_rounded_twice(pair, key) for key in measured.checks):
+        notes.append(_ROUNDED_TWICE)
     if any(found.details.get("refusal") for found in result.findings):
         notes.append("The engine would refuse this checkpoint. The figures are for what it would hold if it did not.")
     how = f"{pair.model.format_name} kernels emulated in torch"
@@ -51,7 +65,7 @@ def with_coverage(
     count = counted(tokens.count, "token")
     checked.append(f"Every layer and every expert on {count}, on {runtime.device.type}, with {how}.")
     scope = f"loading, and outputs on {count} with no reference"
-    if not pair.self_referenced:
+    if at_load or not pair.self_referenced:
         scope = f"loading, weights, and outputs on {count} against the reference"
     return covering(replace(result, notes=notes), checked, gaps, scope)
 
@@ -79,9 +93,9 @@ def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
         yield "The reference is quantized too. It was run dequantized, so a fault that both have is not seen."
 
 
-def _reference_gaps(pair: ModelPair, setup: Setup) -> Iterator[Gap]:
+def _reference_gaps(pair: ModelPair, setup: Setup, at_load: bool) -> Iterator[Gap]:
     model, reference = pair.model.checkpoint, pair.reference.checkpoint
-    if model.folder and reference.folder and model.folder.samefile(reference.folder):
+    if not at_load and model.folder and reference.folder and model.folder.samefile(reference.folder):
         yield Gap(_AGAINST_ORIGINAL, "the model and the reference are the same folder", attempted=True)
     elif _is_quantized(reference) and not _is_quantized(model):
         why = "the reference is quantized and the model is not, so the two seem to be swapped"
@@ -90,6 +104,11 @@ def _reference_gaps(pair: ModelPair, setup: Setup) -> Iterator[Gap]:
         yield Gap("the config against the reference's", "one of the two models could not be built")
     if lacking := [one.name for one in (model, reference) if not _has_tokenizer(one)]:
         yield Gap("the vocabulary and chat template", f"there is no {TOKENIZER} in {' or '.join(lacking)}")
+
+
+def _is_rounded_twice(pair: ModelPair, key: Key) -> bool:
+    scheme = pair.model.scheme(key)
+    return pair.model.kernel_scheme(key, scheme).requantized and not scheme.power_of_two
 
 
 def _is_quantized(checkpoint: Checkpoint) -> bool:

@@ -7,11 +7,13 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.engines import ENGINES, choose_engine
+from workbench.engines import ENGINES, choose_engine, read_launch
+from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
+from workbench.engines.gpus import parse_gpu, present_gpu
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -32,12 +34,21 @@ class Options:
     device: str | None = None
     memory: str | int | None = None
     kernel: str = "auto"
+    gpu: str | None = None
+    launch: str | None = None  # rewritten at once with only what matters, so that no secret is kept
 
     def __post_init__(self) -> None:
         if not 1 <= self.tokens <= MAX_TOKENS:
             raise WorkbenchError(f"--tokens must be from 1 to {MAX_TOKENS:,}, not {self.tokens}.")
         if self.kernel not in KERNELS:
             raise WorkbenchError(f"--kernel {self.kernel!r} is not known. Choose from {', '.join(KERNELS)}.")
+        if self.gpu is not None:
+            parse_gpu(self.gpu)
+        if self.launch is not None:
+            engine, given = read_launch(self.launch)
+            if self.tp != 1 and given.get("tp", self.tp) != self.tp:
+                raise WorkbenchError(f"--tp is {self.tp}, but --launch has {given['tp']}. Give only one of them.")
+            object.__setattr__(self, "launch", engine.launch_line(Deployment(engine.name, None, **given), "MODEL"))
 
     @property
     def engine_choices(self) -> list[str]:
@@ -47,7 +58,11 @@ class Options:
     @cached_property
     def engines(self) -> list[Engine]:
         """Each in its deployment. The first one's answers are used; the others are only compared with it."""
-        settings = {"tp": self.tp, "hide_modules_to_not_convert": self.hide_modules_to_not_convert}
+        settings: dict[str, Any] = {"tp": self.tp, "hide_modules_to_not_convert": self.hide_modules_to_not_convert}
+        if self.launch is not None:
+            settings |= read_launch(self.launch)[1]
+        if gpu := present_gpu() if self.gpu is None else parse_gpu(self.gpu):
+            settings |= {"gpu": gpu, "gpu_source": "present" if self.gpu is None else "given"}
         return [choose_engine(choice, **settings) for choice in self.engine_choices]
 
     def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
@@ -57,7 +72,11 @@ class Options:
             if getattr(self, field.name) != field.default
         }
         if command == "audit":
-            changed = {name: changed[name] for name in changed.keys() & {"tp", "hide_modules_to_not_convert"}}
+            changed = {
+                name: changed[name] for name in changed.keys() & {"tp", "hide_modules_to_not_convert", "gpu", "launch"}
+            }
+        if self.engines[0].deployment.gpu_source == "present":  # another machine may have another
+            changed["gpu"] = self.engines[0].deployment.gpu.name
         changed.pop("engine", None)
         words = ["fp8-workbench", command, model.name]
         engines = [("engine", engine) for engine in self.engine_choices if self.engine_choices != ["auto"]]

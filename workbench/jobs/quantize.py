@@ -16,10 +16,18 @@ from workbench.result import JobResult
 
 
 def quantize_checkpoint(
-    source: Checkpoint, out: Path, scheme: str, ignore: Sequence[str], options: Options, progress: Progress
+    source: Checkpoint,
+    out: Path,
+    scheme: str,
+    ignore: Sequence[str],
+    pow2_scales: bool,
+    options: Options,
+    progress: Progress,
 ) -> JobResult:
     check_destination(out, source)
     table = ModuleTable.load(source, options.engines[0], progress)
-    write_checkpoint(quantized(source, table.engine, table.report.version, scheme, ignore), out, {}, progress)
+    write_checkpoint(
+        quantized(source, table.engine, table.report.version, scheme, ignore, pow2_scales), out, {}, progress
+    )
     result = audit_checkpoint(open_checkpoint(out), options, False, progress)
     return replace(result, command="quantize", reference=source.name, out=str(out))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
+from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.scheme import Scheme
 from workbench.numerics.metrics import relative_error
@@ -26,7 +27,7 @@ class Clipping(NamedTuple):
     @property
     def suspect(self) -> bool:
         """Also a scale so large that small activations may be flushed to zero."""
-        return self.harmful or self.overshoot < 0.01
+        return self.harmful or not self.overshoot >= 0.01
 
 
 class ActivationMeter:
@@ -62,3 +63,21 @@ class ActivationMeter:
                 before = sums.get(key, (0, 0, 0))
                 sums[key] = max(before[0], overshoot), before[1] + harmed, before[2] + tokens
         return {key: Clipping(overshoot, harmed / tokens) for key, (overshoot, harmed, tokens) in sums.items()}
+
+
+class CacheMeter:
+    """What one layer's cache would clip of the reference's keys and values."""
+
+    def __init__(self, cache: KvCache) -> None:
+        self._cache = cache
+        self._rows: dict[str, list[Tensor]] = {}
+
+    def add(self, x: Tensor, kind: str) -> Tensor:
+        values, limit = x.float(), self._cache.limit(x, kind)
+        harmed = relative_error(values.clamp(-limit, limit), values) > HARMFUL_LOSS
+        self._rows.setdefault(kind, []).append(torch.stack([(values.abs() / limit).max(), harmed.float().mean()]))
+        return x
+
+    def clipping(self) -> dict[str, Clipping]:
+        rows = {kind: torch.stack(some) for kind, some in self._rows.items()}
+        return {kind: Clipping(some[:, 0].max().item(), some[:, 1].mean().item()) for kind, some in rows.items()}

@@ -38,6 +38,7 @@ class Measurement:
     clipping: dict[Key, Clipping] = field(default_factory=dict)
     suspects: set[Key] = field(default_factory=set)  # what the control has in place of the model's
     transform_kl: Figure = 0  # of the reference as smoothed or rotated, from the original
+    cache_clipping: dict[tuple[int, str], Clipping] = field(default_factory=dict)  # by layer, and `k` or `v`
 
 
 class LayerCache:
@@ -102,7 +103,8 @@ class Comparison:
         checks |= {key: check for outcome in outcomes for key, check in outcome.checks.items()}
         clipping = {key: clip for outcome in outcomes for key, clip in outcome.clipping.items()}
         suspects = {key for outcome in outcomes for key in outcome.suspects}
-        return Measurement(checks, layers, output, clipping, suspects, transform_kl)
+        cache = {(o.figures.index, kind): clip for o in outcomes for kind, clip in o.cache_clipping.items()}
+        return Measurement(checks, layers, output, clipping, suspects, transform_kl, cache)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
         """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""

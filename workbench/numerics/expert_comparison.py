@@ -96,7 +96,7 @@ class ExpertComparison:
             keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
             if x is not None:
                 routed = x[self.pairs.counted] if projections == ("down",) else x
-                meter.add(keys, routed, model.scheme(keys[0]), model.input_scale(keys[0]))
+                meter.add(keys, routed, model.kernel_scheme(keys[0], model.scheme(keys[0])), model.input_scale(keys[0]))
 
     def row_errors(self, name: str = "output") -> Tensor:
         return torch.cat(self._errors[name])

@@ -143,7 +143,7 @@ def project(
         matrix = weight.data.to(inputs[0].dtype)
         products = [_multiply(rows, matrix) for rows in inputs]
     else:
-        if values is None or weight.shared_scale is not None:
+        if values is None or weight.is_rounded_again:
             values = weight.served().values()
         product = _multiply(torch.cat(inputs, 1), values)
         products = list(product.split([rows.shape[1] for rows in inputs], 1))

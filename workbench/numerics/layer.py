@@ -18,6 +18,7 @@ from workbench.checkpoint.catalog import Key, common_name
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
+from workbench.numerics.attention import hook_cache
 from workbench.numerics.experts import ExpertBatch, TokenExpertPairs
 from workbench.numerics.linear import linear
 from workbench.numerics.meta_model import Arguments, MetaModel
@@ -225,7 +226,10 @@ class Layer:
 
 def load_layer(weights: Weights, meta_model: MetaModel, index: int) -> Layer:
     empty = meta_model.empty_layer(index)
-    return Layer(empty, index, {key: weights.read(key).to(meta_model.device) for key in needed_weights(empty, index)})
+    layer = Layer(empty, index, {key: weights.read(key).to(meta_model.device) for key in needed_weights(empty, index)})
+    if cache := weights.kv_cache(index):
+        hook_cache(layer.parts["attention"], cache.rounded)
+    return layer
 
 
 def _is_part(path: str) -> bool:

@@ -20,7 +20,8 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.formats.weight import row_tiles
 from workbench.intent.weights import DequantizedWeights, Weights
-from workbench.numerics.activations import ActivationMeter, Clipping
+from workbench.numerics.activations import ActivationMeter, CacheMeter, Clipping
+from workbench.numerics.attention import hook_cache
 from workbench.numerics.control import CorrectedWeights
 from workbench.numerics.engine_kernel import gap_between, run_kernel
 from workbench.numerics.expected_error import (
@@ -56,6 +57,7 @@ class LayerOutcome:
     disturbance: float  # the squared error that it adds, relative to the hidden state
     kernel_gap: float | None
     suspects: set[Key]
+    cache_clipping: dict[str, Clipping]  # of `k` and `v`
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class LayerComparison:
         hooks = [
             part.register_forward_pre_hook(partial(self._meter, meter, key)) for key, part in reference.linears.items()
         ]
+        cache_meter = None
+        if cache := self.pair.model.kv_cache(self.index):
+            hook_cache(model.parts["attention"], cache.rounded)
+            hook_cache(reference.parts["attention"], (cache_meter := CacheMeter(cache)).add)
         batches, one_config = self.model.batches, self.model is self.reference
         wanted = reference.begin(streams.reference, self.reference.batches)
         entering = streams.model, streams.control if one_config else None
@@ -106,8 +112,10 @@ class LayerComparison:
         control = runs[1].output if len(runs) > 1 else None
         correct_experts = isolated.get("experts")
         suspects = self._suspects(checks, clipping)
-        if suspects or not one_config:
-            corrected = CorrectedWeights(self.pair.model, self.pair.reference, suspects)
+        cache_clipping = cache_meter.clipping() if cache_meter else {}
+        fit_cache = any(clip.suspect for clip in cache_clipping.values())
+        if suspects or fit_cache or not one_config:
+            corrected = CorrectedWeights(self.pair.model, self.pair.reference, suspects, fit_cache)
             hidden = streams.model if streams.control is None else streams.control
             control, correct_experts = self._run_alone(corrected, hidden, wanted)
         original = streams.original
@@ -120,7 +128,11 @@ class LayerComparison:
         clipped, underflowed = meter.shares()
         figures = LayerFigures(
             self.index,
-            status="faulty" if faulty else "ok" if got.output.isfinite().all() else "non-finite",
+            status="faulty"
+            if faulty or any(clip.harmful for clip in cache_clipping.values())
+            else "ok"
+            if got.output.isfinite().all()
+            else "non-finite",
             hidden_error=median_error(got.output, wanted.output),
             hidden_expected=median_error(got.output if control is None else control, wanted.output),
             parts={
@@ -150,7 +162,7 @@ class LayerComparison:
             )
         broken = next((role for role, call in got.calls.items() if not call.tensor.isfinite().all()), None)
         disturbance = per_token.square().mean().item()
-        outcome = LayerOutcome(figures, checks, clipping, broken, disturbance, kernel_gap, suspects)
+        outcome = LayerOutcome(figures, checks, clipping, broken, disturbance, kernel_gap, suspects, cache_clipping)
         return outcome, Streams(wanted.output, got.output, control, original)
 
     def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
@@ -179,7 +191,8 @@ class LayerComparison:
         return Layer(empty, self.index, model), Layer(other, self.index, reference)
 
     def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
-        meter.add([key], args[0], self.pair.model.scheme(key), self.pair.model.input_scale(key))
+        model = self.pair.model
+        meter.add([key], args[0], model.kernel_scheme(key, model.scheme(key)), model.input_scale(key))
 
     def _run_alone(self, weights: Weights, hidden: Tensor, *others: Run) -> tuple[Tensor | None, Tensor | None]:
         """With the reference's config: the layer's output, and its experts' on the last of these runs' inputs."""

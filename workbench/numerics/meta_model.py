@@ -18,7 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.formats import FORMATS, format_of
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
-from workbench.numerics.attention import implementation_for
+from workbench.numerics.attention import implementation
 
 FAMILIES = frozenset(
     {
@@ -78,7 +78,7 @@ def build_empty(family: str, settings: Json) -> Any:
     from transformers import AutoConfig, AutoModel
 
     config = AutoConfig.for_model(family, **copy.deepcopy(settings))
-    attention = implementation_for(config)
+    attention = implementation()
     with torch.device("meta"):
         model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).eval()
     model.rotary_emb = type(model.rotary_emb)(config)

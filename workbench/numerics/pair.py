@@ -43,7 +43,7 @@ class ModelPair:
 
     def same(self, key: Key) -> bool:
         """Whether one reading serves both sides."""
-        return self.self_referenced and self.model.faithful(key)
+        return self.self_referenced and self.model.faithful(key) and not self.model.is_quantized_at_load(key)
 
     def read(self, key: Key, rows: Rows = None) -> list[Weight]:
         weight = self.model.read(key, rows)

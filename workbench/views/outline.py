@@ -50,6 +50,8 @@ class Outline:
     def __init__(self, result: JobResult, brief: bool = False) -> None:
         self.command, self.model, self.reference = result.command, result.model, result.reference
         self.engine, self.out, self.reproduce = str(result.engine), result.out, result.reproduce
+        if result.deployment:
+            self.engine += f", on {result.deployment}"
         self.versions = [f"{name} {version}" for name, version in result.versions.items()]
 
         self.status, self.verdict = result.status, result.verdict

@@ -27,13 +27,39 @@ class Table(NamedTuple):
 
 
 def summary_tables(result: JobResult) -> list[Table]:
-    return [table for make in (_sync, _engines, _trade_offs) if (table := make(result)).rows]
+    return [table for make in (_matrix, _kernels, _sync, _engines, _trade_offs) if (table := make(result)).rows]
 
 
 def overview_table(result: JobResult) -> Table | None:
     if result.layers:
         return _layers(result)
-    return None if result.sync else _modules(result)
+    return None if result.sync or result.matrix else _modules(result)
+
+
+def _kernel(name: str) -> str:
+    """Without the endings that all kernels' classes share."""
+    return re.sub(r"(?:ScaledMM|Scaled|Linear|Kernel)+\b", "", name)
+
+
+def _matrix(result: JobResult) -> Table:
+    tones = {"broken": "error", "undecided": "warning", "sound": "ok"}
+    rows = []
+    for cell in result.matrix:
+        size = f"TP {cell.tp}" + ", EP" * cell.expert_parallel
+        kernels = " / ".join(map(_kernel, filter(None, dict.fromkeys((cell.kernel, cell.linear_kernel)))))
+        cells = cell.gpu, size, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
+        rows.append(Row(cells, tones.get(cell.status, "")))
+    columns = Column("GPU"), Column("parallel"), Column("status", "status"), Column("experts' / linears' kernel")
+    return Table("matrix", "Deployments", (*columns, Column("GiB a card", "number"), Column("reason")), rows)
+
+
+def _kernels(result: JobResult) -> Table:
+    counts: Counter[tuple[str, str]] = Counter()
+    for module in result.modules if not result.matrix else ():
+        if module.kernel and module.engine != "BF16":
+            counts["experts" if module.role == "expert" else "linears", module.kernel] += module.count
+    rows = [Row((f"{count:,}", *cells)) for cells, count in sorted(counts.items())]
+    return Table("kernels", "Kernels", (Column("count", "number"), Column("modules"), Column("kernel", "code")), rows)
 
 
 def _sync(result: JobResult) -> Table:

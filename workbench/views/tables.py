@@ -11,7 +11,7 @@ from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.numerics.records import Figure, LayerFigures
-from workbench.result import EngineVerdict, JobResult, TradeOff
+from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
 
 
@@ -58,6 +58,7 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "modules": lambda result: _records(ModuleRow, result.modules),
     "layers": _layers,
     "experts": _experts,
+    "matrix": lambda result: _records(MatrixCell, result.matrix),
     "engines": lambda result: _records(EngineVerdict, result.engines),
     "sync": lambda result: _records(SyncRow, result.sync),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),

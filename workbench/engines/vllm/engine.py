@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import Advice, LoadReport
 from workbench.engines.process import ProbeError
-from workbench.engines.vllm import TITLE, engine_names, installs, rules
+from workbench.engines.vllm import TITLE, engine_names, installs, launch, options, rules, tensor_parallel
 from workbench.engines.vllm.choice import choose_python
 from workbench.engines.vllm.families import VERSION, family_of
 from workbench.engines.vllm.probe import Probe
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from workbench.engines.moe_kernel import MoeKernel
 
 _WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as vLLM before 0.10.1 never read it."
+_FLOAT16 = "overflow under `--dtype float16`", "activations are emulated in BF16"
+_AMD = "the real choice of kernels on an AMD card", "it is predicted from vLLM's source"
 
 
 class Vllm(Engine):
@@ -41,6 +44,8 @@ class Vllm(Engine):
 
     install = staticmethod(installs.install_engine)
     installed = staticmethod(installs.list_engines)
+    read_launch = staticmethod(launch.read_launch)
+    launch_line = staticmethod(launch.launch_line)
     unloaded_scale = staticmethod(rules.unloaded_scale)
     ignore_entries = staticmethod(engine_names.ignore_entries)
     expert_layout = staticmethod(engine_names.expert_layout)
@@ -48,19 +53,32 @@ class Vllm(Engine):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
         self._python = choose_python(deployment.version)
-        self._probe = Probe(self._python, deployment.gpu) if self._python else None
+        self._probe = Probe(self._python, deployment) if self._python else None
 
-    def load(self, checkpoint: Checkpoint, progress: Progress = silent) -> LoadReport:
-        if not self.deployment.hide_modules_to_not_convert or read_intent(checkpoint).dialect == "none":
-            return self._load(checkpoint, progress)
-        report = self._load(with_settings(checkpoint, {"modules_to_not_convert": None}), progress)
-        return replace(report, notes=(*report.notes, _WHAT_IF))
+    def other_deployments(self) -> Iterator[Deployment]:
+        return launch.other_deployments(self.deployment)
 
-    def _load(self, checkpoint: Checkpoint, progress: Progress) -> LoadReport:
+    def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
+        return tensor_parallel.weight_bytes(checkpoint, report, self.deployment)
+
+    def load(self, checkpoint: Checkpoint, progress: Progress = silent, first_layers: int = 0) -> LoadReport:
+        intent, deployment = read_intent(checkpoint), self.deployment
+        hidden = deployment.hide_modules_to_not_convert and intent.dialect != "none"
+        shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
+        report = self._load(shown, progress, first_layers)
+        notes = [*report.notes, *[_WHAT_IF] * hidden]
+        unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
+        unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))
+        unfollowed = [*deployment.unfollowed]
+        if not options.is_followed(intent, deployment):
+            unfollowed.append(f"--quantization {deployment.quantization}")
+        return replace(report, notes=tuple(notes), unchecked=tuple(unchecked), unfollowed=tuple(unfollowed))
+
+    def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         if self._probe is None:
             return self.predict(checkpoint)
         try:
-            return self._probe.load(checkpoint, self.deployment.tp, progress)
+            return self._probe.load(checkpoint, progress, first_layers)
         except ProbeError as error:
             if self.deployment.version != "auto":
                 raise
@@ -68,7 +86,7 @@ class Vllm(Engine):
             return replace(report, notes=(*report.notes, f"{error} The built-in rules answered instead."))
 
     def predict(self, checkpoint: Checkpoint) -> LoadReport:
-        return rules.predict(checkpoint, self.deployment.tp)
+        return rules.predict(checkpoint, self.deployment)
 
     def knows_family(self, checkpoint: Checkpoint) -> bool:
         return family_of(checkpoint) is not None
@@ -76,7 +94,7 @@ class Vllm(Engine):
     def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
         from workbench.engines.vllm.loader import VllmWeights
 
-        return VllmWeights(checkpoint, report)
+        return VllmWeights(checkpoint, report, self.deployment)
 
     def moe_kernel(self, device: str, required: bool) -> MoeKernel | None:
         from workbench.engines.vllm.fused_moe import TritonKernel

@@ -71,7 +71,8 @@ def _obstacle(weights: Weights, layer: int, count: int) -> str:
         return "that are not whole blocks"
     if weights.checkpoint.text_config.get("hidden_act", "silu") not in ("silu", "swish"):
         return "whose activation is not SiLU"
-    if scheme.activations not in _INPUT_SCALES[scheme.granularity] or scheme.power_of_two or scheme.activation_limit:
+    run = weights.read(first).scheme
+    if run.activations not in _INPUT_SCALES[run.granularity] or run.power_of_two or run.activation_limit:
         return "whose inputs are rounded in a way that it does not offer"
     return ""
 

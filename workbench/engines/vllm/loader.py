@@ -1,14 +1,14 @@
 """What vLLM does to scales after loading, in `process_weights_after_loading`."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
-from workbench.engines.load_report import LoadReport
+from workbench.engines.deployment import Deployment
+from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.vllm.kernels import KernelRules, arithmetic
 from workbench.engines.vllm.rules import unloaded_scale
 from workbench.formats.scales import read_scale
 from workbench.formats.scheme import Scheme
@@ -17,13 +17,14 @@ from workbench.formats.scheme import Scheme
 class VllmWeights(LoadedWeights):
     _unloaded_scale = staticmethod(unloaded_scale)
 
-    def __init__(self, checkpoint: Checkpoint, report: LoadReport) -> None:
-        super().__init__(checkpoint, report)
+    def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
+        super().__init__(checkpoint, report, deployment)
+        self._rules = KernelRules(checkpoint, self.intent.dialect, deployment)
         self._input_scales: dict[tuple[str, bool], Tensor] = {}
 
     def input_scale(self, key: Key) -> Tensor | None:
         """vLLM keeps one for a fused module, and for a layer's experts: the largest."""
-        if self.scheme(key).activations != "static":
+        if self.kernel_scheme(key, self.scheme(key)).activations != "static":
             return None
         place = self.slots[key].module.place
         shared = place.group, place.projection == "down"
@@ -37,16 +38,17 @@ class VllmWeights(LoadedWeights):
         """Under per-tensor scales, the largest among a fused module's parts."""
         if self.scheme(key).granularity != "tensor" or key.part == "down":
             return None
-        if key.expert is not None:
-            parts = [key._replace(part=part) for part in ("gate", "up")]
-        else:
-            group = self.checkpoint.groups[self.slots[key].module.place.group]
-            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
-        slots = [self.slots[part] for part in parts if part in self.slots]
+        slots = [self.slots[part] for part in self.fused_with(key)]
         scales = [self._scaled(slot, torch.empty(0), None, self._fill(slot)).scale for slot in slots]
         return torch.stack([scale for scale in scales if scale is not None]).amax(0) if len(slots) > 1 else None
 
     def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
-        """Linear layers take a dynamic scale per token wherever they can."""
-        per_token = key.expert is None and scheme.activations == "tensor"
-        return replace(scheme, activations="token") if per_token else scheme
+        """Where the kernel is not known, as for a module that was refused, the rules say which it would be."""
+        if not scheme.format.quantized:
+            return scheme
+        slot, experts = self.slots[key], key.expert is not None
+        built = self.report.built.get(slot.module.name, UNKNOWN_MODULE)
+        kernel = (
+            built.kernel or (self._rules.experts(scheme) if experts else self._rules.linear(scheme, *slot.shape)).name
+        )
+        return arithmetic(kernel, scheme, self.deployment, experts)

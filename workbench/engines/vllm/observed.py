@@ -7,13 +7,17 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, companion_name, owner_of
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_PARTS, PROJECTIONS, Place, locate
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import dtype_name
+from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import (
     OBSERVED,
+    UNKNOWN_MODULE,
     Advice,
     EngineModule,
     LoadReport,
@@ -22,7 +26,7 @@ from workbench.engines.load_report import (
     Unloaded,
     is_cast,
 )
-from workbench.engines.vllm import tensor_parallel
+from workbench.engines.vllm import options, tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.quant_methods import DEPRECATED, selector_for
 from workbench.engines.vllm.rules import MTP_SKIPPED
@@ -38,6 +42,10 @@ _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
 _UNKNOWN_MODEL_TYPE = Advice("This release does not know the config's `model_type`. Try a newer vLLM.")
+_MISTRAL_FORMAT = (
+    "it finds no class for the text model in config.json, and serves this model only from the files in Mistral's own "
+    "format (params.json and consolidated.safetensors), which are not read here"
+)
 _NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"
 _TIED = EngineModule(served=False, basis=OBSERVED, reason="the head is tied to the embedding")
 _NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its tensors reaches the model")
@@ -46,6 +54,8 @@ _NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its te
 class _Layer(NamedTuple):
     prefix: str  # the name that ignore lists are matched against
     method: str
+    kernel: str
+    without_kernel: bool  # whether that is why it was refused
     split: str
     block: list[int] | None
     refined: list[int] | None
@@ -58,19 +68,19 @@ class _Layer(NamedTuple):
         return format_of_dtype(dtype_name(self.parameters[leaf][0] if leaf in self.parameters else ""))
 
 
-def read_answer(checkpoint: Checkpoint, names: list[str], tp: int, answer: Json, predicted: LoadReport) -> LoadReport:
+def read_answer(
+    checkpoint: Checkpoint, names: list[str], deployment: Deployment, answer: Json, predicted: LoadReport
+) -> LoadReport:
     if not answer["refusal"]:
-        return _Observation(checkpoint, names, answer, predicted).report(tp)
+        return _Observation(checkpoint, names, answer, predicted).report(deployment)
+    if answer["lacks_text_class"] and checkpoint.model_type == "mistral3":
+        built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
+        return LoadReport(answer["version"], OBSERVED, built, knows_architecture=False, why_unknown=_MISTRAL_FORMAT)
     known = predicted.knows_architecture
     source = f"predicted by the rules for vLLM {VERSION}" if known else "not known"
     note = f"vLLM {answer['version']} refused to build the model, so what it would make of each module is {source}."
-    refusals = (refusal_of(answer),)
-    return LoadReport(answer["version"], OBSERVED, predicted.built, known, refusals=refusals, notes=(note,))
-
-
-def refusal_of(answer: Json) -> Refusal:
-    """vLLM's refusal to build the model at all."""
-    return Refusal(answer["refusal"], advice=_UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None)
+    refusal = Refusal(answer["refusal"], advice=_UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None)
+    return LoadReport(answer["version"], OBSERVED, predicted.built, known, refusals=(refusal,), notes=(note,))
 
 
 class _Observation:
@@ -89,17 +99,25 @@ class _Observation:
                     self.blended.update(names[at] for at in origins)
         self.refused = {names[at]: message for message, tensors in answer["refusals"] for at in tensors}
         self.paths = {place: self._path_of(place, modules) for place, modules in checkpoint.places.items()}
+        self.not_started: dict[str, str] = answer["post_load"]["refused"] | {
+            path: layer.refusal for path, layer in self.layers.items() if layer.without_kernel
+        }
         self.held: dict[str, list[Module]] = defaultdict(list)
         for place, path in self.paths.items():
             if path is not None:
                 self.held[path] += checkpoint.places[place]
 
-    def report(self, tp: int) -> LoadReport:
+    def report(self, deployment: Deployment) -> LoadReport:
         built: dict[str, EngineModule] = {}
+        at_load = options.scheme_at_load(read_intent(self.checkpoint), deployment)
         for place, modules in self.checkpoint.places.items():
-            built.update(dict.fromkeys((module.name for module in modules), self._built(place, modules[0])))
+            module, path = self._built(place, modules[0]), self.paths[place] or ""
+            kernel = self.layers[path].kernel if path in self.layers and path not in self.not_started else ""
+            quantized = module.method and not module.method.startswith("Unquantized")
+            module = module._replace(kernel=kernel, at_load=at_load if quantized else None)
+            built.update(dict.fromkeys((module.name for module in modules), module))
         same_version = self.answer["version"].partition("+")[0] == VERSION
-        slices = self._misalignments(tp)
+        slices = self._misalignments(deployment)
         return LoadReport(
             self.answer["version"],
             OBSERVED,
@@ -107,19 +125,35 @@ class _Observation:
             cast=tuple(self._cast()),
             dropped=tuple(self._dropped()),
             unloaded=tuple(self._unloaded()),
-            refusals=tuple(self._refusals(slices)),
+            refusals=(*self._refusals(slices), *self._kernel_refusals()),
             misalignments=slices,
             lacks_quant_method=self.lacks_quant_method,
             ignore_key=selector_for(self.checkpoint, Family()).key if self.answer["quantization"] else "",
             mtp_modules=self.predicted.mtp_modules if same_version else {},
             notes=tuple(self._notes()),
+            unchecked=tuple(self._unchecked()),
+            kv_cache=options.cache_dtype(self.answer["kv_cache_dtype"]),
+            floors_tiny_scales=Version(self.answer["version"]) >= Version(VERSION),
         )
 
     def _notes(self) -> Iterator[str]:
         if self.answer["deprecated"]:
             yield DEPRECATED.format(self.answer["version"], self.answer["quantization"])
         if any(layer.refusal and not layer.method for layer in self.layers.values()):
-            yield "vLLM refused some fused modules, so what it would make of their parts is predicted by the rules."
+            yield "vLLM refused to build some modules, so what it would make of them is predicted by the rules."
+
+    def _unchecked(self) -> Iterator[tuple[str, str]]:
+        if failed := self.answer["post_load"]["failed"]:
+            why = f"the probe could not run it ({next(iter(failed.values()))[:100]})"
+            yield f"the step after loading, for {len(failed):,} of the engine's modules", why
+
+    def _kernel_refusals(self) -> Iterator[Refusal]:
+        """For the formats that are checked. The others' kernels ask more of a GPU than the probe can fake."""
+        weights: dict[str, list[str]] = defaultdict(list)
+        for path, message in self.not_started.items():
+            if all(format_of(module).supported for module in self.held.get(path, ())):
+                weights[message] += (module.weight for module in self.held.get(path, ()))
+        yield from (Refusal(message, tuple(names), of_deployment=True) for message, names in weights.items())
 
     def _path_of(self, place: Place, modules: list[Module]) -> str | None:
         """The layer that a place's tensors went to, or that they were meant for."""
@@ -221,7 +255,7 @@ class _Observation:
         found = [
             (layer.refusal, [module.weight for module in self.held.get(path, ())])
             for path, layer in self.layers.items()
-            if layer.refusal and not _refuses_blocks(layer)
+            if layer.refusal and not layer.without_kernel and not _refuses_blocks(layer)
         ]
         sliced = {name for record in slices if record.refused for name in record.modules}
         for message, positions in self.answer["refusals"]:
@@ -290,15 +324,17 @@ class _Observation:
         owners = (patterns[name].replace("*", str(expert)) for expert in range(count) for name in projections)
         return [f"{owner}.{wanted}" for owner in owners]
 
-    def _misalignments(self, tp: int) -> tuple[TpMisalignment, ...]:
-        partitions, verdicts = [], {}
+    def _misalignments(self, deployment: Deployment) -> tuple[TpMisalignment, ...]:
+        partitions, verdicts, tp = [], {}, deployment.tp
         for path, modules in self.held.items():
             layer = self.layers.get(path)
             if layer is None or not layer.block or layer.block[0] == 1:
                 continue
             block = layer.block[0], layer.block[1]
             partitions.append(
-                tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed)
+                tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed).under(
+                    deployment
+                )
             )
             if _refuses_blocks(layer):
                 verdicts[len(partitions) - 1] = True, layer.refusal

@@ -8,44 +8,69 @@ from typing import Any
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES
-from workbench.engines.deployment import Gpu
+from workbench.engines.deployment import Deployment
+from workbench.engines.gpus import H100, Gpu
 from workbench.engines.load_report import LoadReport
 from workbench.engines.process import EngineProcess, process_for
 from workbench.engines.vllm import WORKER
-from workbench.engines.vllm.observed import read_answer, refusal_of
+from workbench.engines.vllm.launch import arguments_of
+from workbench.engines.vllm.observed import read_answer
 from workbench.engines.vllm.rules import predict
+from workbench.intent import read_intent
 from workbench.progress import Progress
 
 REMEMBERED = 4  # a fix is tried, chosen and checked, and asking about a large model takes most of a minute
+_UNLOADED: Json = {"writes": {}, "refusals": []}
 
 
 def probe_process(python: Path, gpu: Gpu) -> EngineProcess:
-    """One for each card, since vLLM asks about the card while it is imported."""
-    return process_for(WORKER, python, "probe", json.dumps(gpu._asdict()))
+    """One for each capability, since vLLM asks about the card while it is imported. Its wheel knows no AMD card."""
+    return process_for(WORKER, python, "probe", json.dumps((H100 if gpu.amd else gpu).capability))
 
 
 class Probe:
-    def __init__(self, python: Path, gpu: Gpu) -> None:
-        self.process = probe_process(python, gpu)
+    def __init__(self, python: Path, deployment: Deployment) -> None:
+        self.process, self._deployment = probe_process(python, deployment.gpu), deployment
         self._answers: dict[tuple[bytes, ...], Json] = {}
 
-    def load(self, checkpoint: Checkpoint, tp: int, progress: Progress) -> LoadReport:
+    def load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int = 0) -> LoadReport:
         """Raises ProbeError if the probe fails. What vLLM refuses is part of the report."""
-        predicted = predict(checkpoint, tp)  # first, since it rejects a runaway pattern at once
+        given = self._deployment
+        predicted = predict(checkpoint, given)  # first, since it rejects a runaway pattern at once
+        posed = replace(given, flags=(), variables=()) if given.gpu.amd else given
+        plain = Deployment(given.engine, given.version, given.gpu)
+        at_load = bool(given.quantization) and read_intent(checkpoint).dialect == "none"
+        answer = self._answer(checkpoint, posed, progress, first_layers, load=not at_load)
         names = sorted(checkpoint.tensors)
-        dtypes = {name: torch_name for name, (_, torch_name) in DTYPES.items()}
+        if first_layers or not (answer["refusal"] or at_load or given.expert_parallel):
+            report = read_answer(checkpoint, names, posed, _UNLOADED | answer, predicted)
+        else:
+            # A plain start shows every tensor's way, which one rank's experts or a refused flag would hide.
+            whole = self._answer(checkpoint, plain, progress)
+            report = read_answer(checkpoint, names, plain, whole, predict(checkpoint, plain))
+            if not whole["refusal"]:
+                answer = _UNLOADED | {"writes": whole["writes"]} | answer
+                report = _as_deployed(report, read_answer(checkpoint, names, posed, answer, predicted), answer)
+        return _with_predicted_kernels(report, predicted) if given.gpu.amd else report
+
+    def _answer(
+        self, checkpoint: Checkpoint, deployment: Deployment, progress: Progress, layers: int = 0, load: bool = True
+    ) -> Json:
+        question = {
+            "arguments": arguments_of(replace(deployment, pp=1)),  # a pipeline's stages hold whole layers
+            "variables": dict(deployment.variables),
+            "layers": layers,
+            "load": load,
+            "dtypes": {name: torch_name for name, (_, torch_name) in DTYPES.items()},
+            "has_code": "auto_map" in checkpoint.config,
+        }
         documents = {
-            "question.json": {"tp": tp, "dtypes": dtypes, "has_code": "auto_map" in checkpoint.config},
+            "question.json": question,
             "model/config.json": _without_code(checkpoint.config),
             "model/hf_quant_config.json": checkpoint.side_config,
         }
         files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
-        files["model/model.safetensors"] = _header(checkpoint, names)
-        answer = self._ask(files, progress)
-        if not answer["refusal"] or tp == 1:
-            return read_answer(checkpoint, names, tp, answer, predicted)
-        whole = self.load(checkpoint, 1, progress)  # so that a size it refuses hides no other fault
-        return replace(whole, refusals=tuple(dict.fromkeys((refusal_of(answer), *whole.refusals))))
+        return self._ask(files | {"model/model.safetensors": _header(checkpoint, sorted(checkpoint.tensors))}, progress)
 
     def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
         question = tuple(files.values())
@@ -53,6 +78,30 @@ class Probe:
         others = [pair for pair in self._answers.items() if pair[0] != question]
         self._answers = dict([*others, (question, answer)][-REMEMBERED:])
         return answer
+
+
+def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadReport:
+    """Where tensors go comes from `whole`, and all that depends on the deployment from `deployed`."""
+    own = [refusal for refusal in whole.refusals if not refusal.of_deployment]
+    known = {refusal.message for refusal in own}
+    new = [refusal._replace(of_deployment=True) for refusal in deployed.refusals if refusal.message not in known]
+    report = replace(whole, refusals=(*new, *own))
+    if answer["refusal"]:
+        return report
+    built = {
+        name: module._replace(kernel=other.kernel, at_load=other.at_load, method=other.method or module.method)
+        for name, module in whole.built.items()
+        for other in [deployed.built[name]]
+    }
+    taken = {name: getattr(deployed, name) for name in ("misalignments", "unchecked", "kv_cache")}
+    return replace(report, built=built, **taken)
+
+
+def _with_predicted_kernels(report: LoadReport, predicted: LoadReport) -> LoadReport:
+    refusals = [refusal for refusal in report.refusals if not (refusal.of_deployment and refusal.tensors)]
+    refusals += [refusal for refusal in predicted.refusals if refusal.of_deployment and refusal.tensors]
+    built = {name: module._replace(kernel=predicted.built[name].kernel) for name, module in report.built.items()}
+    return replace(report, built=built, refusals=tuple(refusals))
 
 
 def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:

@@ -26,6 +26,8 @@ class Method(NamedTuple):
     reason: str
     scale_leaf: str = ""
     ignore_entry: str = ""
+    quantizable: bool = False  # at load, where the checkpoint is not quantized
+    refusal: str = ""  # why it cannot hold the weights that the config describes
 
 
 class PartsDiffer(Exception):
@@ -61,7 +63,7 @@ class Selector:
 
     def method(self, prefix: str, layer: str) -> Method:
         if self.intent.dialect == "none":
-            return unquantized(layer, "there is no quantization config")
+            return unquantized(layer, "there is no quantization config")._replace(quantizable=layer != HEAD)
         return Method(None, "", f"the rules do not follow `quant_method: {self.intent.dialect}`")
 
     def _read_list(self, key: str) -> list[str]:
@@ -187,7 +189,10 @@ class _ModelOpt(_ByFullName):
         if layer == EXPERTS and mixed and algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
             return Method(scheme, "Fp8MoEMethod", reason, "weight_scale_inv")
         name = "ModelOptMoEMethod" if layer == EXPERTS else "ModelOptLinearMethod"
-        return Method(scheme, name, reason, "weight_scale" if scheme.format.quantized else "")
+        method = Method(scheme, name, reason, "weight_scale" if scheme.format.quantized else "")
+        if layer == EXPERTS and not mixed and scheme.format.quantized and algorithm not in ("FP8", "MXFP8"):
+            return method._replace(refusal=f"It builds experts with per-tensor scales, which {algorithm}'s do not fit.")
+        return method
 
     def _listed_algorithm(self, prefix: str, layer: str) -> str:
         if found := self.layers.get(prefix) or (layer == HEAD and self.layers.get("lm_head")):

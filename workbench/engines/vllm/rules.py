@@ -5,34 +5,40 @@ A layer's thousands of expert modules are decided together, so a large checkpoin
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import FUSED_PARTS, GRANITE_EXPERT_NAMES, Place, locate
+from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import PREDICTED, UNKNOWN_MODULE, EngineModule, LoadReport, Refusal, is_cast
-from workbench.engines.vllm import tensor_parallel
+from workbench.engines.vllm import options, tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
+from workbench.engines.vllm.kernels import Kernel, KernelRules
 from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, selector_for, unquantized
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN
 from workbench.formats.unquantized import PLAIN
+from workbench.intent import read_intent
 
 MTP_SKIPPED = EngineModule(served=False, reason="the main model leaves out the draft layers")
 _FOREIGN = EngineModule(served=False, reason="it has no module of this name")
 _UNRECOGNISED = EngineModule(reason="the rules know no module of this name")
 _FLOAT32_MIN = -3.4028234663852886e38
-_SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
-_NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
 _NAME, _WEIGHT, _SCALE, _INPUT_SCALE, _DTYPE = map(attrgetter, ("name", "weight", "scale", "input_scale", "dtype"))
 
 
-def predict(checkpoint: Checkpoint, tp: int = 1) -> LoadReport:
+def predict(checkpoint: Checkpoint, deployment: Deployment) -> LoadReport:
     family = family_of(checkpoint)
     if family is None:
         built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
-        return LoadReport(VERSION, PREDICTED, built, knows_architecture=False)
-    return _Prediction(checkpoint, family).report(tp)
+        report = LoadReport(VERSION, PREDICTED, built, knows_architecture=False)
+    else:
+        report = _Prediction(checkpoint, family, deployment).report()
+    return replace(
+        report, kv_cache=options.predicted_cache(read_intent(checkpoint), deployment), floors_tiny_scales=True
+    )
 
 
 def unloaded_scale(place: Place) -> float:
@@ -41,9 +47,12 @@ def unloaded_scale(place: Place) -> float:
 
 
 class _Prediction:
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        self.checkpoint, self.family = checkpoint, family
+    def __init__(self, checkpoint: Checkpoint, family: Family, deployment: Deployment) -> None:
+        self.checkpoint, self.family, self.deployment = checkpoint, family, deployment
         self.selector = selector_for(checkpoint, family)
+        self.at_load = options.scheme_at_load(self.selector.intent, deployment)
+        self.kernels = KernelRules(checkpoint, self.selector.intent.dialect, deployment)
+        self.without_kernel: dict[str, list[str]] = defaultdict(list)  # weights by message
         self.built: dict[str, EngineModule] = {}
         self.mtp_modules: dict[str, EngineModule] = {}
         self.cast: list[str] = []
@@ -52,9 +61,15 @@ class _Prediction:
         self.methods: dict[Place, Method] = {}
         self.reached: set[Place] = set()  # where the loader knows the tensors' names
 
-    def report(self, tp: int) -> LoadReport:
-        for message in filter(None, (self.selector.refusal, tensor_parallel.uneven_heads(self.checkpoint, tp))):
-            self.refused[message] = []
+    def report(self) -> LoadReport:
+        tp, flags = (
+            self.deployment.tp,
+            options.predicted_refusal(self.checkpoint, self.selector.intent, self.deployment),
+        )
+        if self.selector.refusal:
+            self.refused[self.selector.refusal] = []
+        for message in filter(None, (flags, tensor_parallel.uneven_heads(self.checkpoint, tp))):
+            self.without_kernel[message] = []
         for place, modules in self.checkpoint.places.items():
             self._follow(place, modules)
         self._follow_loose_tensors()
@@ -64,13 +79,18 @@ class _Prediction:
         verdicts = {
             at: verdict for at, partition in enumerate(partitions) if (verdict := self._slice_verdict(partition, tp))
         }
+        self._choose_kernels(
+            {partitions[at].modules[0].place.group: (partitions[at], v[0]) for at, v in verdicts.items()}, tp
+        )
+        refusals = [Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()]
+        refusals += [Refusal(text, tuple(weights), of_deployment=True) for text, weights in self.without_kernel.items()]
         return LoadReport(
             VERSION,
             PREDICTED,
             self.built,
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
-            refusals=tuple(Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()),
+            refusals=tuple(refusals),
             misalignments=tensor_parallel.gather(self.checkpoint, partitions, verdicts),
             ignore_key=self.selector.key,
             notes=self.selector.notes,
@@ -102,6 +122,41 @@ class _Prediction:
                 self.reached.add(place)
                 self._note_casts(modules, method)
                 self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
+
+    def _choose_kernels(self, misaligned: dict[str, tuple[tensor_parallel.Partition, bool]], tp: int) -> None:
+        """`misaligned` has the groups that do not split into whole blocks, and whether they are refused for it."""
+        for place, method in self.methods.items():
+            modules, (partition, refused) = self.checkpoint.places[place], misaligned.get(place.group, (None, False))
+            at_load = self.at_load if method.quantizable else None
+            scheme = at_load or method.scheme
+            if scheme is None or refused:
+                continue
+            if not scheme.format.quantized:
+                kernel = Kernel(method.name if scheme.format.plain else "")
+            elif method.refusal:
+                kernel = Kernel(refusal=method.refusal)
+            elif place.role == "expert":
+                side = partition and tensor_parallel.refined_block(partition, tp, self.checkpoint.size("hidden_size"))
+                kernel = self.kernels.experts(replace(scheme, block=(side, side)) if side and self._refines else scheme)
+            else:
+                kernel = self.kernels.linear(scheme, *self._rank_shape(place, tp))
+            if kernel.refusal:
+                self.without_kernel[kernel.refusal] += map(_WEIGHT, modules)
+            built = self.built[modules[0].name]._replace(kernel=kernel.name, at_load=at_load)
+            self.built.update(dict.fromkeys(map(_NAME, modules), built))
+
+    @property
+    def _refines(self) -> bool:
+        """Only Triton takes refined blocks. For another backend that is asked for, vLLM pads the slices instead."""
+        return dict(self.deployment.flags).get("moe-backend", "auto") in ("auto", "triton")
+
+    def _rank_shape(self, place: Place, tp: int) -> tuple[int, int]:
+        prefix = self.family.prefix_of(place)
+        fused = prefix.rpartition(".")[2] in FUSED_PARTS
+        modules = self.checkpoint.groups[place.group] if fused else self.checkpoint.places[place]
+        split, shape = tensor_parallel.split_of(prefix), self.checkpoint.tensors[modules[0].weight].shape
+        slices = tensor_parallel.partition_of(self.checkpoint, modules, (1, 1), split).slices(tp)
+        return (shape[-2], slices[0]) if split == "input" else (sum(slices), shape[-1])
 
     def _is_foreign(self, place: Place) -> bool:
         return (
@@ -213,8 +268,8 @@ class _Prediction:
                 blocks[prefix] = method.scheme.block
         return [
             tensor_parallel.partition_of(
-                self.checkpoint, modules, blocks[prefix], _split(prefix), self.family.fused_transposed
-            )
+                self.checkpoint, modules, blocks[prefix], tensor_parallel.split_of(prefix), self.family.fused_transposed
+            ).under(self.deployment)
             for prefix, modules in held.items()
         ]
 
@@ -241,14 +296,6 @@ def _built(method: Method, prefix: str, module: Module) -> EngineModule:
         reason=method.reason,
         ignore_entry=method.ignore_entry,
     )
-
-
-def _split(prefix: str) -> str:
-    if prefix.endswith(".experts"):
-        return "experts"
-    if prefix.endswith(_SPLIT_BY_INPUT):
-        return "input"
-    return "" if prefix.rpartition(".")[2] in _NOT_SPLIT else "output"
 
 
 def _tensors_of(modules: Sequence[Module]) -> list[str]:

@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.engines.load_report import TpMisalignment
+from workbench.checkpoint.tensors import byte_size
+from workbench.engines.deployment import Deployment
+from workbench.engines.load_report import LoadReport, TpMisalignment
 
 _SIZES_TRIED = range(1, 65)
 _SMALLEST_REFINED_BLOCK = 32
+_SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
+_NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
 
 
 class Partition(NamedTuple):
@@ -21,16 +25,24 @@ class Partition(NamedTuple):
     split: str  # the side that ranks share out: input, output, experts (their width), or none if empty
     sizes: tuple[int, ...]  # of that side, for each part
     heads: tuple[int, ...]  # for each part: its key-value heads, which are copied rather than cut; otherwise 0
+    dp: int = 1  # experts are cut among these ranks too
+    whole: bool = False  # experts, under expert parallelism
+
+    def under(self, deployment: Deployment) -> "Partition":
+        return self._replace(dp=deployment.dp, whole=deployment.expert_parallel) if self.split == "experts" else self
+
+    def ranks(self, tp: int) -> int:
+        return tp * self.dp if self.split and not self.whole else 1
 
     def slices(self, tp: int) -> list[int]:
-        ranks = tp if self.split else 1
+        ranks = self.ranks(tp)
         return [size // min(ranks, heads or ranks) for size, heads in zip(self.sizes, self.heads, strict=True)]
 
     def broken_slice(self, tp: int) -> int | None:
         """The size of a slice that is not whole blocks."""
         rows, columns = self.block
         if self.split == "experts":
-            step, checked = math.lcm(rows, columns if tp > 1 else 1), self.slices(tp)
+            step, checked = math.lcm(rows, columns if self.ranks(tp) > 1 else 1), self.slices(tp)
         elif tp > 1 and self.split:
             step, checked = columns if self.split == "input" else rows, self.slices(tp)
         else:  # uncut, only the joins inside a fused module must fall between blocks
@@ -76,6 +88,32 @@ def refined_block(partition: Partition, tp: int, hidden_size: int) -> int | None
     return side if partition.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
 
 
+def split_of(prefix: str) -> str:
+    if prefix.endswith(".experts"):
+        return "experts"
+    if prefix.endswith(_SPLIT_BY_INPUT):
+        return "input"
+    return "" if prefix.rpartition(".")[2] in _NOT_SPLIT else "output"
+
+
+def weight_bytes(checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> int:
+    """One rank's share of the matrices and their scales."""
+    total, shared_heads = 0.0, checkpoint.size("num_key_value_heads") or deployment.tp
+    for place, modules in checkpoint.places.items():
+        built, tensors = report.built[modules[0].name], [checkpoint.tensors[name] for name in modules[0].tensor_names]
+        if not built.served or place.tower == "draft":
+            continue
+        size = sum(byte_size(built.at_load.format.dtypes[0] if built.at_load else t.dtype, t.shape) for t in tensors)
+        if place.role == "expert":
+            ranks = deployment.expert_ranks
+        elif place.part.endswith(("k_proj", "v_proj")):
+            ranks = min(deployment.tp, shared_heads)
+        else:
+            ranks = deployment.tp if split_of(place.pattern) and place.role != "router" else 1
+        total += len(modules) * size / ranks
+    return round(total / deployment.pp)
+
+
 def gather(
     checkpoint: Checkpoint, partitions: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
 ) -> tuple[TpMisalignment, ...]:
@@ -89,7 +127,7 @@ def gather(
         for tp in _SIZES_TRIED
         if not uneven_heads(checkpoint, tp)
         and all(
-            partition.broken_slice(tp) is None and not (partition.split and partition.sizes[0] % tp)
+            partition.broken_slice(tp) is None and not partition.sizes[0] % partition.ranks(tp)
             for partition in distinct
         )
     )

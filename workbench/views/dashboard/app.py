@@ -45,8 +45,12 @@ class Workbench:
         prompts: PromptSource = None,
         memory: str | int | None = None,
         tp: int = 1,
+        gpu: str | None = None,
+        launch: str | None = None,
     ) -> None:
-        options = Options(engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory)
+        options = Options(
+            engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch
+        )
         named = "" if model is None or isinstance(model, Result) else os.fspath(model)
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)

@@ -13,7 +13,7 @@ from workbench.views.dashboard.subject import Subject
 MOST_PLAN_CHARACTERS = 20_000
 _PLAN_FILE = "fp8-plan.json"
 _WRITE_PLAN = f"Path({_PLAN_FILE!r}).write_text(json.dumps(plan))"
-_GENERATE = ("engine", "device", "memory")
+_GENERATE = ("engine", "device", "memory", "gpu", "launch")
 _SYNC = (*_GENERATE, "prompts", "tokens")
 _COMPARE = (*_SYNC, "tp")
 
@@ -26,7 +26,7 @@ def python_for(state: DashboardState) -> str:
     if stage.measured:
         lines.append(f"result = workbench.compare(model, reference{_keywords(options, _COMPARE)})")
     else:
-        lines.append(f"result = workbench.audit(model{_keywords(options, ('engine', 'tp'))})")
+        lines.append(f"result = workbench.audit(model{_keywords(options, ('engine', 'tp', 'gpu', 'launch'))})")
     lines += _fixing(subject, stage)
     if state.question:
         prompt, length = state.question

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import vllm
 from torch.overrides import TorchFunctionMode
-from vllm.config import LoadConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.model_executor.layers import fused_moe, linear, quantization
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -21,9 +22,15 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.transformers_utils.config import get_config
 
 from . import fake_gpu
+from .arguments import engine_config, parse_arguments
 from .exchange import Unsupported, summary
+from .kernel_choice import is_kernel_refusal, kernel_of
 
-_BAD_CONFIG = re.compile(r"Unknown quantization method|Unknown ModelOpt quant algo|implement the 'embedding' method")
+_BAD_CONFIG = re.compile(
+    r"Unknown quantization method|Unknown ModelOpt quant algo|implement the 'embedding' method"
+    r"|does not match the quantization method|kv-cache is not supported|Invalid kv_cache_dtype"
+    r"|when expert parallelism is enabled|(?:moe|linear)_backend"
+)
 _UNKNOWN_TYPE = "does not recognize this architecture"
 _UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
@@ -49,8 +56,10 @@ class Build:
     config: Any = None
     refusal: str = ""  # of the whole model
     unknown_model_type: bool = False  # whether that is why it was refused
+    lacks_text_class: bool = False  # or it is that the config names no class for its text model
     refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
     wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
+    without_kernel: set[Any] = field(default_factory=set)  # those refused since no kernel runs their scheme
     fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps
 
     def describe(self) -> dict[str, Any]:
@@ -67,6 +76,8 @@ class Build:
             "refusal": self.refusal,
             "unknown_model_type": self.unknown_model_type,
             "layers": layers,
+            "lacks_text_class": self.lacks_text_class,
+            "kv_cache_dtype": self.config.cache_config.cache_dtype if self.config else "auto",
             "quantization": method,
             "deprecated": method in getattr(quantization, "DEPRECATED_QUANTIZATION_METHODS", ()),
         }
@@ -77,6 +88,8 @@ class Build:
         return {
             "prefix": getattr(layer, "layer_name" if moe else "prefix", ""),
             "method": type(method).__name__ if method else "",
+            "kernel": "" if layer in self.refused_layers else kernel_of(layer),
+            "without_kernel": layer in self.without_kernel,
             "split": _split(layer),
             "block": _block(method, layer),
             "refined": getattr(method, "weight_scale_refine", None) and method.moe_block_shape,
@@ -109,28 +122,27 @@ def _is_padded(moe: Any) -> bool:
     return any(getattr(moe, f"{side}_unpadded", None) not in (None, getattr(moe, side, None)) for side in sides)
 
 
-def build(folder: Path, tp: int, has_code: bool = False) -> Build:
-    """`has_code`: the checkpoint ships code, which a server might be told to trust and the probe never runs."""
-    result = Build()
-    fake_gpu.pose_as_last_rank(tp)
+def build(folder: Path, question: dict[str, Any]) -> Build:
+    """With `has_code` the checkpoint ships code, which a server might be told to trust and the probe never runs."""
+    result, has_code = Build(), question["has_code"]
+    try:
+        arguments = parse_arguments(folder, question["arguments"])
+    except ValueError as error:
+        return Build(refusal=str(error))
+    tp, dp = arguments.tensor_parallel_size, arguments.data_parallel_size
+    fake_gpu.pose_as_last_rank(tp, dp)
+    if question["layers"]:
+        _build_only_first(question["layers"])
     reading_quantization = False
     try:
         _register(folder)
-        model_config = ModelConfig(
-            model=str(folder),
-            trust_remote_code=False,
-            skip_tokenizer_init=True,
-            dtype="bfloat16",
-            enforce_eager=True,
-            max_model_len=64,
-            **{key: True for key in ["allow_deprecated_quantization"] if hasattr(ModelConfig, key)},
-        )
+        fake_gpu.add_kernel_libraries()
+        model_config = arguments.create_model_config()
         if model_config.quantization:
             reading_quantization = True
             _go_on_past_refusals(type(get_quant_config(model_config, LoadConfig())), result)
             reading_quantization = False
-        ranks = ParallelConfig(tensor_parallel_size=tp, distributed_executor_backend="uni")
-        result.config = VllmConfig(model_config=model_config, parallel_config=ranks)
+        result.config = engine_config(arguments, model_config)
         with set_current_vllm_config(result.config), fake_gpu.on_meta_device(result.config):
             result.model = initialize_model(result.config)
     except Exception as error:
@@ -138,48 +150,64 @@ def build(folder: Path, tp: int, has_code: bool = False) -> Build:
             result.refusal = summary(error).partition(_UNKNOWN_TYPE)[0] + f"{_UNKNOWN_TYPE}."
             result.unknown_model_type = True
             return result
+        if result.config is not None and "No model architectures are specified" in str(error):
+            return Build(refusal=summary(error), lacks_text_class=True)
         if "trust_remote_code" in str(error) or _UNKNOWN_TYPE in str(error):
             raise Unsupported(f"vLLM {vllm.__version__} cannot read this config without the model's code") from error
         # Any other failure to build may be the probe's own, so only these count as refusals.
         said = summary(error)
-        refused = reading_quantization or _BAD_CONFIG.search(said) or (tp > 1 and _UNEVEN.search(said))
-        if not refused or fake_gpu.is_our_failure(error):
+        refused = reading_quantization or _BAD_CONFIG.search(said) or (tp * dp > 1 and _UNEVEN.search(said))
+        if not is_kernel_refusal(error) and (not refused or fake_gpu.is_our_failure(error)):
             raise
         traceback.print_exc()
         result.refusal = said
     return result
 
 
+def _build_only_first(count: int) -> None:
+    """As the first stage of a pipeline does, but with the head."""
+    from vllm.distributed import utils
+
+    utils.get_pp_indices = lambda layers, *args: (0, min(count, layers))
+
+
 def _register(folder: Path) -> None:
     """Loads the model class here; vLLM would otherwise inspect it in a process that has no fake GPU."""
     names = json.loads((folder / "config.json").read_bytes()).get("architectures")
     name = names[0] if isinstance(names, list) and names else None
-    if not isinstance(name, str) or name not in ModelRegistry.models:
-        # If its transformers can read the config, vLLM may serve that library's class, which the probe cannot follow.
-        get_config(str(folder), trust_remote_code=False)
-        raise Unsupported(f"vLLM {vllm.__version__} has no model class for the architecture {name!r}")
-    lazy = type(ModelRegistry.models[name])
+    lazy = type(ModelRegistry.models["MixtralForCausalLM"])
     loaded = type(ModelRegistry).register_model.__globals__["_RegisteredModel"]
     lazy.inspect_model_cls = lambda entry: loaded.from_model_cls(entry.load_model_cls()).inspect_model_cls()
-    ModelRegistry.models[name].load_model_cls()
+    if isinstance(name, str) and name in ModelRegistry.models:
+        ModelRegistry.models[name].load_model_cls()
+        return
+    get_config(str(folder), trust_remote_code=False)
+    # vLLM may serve transformers' own class instead.
+    if not (isinstance(name, str) and hasattr(transformers, name) and fake_gpu.has_kernel_libraries()):
+        raise Unsupported(f"vLLM {vllm.__version__} has no model class for the architecture {name!r}")
 
 
 def _go_on_past_refusals(config_class: Any, result: Build) -> None:
     choose = config_class.get_quant_method
 
-    def substitute(layer: Any, error: ValueError) -> Any:
-        if fake_gpu.is_our_failure(error) or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
+    def substitute(layer: Any, error: Exception) -> Any:
+        refused = is_kernel_refusal(error) or (isinstance(error, ValueError) and not fake_gpu.is_our_failure(error))
+        if not refused or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
             raise error
+        if is_kernel_refusal(error):
+            result.without_kernel.add(layer)
         result.refused_layers[layer] = summary(error)
         if isinstance(layer, linear.LinearBase):
             return linear.UnquantizedLinearMethod()
         owner = fused_moe if hasattr(fused_moe, "UnquantizedFusedMoEMethod") else fused_moe.layer
+        if hasattr(layer.moe_config, "moe_backend"):  # the one asked for may be what was refused
+            layer.moe_config.moe_backend = "triton"
         return owner.UnquantizedFusedMoEMethod(layer.moe_config)
 
     def get_quant_method(self: Any, layer: Any, prefix: str) -> Any:
         try:
             method = choose(self, layer, prefix)
-        except ValueError as error:
+        except Exception as error:
             result.wanted[layer] = None
             return substitute(layer, error)
         if method is None or "create_weights" in vars(method):
@@ -190,7 +218,7 @@ def _go_on_past_refusals(config_class: Any, result: Build) -> None:
             try:
                 with _Fills(result.fills):
                     create(*args, **kwargs)
-            except ValueError as error:
+            except Exception as error:
                 result.wanted[layer], layer.quant_method = method, substitute(layer, error)
                 layer._parameters.clear()
                 layer.quant_method.create_weights(*args, **kwargs)

@@ -1,7 +1,6 @@
 """Fakes the missing GPU, and the other ranks.
 
-None of these decides which quant method a layer gets or where a tensor goes. They only let the choice of kernels,
-which are never run, come to an end.
+vLLM chooses its kernels as on that card, with the libraries and the CUDA toolkit that its own image has.
 """
 
 from __future__ import annotations
@@ -31,6 +30,13 @@ _ACTIVATION_KERNELS = (
     *(f"gelu_{name}" for name in ("tanh", "new", "fast", "quick")),
     *("silu_and_mul_with_clamp", "mul_and_silu", "relu_squared"),
 )
+_CUTLASS_SINCE = {
+    "scaled_mm_supports_fp8": 89,
+    "scaled_mm_supports_block_fp8": 90,
+    "group_gemm_supported": 90,
+    "scaled_mm_supports_fp4": 100,
+    "blockwise_scaled_grouped_mm_supported": 100,
+}
 _NEEDS_GPU = re.compile(
     r"\b(CUDA|NVIDIA|NVML|driver|GPUs?|[Mm]eta (tensors?|device)|Meta|kernels?|backends?|capability)\b"
     r"|_OpNamespace|MagicMock|device meta"
@@ -47,11 +53,11 @@ def is_our_failure(error: BaseException) -> bool:
     return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(raised_in))
 
 
-def install(capability: Sequence[int], memory: int, multiprocessors: int) -> None:
+def install(capability: Sequence[int]) -> None:
     """Call before anything imports torch or vLLM."""
     major, minor = capability
     card = types.SimpleNamespace(
-        name="none", major=major, minor=minor, total_memory=memory, multi_processor_count=multiprocessors
+        name="none", major=major, minor=minor, total_memory=80 << 30, multi_processor_count=132
     )
     os.environ.update(_ENVIRONMENT)
     go_offline()
@@ -71,12 +77,38 @@ def install(capability: Sequence[int], memory: int, multiprocessors: int) -> Non
 
 
 def _answer_kernel_queries(torch: Any) -> None:
-    for query in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
-        setattr(torch.ops._C, f"cutlass_{query}", lambda capability: True)
-    for query in ("scaled_mm_supports_fp4", "blockwise_scaled_grouped_mm_supported"):
-        setattr(torch.ops._C, f"cutlass_{query}", lambda capability: False)
+    for query, least in _CUTLASS_SINCE.items():
+        setattr(torch.ops._C, f"cutlass_{query}", lambda capability, least=least: capability >= least)
     for kernel in _ACTIVATION_KERNELS:
         setattr(torch.ops._C, kernel, None)  # looked up while building, never called
+
+
+def has_kernel_libraries() -> bool:
+    """Whether they can be faked. Older releases import them to see what they offer."""
+    return hasattr(importlib.import_module("vllm.utils.deep_gemm"), "_deep_gemm_nvcc_path")
+
+
+def add_kernel_libraries() -> None:
+    """DeepGEMM and FlashInfer, as far as choosing a kernel goes. Call once the variables are set."""
+    from vllm.platforms import current_platform
+    from vllm.utils import deep_gemm, flashinfer
+
+    if not has_kernel_libraries():
+        return
+    for name in ("triton_attn", "mla.triton_mla"):  # these stand in for whichever attention backend takes an FP8 cache
+        backend = importlib.import_module(f"vllm.v1.attention.backends.{name}")
+        vars(backend)["current_platform"] = type(current_platform)()
+        backend.current_platform.has_device_capability = lambda *args: True
+    deep_gemm.has_deep_gemm = lambda: True
+    deep_gemm._deep_gemm_nvcc_path, deep_gemm._nvcc_version = lambda: "nvcc", lambda path: (13, 0)
+    deep_gemm._lazy_init, deep_gemm._fp8_gemm_nt_impl = lambda: None, MagicMock()
+    hopper = current_platform.is_device_capability(90)
+    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
+        for name, value in list(vars(module).items()):
+            if name.startswith("has_flashinfer") and hasattr(flashinfer, name):
+                setattr(module, name, lambda *args, has=hopper or "blockscale_gemm" not in name: has)
+            elif module in (deep_gemm, flashinfer) and hasattr(type(value), "cache_clear"):
+                value.cache_clear()
 
 
 def _answer_driver_queries(torch: Any, card: Any) -> None:
@@ -124,20 +156,24 @@ def _fake_platform(torch: Any, card: Any) -> None:
     vllm.platforms._current_platform = type("FakePlatform", (NonNvmlCudaPlatform,), members)()
 
 
-def pose_as_last_rank(tp: int) -> None:
+def pose_as_last_rank(tp: int, dp: int = 1) -> None:
     """Groups that know their size and have no way to communicate. A slice that overruns shows on the last rank."""
     import torch
     from vllm.config import PassConfig
     from vllm.distributed import parallel_state
+    from vllm.platforms import current_platform
 
+    type(current_platform).device_count = staticmethod(lambda: tp * dp)
     PassConfig.flashinfer_max_size = lambda *args: None  # with several ranks, some releases import kernels to answer
     for name, annotation in parallel_state.__annotations__.items():
         if "GroupCoordinator" in str(annotation) and getattr(parallel_state, name) is None:
-            size = tp if name in ("_WORLD", "_TP", "_EP") else 1
+            size = {"_WORLD": tp * dp, "_EP": tp * dp, "_TP": tp, "_DP": dp}.get(name, 1)
             group = object.__new__(parallel_state.GroupCoordinator)
             rank, peers = size - 1, MagicMock(**{"rank.return_value": size - 1, "size.return_value": size})
             vars(group).update(rank=rank, local_rank=0, rank_in_group=rank, world_size=size, ranks=list(range(size)))
-            vars(group).update(device=torch.device("meta"), unique_name=name, device_communicator=None)
+            vars(group).update(
+                device=torch.device("meta"), unique_name=name, device_communicator=MagicMock() if dp > 1 else None
+            )
             vars(group).update(device_group=peers, cpu_group=peers)
             setattr(parallel_state, name, group)
 
@@ -150,7 +186,7 @@ def on_meta_device(vllm_config: Any) -> Iterator[None]:
 
     type(current_platform).device_type = "meta"
     vllm_config.device_config.device = torch.device("meta")
-    torch.set_default_dtype(torch.bfloat16)
+    torch.set_default_dtype(vllm_config.model_config.dtype)
     try:
         with torch.device("meta"):
             yield

@@ -24,9 +24,11 @@ from . import fake_gpu
 from .exchange import publish, questions, reporter, summary
 
 
-def serve(gpu: str) -> None:
-    fake_gpu.install(**json.loads(gpu))
-    from . import building, loading  # noqa: F401 (imported here, once, for every child)
+def serve(capability: str) -> None:
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:  # only the launch line's count
+        del os.environ[name]
+    fake_gpu.install(json.loads(capability))
+    from . import building, loading, post_load  # noqa: F401 (imported here, once, for every child)
 
     imported_by_child: list[str] = []
     for folder in questions():
@@ -67,18 +69,23 @@ def _answer_in_child(folder: Path) -> list[str]:
 
 
 def _answer(folder: Path) -> dict[str, Any]:
-    from . import building, loading
+    from . import building, loading, post_load
 
     report = reporter(folder)
     gc.disable()  # the child is short-lived, and collecting among its many tensors is slow
     try:
         question = json.loads((folder / "question.json").read_bytes())
         report("building the model", 0, 0)
-        build = building.build(folder / "model", question["tp"], question.get("has_code", False))
+        os.environ.update(question["variables"])
+        build = building.build(folder / "model", question)
         entries = json.loads((folder / "model/model.safetensors").read_bytes()[8:])
         headers = [(name, question["dtypes"][entry["dtype"]], entry["shape"]) for name, entry in entries.items()]
-        loaded = loading.load(build, headers, report) if build.model is not None else {}
-        return {**build.describe(), **loaded}
+        if build.model is None:
+            return build.describe()
+        loaded = loading.load(build, headers, report) if question["load"] else {}
+        described = build.describe()  # before the next step, which rearranges the parameters
+        report("preparing the kernels", 0, 0)
+        return {**described, **loaded, "post_load": post_load.process(build)}
     except BaseException as error:
         traceback.print_exc()
         return {"failure": summary(error)}

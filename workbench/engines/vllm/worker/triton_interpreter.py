@@ -21,7 +21,7 @@ _listeners: list[Callable[[str, int, int], None]] = []
 def install() -> None:
     """Call before anything imports torch or vLLM."""
     os.environ["TRITON_INTERPRET"] = "1"
-    fake_gpu.install(capability=(9, 0), memory=80 << 30, multiprocessors=132)  # any card with FP8 would do
+    fake_gpu.install(capability=(9, 0))  # any card with FP8 would do
     import torch
     from vllm import _custom_ops
     from vllm.platforms import current_platform

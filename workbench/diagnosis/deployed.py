@@ -1,0 +1,32 @@
+"""Findings that the deployment makes harmless, or adds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workbench.diagnosis.finding import Finding, claim, extended, finding
+from workbench.diagnosis.module_table import ModuleTable
+
+
+def as_deployed(table: ModuleTable, found: Finding) -> Finding:
+    """The checks of stored values know no engine."""
+    fault, report = found.details.get("fault"), table.report
+    if found.code == "tiny-scale" and report.floors_tiny_scales:
+        why = f"{table.release} raises them itself where a kernel needs it, so this matters only with older releases."
+    elif (
+        (found.code, fault) == ("bad-scale", "cache")
+        and not report.kv_cache
+        and table.engine.deployment.kv_cache_dtype != "auto"
+    ):
+        why = "This deployment's cache is not quantized, so it does not use them."
+    else:
+        return found
+    return replace(extended(found, why), severity="info")
+
+
+def weights_too_large(table: ModuleTable) -> Iterator[Finding]:
+    gpu, size = table.engine.deployment.gpu, table.engine.weight_bytes(table.checkpoint, table.report)
+    if size > gpu.memory > 0:
+        fault = claim(
+            f"Each card would hold {size / 2**30:.0f} GiB of weights, and `{gpu.name}` has {gpu.memory >> 30} GiB"
+        )
+        yield finding("out-of-memory", "warning", [], fault, "It starts only with offloading.", fix="use more cards.")

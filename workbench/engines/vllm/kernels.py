@@ -1,0 +1,165 @@
+"""Predicts the kernel that vLLM 0.35.0 picks for a scheme on a card, and says how each kernel's arithmetic differs.
+
+Tests hold the choice to vLLM's own on NVIDIA cards. AMD's is read from its source.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.engines.deployment import Deployment
+from workbench.formats.scheme import Scheme
+
+_BLOCK, _MX = (128, 128), (1, 32)
+_MARLIN = "MarlinFP8ScaledMMLinearKernel"
+_NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")
+_NO_BACKEND = "No FP8 MoE backend supports the deployment configuration."
+_MOE_BACKENDS = {"deep_gemm": "DEEPGEMM", "cutlass": "VLLM_CUTLASS"}  # the others are their flag's value in capitals
+
+
+class Kernel(NamedTuple):
+    name: str = ""  # empty where the rules cannot tell
+    refusal: str = ""
+
+
+def arithmetic(kernel: str, scheme: Scheme, deployment: Deployment, experts: bool) -> Scheme:
+    """The scheme as this kernel runs it. MI300's fnuz halves every code and doubles every scale, so changes nothing."""
+    name = kernel.lower()
+    if "marlin" in name or "humming" in name:
+        return replace(scheme, activations="none")
+    if "deepgemm" in name and scheme.block == _BLOCK and _switch(deployment, "VLLM_USE_DEEP_GEMM_E8M0", True):
+        return replace(scheme, power_of_two=True, requantized=True)
+    if not experts and scheme.activations == "tensor" and not deployment.gpu.amd:
+        return replace(scheme, activations="token")
+    return scheme
+
+
+def _switch(deployment: Deployment, name: str, default: bool) -> bool:
+    return dict(deployment.variables).get(name, str(int(default))).lower() in ("1", "true")
+
+
+class KernelRules:
+    def __init__(self, checkpoint: Checkpoint, dialect: str, deployment: Deployment) -> None:
+        self._config, self._dialect, self._deployment = checkpoint.text_config, dialect, deployment
+        self._flags, self._variables = dict(deployment.flags), dict(deployment.variables)
+        self._amd, (major, minor) = deployment.gpu.amd, deployment.gpu.capability
+        self._sm = 10 * major + minor
+        self._bf16 = self._flags.get("dtype", "auto") in ("auto", "bfloat16")
+        self._deep_gemm = self._sm >= 90 and _switch(deployment, "VLLM_USE_DEEP_GEMM", True)
+        self._shuns_deep_gemm = major > 9 and self._config.get("model_type") in _NO_DEEP_GEMM_ON_BLACKWELL
+        self._aiter = _switch(deployment, "VLLM_ROCM_USE_AITER", False)
+
+    def linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
+        """`outputs` and `inputs` are one rank's."""
+        backend = self._flags.get("linear-backend", "auto")
+        offered = self._amd_linears(scheme) if self._amd else self._linears(scheme, outputs % 64 == inputs % 128 == 0)
+        if backend not in ("auto", "cutlass", "deep_gemm", "flashinfer_cutlass", "marlin", "triton", "aiter"):
+            return Kernel()
+        disabled = self._variables.get("VLLM_DISABLED_KERNELS", "").split(",")
+        asked = [kernel for kernel in offered if kernel[1] == backend] or offered
+        name = next((name for name, _, works in asked if works and name not in disabled), "")
+        if not name and backend != "auto":
+            return Kernel(refusal="Failed to find a kernel that can implement the ScaledMM linear layer.")
+        odd_blocks = scheme.granularity == "block" and scheme.block != _BLOCK and outputs != inputs
+        unprepared = self._dialect == "modelopt" and scheme.granularity != "tensor"
+        twice = self._dialect == "fbgemm_fp8" and self._sm < 89
+        if name == _MARLIN and (odd_blocks or unprepared or twice):
+            return Kernel(refusal=f"Its step after loading fails to prepare {scheme} weights for Marlin.")
+        if name == _MARLIN and self._dialect == "none" and scheme.granularity == "channel":
+            return Kernel(refusal="Per-channel quantization at load needs a kernel that rounds inputs, unlike Marlin.")
+        return Kernel(name)
+
+    def _linears(self, scheme: Scheme, aligned: bool) -> list[tuple[str, str, bool]]:
+        """In vLLM's order: each kernel, its `--linear-backend`, and whether it can run this."""
+        sm, marlin = self._sm, (_MARLIN, "marlin", True)
+        if scheme.block == _MX:
+            return [
+                ("FlashInferCutedslMxfp8LinearKernel", "flashinfer_cutedsl", sm // 10 == 10),
+                ("FlashInferCutlassMxfp8LinearKernel", "flashinfer_cutlass", sm >= 100),
+                ("MarlinMxfp8LinearKernel", "marlin", True),
+            ]
+        if scheme.activations == "none" or (self._dialect == "compressed-tensors" and sm < 89):
+            return [marlin]
+        if scheme.granularity != "block":
+            per_tensor = scheme.granularity == "tensor" and scheme.activations == "static"
+            return [
+                ("FlashInferFP8ScaledMMLinearKernel", "flashinfer_cutlass", sm >= 100 and per_tensor),
+                ("CutlassFP8ScaledMMLinearKernel", "cutlass", sm >= 89),
+                marlin,
+            ]
+        usual = scheme.block[0] == 128
+        jit = usual and aligned and self._bf16
+        flashinfer = sm == 90 and _switch(self._deployment, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", True)
+        wanted = not self._shuns_deep_gemm or self._flags.get("linear-backend") == "deep_gemm"
+        return [
+            (
+                "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+                "flashinfer_cutlass",
+                jit and flashinfer and self._deep_gemm,
+            ),
+            ("DeepGemmFp8BlockScaledMMKernel", "deep_gemm", jit and self._deep_gemm and wanted),
+            ("CutlassFp8BlockScaledMMKernel", "cutlass", usual and sm >= 90),
+            marlin,
+            ("TritonFp8BlockScaledMMKernel", "triton", True),
+        ]
+
+    def _amd_linears(self, scheme: Scheme) -> list[tuple[str, str, bool]]:
+        if scheme.activations == "none" or scheme.block == _MX:
+            return []
+        if scheme.granularity == "block":
+            return [
+                ("AiterFp8BlockScaledMMKernel", "aiter", self._aiter),
+                ("TritonFp8BlockScaledMMKernel", "triton", True),
+            ]
+        per_tensor = scheme.granularity == "tensor" and scheme.activations != "token"
+        name = "ROCmFP8ScaledMMLinearKernel" if per_tensor else "RowWiseTorchFP8ScaledMMLinearKernel"
+        return [(name, "", not self._aiter)]
+
+    def experts(self, scheme: Scheme) -> Kernel:
+        """`scheme` has the blocks that the experts are held in, after any refining."""
+        compressed, inputs = self._dialect == "compressed-tensors", scheme.activations
+        pairs = {"tensor": ("tensor", "static"), "channel": ("token",), "block": ("group", "static")}
+        if compressed and inputs not in pairs[scheme.granularity]:
+            how = "unquantized" if inputs == "none" else "static" if inputs == "static" else f"per-{inputs}"
+            return Kernel(
+                refusal=f"It has no fused MoE for {replace(scheme, activations='')} weights with {how} inputs."
+            )
+        if self._amd:
+            return Kernel("" if scheme.block == _MX else "AITER" if self._aiter else "TRITON")
+        works = self._moe_backends(scheme)
+        asked = self._flags.get("moe-backend", "auto")
+        switches = [name for name in ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM") if name in self._variables]
+        if asked == "auto" and switches and scheme.block != _MX:
+            asked = "deep_gemm" if all(_switch(self._deployment, name, True) for name in switches) else "auto"
+        if asked != "auto":
+            name = _MOE_BACKENDS.get(asked, asked.upper())
+            refusal = f"FP8 MoE backend {name} does not support the deployment configuration."
+            return Kernel() if name not in works else Kernel(name) if works[name] else Kernel(refusal=refusal)
+        works["DEEPGEMM"] &= not switches and not self._shuns_deep_gemm
+        order = list(works)
+        if self._sm == 90 and scheme.block == _BLOCK:
+            spread = self._deployment.expert_parallel and self._deployment.expert_ranks > 1
+            order.insert(0, "FLASHINFER_CUTLASS" if spread else "TRITON")
+        return next((Kernel(name) for name in order if works[name]), Kernel(refusal=_NO_BACKEND))
+
+    def _moe_backends(self, scheme: Scheme) -> dict[str, bool]:
+        """In vLLM's order, whether each can run this."""
+        sm, block, mx = self._sm, scheme.block == _BLOCK, scheme.block == _MX
+        static, compressed = scheme.activations == "static", self._dialect == "compressed-tensors"
+        marlin_only = compressed and scheme.activations == "tensor"  # vLLM asks for input groups there
+        cutlass = (compressed and static) or (
+            scheme.granularity == "channel" and self._dialect in ("compressed-tensors", "none")
+        )
+        return {
+            "FLASHINFER_TRTLLM": sm // 10 == 10 and (block or mx or (static and self._bf16 and self._renormalizes())),
+            "FLASHINFER_CUTLASS": (static and sm >= 90) or (block and sm == 90),
+            "DEEPGEMM": self._deep_gemm and (block or (mx and sm // 10 == 10)),
+            "VLLM_CUTLASS": cutlass and sm // 10 in (9, 10),
+            "TRITON": sm >= 89 and not mx and not marlin_only,
+            "MARLIN": block or mx or scheme.granularity != "block",
+        }
+
+    def _renormalizes(self) -> bool:
+        """TRT-LLM's per-tensor kernel does the routing itself, and knows only these kinds."""
+        optional = str(self._config.get("model_type")).startswith(("qwen2", "qwen3_moe", "qwen3_vl", "deepseek_v2"))
+        return bool(self._config.get("norm_topk_prob", not optional))

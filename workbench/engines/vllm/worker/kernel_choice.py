@@ -1,0 +1,28 @@
+"""The kernel that vLLM has chosen for a layer, and its refusal where it finds none."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any
+
+_CHOOSES = re.compile(r"/fused_moe/oracle/|/kernels/linear/__init__|/compressed_tensors_moe|/quantization/online/")
+_HOLDERS = ("fp8_backend", "nvfp4_backend", "mxfp8_backend", "fp8_linear", "linear_kernel", "kernel")
+
+
+def kernel_of(layer: Any) -> str:
+    """Its quant method's name, where that has no choice of kernels."""
+    method = getattr(layer, "quant_method", None)
+    for owner in (getattr(layer, "scheme", None), method):
+        for name in _HOLDERS:
+            if (kernel := getattr(owner, name, None)) is not None:
+                return getattr(kernel, "name", None) or type(kernel).__name__
+    return type(method).__name__ if method else ""
+
+
+def is_kernel_refusal(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, AttributeError) and "input_quant" in (frames[-1].line or ""):  # it expects quantized inputs
+        return any("/compressed_tensors_moe" in frame.filename for frame in frames)
+    deliberate = isinstance(error, (ValueError, NotImplementedError, AssertionError))
+    return deliberate and bool(_CHOOSES.search(frames[-1].filename))

@@ -1,0 +1,102 @@
+"""Runs `process_weights_after_loading` over meta tensors, once for each kind of layer."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import set_current_vllm_config
+
+from . import fake_gpu
+from .building import Build
+from .exchange import summary
+from .kernel_choice import kernel_of
+
+_ABOUT_WEIGHTS = re.compile(r"/vllm/model_executor/(?:kernels|layers/quantization)/")
+
+
+class _AnyValues(TorchDispatchMode):
+    """Values are not known here: a number is 1, and a test of values passes."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+        if op in (torch.ops.aten.equal.default, torch.ops.aten.allclose.default):
+            return True
+        if op is torch.ops.aten.repeat_interleave.Tensor:  # by the widths of a fused module's parts
+            return args[0].new_empty(self._outputs)
+        if op is torch.ops.aten._unique2.default:
+            return (args[0].flatten()[:1],) * 3
+        return op(*args, **(kwargs or {}))
+
+
+def process(build: Build) -> dict[str, Any]:
+    """By layer: vLLM's refusals, and our own failures to run the step."""
+    kinds: dict[Any, list[tuple[str, Any]]] = {}
+    for path, layer in build.model.named_modules():
+        method = getattr(layer, "quant_method", None)
+        if method and layer not in build.refused_layers and hasattr(layer, "params_dtype"):
+            shapes = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters(recurse=False))
+            if "Unquantized" not in type(method).__name__:
+                kinds.setdefault((type(layer), kernel_of(layer), shapes), []).append((path, layer))
+    _replace_repacking()
+    known = fake_gpu.has_kernel_libraries()  # the stand-ins were made for these releases
+    outcome: dict[str, dict[str, str]] = {"refused": {}, "failed": {}}
+    for layers in kinds.values():
+        layer = layers[0][1]
+        try:
+            with (
+                set_current_vllm_config(build.config),
+                fake_gpu.on_meta_device(build.config),
+                torch.no_grad(),
+                _AnyValues(getattr(layer, "output_size_per_partition", 0)),
+            ):
+                layer.quant_method.process_weights_after_loading(layer)
+        except Exception as error:
+            traceback.print_exc()
+            outcome["refused" if known and _is_refusal(error) else "failed"].update(
+                (path, summary(error)) for path, _ in layers
+            )
+    return outcome
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Only what vLLM raises on purpose, or a layer's attribute that it never set. The rest may come from a stand-in."""
+    if isinstance(error, AttributeError):
+        return "Linear' object has no attribute" in str(error)
+    in_vllm = bool(_ABOUT_WEIGHTS.search(traceback.extract_tb(error.__traceback__)[-1].filename))
+    return in_vllm and isinstance(error, (ValueError, AssertionError)) and not fake_gpu.is_our_failure(error)
+
+
+def _replace_repacking() -> None:
+    """Steps that only move values about, and exist only as CUDA or as compiled code."""
+    from vllm import _custom_ops
+
+    def marlin_repack(*args: Any, size_k: int, size_n: int, num_bits: int, **kwargs: Any) -> Any:
+        return torch.empty(size_k // 16, size_n * num_bits // 2, dtype=torch.int32)
+
+    def quantize(x: Any, scale: Any = None, **kwargs: Any) -> tuple[Any, Any]:
+        return x.to(torch.float8_e4m3fn), torch.ones(1) if scale is None else scale
+
+    def cast_blocks(x: Any, block_size: Any = (128, 128), **kwargs: Any) -> tuple[Any, Any]:
+        grid = [-(-size // side) for size, side in zip(x.shape, block_size)]  # noqa: B905
+        return x.to(torch.float8_e4m3fn), torch.ones(grid, dtype=torch.float32)
+
+    _custom_ops.gptq_marlin_repack = marlin_repack
+    _custom_ops.scaled_fp8_quant = quantize
+    replaced = {
+        "per_block_cast_to_fp8": cast_blocks,
+        "transform_sf_into_required_layout": lambda sf, *args, **kwargs: sf,
+        "get_mk_alignment_for_contiguous_layout": lambda *args: [128, 128],
+        "_shuffle_mxfp8_moe_weights": lambda *tensors, **kwargs: tensors[:4],
+    }
+    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
+        vars(module).update({name: replaced[name] for name in replaced.keys() & vars(module).keys()})

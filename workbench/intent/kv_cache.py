@@ -1,0 +1,32 @@
+"""The KV cache as a checkpoint declares it, and its scales."""
+
+import re
+from collections import defaultdict
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import locate
+from workbench.intent.record import Intent
+
+E4M3, E5M2 = "fp8_e4m3", "fp8_e5m2"
+CACHE_TENSOR = re.compile(r"\.(?:[qkv]|kv|prob)_(?:proj\.output_)?(?:scale|zero_point)$")
+_SCALE = re.compile(r"\.(k|v|kv)_(?:proj\.output_)?scale$")
+
+
+def declared_cache(intent: Intent) -> str:
+    """Its dtype, or empty where it is not quantized."""
+    scheme = intent.settings.get("kv_cache_scheme") or intent.settings.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        kind, bits = scheme.get("type"), scheme.get("num_bits")
+        return E4M3 if (kind, bits) == ("float", 8) else f"{bits}-bit {kind}"
+    return E4M3 if str(scheme).upper() == "FP8" else str(scheme or "").lower().removesuffix("none")
+
+
+def cache_scales(checkpoint: Checkpoint) -> dict[int, dict[str, str]]:
+    """By layer of the text model, the tensor that holds the scale of `k` and of `v`."""
+    scales: dict[int, dict[str, str]] = defaultdict(dict)
+    for name in checkpoint.outside_experts:
+        if match := _SCALE.search(name):
+            place = locate(name, checkpoint.layer_count)[0]
+            if place.tower == "text" and place.layer is not None:
+                scales[place.layer].update(dict.fromkeys(match[1], name))
+    return dict(scales)
