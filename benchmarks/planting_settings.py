@@ -34,7 +34,7 @@ def _exchange_ids(document: Any) -> None:
 
 
 def _rename_role(document: Any) -> None:
-    document["chat_template"] = document["chat_template"].replace("assistant<|end_of_role|>", "bot<|end_of_role|>")
+    document["chat_template"] = document["chat_template"].replace("role|>assistant", "role|>bot")
 
 
 # For each: the `fault` that its finding must have, and the edit.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workbench.api import SyncQuantizer, audit, compare, fix, generate, matrix, quantize, sync
+from workbench.api import SyncQuantizer, audit, compare, fix, generate, matrix, quantize, sync, verify
 from workbench.errors import WorkbenchError
 from workbench.views.result import Result, load_result
 
@@ -22,6 +22,7 @@ __all__ = [
     "matrix",
     "quantize",
     "sync",
+    "verify",
 ]
 
 

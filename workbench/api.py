@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from workbench.jobs.sync import SenderChoice
     from workbench.numerics.prompts import PromptSource
+    from workbench.weight_sync.given import Given
 
 Folder = str | os.PathLike[str]
 
@@ -61,6 +62,7 @@ def compare(
     model: Source,
     reference: Source | None = None,
     *,
+    server: str | None = None,
     prompts: PromptSource = None,
     tokens: int = DEFAULT_TOKENS,
     device: str | None = None,
@@ -73,14 +75,22 @@ def compare(
     launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
-    """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong."""
+    """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong.
+
+    With the URL of a `server`, it also says whether that computes this checkpoint.
+    """
+    from workbench.engines.server import Server
     from workbench.jobs.compare import compare_checkpoint
+    from workbench.jobs.server import check_server
 
     options = Options(
         engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu=gpu, launch=launch
     )
     checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
-    return as_result(compare_checkpoint(Audit.of(checkpoint, options, progress), original, options, progress).result)
+    running = None if server is None else Server(server, checkpoint.name)  # first, so that a wrong URL costs no time
+    audited = Audit.of(checkpoint, options, progress)
+    compared = compare_checkpoint(audited, original, options, progress)
+    return as_result(check_server(running, audited.table, compared, progress) if running else compared.result)
 
 
 def generate(
@@ -176,14 +186,25 @@ def sync(
 ) -> Result:
     """Checks one weight update from a BF16 trainer to the served FP8 model.
 
-    `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, or the `(name, tensor)`
-    pairs that your sender yields. Without `measure` only headers are read.
+    `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, a function from the
+    trainer's `(name, tensor)` pairs to those that are sent, or the sent pairs themselves.
+    Without `measure` only headers are read.
     """
     from workbench.jobs.sync import check_sync
 
     options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch)
     served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
     return as_result(check_sync(served, trained, sender, options, measure, progress))
+
+
+def verify(llm: object, weights: Given, *, progress: Progress = silent) -> Result:
+    """Names each matrix that a live engine holds stale, swapped, unscaled or not at all. It changes nothing.
+
+    `weights` is a folder, a state dict or an iterator of `(name, tensor)` pairs, in BF16 or already quantized.
+    """
+    from workbench.jobs.verify import verify_engine
+
+    return as_result(verify_engine(llm, weights, progress))
 
 
 class SyncQuantizer:

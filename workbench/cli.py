@@ -148,6 +148,9 @@ def matrix(
 def compare(
     model: Model,
     reference: Reference = None,
+    server: Annotated[
+        str | None, typer.Option(help="The URL of an OpenAI-compatible server that serves MODEL.")
+    ] = None,
     prompts: Prompts = None,
     tokens: Tokens = DEFAULT_TOKENS,
     device: Device = None,
@@ -240,7 +243,7 @@ def quantize(
 def sync(
     model: Model,
     trainer: Annotated[str, typer.Option(help="The trainer's BF16 checkpoint.")],
-    sender: Annotated[str, typer.Option(help="verl-0.9.0, verl-0.9.1 or workbench.")],
+    sender: Annotated[str, typer.Option(help="verl-0.9.0, verl-0.9.1, slime, prime-rl or workbench.")],
     measure: Annotated[bool, typer.Option(help="Run the synced model, or read headers only.")] = True,
     prompts: Prompts = None,
     tokens: Tokens = DEFAULT_TOKENS,

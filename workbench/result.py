@@ -80,6 +80,21 @@ class MatrixCell:
 
 
 @dataclass(frozen=True)
+class ServerInfo:
+    url: str
+    model: str  # as it names it
+    agrees: bool | None = None  # whether it computes this checkpoint; None if that was not checked
+    kl: Figure = None  # from the server to the emulation in prefill, over the tokens that it scored
+    noise_kl: Figure = None  # the same for honest rounding
+    ratio: Figure = None  # of the two, as a geometric mean over tokens
+    limit: Figure = None  # on the ratio
+    tokens: int = 0
+    decode_kl: Figure = None
+    decode_tokens: int = 0
+    false_alarm_rate: Figure = None
+
+
+@dataclass(frozen=True)
 class EngineVerdict:
     version: str
     basis: str
@@ -115,7 +130,7 @@ class Generation:
 
 @dataclass(frozen=True, repr=False)
 class JobResult:
-    command: str  # audit, compare, fix, matrix, quantize or sync
+    command: str  # audit, compare, fix, matrix, quantize, sync or verify
     model: str
     engine: EngineInfo
     findings: list[Finding]  # worst first
@@ -139,6 +154,7 @@ class JobResult:
     coverage: Coverage = field(default_factory=Coverage)
     deployment: DeploymentInfo | None = None  # None for a matrix, and in results saved by release 1
     matrix: list[MatrixCell] = field(default_factory=list)
+    server: ServerInfo | None = None
 
     @property
     def errors(self) -> list[Finding]:

@@ -194,6 +194,8 @@ def rebuilt(name):
     for modules, store in [(listing.modules(pattern), store) for pattern, store in STORED[name][0].items()]:
         assert modules
         store(listing, modules)
+    if config.get("quantization_config", {}).get("kv_cache_scheme") and not listing.side_config:
+        tensors |= {f"{m[:-5]}_scale": ("BF16", (1,)) for m in listing.modules(r"self_attn\.[kv]_proj$")}
     if listing.side_config:  # ModelOpt's KV-cache scales
         tensors |= {f"{m}.{m[-6]}_scale": ("F32", ()) for m in listing.modules(r"self_attn\.[kv]_proj$")}
     return listing

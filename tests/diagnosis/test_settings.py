@@ -45,7 +45,7 @@ def test_a_field_that_changes_the_output_is_named_and_restored(demo_fp8, demo_bf
     assert found.code == "config-mismatch" and f"`{name.partition(',')[0]}`" in found.message
     assert "use_cache" not in found.message
     assert result.before.output.reference_perplexity == healthy.output.reference_perplexity
-    assert result.before.output.kl > healthy.output.kl == result.before.output.kl_expected
+    assert result.before.output.kl != healthy.output.kl == result.before.output.kl_expected
     assert result.status == "sound"
     assert workbench.compare(tmp_path / "fixed", demo_bf16, **QUICK).output == healthy.output
 

@@ -20,6 +20,18 @@ def found(tmp_path):
     return lambda listing: problems(listing.audit(tmp_path, values=True))
 
 
+@pytest.fixture
+def tiny(tmp_path):
+    """This vLLM raises tiny scales itself, so they are no problem."""
+
+    def named(listing):
+        result = listing.audit(tmp_path, values=True)
+        assert problems(result) == []
+        return [name for found in result.findings if found.code == "tiny-scale" for name in found.modules]
+
+    return named
+
+
 def plant(listing, name, value, at=None):
     """One value among ones: a number, or of an 8-bit dtype the byte. By default in the last place."""
     dtype, shape = listing.tensors[name]
@@ -82,18 +94,18 @@ def test_a_zero_scale_beside_a_block_of_zeros_is_not(found):
 
 
 @pytest.mark.parametrize("dialect", FLOAT_SCALES)
-def test_a_tiny_scale_is_a_warning(dialect, found):
+def test_a_tiny_scale_is_noted(dialect, tiny):
     listing = fp8_moe(dialect)
-    assert found(plant(listing, listing.scale(OUT), 1e-23, at=...)) == [("warning", "tiny-scale", [OUT])]
-    assert found(plant(listing, listing.scale(OUT), 1e-13, at=...)) == []
+    assert tiny(plant(listing, listing.scale(OUT), 1e-23, at=...)) == [OUT]
+    assert tiny(plant(listing, listing.scale(OUT), 1e-13, at=...)) == []
 
 
 @pytest.mark.parametrize("dialect", FLOAT_SCALES)
-def test_one_tiny_scale_is_a_warning_unless_it_is_a_dead_row(dialect, found):
+def test_one_tiny_scale_is_noted_unless_it_is_a_dead_row(dialect, tiny):
     listing = fp8_moe(dialect)
-    expected = [] if dialect in ("compressed-channel", "fbgemm") else [("warning", "tiny-scale", [OUT])]
-    assert found(plant(listing, listing.scale(OUT), 1e-23)) == expected
-    assert found(plant(listing, listing.scale(OUT), 1e-13)) == []
+    expected = [] if dialect in ("compressed-channel", "fbgemm") else [OUT]
+    assert tiny(plant(listing, listing.scale(OUT), 1e-23)) == expected
+    assert tiny(plant(listing, listing.scale(OUT), 1e-13)) == []
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
@@ -142,7 +154,6 @@ def test_faults_of_several_kinds_are_all_found(found):
         error("bad-scale", EXPERT),
         error("nan-weight", OUT),
         error("unquantized-in-fp8-module", "model.layers.0.mlp.gate"),
-        ("warning", "tiny-scale", [EXPERT]),
     ]
 
 

@@ -3,19 +3,14 @@
 import importlib
 import json
 import sys
-import types
 from pathlib import Path
 
-tools, worker, folder = map(Path, sys.argv[1:])
-sys.path.insert(0, str(tools))
-# The tool borrows our stand-ins under the names that release 1 gave them.
-sys.modules["ours"] = types.ModuleType("ours")
-sys.modules["ours"].__path__ = [str(worker)]
-for old, new in {"interpreting": "triton_interpreter", "stand_ins": "fake_gpu"}.items():
-    sys.modules[f"worker.{old}"] = importlib.import_module(f"ours.{new}")
+from real_vllm import ROOT, lend_stand_ins
+
+folder = Path(sys.argv[1])
+lend_stand_ins()
 forward = importlib.import_module("vllm_forward")
-forward.install(folder)
-sys.modules["worker.building"] = importlib.import_module("ours.building")
+forward.install(ROOT)
 
 
 def conversions(values):

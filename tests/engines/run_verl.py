@@ -36,14 +36,14 @@ def sent(verl, build, name, shape):
 def answer(case, releases):
     from worker import building
 
-    build = building.build(Path(case["folder"]), 1)
+    build = building.build(Path(case["folder"]), {"has_code": False, "arguments": [], "layers": 0})
     return [{name: sent(verl, build, name, shape) for name, shape in case["tensors"].items()} for verl in releases]
 
 
 def main():
     os.environ["VERL_DISABLE_TRITON_FP8"] = "1"
     sys.path.append(sys.argv[1])
-    importlib.import_module("worker.fake_gpu").install((9, 0), 80 << 30, 132)
+    importlib.import_module("worker.fake_gpu").install((9, 0))
     importlib.import_module("worker.building")
     importlib.import_module("vllm.model_executor.layers.quantization.fp8")
     importlib.import_module("torch.distributed").get_rank = lambda: 0

@@ -16,7 +16,6 @@ from tests.models import edited
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines import choose_engine, read_launch
 from workbench.engines.gpus import parse_gpu
-from workbench.engines.vllm import WORKER
 from workbench.formats import SCHEMES
 from workbench.formats.quantize import quantize
 from workbench.numerics.generation import Decoder
@@ -58,7 +57,8 @@ def real(demo_bf16, demo_fp8, tmp_path_factory):
         {"values": torch.randn(256, 384, generator=torch.Generator().manual_seed(0))}, folder / "matrix.safetensors"
     )
     script = Path(__file__).with_name("run_forward.py")
-    subprocess.run([needs.vllm(), script, needs.shared("tools"), WORKER.package, folder], check=True)
+    needs.shared("tools")
+    subprocess.run([needs.vllm(), script, folder], check=True)
     return ids, jobs, load_file(folder / "answer.safetensors"), load_file(folder / "matrix.safetensors")["values"]
 
 

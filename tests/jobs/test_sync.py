@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import workbench
+from tests.engines import tiny
 from tests.models import edited, problems, tensors_of, tiny_model
 
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
@@ -88,3 +89,28 @@ def test_quantizer_is_right_for_fused_ragged_and_all_zero_blocks(tmp_path, schem
 def test_quantizer_refuses_a_rank_s_slice(demo_fp8):
     with pytest.raises(workbench.WorkbenchError, match="Gather it whole"):
         list(workbench.SyncQuantizer(demo_fp8)([("model.layers.0.self_attn.q_proj.weight", torch.ones(128, 256))]))
+
+
+@pytest.mark.parametrize("sender", ["slime", "prime-rl"])
+def test_a_sender_with_a_fixed_list_is_named_with_what_it_quantizes_wrongly_or_skips(sender):
+    def blamed(family, **options):
+        result = workbench.sync(
+            tiny.quantized(family, **options), tiny.plain(family), sender, measure=False, engine="rules"
+        )
+        assert all(sender in found.message for found in result.errors)
+        return {found.details["sent"]: found.modules for found in result.errors}
+
+    kept = "model.layers.1.self_attn.o_proj"
+    assert blamed("qwen3_moe") == blamed("deepseek_v3") == {}
+    assert blamed("qwen3_moe", keep=lambda m: tiny.usually_plain(m) or m.name == kept) == {"FP8 with scales": [kept]}
+    assert "model.layers.0.linear_attn.in_proj_qkvz" in blamed("qwen3_next")["BF16"]
+
+
+def test_a_users_own_sender_may_be_a_function_of_the_named_tensors(demo_fp8, demo_bf16):
+    quantize, lost = workbench.SyncQuantizer(demo_fp8), "model.layers.1.self_attn.o_proj"
+
+    def forgetful(named_tensors):
+        yield from quantize((name, tensor) for name, tensor in named_tensors if not name.startswith(lost))
+
+    results = [workbench.sync(demo_fp8, demo_bf16, own, measure=False, engine="rules") for own in (quantize, forgetful)]
+    assert [[found.modules for found in result.errors] for result in results] == [[], [[lost]]]

@@ -67,11 +67,14 @@ def write_form(form, tensors, config):
 def test_form_is_healthy_and_a_fault_in_it_is_found_and_fixed(form, demo_bf16, tmp_path):
     healthy = edited(demo_bf16, tmp_path / "healthy", lambda *saved: write_form(form, *saved))
     result = workbench.compare(healthy, demo_bf16, **QUICK)
-    assert result.errors == []
+    refused = ["engine-refuses"] * (form == "ct-weights-only")  # vLLM has no such method for experts
+    assert [found.code for found in result.errors] == refused
     assert all(0.01 < layer.parts["attention"].isolated < 0.15 for layer in result.layers)
     for layer in result.layers if form != "fbgemm" else []:
         assert 0.01 < layer.moe_error < 0.07
-        assert (layer.weight_share > 0.9) == (form == "ct-weights-only")
+        assert (layer.weight_share > 0.9) == (form in ("ct-weights-only", "mxfp8"))  # Marlin rounds no inputs
+    if refused:
+        return
     module = OUT if form == "fbgemm" else expert(3, "down")
 
     def double(tensors, config):

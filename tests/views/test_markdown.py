@@ -17,12 +17,16 @@ def test_the_summary_is_short_and_says_what_was_found_and_done(mended):
     assert len(mended.to_markdown()) < 4000
     assert mended.verdict in page.h3.get_text() and mended.fixes[0].fix.title in page.get_text()
     assert "unquantized-in-fp8-module" in [code.get_text() for code in page.select("code")]
-    assert [row.select("td")[1].get_text() for row in page.select("tbody tr")] == ["NaN", f"{mended.output.kl:.3g}"]
+    assert [row.select("td")[1].get_text() for row in page.table.select("tbody tr")] == [
+        "NaN",
+        f"{mended.output.kl:.3g}",
+    ]
     assert page.pre.get_text().startswith("fp8-workbench fix")
 
 
 def test_text_stays_text(mended):
-    plain = replace(mended, generations=[Generation("asked", "said")])
+    one_kernel = [row for row in mended.modules if row.role == "expert"]  # markup in a role would regroup the rows
+    plain = replace(mended, modules=one_kernel, generations=[Generation("asked", "said")])
     page = rendered(with_markup(plain, ()))
 
     def structure(page):

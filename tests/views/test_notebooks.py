@@ -29,7 +29,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_each_notebook_is_valid_holds_no_output_and_has_a_test_below():
-    assert list(NOTEBOOKS) == ["1", "2", "3", "4"]
+    assert list(NOTEBOOKS) == ["1", "2", "3", "4", "5"]  # the last needs vLLM: see tests/engines/test_live.py
     for path in NOTEBOOKS.values():
         notebook = nbformat.read(path, 4)
         nbformat.validate(notebook)

@@ -2,7 +2,7 @@ import pytest
 
 import workbench
 
-NAMES = ("findings", "modules", "layers", "experts", "engines", "sync", "trade_offs")
+NAMES = ("findings", "modules", "layers", "experts", "matrix", "engines", "sync", "trade_offs")
 
 
 def test_tables_hold_the_results_figures_with_nan_as_nan(mended):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.intent.kv_cache import E4M3, cache_scales, declared_cache
+from workbench.intent.kv_cache import FP8_CACHE, cache_scales, declared_cache
 from workbench.numerics.records import figure
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _scale_names(checkpoint: Checkpoint) -> dict[tuple[int, str], str]:
 
 
 def absent_cache_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    if table.report.kv_cache != E4M3:
+    if table.report.kv_cache != FP8_CACHE:
         return
     names = _scale_names(table.checkpoint)
     absent = [name for name in names.values() if name not in table.checkpoint.tensors]
@@ -47,7 +47,7 @@ def absent_cache_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
             "info" if declared_cache(table.intent) else "warning",
             [],
             claim("The KV cache is FP8, and the checkpoint has no scales for it"),
-            f"{table.release} takes 1, which clips keys and values beyond 448. `compare` measures that.",
+            f"{table.release} takes 1, which clips keys and values beyond FP8's range. `compare` measures that.",
         )
 
 

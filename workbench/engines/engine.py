@@ -16,6 +16,7 @@ from workbench.engines.load_report import Advice, LoadReport
 from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
+    from workbench.engines.held import HeldWeights
     from workbench.engines.loaded_weights import LoadedWeights
     from workbench.engines.moe_kernel import MoeKernel
 
@@ -31,7 +32,6 @@ class Engine(ABC):
     name: ClassVar[str]  # in options and results
     title: ClassVar[str]  # in sentences
     rules_version: ClassVar[str]  # the release that the built-in rules describe
-    troubleshooting: ClassVar[str]  # what to try when the checkpoint is sound and the server is not
     file_failures: ClassVar[Mapping[str, str]]  # by a `FileDefect`'s kind: how it fails on such a file
 
     def __init__(self, deployment: Deployment) -> None:
@@ -60,6 +60,15 @@ class Engine(ABC):
     @abstractmethod
     def other_deployments(self) -> Iterator[Deployment]:
         """Those that may serve what this one cannot, on the same card. The smallest change first."""
+
+    @abstractmethod
+    def next_launches(self, model: str, decoding: bool) -> list[str]:
+        """Lines to try when a server is wrong and its checkpoint is not. Each turns one more thing off."""
+
+    @staticmethod
+    @abstractmethod
+    def held_weights(live: Any) -> HeldWeights | None:
+        """Digests of what a live engine holds. None if the object is not one of this engine's."""
 
     @abstractmethod
     def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:

@@ -60,7 +60,9 @@ def _dynamic_group(group: Json) -> Json:
     inputs = group.get("input_activations")
     if not inputs or inputs.get("dynamic") or inputs.get("num_bits", 8) != 8:
         return group
-    return group | {"input_activations": inputs | {"dynamic": True, "strategy": "token", "observer": None}}
+    # Fused experts take per-tensor weights only with per-tensor inputs.
+    strategy = "tensor" if (group.get("weights") or {}).get("strategy") == "tensor" else "token"
+    return group | {"input_activations": inputs | {"dynamic": True, "strategy": strategy, "observer": None}}
 
 
 def with_unquantized_cache(checkpoint: Checkpoint) -> Checkpoint:

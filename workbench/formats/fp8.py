@@ -50,6 +50,7 @@ class E4M3(Format):
 
 
 FP8 = E4M3("FP8")
+CACHE_DTYPE = "fp8_e4m3"
 BLOCK = Scheme(FP8, (128, 128), "group")
 CHANNEL = Scheme(FP8, (1, 0), "token")
 TENSOR = Scheme(FP8, activations="tensor")

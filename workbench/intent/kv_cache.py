@@ -5,9 +5,10 @@ from collections import defaultdict
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import locate
+from workbench.formats.fp8 import CACHE_DTYPE
 from workbench.intent.record import Intent
 
-E4M3, E5M2 = "fp8_e4m3", "fp8_e5m2"
+FP8_CACHE = CACHE_DTYPE
 CACHE_TENSOR = re.compile(r"\.(?:[qkv]|kv|prob)_(?:proj\.output_)?(?:scale|zero_point)$")
 _SCALE = re.compile(r"\.(k|v|kv)_(?:proj\.output_)?scale$")
 
@@ -17,8 +18,8 @@ def declared_cache(intent: Intent) -> str:
     scheme = intent.settings.get("kv_cache_scheme") or intent.settings.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):
         kind, bits = scheme.get("type"), scheme.get("num_bits")
-        return E4M3 if (kind, bits) == ("float", 8) else f"{bits}-bit {kind}"
-    return E4M3 if str(scheme).upper() == "FP8" else str(scheme or "").lower().removesuffix("none")
+        return FP8_CACHE if (kind, bits) == ("float", 8) else f"{bits}-bit {kind}"
+    return FP8_CACHE if str(scheme).upper() == "FP8" else str(scheme or "").lower().removesuffix("none")
 
 
 def cache_scales(checkpoint: Checkpoint) -> dict[int, dict[str, str]]:

@@ -24,6 +24,7 @@ from workbench.jobs.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, covering
 
+RUNNING_ENGINE = "kernels, CUDA graphs and weight updates in a running engine"
 _VALUES_UNREAD = Gap("the stored values, for NaN weights and bad scales", "not asked for (`--values`)")
 _NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
 
@@ -66,8 +67,9 @@ class Audit:
         checked += filter(None, (values, weights))
         gaps = [*open_questions(findings), *self._engine_gaps()]
         gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)) if not done]
-        advice = f"they leave no trace in a checkpoint. If the model still misbehaves, try {engine.troubleshooting}"
-        gaps.append(Gap("kernels, CUDA graphs and weight updates in a running engine", advice))
+        gaps.append(
+            Gap(RUNNING_ENGINE, "they leave no trace in a checkpoint (`compare --server URL`, `workbench.verify`)")
+        )
         result = JobResult(
             command,
             checkpoint.name,

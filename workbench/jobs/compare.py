@@ -90,7 +90,9 @@ def _findings(audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement
         if not pair.self_referenced:
             findings += changed_tokenizer(pair.model.checkpoint, pair.reference.checkpoint)
     others = [found for found in (*findings, *audit.findings) if found.code != "kl-out-of-range"]
-    return [*findings, *check_kernel(pair, measured, audit.table.engine.title, others)]
+    kernel = list(check_kernel(pair, measured, audit.table.engine.title, others))
+    blamed = any(found.severity == "error" for found in kernel)
+    return [*(found for found in findings if not (blamed and found.code == "kl-out-of-range")), *kernel]
 
 
 def choose_kernel(choice: str, engine: Engine, device: str) -> MoeKernel | None:

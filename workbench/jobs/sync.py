@@ -1,6 +1,5 @@
 """`sync`: checks one weight update from a trainer, and runs the model that it leaves."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from workbench.checkpoint.model import Checkpoint
@@ -15,10 +14,10 @@ from workbench.progress import Progress
 from workbench.result import JobResult, covering
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
 from workbench.weight_sync.senders import CRASHES, Sender, choose_sender
-from workbench.weight_sync.update import NamedTensors, Update
+from workbench.weight_sync.update import OwnSender, Update
 
-# A built-in sender's name, a predicate that says by name which tensors are quantized, or what a sender yields.
-SenderChoice = str | Callable[[str], bool] | NamedTensors
+# A built-in sender's name, a predicate on tensor names, a function from named tensors to those sent, or what is sent.
+SenderChoice = str | OwnSender
 
 
 def check_sync(

@@ -141,19 +141,24 @@ class Comparison:
         return sides, Streams(reference, model, control, original)
 
     def _embedded(self, meta_model: MetaModel, weights: Weights) -> tuple[Side, Tensor]:
-        embedded = meta_model.embed(weights, torch.tensor([id for ids in self.tokens.sequences for id in ids]))
-        batches, entering = [], []
-        for rows, real in _pad(self.tokens, self.runtime.device):
-            arguments: list[Arguments] = []
+        return embedded(meta_model, weights, self.tokens, self.runtime.device)
 
-            def record(index: int, hidden: Tensor, given: Arguments, seen: list[Arguments] = arguments) -> Tensor:
-                seen.append(given)
-                return hidden
 
-            # With no layer acting, what comes out is what the first layer would be given.
-            entering.append(meta_model.forward(embedded[rows], record)[0].flatten(0, 1)[real])
-            batches.append(SequenceBatch(rows, real, arguments))
-        return Side(meta_model, batches), torch.cat(entering)
+def embedded(meta_model: MetaModel, weights: Weights, tokens: Tokens, device: torch.device) -> tuple[Side, Tensor]:
+    """The batches, and what the first layer is given."""
+    vectors = meta_model.embed(weights, torch.tensor([id for ids in tokens.sequences for id in ids]))
+    batches, entering = [], []
+    for rows, real in _pad(tokens, device):
+        arguments: list[Arguments] = []
+
+        def record(index: int, hidden: Tensor, given: Arguments, seen: list[Arguments] = arguments) -> Tensor:
+            seen.append(given)
+            return hidden
+
+        # With no layer acting, what comes out is what the first layer would be given.
+        entering.append(meta_model.forward(vectors[rows], record)[0].flatten(0, 1)[real])
+        batches.append(SequenceBatch(rows, real, arguments))
+    return Side(meta_model, batches), torch.cat(entering)
 
 
 def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:

@@ -9,7 +9,7 @@ rotated to match the model, a fourth stream goes through the original.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -194,24 +194,38 @@ class LayerComparison:
         model = self.pair.model
         meter.add([key], args[0], model.kernel_scheme(key, model.scheme(key)), model.input_scale(key))
 
-    def _run_alone(self, weights: Weights, hidden: Tensor, *others: Run) -> tuple[Tensor | None, Tensor | None]:
-        """With the reference's config: the layer's output, and its experts' on the last of these runs' inputs."""
-        meta_model, batches = self.reference
-        layer = load_layer(weights, meta_model, self.index)
-        run = layer.begin(hidden, batches)
-        if not run.routing:
-            return run.output, None
-        expert_batches = [layer.expert_batch(*each.routing) for each in (run, *others)]
+    def _run_alone(self, weights: Weights, hidden: Tensor, *others: Run) -> tuple[Tensor, Tensor | None]:
+        """With the reference's config: the layer's output, and its experts' on another run's input."""
+        outputs, experts = run_alone(weights, self.reference, self.index, [hidden], self.runtime, self.tick, others)
+        return outputs[0], next(iter(experts), None)
+
+
+def run_alone(
+    weights: Weights,
+    side: Side,
+    index: int,
+    inputs: list[Tensor],
+    runtime: Runtime,
+    tick: Callable[[], None],
+    others: Sequence[Run] = (),
+) -> tuple[list[Tensor], list[Tensor]]:
+    """One layer with nothing to compare: its output for each input, and its experts' output for each other run."""
+    layer = load_layer(weights, side.meta_model, index)
+    runs = [layer.begin(hidden, side.batches) for hidden in inputs]
+    batches = [layer.expert_batch(*run.routing) for run in (*runs, *others) if run.routing]
+    if batches:
         for _ in stream_experts(
             [weights],
-            self.index,
-            expert_batches,
-            self.runtime,
-            read=lambda group: [read_group(weights, self.index, group)],
-            work=lambda group, read: len(project(expert_batches, group, read[0])),
+            index,
+            batches,
+            runtime,
+            read=lambda group: [read_group(weights, index, group)],
+            work=lambda group, read: len(project(batches, group, read[0])),
         ):
-            self.tick()
-        return layer.finish(run, expert_batches[0].output(), batches).output, expert_batches[-1].output()
+            tick()
+        for run, batch in zip(runs, batches, strict=False):
+            layer.finish(run, batch.output(), side.batches)
+    return [run.output for run in runs if run.output is not None], [batch.output() for batch in batches[len(runs) :]]
 
 
 def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str, Any]:

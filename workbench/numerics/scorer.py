@@ -15,6 +15,7 @@ from workbench.numerics.records import OutputFigures, figure
 from workbench.numerics.text import Tokens
 
 TOKENS_AT_ONCE = 1024
+_LEAST_PROBABILITY = 1e-6  # below this, float32 log-probabilities cannot tell what is left of 1
 
 # From some positions and a range of ids to finite float32 logits, [positions, ids]. Log-probabilities are logits too.
 LogitSource = Callable[[slice, tuple[int, int]], Tensor]
@@ -93,3 +94,25 @@ def output_figures(reference: TokenScores, model: TokenScores, control: TokenSco
         reference_perplexity=figure(reference.perplexity),
         worst_tokens=worst_tokens(kl, tokens),
     )
+
+
+def log_probabilities(source: LogitSource, rows: int, ids: Tensor, vocabulary: Iterable[tuple[int, int]]) -> Tensor:
+    """[T, K] for the token ids [T, K]."""
+    log_total, picked = torch.full((rows,), -math.inf, device=ids.device), torch.zeros(ids.shape, device=ids.device)
+    for first, last in vocabulary:
+        for start in range(0, rows, TOKENS_AT_ONCE):
+            some = slice(start, start + TOKENS_AT_ONCE)
+            logits, column = source(some, (first, last)), ids[some] - first
+            log_total[some] = torch.logaddexp(log_total[some], logits.logsumexp(-1))
+            inside = column.clamp(0, last - first - 1)
+            picked[some] += torch.where(column == inside, logits.gather(1, inside), 0)
+    return picked - log_total[:, None]
+
+
+def partial_kl(reference: Tensor, other: Tensor, given: Tensor) -> Tensor:
+    """[T], from log-probabilities [T, K] of which those `given` count. All other tokens are one more outcome."""
+    sides = []
+    for logprobs in (reference, other):
+        known = logprobs.double().exp() * given
+        sides.append(torch.cat([known, 1 - known.sum(1, keepdim=True)], 1).clamp(min=0) + _LEAST_PROBABILITY)
+    return (sides[0] * (sides[0] / sides[1]).log() - sides[0] + sides[1]).sum(1).float()

@@ -70,6 +70,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
+    def single_id(self, text: str) -> int | None:
+        """Of the one token that is this text."""
+        ids = self._inner.encode(text, add_special_tokens=False).ids
+        return ids[0] if len(ids) == 1 else None
+
     def end_id(self) -> int | None:
         return self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
 

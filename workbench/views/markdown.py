@@ -11,7 +11,7 @@ from workbench.views.privacy import shareable
 from workbench.views.words import CODE_SPAN, printable
 
 MOST_FINDINGS = 10
-MOST_ROWS = 20
+MOST_ROWS = 50  # the matrix of deployments fits
 MOST_CHARACTERS = 1200
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]")
 # GitHub links these whatever the escaping: mentions, addresses and references to other threads.

@@ -27,18 +27,36 @@ class Table(NamedTuple):
 
 
 def summary_tables(result: JobResult) -> list[Table]:
-    return [table for make in (_matrix, _kernels, _sync, _engines, _trade_offs) if (table := make(result)).rows]
+    return [
+        table for make in (_server, _matrix, _kernels, _sync, _engines, _trade_offs) if (table := make(result)).rows
+    ]
 
 
 def overview_table(result: JobResult) -> Table | None:
     if result.layers:
         return _layers(result)
-    return None if result.sync or result.matrix else _modules(result)
+    return None if result.sync or result.matrix or not result.modules else _modules(result)
 
 
 def _kernel(name: str) -> str:
     """Without the endings that all kernels' classes share."""
     return re.sub(r"(?:ScaledMM|Scaled|Linear|Kernel)+\b", "", name)
+
+
+def _server(result: JobResult) -> Table:
+    answers = {
+        True: ("computes this checkpoint: look there for any fault", "ok"),
+        False: ("does not compute this checkpoint: look in the engine", "error"),
+        None: ("not checked", "warning"),
+    }
+    rows = []
+    if server := result.server:
+        words, tone = answers[server.agrees]
+        noise = f"{number(server.ratio)} (limit {number(server.limit)})" if server.tokens else "-"
+        rate = percent(server.false_alarm_rate) if server.tokens else "-"
+        rows.append(Row((server.url, words, number(server.kl) if server.tokens else "-", noise, rate), tone))
+    figures = (Column(heading, "number") for heading in ("KL", "times the noise", "false alarms"))
+    return Table("server", "Server", (Column("URL", "code"), Column("answer", "status"), *figures), rows)
 
 
 def _matrix(result: JobResult) -> Table:

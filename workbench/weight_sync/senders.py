@@ -1,9 +1,10 @@
 """Weight-sync senders: what each does with a trainer's tensor."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workbench.checkpoint.names import FUSED_EXPERT_NAMES
+from workbench.checkpoint.names import FUSED_EXPERT_NAMES, locate
 from workbench.checkpoint.tensors import Shape
 from workbench.errors import WorkbenchError
 
@@ -32,9 +33,23 @@ def _verl(is_candidate: Callable[[str], bool]) -> Sender:
     return Sender(send, emulated=True)
 
 
+def _by_list(leaves: str) -> Sender:
+    """One that quantizes a fixed list of each layer's modules, whatever the engine holds or the config ignores."""
+    listed = re.compile(rf"\.(?:self_attn\.(?:[qkvo]_proj|q_[ab]_proj|kv_b_proj|kv_a_proj_with_mqa)|{leaves})\.weight$")
+
+    def send(tensor: TrainerTensor) -> str:
+        place = locate(tensor.name.removesuffix(".weight"), 0)[0]
+        in_mlp = place.role in ("expert", "shared_expert", "mlp") and len(tensor.shape) > 1
+        return QUANTIZES if place.tower != "vision" and (in_mlp or listed.search(tensor.name)) else PASSES
+
+    return Sender(send, emulated=True)
+
+
 SENDERS = {
     "verl-0.9.0": _verl(lambda name: name.endswith("weight")),
     "verl-0.9.1": _verl(lambda name: name.rpartition(".")[2] in ("weight", *FUSED_EXPERT_NAMES)),
+    "slime": _by_list(r"indexer\.(?:wq_b|wk)|linear_attn\.(?:in_proj_qkv|in_proj_z|out_proj)"),
+    "prime-rl": _by_list(r"indexer\.wq_b"),
     "workbench": Sender(lambda tensor: QUANTIZES if tensor.held_quantized else PASSES),
 }
 

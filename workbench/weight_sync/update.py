@@ -1,8 +1,9 @@
 """One weight update: how each of the trainer's tensors is sent, and what the engine holds afterwards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, ItemsView, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,11 +22,13 @@ from workbench.weight_sync.senders import NOTHING, PASSES, QUANTIZES, UNSCALED, 
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
+OwnSender = Callable[[str], bool] | Callable[[NamedTensors], NamedTensors] | NamedTensors
+
 
 class Update:
     """`sent` and `held` are keyed by the trainer's module names: how each is sent, and if it is held quantized."""
 
-    def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | Callable[[str], bool] | NamedTensors):
+    def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | OwnSender):
         self.served, self.trained = Weights(table.checkpoint), Weights(trainer)
         self._shared = self.served.slots.keys() & self.trained.slots.keys()
         self._check_same_model()
@@ -42,10 +45,12 @@ class Update:
                 shape = trainer.tensors[weight].shape
                 found = table.engine.finds_module(weight, shape)
                 self.sent[name] = sender.send(TrainerTensor(weight, shape, self.held[name], found))
-        elif callable(sender):
+        elif _is_predicate(sender, next(iter(weights.values()))):
             self.sent = {n: QUANTIZES if n in trainer.modules and sender(w) else PASSES for n, w in weights.items()}
         else:
-            self._source = Weights(replace(table.checkpoint, tensors=_collect(sender)))
+            own: Any = sender
+            stream = own((name, tensor.read()) for name, tensor in trainer.tensors.items()) if callable(own) else own
+            self._source = Weights(replace(table.checkpoint, tensors=_collect(stream)))
             self.sent = {
                 n: _how_sent(self._source.catalog, self.trained.catalog.keys_of(n), self.held[n]) for n in keys
             }
@@ -87,6 +92,14 @@ class Update:
         if how == QUANTIZES:
             sent = convert(sent, self.served.quantized_scheme(self.served.slots[key].module))
         return Weight(sent.data.to(old.data.dtype))
+
+
+def _is_predicate(sender: Any, name: str) -> TypeGuard[Callable[[str], bool]]:
+    """Both kinds of function take one argument, so it is tried on a name."""
+    try:
+        return callable(sender) and not isinstance(sender(name), Iterator | list | ItemsView)
+    except (TypeError, ValueError, AttributeError):  # it wanted pairs
+        return False
 
 
 def _collect(stream: NamedTensors) -> dict[str, LazyTensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import owner_of
@@ -22,6 +22,7 @@ from workbench.intent import read_intent, with_settings
 from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
+    from workbench.engines.held import HeldWeights
     from workbench.engines.loaded_weights import LoadedWeights
     from workbench.engines.moe_kernel import MoeKernel
 
@@ -34,7 +35,6 @@ class Vllm(Engine):
     name = "vllm"
     title = TITLE
     rules_version = VERSION
-    troubleshooting = "another MoE backend, DeepGEMM off, eager mode, TP=1, and the FP8 KV cache off"
     file_failures = {
         "stale-index": "it trusts the index, and raises FileNotFoundError",
         "stray-weights": "with no index it loads every .safetensors file in the folder",
@@ -57,6 +57,15 @@ class Vllm(Engine):
 
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)
+
+    def next_launches(self, model: str, decoding: bool) -> list[str]:
+        return [launch.launch_line(safer, model) for safer in launch.safer_deployments(self.deployment, decoding)]
+
+    @staticmethod
+    def held_weights(live: Any) -> HeldWeights | None:
+        from workbench.engines.vllm.live import held_weights
+
+        return held_weights(live)
 
     def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
         return tensor_parallel.weight_bytes(checkpoint, report, self.deployment)

@@ -93,6 +93,23 @@ def other_deployments(given: Deployment) -> Iterator[Deployment]:
     yield from (other for other in dict.fromkeys(others) if other != given)
 
 
+def safer_deployments(given: Deployment, decoding: bool) -> Iterator[Deployment]:
+    """Each keeps the changes before it. CUDA graphs and the cache come first where only decoding is wrong."""
+    backend = "triton" if given.gpu.capability >= (8, 9) else "marlin"
+    kernels: list[dict[str, Any]] = [
+        {"variables": tuple((dict(given.variables) | {"VLLM_USE_DEEP_GEMM": "0"}).items())},
+        {"flags": tuple((dict(given.flags) | {"moe-backend": backend, "linear-backend": backend}).items())},
+    ]
+    steps: list[dict[str, Any]] = [
+        {"other_words": (*(word for word in given.other_words if word != "--enforce-eager"), "--enforce-eager")},
+        {"kv_cache_dtype": "bfloat16"},
+    ]
+    ranks: list[dict[str, Any]] = [{"expert_parallel": False}, {"tp": 1, "dp": 1, "pp": given.pp * given.expert_ranks}]
+    for change in (*steps, *kernels, *ranks) if decoding else (*kernels, *steps, *ranks):
+        if (safer := replace(given, **change)) != given:
+            yield (given := safer)
+
+
 def _arguments_start(words: list[str]) -> int | None:
     for at, word in enumerate(words):
         if word.rpartition("/")[2] == "vllm" and words[at + 1 : at + 2] == ["serve"]:

@@ -4,7 +4,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.formats import SCHEMES
 from workbench.formats.scheme import Scheme
-from workbench.intent.kv_cache import E4M3, E5M2, declared_cache
+from workbench.intent.kv_cache import FP8_CACHE, declared_cache
 from workbench.intent.modelopt import algorithm_scheme
 from workbench.intent.record import Intent
 
@@ -30,7 +30,7 @@ def is_followed(intent: Intent, deployment: Deployment) -> bool:
 
 
 def cache_dtype(name: str) -> str:
-    return "" if name in _UNQUANTIZED_CACHES else E4M3 if name == "fp8" else name
+    return "" if name in _UNQUANTIZED_CACHES else FP8_CACHE if name == "fp8" else name
 
 
 def predicted_cache(intent: Intent, deployment: Deployment) -> str:
@@ -44,7 +44,7 @@ def predicted_refusal(checkpoint: Checkpoint, intent: Intent, deployment: Deploy
     if asked in _METHODS and dialect in _METHODS and asked != dialect and dialect != "modelopt":
         return f"Quantization method specified in the model config ({dialect}) does not match `--quantization {asked}`."
     has_cache_scales = dialect in ("fp8", "modelopt") or declared_cache(intent)
-    if deployment.kv_cache_dtype == E5M2 and has_cache_scales and not checkpoint.size("kv_lora_rank"):
+    if deployment.kv_cache_dtype == "fp8_e5m2" and has_cache_scales and not checkpoint.size("kv_lora_rank"):
         return "fp8_e5m2 kv-cache is not supported with fp8 checkpoints."
     if deployment.expert_parallel and not checkpoint.expert_count:
         return "Number of experts in the model must be greater than 0 when expert parallelism is enabled."

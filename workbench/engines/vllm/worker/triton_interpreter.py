@@ -6,6 +6,7 @@ The small helpers around them exist only as CUDA, so they are written out here i
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import os
@@ -51,14 +52,17 @@ def _patch_interpreter() -> None:
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert_float  # its own rounds wrongly, by several percent in FP8
-    begin_program, programs = interpreter.interpreter_builder.set_grid_idx, itertools.count()
+    # The overflow checks take half the time, and report only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    begin_program, programs = builder.set_grid_idx, itertools.count()
 
     def set_grid_idx(*index: int) -> None:
         for report in _listeners:
             report("interpreting the kernel", next(programs), 0)
         begin_program(*index)
 
-    interpreter.interpreter_builder.set_grid_idx = set_grid_idx
+    builder.set_grid_idx = set_grid_idx
 
 
 def _convert_float(values: Any, source: Any, target: Any, rounding: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Runs in each worker of a live engine: sketches of its weights, in the checkpoint's layout. It changes nothing.
+
+Letters: E experts, N outputs, K inputs.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernel_choice import kernel_of
+from .layouts import expert_matrices, linear_matrix
+
+SIDE = 8
+_ROWS_AT_ONCE = 4096
+_DERIVED = ("scale", "scale_inv", "scale_ub", "zero_point", "workspace")
+
+
+@lru_cache(maxsize=64)
+def _signs(count: int, seed: int, device: torch.device) -> Tensor:
+    draws = torch.randint(2, (count,), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return (2.0 * draws - 1).float().to(device)
+
+
+def sketch(matrix: Tensor) -> Tensor:
+    """[N, K] folded to 64 sums with random signs. Two sketches are about as far apart as their matrices."""
+    matrix = matrix.reshape(len(matrix), -1) if matrix.ndim else matrix.reshape(1, 1)
+    rows, columns = _signs(len(matrix), 0, matrix.device), _signs(matrix.shape[1], 1, matrix.device)
+    total = torch.zeros(SIDE, SIDE, dtype=torch.float32, device=matrix.device)
+    for part, signs in zip(matrix.split(_ROWS_AT_ONCE), rows.split(_ROWS_AT_ONCE)):  # noqa: B905
+        signed = part.float() * columns  # no matrix product, which TF32 would round
+        if signed.shape[1] % SIDE:
+            signed = torch.nn.functional.pad(signed, (0, -signed.shape[1] % SIDE))
+        folded = signed.unflatten(1, (-1, SIDE)).sum(1) * signs[:, None]
+        total += torch.nn.functional.pad(folded, (0, 0, 0, -len(folded) % SIDE)).view(-1, SIDE, SIDE).sum(0)
+    return total.flatten()
+
+
+def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
+    """As JSON. `fused` gives the parts of each fused module."""
+    entries, sketches, unread = [], [], {}
+    seen: set[int] = set()
+    with torch.no_grad():
+        for path, layer in model.named_modules():
+            try:
+                for entry, values in _pieces(path, layer, fused, seen):
+                    entries.append(
+                        entry | {"shape": values.shape, "requantized": "deepgemm" in kernel_of(layer).lower()}
+                    )
+                    sketches.append(sketch(values))
+            except NotImplementedError:
+                unread[path] = kernel_of(layer)
+    rows = torch.stack([one.to(sketches[0].device) for one in sketches]).tolist() if sketches else []
+    return json.dumps({"entries": entries, "sketches": rows, "unread": unread})
+
+
+def _pieces(path: str, layer: Any, fused: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    own = dict(layer.named_parameters(recurse=False))
+    own |= {name: buffer for name, buffer in layer.named_buffers(recurse=False) if name.endswith("bias")}
+    if "w2_weight" in own:
+        moe = layer.moe_config.moe_parallel_config
+        for expert, projection, values, held in expert_matrices(layer, kernel_of(layer)):
+            yield (
+                {
+                    "name": path,
+                    "expert": expert,
+                    "projection": projection,
+                    "rank": moe.tp_rank,
+                    "ranks": moe.tp_size,
+                    **held,
+                },
+                values,
+            )
+        return
+    parent, _, leaf = path.rpartition(".")
+    split = {"rank": getattr(layer, "tp_rank", 0), "ranks": getattr(layer, "tp_size", 1)}
+    for name, tensor in own.items():
+        if name.endswith(_DERIVED) or id(tensor) in seen:  # a tied head is the embedding
+            continue
+        seen.add(id(tensor))
+        values, held = linear_matrix(layer, kernel_of(layer)) if name == "weight" else (tensor, {})
+        widths = list(getattr(layer, "output_partition_sizes", ()))
+        if hasattr(layer, "shard_indices"):  # the vocabulary is padded
+            start, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
+            yield {"name": f"{path}.{name}", "start": start, **held}, values[: stop - start]
+        elif len(widths) == len(fused.get(leaf, ())) > 1 and sum(widths) == len(values):
+            for part, rows in zip(fused[leaf], values.split(widths)):  # noqa: B905
+                yield {"name": f"{parent}.{part}.{name}", **split, **held}, rows
+        elif split["ranks"] > 1 and len(widths) > 1:
+            raise NotImplementedError  # each rank has a slice of each of several parts
+        else:
+            yield {"name": f"{path}.{name}".lstrip("."), **split, **held}, values

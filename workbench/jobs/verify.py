@@ -1,0 +1,101 @@
+"""`verify`: does a live engine hold these weights?"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from statistics import median
+from typing import Any
+
+import torch
+
+from workbench.checkpoint.catalog import HEAD, Key
+from workbench.checkpoint.names import abbreviate
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.finding import Finding, about, counted, finding
+from workbench.engines import ENGINES
+from workbench.engines.load_report import OBSERVED
+from workbench.errors import WorkbenchError
+from workbench.intent.weights import Weights
+from workbench.numerics.records import figure
+from workbench.progress import Progress
+from workbench.result import EngineInfo, JobResult, covering
+from workbench.weight_sync.given import Given, in_parts
+from workbench.weight_sync.verifying import EXACT, Verification
+
+_RELOAD = "send the update through the engine's reload API."
+# What is wrong, and the fix.
+_WORDS = {
+    "non-finite": ("NaN or infinite in the engine", "check the weights and scales that are sent."),
+    "absent": ("absent from the engine, which holds zeros there", "check that the sender sends them."),
+    "swapped": ("swapped: the engine holds another matrix of the same layer there", _RELOAD),
+    "unscaled": (
+        "wrongly scaled in the engine: the values are right and their size is not",
+        "send them quantized, with their scales.",
+    ),
+    "stale": (
+        "stale: the engine holds other values",
+        "check that the sender sends them, through the engine's reload API.",
+    ),
+}
+
+
+@lru_cache(maxsize=2)
+def _served(name: str) -> Weights:
+    """Kept, since a training loop asks at every step."""
+    return Weights(open_checkpoint(name, values=False))
+
+
+def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
+    progress("Reading the engine's weights", 0, 0)
+    answers = ((name, held) for name, engine in ENGINES.items() if (held := engine.held_weights(live)))
+    name, held = next(answers, ("", None))
+    if held is None:
+        known = " or ".join(engine.title for engine in ENGINES.values())
+        raise WorkbenchError(f"`verify` takes a live engine of {known}, and not a {type(live).__name__}.")
+    check = Verification(_served(held.model), held)
+    with torch.no_grad():
+        for part in in_parts(given, check.served.checkpoint):
+            progress("Comparing digests", len(check.pairs), len(held.digests))
+            check.add(part)
+    if not check.pairs and not held.unread:
+        raise WorkbenchError(f"None of these weights is one of {held.model}, which the engine serves.")
+    result = JobResult("verify", held.model, EngineInfo(name, held.version, OBSERVED), list(_findings(check)), [])
+    count = counted(len({pair.key for pair in check.pairs}), "weight")
+    return covering(
+        result, [f"{count} as every rank holds them, by digests."], _gaps(check), f"{count} in the live engine"
+    )
+
+
+def _findings(check: Verification) -> Iterator[Finding]:
+    faults = check.faults()
+    for kind, (what, fix) in _WORDS.items():
+        if errors := faults.get(kind):
+            names, error = check.served.catalog.labels(set(errors)), figure(median(errors.values()))
+            size = "" if error is None else f"The difference is about {100 * error:.3g}%."
+            yield finding(f"weight-{kind}", "error", names, about(names, "is", "are", what), size, fix=fix, error=error)
+    if lacking := check.served.catalog.labels(check.not_given()):
+        fault = about(lacking, "is", "are", "in the engine and absent from these weights")
+        yield finding("weight-absent", "warning", lacking, fault, fix="give `state_dict()`, which has the buffers too.")
+
+
+def _gaps(check: Verification) -> Iterator[Gap]:
+    def is_served(key: Key) -> bool:
+        return key.tower != "draft" and key != HEAD  # a head that is not held is tied
+
+    if lacking := check.not_given():
+        yield Gap(
+            f"{counted(len(lacking), 'weight')} of the engine's", "they are not among those given", attempted=True
+        )
+    if unmatched := set(filter(is_served, check.unmatched)):
+        kernels = ", ".join(sorted(set(check.held.unread.values())))
+        known = abbreviate(check.served.catalog.labels(unmatched & check.served.slots.keys()))
+        why = f"the layout of {kernels} is not known" if kernels else "the engine holds nothing of that name and shape"
+        yield Gap(
+            f"{counted(len(unmatched), 'weight')} of those given", f"{why} ({known})" if known else why, attempted=True
+        )
+    if (tolerance := check.tolerance()) > EXACT:
+        why = "the engine's values were not quantized as we would. Give the quantized tensors for an exact check"
+        yield Gap(f"differences under {tolerance:.1%} in quantized matrices", why)
+    yield Gap(
+        "input and KV-cache scales, and tensors that the engine derives from its weights", "they are not digested"
+    )

@@ -1,0 +1,151 @@
+"""Holds a live engine's digests against the weights that it should have."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.catalog import Key
+from workbench.engines.held import Digest, HeldWeights
+from workbench.formats import SCHEMES, format_of
+from workbench.formats.quantize import convert
+from workbench.formats.weight import Weight
+from workbench.intent.weights import Weights
+
+EXACT = 2e-5  # what float32 sums in another order give
+ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
+OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
+ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
+
+
+class Pair(NamedTuple):
+    key: Key
+    digest: Digest
+    expected: Tensor  # the sketch
+    error: float
+    rounded_here: bool  # it was given in BF16, so the sender's quantizer may differ from ours
+    merged: bool  # its scale is another part's
+
+
+@dataclass
+class Verification:
+    served: Weights
+    held: HeldWeights
+    pairs: list[Pair] = field(default_factory=list)
+    unmatched: set[Key] = field(default_factory=set)  # given, with nothing in the engine to hold it against
+
+    def __post_init__(self) -> None:
+        self.by_key: dict[Key, list[Digest]] = defaultdict(list)
+        for digest in self.held.digests:
+            if key := next((key for key in digest.keys if key in self.served.slots), None):
+                self.by_key[key].append(digest)
+        self.scale_users = Counter((key.layer, key.expert, digests[0].scale) for key, digests in self.by_key.items())
+
+    def add(self, given: Weights) -> None:
+        found: list[tuple[Key, Digest, bool, Tensor]] = []
+        for key, slot in given.slots.items():
+            if key not in self.by_key or not format_of(slot.module).supported:
+                self.unmatched.add(key)
+                continue
+            weight, digests = given.stored(key), self.by_key[key]
+            forms = list(self._forms(key, weight, digests[0]))
+            for digest in digests:
+                slices = [one for form in forms if (one := digest.slice_of(form)) is not None]
+                if slices:
+                    found.append((key, digest, weight.scale is None, torch.stack(list(map(self.held.sketch, slices)))))
+                else:
+                    self.unmatched.add(key)
+        for key, digest, plain, sketches in found:  # after the loop, so that a GPU is not waited for in it
+            sketches = sketches.cpu()
+            errors = (sketches - digest.sketch).norm(dim=1) / sketches.norm(dim=1).clamp(min=1e-30)
+            best = int(errors.nan_to_num(math.inf).argmin())
+            merged = digest.scale is not None and len(sketches) > 1
+            self.pairs.append(
+                Pair(key, digest, sketches[best], errors[best].item(), plain and bool(digest.granularity), merged)
+            )
+
+    def _forms(self, key: Key, weight: Weight, digest: Digest) -> Iterator[Tensor]:
+        """The values that a sound engine may hold for this weight."""
+        if not digest.granularity or weight.data.ndim != 2:
+            yield weight.values() if weight.scale is not None else weight.data
+            if weight.scale is not None or weight.data.dtype != torch.bfloat16:
+                yield weight.bf16()
+            return
+        stored = self.served.scheme(key)
+        scheme = stored if stored.format.quantized else SCHEMES[digest.granularity]  # quantized at load
+        quantized = convert(weight, scheme)
+        yield quantized.values()
+        assert quantized.scale is not None
+        if digest.granularity == "block" and digest.requantized:
+            yield replace(quantized, scheme=replace(scheme, requantized=True)).served().values()
+        elif (
+            digest.scale is not None
+            and self.scale_users[key.layer, key.expert, digest.scale] > 1  # the parts of a fused module
+            and digest.scale > 1.0001 * quantized.scale.max()
+        ):
+            shared = quantized.scale.new_full((1, 1), digest.scale)
+            yield replace(quantized, shared_scale=shared).served().values()
+            # Engines round by way of float16, which decides the ties. A GPU also rounds the scale to float16.
+            halved = replace(quantized, scale=quantized.scale.half().float())
+            for values in (weight.values(), quantized.values().half().float(), halved.values().half().float()):
+                yield Weight(scheme.format.encode(values / shared), shared, quantized.block, scheme).values()
+
+    def tolerance(self) -> float:
+        """For matrices that were quantized here. It is exact if nearly all linears or nearly all experts are."""
+        groups = [
+            errors
+            for experts in (False, True)
+            if (
+                errors := [
+                    p.error
+                    for p in self.pairs
+                    if p.rounded_here
+                    and not p.merged
+                    and (p.key.expert is not None) == experts
+                    and math.isfinite(p.error)
+                ]
+            )
+        ]
+        if not groups or any(sum(error <= EXACT for error in errors) >= 0.75 * len(errors) for errors in groups):
+            return EXACT
+        return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), OTHER_QUANTIZER)
+
+    def faults(self) -> dict[str, dict[Key, float]]:
+        """By kind, each matrix's relative error."""
+        tolerance, alike = self.tolerance(), defaultdict(list)
+        for pair in self.pairs:
+            alike[pair.key.layer, pair.digest.shape, pair.digest.rank].append(pair)
+        faults: dict[Key, tuple[str, float]] = {}
+        for pair in self.pairs:
+            if not pair.error <= max(tolerance if pair.rounded_here else EXACT, ROUNDED_AGAIN * pair.merged):
+                faults.setdefault(
+                    pair.key, (_kind(pair, alike[pair.key.layer, pair.digest.shape, pair.digest.rank]), pair.error)
+                )
+        kinds: dict[str, dict[Key, float]] = defaultdict(dict)
+        for key, (kind, error) in faults.items():
+            kinds[kind][key] = error
+        return kinds
+
+    def not_given(self) -> set[Key]:
+        return self.by_key.keys() - {pair.key for pair in self.pairs} - self.unmatched
+
+
+def _kind(pair: Pair, siblings: list[Pair]) -> str:
+    held, expected = pair.digest.sketch.double(), pair.expected.double()
+    if not held.isfinite().all():
+        return "non-finite"
+    if not held.any():
+        return "absent"
+    cosines = torch.cosine_similarity(
+        torch.stack([expected, *(other.expected.double() for other in siblings)]), held, eps=0
+    )
+    if cosines[0] > ALIKE:
+        gain = held @ expected / (expected @ expected)
+        rest = (held / gain - expected).norm() / expected.norm()
+        return "unscaled" if abs(gain - 1) > 0.05 and rest < 0.7 * pair.error else "stale"
+    return "swapped" if cosines.nan_to_num().max() > ALIKE else "stale"
