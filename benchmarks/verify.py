@@ -1,12 +1,12 @@
 """Times `verify` against the update that it checks, on Granite in a real `vllm.LLM` on a CPU.
 
-Run by vLLM's Python, from the repository's root: `python -m benchmarks.verify`.
+Run by vLLM's Python, from the repository's root: `python -m benchmarks.verify GRANITE_FP8`.
 """
 
 import os
 import re
 import statistics
-import tempfile
+import sys
 import timeit
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ def main(served: Path) -> None:
 
     import workbench
 
-    workbench.quantize(GRANITE, served)
     llm, weights = vllm.LLM(str(served)), AutoModelForCausalLM.from_pretrained(GRANITE).state_dict()
     recipe: dict[str, Any] = {"served": served}
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[0], recipe)
@@ -38,5 +37,4 @@ def main(served: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder, "served"))
+    main(Path(sys.argv[1]))

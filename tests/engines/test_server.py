@@ -76,7 +76,6 @@ def test_the_right_checkpoint_passes(url, demo_fp8, seed):
     result = workbench.compare(demo_fp8, server=url, prompts=[prompt], tokens=64, **QUICK)
     assert (result.status, result.server.agrees, result.server.model) == ("sound", True, "renamed")
     assert result.server.tokens > 8 and result.server.decode_tokens == 4
-    print("RATIO", result.server.ratio, result.server.limit)
 
 
 def test_it_passes_whichever_card_is_assumed(url, demo_fp8):
@@ -90,7 +89,6 @@ def test_a_layers_swapped_gate_and_up_fail_and_are_named(url, swapped):
     result = workbench.compare(swapped, server=url, tokens=256, **QUICK)
     assert problems(result) == {"server-mismatch": HALVES} and result.errors[0].details["cause"] == "gate-up-swapped"
     assert "look in the engine" in result.to_markdown()
-    print("RATIO swapped", result.server.ratio, result.server.limit)
 
 
 def test_with_no_known_cause_the_next_lines_are_given(url, demo_fp8, tmp_path):

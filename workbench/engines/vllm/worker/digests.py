@@ -31,14 +31,17 @@ def sketch(matrix: Tensor) -> Tensor:
     """[N, K] folded to 64 sums with random signs. Two sketches are about as far apart as their matrices."""
     matrix = matrix.reshape(len(matrix), -1) if matrix.ndim else matrix.reshape(1, 1)
     rows, columns = _signs(len(matrix), 0, matrix.device), _signs(matrix.shape[1], 1, matrix.device)
-    total = torch.zeros(SIDE, SIDE, dtype=torch.float32, device=matrix.device)
-    for part, signs in zip(matrix.split(_ROWS_AT_ONCE), rows.split(_ROWS_AT_ONCE)):  # noqa: B905
-        signed = part.float() * columns  # no matrix product, which TF32 would round
-        if signed.shape[1] % SIDE:
-            signed = torch.nn.functional.pad(signed, (0, -signed.shape[1] % SIDE))
-        folded = signed.unflatten(1, (-1, SIDE)).sum(1) * signs[:, None]
-        total += torch.nn.functional.pad(folded, (0, 0, 0, -len(folded) % SIDE)).view(-1, SIDE, SIDE).sum(0)
-    return total.flatten()
+    parts = zip(matrix.split(_ROWS_AT_ONCE), rows.split(_ROWS_AT_ONCE))  # noqa: B905
+    folded = torch.stack([_fold(part, signs) for part, signs in parts]).sum(0)
+    return _fold(folded.t(), columns).t().flatten()
+
+
+def _fold(matrix: Tensor, signs: Tensor) -> Tensor:
+    """[N, K] to [SIDE, K]. No matrix product, which TF32 would round."""
+    signed = matrix.float() * signs[:, None]
+    if len(signed) % SIDE:
+        signed = torch.nn.functional.pad(signed, (0, 0, 0, -len(signed) % SIDE))
+    return signed.unflatten(0, (-1, SIDE)).sum(0)
 
 
 def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:

@@ -87,8 +87,11 @@ def _dequantized(codes: Tensor, scale: Tensor, block: Any) -> tuple[Tensor, Held
         exponents = (scale[:rows, :, None] >> torch.arange(0, 32, 8, device=scale.device)) & 255
         scale, block = (exponents.flatten(1)[:, : -(-columns // block[1])].float() - 127).exp2(), (1, block[1])
     if block and scale.shape == (-(-rows // block[0]), -(-columns // block[1])):
-        spread = scale.float().repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)[:, :columns]
-        return codes.float() * spread, {"granularity": "block"}
+        values, by_row = codes.float(), scale.float().repeat_interleave(block[0], 0)[:rows]
+        whole = columns // block[1]
+        values[:, : whole * block[1]].unflatten(1, (whole, block[1])).mul_(by_row[:, :whole, None])
+        values[:, whole * block[1] :] *= by_row[:, -1:]
+        return values, {"granularity": "block"}
     if scale.numel() == 1:
         return codes.float() * scale.float().flatten(), {"granularity": "tensor", "scale": scale.item()}
     if scale.numel() == rows:
