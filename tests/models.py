@@ -78,7 +78,8 @@ def tiny_model(family, folder, **changes):
 
 def decoder(folder):
     checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
-    return Decoder(Weights(checkpoint), MetaModel(checkpoint, runtime.device), runtime)
+    weights = Weights(checkpoint)
+    return Decoder(weights, MetaModel(weights, runtime.device), runtime)
 
 
 def tensors_of(folder):

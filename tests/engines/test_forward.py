@@ -32,7 +32,7 @@ def logits(folder, ids, gpu="h100", launch=TRITON):
     checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
     weights = engine.weights(checkpoint, engine.load(checkpoint))
     with runtime.computing():
-        return Decoder(weights, MetaModel(checkpoint, runtime.device), runtime).logits(ids).float()
+        return Decoder(weights, MetaModel(weights, runtime.device), runtime).logits(ids).float()
 
 
 def kl(wanted, got):

@@ -4,17 +4,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from workbench.checkpoint.names import PROJECTIONS
 from workbench.engines.moe_kernel import ExpertWeights
 from workbench.formats.fp8 import BLOCK, CHANNEL, MXFP8, STATIC, TENSOR
 from workbench.formats.quantize import quantize
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
 from workbench.numerics.experts import ExpertBatch, ExpertGroup, TokenExpertPairs, project
-from workbench.numerics.moe import moe_forward
+from workbench.numerics.moe import ExpertFunction, moe_forward
 
+SWIGLU = ExpertFunction()
 SCHEMES = {
     "block": BLOCK,
     "channel": CHANNEL,
@@ -38,19 +37,19 @@ class Case(NamedTuple):
     topk_weights: torch.Tensor
     experts: ExpertWeights
 
-    def plain(self, activation=F.silu):
-        return moe_forward(*self[:3], lambda part, expert: some(getattr(self.experts, part), expert), activation)
+    def plain(self, function=SWIGLU):
+        return moe_forward(*self[:3], lambda part, expert: some(getattr(self.experts, part), expert), function)
 
-    def fast(self, activation=F.silu, round_inputs=True, at_once=4, at_least=0, map=map):
+    def fast(self, function=SWIGLU, round_inputs=True, at_once=4, at_least=0, map=map):
         count = len(self.experts.gate.data)
         pairs = TokenExpertPairs.routed(self.topk_ids, self.topk_weights, count, at_least)
-        batch = ExpertBatch(self.x, pairs, activation, round_inputs)
+        batch = ExpertBatch(self.x, pairs, function, round_inputs)
 
         def apply(group):
             weight = getattr(self.experts, group.projection)
             project([batch], group, some(weight, slice(group.experts.start, group.experts.stop)))
 
-        for part in PROJECTIONS:
+        for part in function.projections:
             list(map(apply, [ExpertGroup(part, range(count)[at : at + at_once]) for at in range(0, count, at_once)]))
         return batch.output()
 

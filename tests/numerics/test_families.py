@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import workbench
-from tests.models import FAMILIES, decoder, edited, problems, tensors_of, tiny_model
+from tests.models import FAMILIES, decoder, edited, problems, reconfigured, tensors_of, tiny_model
 from workbench.numerics.text import tokenize
 
 QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
@@ -52,12 +52,13 @@ def test_planted_gain_is_found(family, tmp_path):
     assert result.output.first_bad_layer == 1
 
 
-def test_other_architectures_get_the_weight_comparison(tmp_path):
-    tiny_model("olmoe", tmp_path / "bf16", num_experts=4, num_experts_per_tok=2)
-    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
+def test_an_architecture_that_transformers_lacks_gets_the_weight_comparison(tmp_path):
+    tiny_model("olmoe", tmp_path / "known", num_experts=4, num_experts_per_tok=2)
+    bf16 = reconfigured(tmp_path / "known", tmp_path / "bf16", model_type="novel", architectures=["NovelForCausalLM"])
+    workbench.quantize(bf16, tmp_path / "fp8", engine="rules")
     module = "model.layers.1.mlp.experts.2.up_proj"
     broken = edited(tmp_path / "fp8", tmp_path / "broken", lambda t, _: t[f"{module}.weight_scale_inv"].mul_(2))
-    result = workbench.compare(broken, tmp_path / "bf16", **QUICK)
+    result = workbench.compare(broken, bf16, **QUICK)
     assert [(found.code, found.modules) for found in result.errors] == [("scale-gain", [module])]
     assert result.output is None
     assert any("Only weights were compared" in note for note in result.notes)

@@ -24,13 +24,20 @@ def drawn_case(name, draw):
     return random_case(SCHEMES[name], draw.randrange(1000), tokens, experts, top_k, **sizes)
 
 
+def drawn_function(case, draw):
+    biases = {name: torch.randn(weight.data.shape[:2]).bfloat16() for name, weight in case.experts._asdict().items()}
+    activation, gated = draw.choice([(moe.swiglu, True), (lambda gate, up: F.gelu(gate) * up, True), (F.relu, False)])
+    return moe.ExpertFunction(activation, gated, draw.choice([{}, biases]), weights_inputs=draw.random() < 0.3)
+
+
 @pytest.mark.parametrize("name", SCHEMES)
 def test_one_expert_at_a_time_on_several_threads_equals_the_plain_moe(name, ordered_sums):
     draw = random.Random(name)
     with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=[1]) as pool:
         for _ in range(12):
-            case, activation = drawn_case(name, draw), draw.choice([F.silu, F.gelu])
-            assert torch.equal(case.fast(activation, at_once=1, map=pool.map), case.plain(activation))
+            case = drawn_case(name, draw)
+            function = drawn_function(case, draw)
+            assert torch.equal(case.fast(function, at_once=1, map=pool.map), case.plain(function))
 
 
 @pytest.mark.parametrize("name", SCHEMES)

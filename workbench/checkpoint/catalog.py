@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from workbench.checkpoint.conversion import Conversion
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
-from workbench.checkpoint.names import Place, locate
-from workbench.checkpoint.tensors import FLOAT_DTYPES, Shape
+from workbench.checkpoint.names import Place, common_name, locate
+from workbench.checkpoint.tensors import Shape
 
-_WRAPPERS = re.compile(r"^(?:(?:model|module|_orig_mod|_fsdp_wrapped_module|base_model|language_model)\.)+")
-_NOT_PARAMETERS = re.compile(r"scale(_inv|_2)?$|zero_point$|inv_freq$|weight_shape$|g_idx$")
+_NOT_PARAMETERS = re.compile(
+    r"(?:weight|input|activation|output|_global|\.[qkv]|\.kv|prob)_scale(?:_inv|_2|_ub)?$"
+    r"|_scale_inv$|zero_point$|inv_freq$|weight_shape$|g_idx$|qzeros$|scales$|_cached$"
+)
 
 
 class Key(NamedTuple):
@@ -34,15 +37,11 @@ class Slot:
     index: int | None = None  # the expert, in a fused tensor
     half: int | None = None  # 0 for gate and 1 for up, where they share a tensor
     transposed: bool = False
+    interleaved: bool = False  # gate and up take turns, row by row
 
     @property
     def label(self) -> str:
         return self.module.name if self.index is None else f"{self.module.name}[{self.index}]"
-
-
-def common_name(part: str) -> str:
-    """One form of a name that differs between checkpoints and transformers' classes."""
-    return _WRAPPERS.sub("", part).replace("block_sparse_moe.", "mlp.").replace("router.layer.", "router.")
 
 
 def is_transposed(checkpoint: Checkpoint, module: Module) -> bool:
@@ -60,29 +59,33 @@ class Catalog:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.slots: dict[Key, Slot] = {}
+        self.conversion = Conversion(checkpoint)
         for name, tensor in checkpoint.tensors.items():
             module = checkpoint.modules.get(owner_of(name))
             if module is not None and module.weight == name:
                 self._add_module(module, tensor.shape)
-            elif module is None and tensor.dtype in FLOAT_DTYPES and not _NOT_PARAMETERS.search(name):
+            elif module is None and not _NOT_PARAMETERS.search(name):
                 place, expert = locate(name, checkpoint.layer_count)
                 if expert is None:
                     vector = Module(name.removesuffix(".weight"), name, None, None, tensor.dtype, place, None)
-                    self.slots[_key(place, place.part)] = Slot(vector, tensor.shape)
+                    self.slots[self._key(name, place)] = Slot(vector, tensor.shape)
 
     def _add_module(self, module: Module, shape: Shape) -> None:
         place = module.place
         if not place.projection or len(shape) != (3 if module.fused_experts else 2):
-            part = place.part.replace("*", str(module.expert)) + module.weight.removeprefix(module.name)
-            self.slots[_key(place, part)] = Slot(module, shape)
+            self.slots[self._key(module.matrix_name, place)] = Slot(module, shape)
             return
         transposed = is_transposed(self.checkpoint, module)
         rows, columns = shape[:-3:-1] if transposed else shape[-2:]
         halves = {"gate": 0, "up": 1} if place.projection == "gate_up" else {place.projection: None}
+        interleaved = len(halves) == 2 and self.checkpoint.interleaves_gate_and_up
         for index in range(shape[0]) if module.fused_experts else [None]:
             for projection, half in halves.items():
                 key = Key(place.layer, projection, module.expert if index is None else index, place.tower)
-                self.slots[key] = Slot(module, (rows // len(halves), columns), index, half, transposed)
+                self.slots[key] = Slot(module, (rows // len(halves), columns), index, half, transposed, interleaved)
+
+    def _key(self, name: str, place: Place) -> Key:
+        return key_of(self.conversion.renamed(name) if place.tower == "text" else name, place.tower)
 
     @cached_property
     def layers(self) -> dict[int | None, list[Key]]:
@@ -115,5 +118,7 @@ class Catalog:
         return list(labels)
 
 
-def _key(place: Place, part: str) -> Key:
-    return Key(place.layer, common_name(part), None, place.tower)
+def key_of(name: str, tower: str = "text") -> Key:
+    """Of a tensor that is no routed expert's matrix, by the name that transformers' model has for it."""
+    place, expert = locate(name, 0)
+    return Key(place.layer, common_name(place.part.replace("*", str(expert))), None, tower)

@@ -84,6 +84,11 @@ class Checkpoint:
         """Whether a norm multiplies by 1 + its weight, so that zeros are its neutral value."""
         return bool(_ZERO_CENTRED.search(self.model_type))
 
+    @property
+    def interleaves_gate_and_up(self) -> bool:
+        """In fused experts. Headers do not show it; before layers are run, it is checked against transformers."""
+        return self.model_type == "gpt_oss"
+
     @cached_property
     def modules(self) -> dict[str, Module]:
         return find_modules(self.tensors, self.layer_count)

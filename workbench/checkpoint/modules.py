@@ -27,6 +27,11 @@ class Module(NamedTuple):
         return self.place.role == "expert" and self.expert is None
 
     @property
+    def matrix_name(self) -> str:
+        """What its weight is called when it is not packed."""
+        return self.name if self.weight in (self.name, f"{self.name}_blocks") else f"{self.name}.weight"
+
+    @property
     def tensor_names(self) -> list[str]:
         return [name for name in (self.weight, self.scale, self.input_scale) if name]
 

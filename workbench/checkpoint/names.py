@@ -25,6 +25,10 @@ FUSED_PARTS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 TRAINING_WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
+_WRAPPERS = re.compile(
+    r"^(?:(?:model|module|_orig_mod|_fsdp_wrapped_module|base_model|language_model|transformer|backbone)\.)+"
+)
+_EMBEDDING = re.compile(r"^(?:embed|embeddings?|word_embeddings|wte)(?=\.weight$)")
 _FUSED_NAME = {part: fused for fused, parts in FUSED_PARTS.items() for part in parts}
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks|h)\.(\d{1,9})\.")
 _VISION = re.compile(r"visual|vision|audio|mm_projector|multi_modal")
@@ -88,6 +92,12 @@ def _place(pattern: str, layer_count: int) -> Place:
     role = next((role for role, regex in _ROLES if regex.search(part)), "other")
     group = f"{parent}.{_FUSED_NAME[leaf]}" if leaf in _FUSED_NAME else pattern
     return Place(tower, layer, part, role, "", group, pattern)
+
+
+def common_name(name: str) -> str:
+    """One form of a name that differs between checkpoints and transformers' classes."""
+    name = _EMBEDDING.sub("embed_tokens", _WRAPPERS.sub("", name))
+    return name.replace("block_sparse_moe.", "mlp.").replace("router.layer.", "router.")
 
 
 def split_label(label: str) -> tuple[str, int | None]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from workbench.checkpoint.catalog import Key, common_name
+from workbench.checkpoint.catalog import Key, key_of
+from workbench.checkpoint.conversion import Conversion
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import companion_name, owner_of
 from workbench.checkpoint.names import TRAINING_WRAPPERS, locate
@@ -181,7 +182,7 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> 
         experts = range(checkpoint.expert_count) if fused else [expert]
         keys = [[Key(place.layer, part, e, place.tower) for part in place.projection.split("_")] for e in experts]
     else:
-        keys = [[Key(place.layer, common_name(locate(name, checkpoint.layer_count)[0].part), None, place.tower)]]
+        keys = [[key_of(Conversion(checkpoint).renamed(name), place.tower)]]
     if not keys or any(key not in reference.slots for row in keys for key in row):
         raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{name}`.")
     slot = reference.slots[keys[0][0]]

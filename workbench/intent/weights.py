@@ -76,6 +76,9 @@ class Weights:
         tensor = self.checkpoint.tensors[slot.module.weight]
         if slot.index is None and slot.half is None:
             return tensor.read(*rows or ())
+        if slot.interleaved:
+            whole = tensor.read() if slot.index is None else tensor.expert(slot.index).read()
+            return (whole.T if slot.transposed else whole)[slot.half :: 2][slice(*rows or (None,))].contiguous()
         first = (slot.half or 0) * slot.shape[0]
         start, stop = (first + row for row in rows or (0, slot.shape[0]))
         if slot.index is None:
@@ -97,6 +100,9 @@ class Weights:
             scale = (scale.T if slot.transposed and scale.ndim == 2 else scale).reshape(-1, grid[1])
             if slot.half is None or (len(scale) == 1 and scheme.granularity == "tensor"):
                 weight = replace(weight, scale=scale)
+            elif slot.interleaved:  # one grid over gate and up together, cut to single rows
+                by_row = scale.repeat_interleave(scheme.block[0] or 1, 0)[slot.half :: 2][: slot.shape[0]]
+                weight = replace(weight, scale=by_row, block=(1, weight.block[1]) if scheme.block[0] else weight.block)
             elif len(scale) == 2 * grid[0]:
                 weight = replace(weight, scale=scale.chunk(2)[slot.half])
             else:  # one grid over gate and up together, with a block across the seam

@@ -17,9 +17,11 @@ from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_coverage import with_coverage
-from workbench.jobs.compare_setup import Setup, set_up
+from workbench.jobs.compare_setup import Setup, cannot_be_run, set_up
 from workbench.jobs.options import Options
-from workbench.numerics.comparison import Comparison, LayerCache, Measurement, compare_weights
+from workbench.numerics.calls import NotRunnable
+from workbench.numerics.comparison import Comparison, Measurement, compare_weights
+from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.meta_model import needs_remote_code
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.prompts import read_prompts
@@ -65,7 +67,11 @@ def compare_checkpoint(
         comparison = Comparison(pair, *setup.meta_models, tokens, replace(runtime, kernel=kernel), layer_cache)
 
     with runtime.computing():
-        measured = comparison.measure(progress) if comparison else compare_weights(pair, progress)
+        try:
+            measured = comparison.measure(progress) if comparison else compare_weights(pair, progress)
+        except NotRunnable as error:
+            setup, comparison = replace(setup, obstacle=cannot_be_run(checkpoint.name, error)), None
+            measured = compare_weights(pair, progress)
         if not measured.checks:
             raise WorkbenchError(
                 f"{pair.reference.checkpoint.name} has no weight that matches one of {checkpoint.name}."

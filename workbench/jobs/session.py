@@ -26,8 +26,8 @@ from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.compare import Compared, compare_checkpoint
 from workbench.jobs.generate import generate_text
 from workbench.jobs.options import Options
-from workbench.numerics.comparison import LayerCache
 from workbench.numerics.inspection import Inspection, inspect_matrix
+from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.pair import ModelPair
 from workbench.paths import user_path
 from workbench.progress import Progress, silent

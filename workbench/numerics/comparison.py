@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
+from workbench.checkpoint.architecture import architecture_settings
 from workbench.checkpoint.catalog import EMBEDDING, Key
-from workbench.intent.weights import Weights
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
 from workbench.numerics.head import measure_output
-from workbench.numerics.layer import SequenceBatch, Side
+from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
-from workbench.numerics.meta_model import Arguments, MetaModel, architecture_settings
+from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
+from workbench.numerics.streaming import Side
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
-
-BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -39,26 +34,6 @@ class Measurement:
     suspects: set[Key] = field(default_factory=set)  # what the control has in place of the model's
     transform_kl: Figure = 0  # of the reference as smoothed or rotated, from the original
     cache_clipping: dict[tuple[int, str], Clipping] = field(default_factory=dict)  # by layer, and `k` or `v`
-
-
-class LayerCache:
-    """The last comparison's layers, with their outputs on disk, so that the next starts at the first change."""
-
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
-        self.layers: list[tuple[Hashable, LayerOutcome]] = []
-
-    def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
-        del self.layers[index:]
-        tensors = {name: hidden.clone() for name, hidden in streams._asdict().items() if hidden is not None}
-        save_file(tensors, self._path(index))
-        self.layers.append((fingerprint, outcome))
-
-    def streams_after(self, index: int, device: torch.device) -> Streams:
-        return Streams(**{name: hidden.to(device, copy=True) for name, hidden in load_file(self._path(index)).items()})
-
-    def _path(self, index: int) -> Path:
-        return Path(self._folder.name) / f"{index}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -131,51 +106,16 @@ class Comparison:
     def _enter(self, layer: int) -> tuple[tuple[Side, Side], Streams]:
         """The model's and the reference's side, and the streams as they enter this layer."""
         pair, one_config = self.pair, self.meta_model is self.reference_model
-        model_side, model = self._embedded(self.meta_model, pair.model)
-        reference_side, reference = self._embedded(self.reference_model, pair.reference)
-        sides = model_side, model_side if one_config else reference_side
+        model_side = Side.of(self.meta_model, self.tokens)
+        reference_side = model_side if one_config else model_side._replace(meta_model=self.reference_model)
+        model, reference = model_side.start(pair.model), reference_side.start(pair.reference)
+        original = reference_side.start(pair.original)
         if layer and self.layer_cache is not None:
-            return sides, self.layer_cache.streams_after(layer - 1, self.runtime.device)
-        control = None if one_config and torch.equal(reference, model) else reference
-        original = self._embedded(self.reference_model, pair.original)[1] if pair.transforms([EMBEDDING]) else None
-        return sides, Streams(reference, model, control, original)
-
-    def _embedded(self, meta_model: MetaModel, weights: Weights) -> tuple[Side, Tensor]:
-        return embedded(meta_model, weights, self.tokens, self.runtime.device)
-
-
-def embedded(meta_model: MetaModel, weights: Weights, tokens: Tokens, device: torch.device) -> tuple[Side, Tensor]:
-    """The batches, and what the first layer is given."""
-    vectors = meta_model.embed(weights, torch.tensor([id for ids in tokens.sequences for id in ids]))
-    batches, entering = [], []
-    for rows, real in _pad(tokens, device):
-        arguments: list[Arguments] = []
-
-        def record(index: int, hidden: Tensor, given: Arguments, seen: list[Arguments] = arguments) -> Tensor:
-            seen.append(given)
-            return hidden
-
-        # With no layer acting, what comes out is what the first layer would be given.
-        entering.append(meta_model.forward(vectors[rows], record)[0].flatten(0, 1)[real])
-        batches.append(SequenceBatch(rows, real, arguments))
-    return Side(meta_model, batches), torch.cat(entering)
-
-
-def _pad(tokens: Tokens, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    groups: list[list[range]] = []
-    start = 0
-    for length in map(len, tokens.sequences):
-        longest = len(groups[-1][0]) if groups else 0
-        if not groups or length < 0.7 * longest or (len(groups[-1]) + 1) * longest > BATCH_TOKENS:
-            groups.append([])
-        groups[-1].append(range(start, start + length))
-        start += length
-    padded = []
-    for group in groups:
-        rows = torch.tensor([span.start for span in group])[:, None] + torch.arange(len(group[0]))
-        last = torch.tensor([span[-1] for span in group])[:, None]
-        padded.append((rows.minimum(last).to(device), (rows <= last).flatten().nonzero()[:, 0].to(device)))
-    return padded
+            starts = Streams(reference, model, reference, original)
+            return (model_side, reference_side), self.layer_cache.streams_after(layer - 1, starts)
+        control = None if one_config and torch.equal(reference.embedded, model.embedded) else reference
+        streams = Streams(reference, model, control, original if pair.transforms([EMBEDDING]) else None)
+        return (model_side, reference_side), streams
 
 
 def _with_costs(outcomes: list[LayerOutcome]) -> list[LayerFigures]:

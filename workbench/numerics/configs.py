@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from workbench.checkpoint.architecture import architecture_settings, build_empty, decoder_of, family_of
 from workbench.checkpoint.model import EXPERT_COUNT_KEYS, Checkpoint
 from workbench.checkpoint.parsing import Json
-from workbench.numerics.meta_model import architecture_settings, build_empty, family_of
 
 # Keys that are one setting, under the names that transformers' versions give it.
 _SAME_SETTING = (("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"), EXPERT_COUNT_KEYS)
-_READ_OUTSIDE = ("logits_scaling", "sliding_window", "layer_types")  # by the head, or when masks are made
+_READ_OUTSIDE = ("sliding_window", "attention_chunk_size", "layer_types")  # when masks are made
 _READ_BY_ENGINES = ("scoring_func", "topk_method", "moe_layer_freq", "norm_topk_prob", "routed_scaling_factor")
-_NO_EFFECT = re.compile(r"^_|^training$|dropout|jitter|padding_idx|max_seq_len|^use_cache$|^output_|^rope_type$")
+_NO_EFFECT = re.compile(
+    r"^_|^training$|dropout|jitter|padding_idx|max_seq_len|^use_cache$|^output_|aux_loss|^rope_type$"
+)
 _SYNONYMS = {"swish": "silu"}
 
 
@@ -47,7 +49,7 @@ def config_changes(model: Checkpoint, reference: Checkpoint) -> list[FieldChange
     differing = {
         keys: fields
         for keys in sorted({next((same for same in _SAME_SETTING if key in same), (key,)) for key in ours | theirs})
-        if (fields := list(_differences(keys, built[0].config, built[1].config)))
+        if (fields := list(_differences(keys, decoder_of(built[0]).config, decoder_of(built[1]).config)))
     }
 
     def matters(keys: tuple[str, ...]) -> bool:
@@ -83,9 +85,13 @@ def _differences(keys: tuple[str, ...], ours: Any, theirs: Any) -> Iterator[Fiel
 
 def _signature(model: Any) -> Json:
     """All that decides what the model computes from given weights."""
-    modules = dict(model.named_modules())
-    read = {field for module in modules.values() for field in _fields_read(type(module).forward)}.union(_READ_OUTSIDE)
-    signature: Json = {field: getattr(model.config, field, None) for field in read if not _NO_EFFECT.search(field)}
+    decoder = decoder_of(model)
+    modules = dict(decoder.named_modules())
+    read = {field for module in (model, *modules.values()) for field in _fields_read(type(module).forward)}.union(
+        _READ_OUTSIDE
+    )
+    signature: Json = {field: getattr(decoder.config, field, None) for field in read if not _NO_EFFECT.search(field)}
+    signature |= {name: value for name, value in vars(model).items() if "logit" in name}
     for path, module in modules.items():
         simple = {
             name: value
@@ -93,7 +99,7 @@ def _signature(model: Any) -> Json:
             if isinstance(value, int | float | str | list | tuple | None) and not _NO_EFFECT.search(name)
         }
         signature[f"/{path}"] = type(module), simple, [weight.shape for weight in module.parameters(recurse=False)]
-    return signature | {"/": (signature["/"], [buffer.tolist() for buffer in model.rotary_emb.buffers()])}
+    return signature | {"/": (signature["/"], [buffer.tolist() for buffer in decoder.buffers() if not buffer.is_meta])}
 
 
 @cache

@@ -19,14 +19,20 @@ from workbench.numerics.runtime import Runtime
 
 _BUDGET_SHARE = 1 / 8  # for one group of experts, which is copied on its way to the kernel
 _FEWEST_TOKENS = 4  # to judge an expert by; one token's gap can be a whole FP8 step
+_OTHER_FUNCTION = "The engine's kernel is run only on experts that are plain SwiGLU, so these are emulated."
 _BF16_STEP = 2**-7  # the widest relative gap between neighbouring BF16 values
 
 
 def run_kernel(weights: Weights, layer: int, batches: Sequence[ExpertBatch], runtime: Runtime) -> list[Tensor] | None:
     """The kernel's output for each finished batch; None where the emulation's must stand."""
-    count, first = len(batches[0].pairs.counts), Key(layer, "gate", 0)
+    count, first = len(batches[0].pairs.counts), Key(layer, "up", 0)
     kernel, scheme = runtime.kernel, weights.scheme(first)
-    if kernel is None or not scheme.format.quantized or not kernel.supports(weights, layer, count):
+    if kernel is None or not scheme.format.quantized:
+        return None
+    if not batches[0].function.is_swiglu:
+        kernel.notes += [] if _OTHER_FUNCTION in kernel.notes else [_OTHER_FUNCTION]
+        return None
+    if not kernel.supports(weights, layer, count):
         return None
     # Batches share a call, unless each has its own scale for all of its inputs.
     per_tensor = scheme.activations == "tensor"

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.names import PROJECTIONS
 from workbench.formats.weight import Weight
 from workbench.numerics.activations import ActivationMeter
 from workbench.numerics.expected_error import WeightCheck, WeightErrors, screen
 from workbench.numerics.experts import ExpertBatch, ExpertGroup, TokenExpertPairs, project, read_group, stream_experts
 from workbench.numerics.metrics import relative_error
+from workbench.numerics.moe import ExpertFunction
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import ExpertFigures, Figure, figure
 from workbench.numerics.runtime import Runtime
@@ -26,20 +26,21 @@ class ExpertComparison:
         layer: int,
         routing: tuple[Tensor, ...],
         count: int,
-        activation: Callable[[Tensor], Tensor],
-        reference_activation: Callable[[Tensor], Tensor],
+        function: ExpertFunction,
+        reference_function: ExpertFunction,
     ) -> None:
         self._models, self._layer, self._count = pair, layer, count
         x, self._topk_ids, weights = routing
         self.pairs = TokenExpertPairs.routed(self._topk_ids, weights, count, at_least=SAMPLE)
-        self.reference = ExpertBatch(x, self.pairs, reference_activation)
-        self.isolated = ExpertBatch(x, self.pairs, activation)
+        self.reference = ExpertBatch(x, self.pairs, reference_function)
+        self.isolated = ExpertBatch(x, self.pairs, function)
+        self._projections = function.projections
         # On a few rows of each expert: quantized weights with exact activations, and `down` on the reference's input.
         self._sampled = (self.pairs.rank < SAMPLE).nonzero()[:, 0]
         sample = self.pairs.subset(self._sampled)
-        self._weights_only = ExpertBatch(x, sample, activation, round_inputs=False)
-        self._down_alone = ExpertBatch(x, sample, activation)
-        self._errors: dict[str, list[Tensor]] = {name: [] for name in (*PROJECTIONS, "output", "weights_only")}
+        self._weights_only = ExpertBatch(x, sample, function, round_inputs=False)
+        self._down_alone = ExpertBatch(x, sample, function)
+        self._errors: dict[str, list[Tensor]] = {name: [] for name in (*self._projections, "output", "weights_only")}
 
     def run(
         self, others: list[ExpertBatch], weight_errors: WeightErrors, runtime: Runtime, tick: Callable[[], None]
@@ -92,7 +93,7 @@ class ExpertComparison:
 
     def meter(self, meter: ActivationMeter) -> None:
         model = self._models.model
-        for projections, x in ((("gate", "up"), self.reference.x), (("down",), self.reference.intermediate)):
+        for projections, x in ((self._projections[:-1], self.reference.x), (("down",), self.reference.intermediate)):
             keys = [Key(self._layer, projection, expert) for projection in projections for expert in range(self._count)]
             if x is not None:
                 routed = x[self.pairs.counted] if projections == ("down",) else x
@@ -116,9 +117,9 @@ class ExpertComparison:
             routing_changed=[figure(share) for share in changed.tolist()],
             weight_error={
                 projection: [figure(checks[Key(self._layer, projection, e)].error) for e in range(self._count)]
-                for projection in PROJECTIONS
+                for projection in self._projections
             },
-            projection_error={projection: self._medians(projection) for projection in PROJECTIONS},
+            projection_error={projection: self._medians(projection) for projection in self._projections},
         )
 
     def _medians(self, name: str) -> list[Figure]:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.names import PROJECTIONS
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
 from workbench.numerics.linear import multiply
+from workbench.numerics.moe import ExpertFunction
 from workbench.numerics.runtime import Runtime
 
 Done = TypeVar("Done")
@@ -85,10 +85,9 @@ class TokenExpertPairs:
 class ExpertBatch:
     """Tokens on their way through a layer's experts. Within one projection, threads may apply different experts."""
 
-    def __init__(
-        self, x: Tensor, pairs: TokenExpertPairs, activation: Callable[[Tensor], Tensor], round_inputs: bool = True
-    ) -> None:
-        self.x, self.pairs, self._activation, self._round_inputs = x, pairs, activation, round_inputs
+    def __init__(self, x: Tensor, pairs: TokenExpertPairs, function: ExpertFunction, round_inputs: bool = True) -> None:
+        self.x, self.pairs, self.function, self._round_inputs = x, pairs, function, round_inputs
+        self._weighted = (x[pairs.token] * pairs.weight[:, None]).to(x.dtype) if function.weights_inputs else None
         self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Preset it to run only down
         self._rounded: dict[object, Tensor] = {}
         self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
@@ -96,25 +95,29 @@ class ExpertBatch:
 
     def inputs(self, group: ExpertGroup, weight: Weight) -> Tensor:
         span, down = self.pairs.span(group.experts), group.projection == "down"
-        source = self.intermediate if down and self.intermediate is not None else self.x
+        by_pair = self.intermediate if down else self._weighted
+        source = self.x if by_pair is None else by_pair
         scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
         if weight.scale is None:
-            chosen = source[span] if down else source.index_select(0, self.pairs.token[span])
+            chosen = source.index_select(0, self.pairs.token[span]) if by_pair is None else source[span]
         elif down and scheme.activations != "tensor":  # only that scheme needs all the rows at once
             chosen = quantize_activations(source[span], scheme, weight.input_scale)
         else:
             with self._lock:
                 if (tag := (down, scheme, weight.input_scale is None)) not in self._rounded:
                     self._rounded[tag] = quantize_activations(source, scheme, weight.input_scale)
-            chosen = self._rounded[tag][span] if down else self._rounded[tag].index_select(0, self.pairs.token[span])
+            rounded = self._rounded[tag]
+            chosen = rounded.index_select(0, self.pairs.token[span]) if by_pair is None else rounded[span]
         return self.pairs.pad(chosen, group.experts)
 
     def store(self, group: ExpertGroup, padded: Tensor) -> Tensor:
         """Gives back the group's rows, before any routing weight."""
         pairs, span = self.pairs, self.pairs.span(group.experts)
         product = pairs.unpad(padded, group.experts)
+        if group.projection in self.function.biases:
+            product = product + self.function.biases[group.projection][pairs.expert[span]]
         if group.projection == "down":
-            weighted = product * pairs.weight[span, None]
+            weighted = product if self.function.weights_inputs else product * pairs.weight[span, None]
             # A quantized kernel rounds each expert's share; transformers' BF16 experts do not.
             weighted = (weighted if product.dtype == self.x.dtype else weighted.to(self.x.dtype)).double()
             weighted.masked_fill_(~pairs.counted[span, None], 0)
@@ -124,10 +127,11 @@ class ExpertBatch:
         with self._lock:
             if self.intermediate is None:
                 self.intermediate = self.x.new_empty(len(pairs.token), product.shape[-1])
-        gate = group.projection == "gate"
-        self.intermediate[span] = (
-            product if gate else self._activation(self.intermediate[span]) * product.to(self.x.dtype)
-        )
+        if group.projection == "gate":
+            self.intermediate[span] = product
+        else:
+            gate = [self.intermediate[span]] if self.function.gated else []
+            self.intermediate[span] = self.function.activation(*gate, product.to(self.x.dtype))
         return product
 
     def output(self) -> Tensor:
@@ -164,15 +168,16 @@ def stream_experts(
 ) -> Iterator[tuple[ExpertGroup, Done]]:
     """Reads each of a layer's expert matrices once and works on it, within the memory budget."""
     count, rows = len(batches[0].pairs.counts), sum(len(batch.x) for batch in batches)
-    size = runtime.experts_at_once(sides[0].slots[Key(layer, "gate", 0)].shape, rows)
+    size = runtime.experts_at_once(sides[0].slots[Key(layer, "up", 0)].shape, rows)
+    projections = batches[0].function.projections
     if not runtime.batch_experts:
-        for projection in PROJECTIONS:
+        for projection in projections:
             groups = _groups(projection, count, 1)
             yield from zip(groups, runtime.map(lambda group: work(group, read(group)), groups, size), strict=True)
         return
     size = min(size, math.ceil(count / runtime.readers))  # so that every reader has a group to fetch
     groups = []
-    for projection in PROJECTIONS:
+    for projection in projections:
         keys = ExpertGroup(projection, range(count)).keys(layer)
         alike = all(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) == 1 for side in sides)
         groups += _groups(projection, count, size if alike else 1)  # only like experts can be stacked

@@ -11,9 +11,10 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.tensors import byte_size
 from workbench.formats.weight import Weight, row_tiles
 from workbench.intent.weights import Weights
+from workbench.numerics.calls import Arguments
 from workbench.numerics.layer import Layer, load_layer
 from workbench.numerics.linear import linear
-from workbench.numerics.meta_model import Arguments, MetaModel
+from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.moe import moe_forward
 from workbench.numerics.requirements import PROCESS_BYTES
 from workbench.numerics.runtime import Runtime
@@ -29,7 +30,8 @@ class Decoder:
         self._weights, self._meta_model = weights, meta_model
         self._room = (runtime.memory - PROCESS_BYTES) // 2
         self._resident: dict[Hashable, Any] = {}
-        self._cache: Any = None
+        self._outer = meta_model.outer_weights(weights)
+        self._cache: list[Any] = []
 
     def logits(self, ids: list[int]) -> Tensor:
         """[tokens, vocabulary] for these tokens, following those given before."""
@@ -47,9 +49,11 @@ class Decoder:
         return made
 
     def _hidden(self, ids: list[int]) -> Tensor:
-        embedded = self._meta_model.embed(self._weights, torch.tensor([ids]))
-        hidden, self._cache = self._meta_model.forward(embedded, self._run_layer, self._cache, use_cache=True)
-        return self._meta_model.final_norm(self._weights, hidden[0])
+        batch = torch.tensor([ids]).to(self._meta_model.device)
+        embedded = self._meta_model.embed(self._weights, batch, self._outer)
+        normed = self._meta_model.head_input(batch, embedded, self._outer, self._run_layer, self._cache)
+        assert normed is not None
+        return normed[0]
 
     def _head(self, normed: Tensor) -> Tensor:
         key = self._meta_model.head_key(self._weights)
@@ -57,22 +61,22 @@ class Decoder:
             linear(normed, self._weight((key, rows), partial(self._weights.read, key, rows)))
             for rows in row_tiles(self._weights.slots[key].shape)
         ]
-        return torch.cat(slices, -1) / self._meta_model.logits_divisor
+        return self._meta_model.logits(torch.cat(slices, -1))
 
-    def _run_layer(self, index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
+    def _run_layer(self, index: int, arguments: Arguments) -> Any:
         def load() -> tuple[Layer, int]:
             slots = (self._weights.slots[key] for key in self._weights.catalog.layers[index] if key.expert is None)
             return load_layer(self._weights, self._meta_model, index), sum(byte_size("BF16", s.shape) for s in slots)
 
         layer = self._kept(index, load)
-        return layer.run_whole(hidden, arguments, partial(self._run_experts, layer))
+        return layer.run_whole(arguments, partial(self._run_experts, layer))
 
     def _run_experts(self, layer: Layer, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         def expert_weight(projection: str, expert: int) -> Weight:
             key = Key(layer.index, projection, expert)
             return self._weight(key, partial(self._weights.read, key))
 
-        return moe_forward(x, topk_ids, topk_weights, expert_weight, layer.activation)
+        return moe_forward(x, topk_ids, topk_weights, expert_weight, layer.function)
 
     def _weight(self, name: Hashable, read: Callable[[], Weight]) -> Weight:
         def load() -> tuple[Weight, int]:

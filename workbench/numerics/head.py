@@ -3,21 +3,18 @@
 from functools import lru_cache
 
 import torch
-from torch import Tensor
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD
+from workbench.checkpoint.catalog import EMBEDDING, HEAD
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight, row_tiles
-from workbench.intent.weights import Weights
 from workbench.numerics.expected_error import WeightErrors
-from workbench.numerics.layer import Side
 from workbench.numerics.layer_comparison import Streams
 from workbench.numerics.linear import linear
-from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import Figure, OutputFigures, figure
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.scorer import LogitSource, output_figures, score
+from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
 
 
@@ -29,12 +26,13 @@ def measure_output(
     KL is from the untouched reference. The second figure is that of the reference as smoothed or rotated.
     """
     own, theirs = (side.meta_model for side in sides)
-    norms = [weight.to(runtime.device) for weight in pair.read(FINAL_NORM)]
-    errors.add(FINAL_NORM, *norms)
+    sides[1].require_streaming(len(theirs), streams.reference)
+    for outer_key in own.parameters.keys(None):
+        errors.add(outer_key, *(weight.to(runtime.device) for weight in pair.read(outer_key)))
     key, original_key = own.head_key(pair.model), theirs.head_key(pair.original)
     transformed = bool(pair.transforms([HEAD, EMBEDDING]))
     reads = [(pair.model, key), (pair.original, original_key), *[(pair.reference, HEAD)] * transformed]
-    vocabulary = row_tiles(pair.model.slots[key].shape)
+    vocabulary = row_tiles((own.vocabulary, own.head_shape[1]))
     tiles = runtime.read_ahead(vocabulary, lambda ids: [weights.read(at, ids) for weights, at in reads])
 
     @lru_cache(maxsize=1)
@@ -45,18 +43,17 @@ def measure_output(
         plain = [Weight(other.bf16()) for other in others]
         return {"model": head, "original": plain[0], "reference": plain[-1], "control": convert(plain[-1], head.scheme)}
 
-    def source(name: str, meta_model: MetaModel, weights: Weights, hidden: Tensor) -> LogitSource:
-        normed = meta_model.final_norm(weights, hidden)
-        return lambda rows, ids: (linear(normed[rows], heads(ids)[name]) / meta_model.logits_divisor).float()
+    def source(name: str, side: Side, state: State) -> LogitSource:
+        normed = side.head_input(state)
+        return lambda rows, ids: side.meta_model.logits(linear(normed[rows], heads(ids)[name])).float()
 
-    sources = {"model": source("model", own, pair.model, streams.model)}
-    if streams.control is not None or not torch.equal(norms[0].bf16(), norms[1].bf16()):
-        hidden = streams.model if streams.control is None else streams.control
-        sources["control"] = source("control", theirs, pair.reference, hidden)
-    if streams.original is not None:
-        sources["reference"] = source("reference", theirs, pair.reference, streams.reference)
-    hidden = streams.reference if streams.original is None else streams.original
-    original = source("original", theirs, pair.original, hidden)
+    sources, outer = {"model": source("model", sides[0], streams.model)}, streams.reference.outer
+    if streams.control or not all(map(torch.equal, outer.values(), streams.model.outer.values())):
+        sources["control"] = source("control", sides[1], (streams.control or streams.model)._replace(outer=outer))
+    if streams.original:
+        sources["reference"] = source("reference", sides[1], streams.reference)
+    last = (streams.original or streams.reference)._replace(outer=theirs.outer_weights(pair.original))
+    original = source("original", sides[1], last)
     wanted, *rest = score(original, list(sources.values()), tokens, vocabulary, runtime.device)
     scores = dict(zip(sources, rest, strict=True))
     output = output_figures(wanted, scores["model"], scores.get("control", scores["model"]), tokens)

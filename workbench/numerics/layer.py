@@ -1,71 +1,54 @@
 """One decoder layer with its weights, all but the routed experts.
 
 A layer runs in two steps: up to its routed experts, and on from their output. Between them the experts' weights
-stream past once, for every run that is waiting. Hidden states are packed, [1, T, H]; only attention sees sequences.
+stream past once, for every run that is waiting. The second step starts from the top, and parts that ran answer at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from workbench.checkpoint.catalog import Key, common_name
+from workbench.checkpoint.catalog import Key
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.numerics.attention import hook_cache
+from workbench.numerics.attention import CacheHook, hook_cache, hooked_attention
+from workbench.numerics.calls import Arguments, NotRunnable, Stop, main_output, replaced
 from workbench.numerics.experts import ExpertBatch, TokenExpertPairs
+from workbench.numerics.experts_module import ExpertsModule, route_sparsely
+from workbench.numerics.layer_parts import parts_of
 from workbench.numerics.linear import linear
-from workbench.numerics.meta_model import Arguments, MetaModel
-
-_ROLES = {
-    **dict.fromkeys(("self_attn", "linear_attn"), "attention"),
-    **dict.fromkeys(("mlp.gate", "mlp.router"), "router"),
-    **dict.fromkeys(("mlp.shared_expert", "mlp.shared_experts"), "shared_expert"),
-    "mlp.experts": "experts",
-    "mlp": "mlp",
-}
-
-
-class SequenceBatch(NamedTuple):
-    """Sequences of like length. Padding sits on the right, where causal attention never looks."""
-
-    rows: Tensor  # [B, L] positions in the packed tokens
-    real: Tensor  # positions in the flattened batch that are not padding
-    arguments: list[Arguments]  # for each layer
-
-
-class Side(NamedTuple):
-    """One config's model, with the masks and positions that it gives the batches."""
-
-    meta_model: MetaModel
-    batches: list[SequenceBatch]
+from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.moe import ExpertFunction
+from workbench.numerics.parameters import as_parameter
+from workbench.numerics.streaming import SequenceBatch, Side, State, packed
 
 
 class Call(NamedTuple):
     arguments: Arguments
     output: Any
 
-    @property
-    def tensor(self) -> Tensor:
-        """The main output, [T, width]. A router's is its logits."""
-        output = self.output[0] if isinstance(self.output, tuple) else self.output
-        return output.flatten(0, -2)
-
 
 @dataclass
 class Run:
-    """One pass of hidden states through a layer, with what each part took and gave."""
+    """One pass through a layer, with what each part took and gave for each batch."""
 
-    hidden: Tensor
-    calls: dict[str, Call] = field(default_factory=dict)
+    batches: list[SequenceBatch]
+    inputs: list[Arguments]
+    state: State  # before the layer, and after it once the run is finished
+    calls: dict[str, list[Call]] = field(default_factory=dict)
     routing: tuple[Tensor, ...] = ()  # the experts' input [T, H], topk_ids [T, K] and topk_weights [T, K]
-    output: Tensor | None = None
+
+    def part(self, role: str) -> Tensor:
+        """Its main output, [T, width]."""
+        return packed(self.batches, [main_output(call.output) for call in self.calls[role]])
 
 
 class _QuantizedLinear(nn.Module):
@@ -74,163 +57,122 @@ class _QuantizedLinear(nn.Module):
         self.quantized = weight
         self.bias: Tensor | None = None
 
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that multiply by a linear's matrix themselves."""
+        return self.quantized.bf16()
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.quantized, self.bias)
 
 
-class _Stop(Exception):
-    pass
-
-
-Handler = Callable[[str, nn.Module, Arguments], Any]  # called in a part's place, with its role and the part itself
-
-
-class _Intercept(nn.Module):
-    def __init__(self, role: str, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner, self._role = inner, role
-        self.handler: Handler | None = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.handler is not None
-        if not args:
-            args = (kwargs.pop("hidden_states"),)
-        return self.handler(self._role, self.inner, Arguments(args, kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        inner = self._modules["inner"]
-        return inner if name == "inner" else getattr(inner, name)
-
-
-def needed_weights(module: nn.Module, index: int) -> dict[Key, tuple[str, torch.Size]]:
-    """What an empty layer needs besides its routed experts: the name there and the shape."""
-    state = module.state_dict()
-    return {Key(index, common_name(name)): (name, state[name].shape) for name in state if ".experts." not in name}
-
-
 class Layer:
-    def __init__(self, module: nn.Module, index: int, weights: dict[Key, Weight]) -> None:
-        self.module, self.index = module, index
-        self.linears: dict[Key, nn.Module] = {}
-        for key, (name, _) in needed_weights(module, index).items():
-            self._place(key, name, weights[key])
-        paths = {_ROLES[common_name(f"{path}.")[:-1]]: path for path, _ in module.named_modules() if _is_part(path)}
-        if "experts" in paths:
-            del paths["mlp"]
-        self.parts = {role: module.get_submodule(path) for role, path in paths.items()}
-        self._intercepts = {role: _Intercept(role, part) for role, part in self.parts.items()}
-        for role, path in paths.items():
-            module.set_submodule(path, self._intercepts[role])
+    def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight]) -> None:
+        self.module, self.index = meta_model.empty_layer(index), index
+        prefix, names = meta_model.prefixes[index], meta_model.parameters
+        self.parts = parts_of(self.module)
+        owners = {key: self._owner(name.removeprefix(prefix))[0] for key in weights if (name := names.name(key))}
+        self.linears = {key: m for key, m in owners.items() if isinstance(m, nn.Linear) and key.part.endswith("weight")}
+        for name, weight in names.filled(index, weights).items():
+            self._place(name.removeprefix(prefix), weight)
+        self.experts = ExpertsModule(self.parts["experts"]) if "experts" in self.parts else None
 
-    def _place(self, key: Key, name: str, weight: Weight) -> None:
+    def _owner(self, name: str) -> tuple[nn.Module, str, str]:
         path, _, leaf = name.rpartition(".")
-        owner = self.module.get_submodule(path)
-        if leaf == "weight" and isinstance(owner, nn.Linear):
-            self.linears[key] = owner
-            if weight.scale is not None:
-                self.module.set_submodule(path, _QuantizedLinear(weight))
+        return self.module.get_submodule(path), path, leaf
+
+    def _place(self, name: str, weight: Weight) -> None:
+        owner, path, leaf = self._owner(name)
+        if weight.scale is not None and leaf == "weight":
+            if type(owner).forward is nn.Linear.forward:
+                self.module.set_submodule(path, quantized := _QuantizedLinear(weight))
+                self.parts = {role: quantized if part is owner else part for role, part in self.parts.items()}
                 return
-        elif weight.scale is not None:  # a router: its class multiplies, so both sides are rounded beforehand
-            scheme, scale = weight.scheme, weight.input_scale
-            owner.register_forward_pre_hook(
-                lambda _, args: (
-                    quantize_activations(args[0].flatten(0, -2), scheme, scale).to(args[0].dtype),
-                    *args[1:],
-                )
-            )
+            # Its own class multiplies, as a router's does, so both sides are rounded beforehand.
+            owner.register_forward_pre_hook(partial(_round_input, weight))
         empty = getattr(owner, leaf)
-        wide = empty is not None and empty.dtype == torch.float32
-        value = weight.values() if wide else weight.bf16()
+        value = weight.bf16() if empty is None else as_parameter(weight, empty)
         setattr(owner, leaf, nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value)
+
+    def hook_cache(self, hook: CacheHook) -> None:
+        if "attention" in self.parts:
+            hook_cache(self.parts["attention"], hook)
+
+    @cached_property
+    def function(self) -> ExpertFunction:
+        return self.experts.function() if self.experts else ExpertFunction()
 
     @property
     def expert_count(self) -> int:
-        return len(self.parts["experts"].get_parameter("down_proj"))
-
-    @property
-    def activation(self) -> nn.Module:
-        return self.parts["experts"].get_submodule("act_fn")
+        return self.experts.count if self.experts else 0
 
     def expert_batch(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> ExpertBatch:
-        return ExpertBatch(x, TokenExpertPairs.routed(topk_ids, topk_weights, self.expert_count), self.activation)
+        return ExpertBatch(x, TokenExpertPairs.routed(topk_ids, topk_weights, self.expert_count), self.function)
 
-    def begin(self, hidden: Tensor, batches: list[SequenceBatch]) -> Run:
+    def begin(self, side: Side, state: State) -> Run:
         """Runs up to the routed experts, or right through a dense layer."""
-        return self._continue(Run(hidden), batches)
-
-    def finish(self, run: Run, experts_output: Tensor, batches: list[SequenceBatch]) -> Run:
-        run.calls["experts"] = Call(Arguments(run.routing, {}), experts_output)
-        return self._continue(run, batches)
-
-    def replay(self, role: str, call: Call, batches: list[SequenceBatch]) -> Call:
-        """One part alone, on another run's input."""
-        args, kwargs = call.arguments
-        output = self._attend(args[0], batches) if role == "attention" else self.parts[role](*args, **kwargs)
-        return Call(call.arguments, output)
-
-    def run_whole(self, hidden: Tensor, arguments: Arguments, experts: Callable[..., Tensor]) -> Tensor:
-        """In one step and unpacked, as generation needs."""
-
-        def handler(role: str, part: nn.Module, given: Arguments) -> Any:
-            return (experts if role == "experts" else part)(*given.args, **given.kwargs)
-
-        return self._call(handler, hidden, arguments)
-
-    def _continue(self, run: Run, batches: list[SequenceBatch]) -> Run:
-        def handler(role: str, part: nn.Module, given: Arguments) -> Any:
-            if role == "experts":
-                if role in run.calls:
-                    return run.calls[role].output.clone()
-                run.routing = given.args
-                raise _Stop
-            if role not in run.calls:
-                run.calls[role] = self.replay(role, Call(given, None), batches)
-            return run.calls[role].output
-
-        with suppress(_Stop):
-            run.output = self._call(handler, run.hidden[None], batches[0].arguments[self.index])[0]
+        run = self._continue(Run(side.batches, side.inputs(self.index, state), state))
+        if waiting := run.calls.pop("experts", None):
+            given = ((*call.arguments.args, *call.arguments.kwargs.values()) for call in waiting)
+            run.routing = tuple(packed(run.batches, list(column)) for column in zip(*given, strict=True))
         return run
 
-    def _attend(self, hidden: Tensor, batches: list[SequenceBatch]) -> Any:
+    def finish(self, run: Run, experts_output: Tensor) -> Run:
+        run.calls["experts"] = [Call(Arguments((), {}), experts_output[batch.rows.flatten()]) for batch in run.batches]
+        return self._continue(run)
+
+    def replay(self, role: str, theirs: Run, own: Run) -> Tensor:
+        """One part alone, on another run's input. Attention keeps the masks and positions of its own config."""
         outputs = []
-        for batch in batches:
-            args, kwargs = self._attention_arguments(hidden[:, :1], batch)
-            output = self.parts["attention"](hidden[0, batch.rows], *args[1:], **kwargs)
-            outputs.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1)[batch.real])
-        packed = torch.cat(outputs)[None]
-        return (packed, None) if isinstance(output, tuple) else packed
+        with hooked_attention(), replaced({}):
+            for at, (given, _) in enumerate(theirs.calls[role]):
+                if role == "attention" and role in own.calls:
+                    given = own.calls[role][at].arguments.with_hidden(given.hidden)
+                outputs.append(main_output(given.to(self.parts[role])))
+        return packed(theirs.batches, outputs)
 
-    def _attention_arguments(self, hidden: Tensor, batch: SequenceBatch) -> Arguments:
-        """What this layer's class would hand its attention for this batch."""
-        seen = []
+    def run_whole(self, given: Arguments, experts: Callable[..., Tensor]) -> Any:
+        """In one step, as generation needs."""
+        return self._call(given, {"experts": lambda routed: routed.to(experts)} if self.experts else {})
 
-        def handler(role: str, part: nn.Module, given: Arguments) -> None:
-            seen.append(given)
-            raise _Stop
+    def _continue(self, run: Run) -> Run:
+        def answer(role: str, at: int, called: set[str], given: Arguments) -> Any:
+            if role in called:
+                raise NotRunnable(f"a layer calls its {role} more than once")
+            called.add(role)
+            calls, part = run.calls.setdefault(role, []), self.parts[role]
+            if len(calls) == at:
+                calls.append(Call(given, None if role == "experts" else given.to(partial(type(part).forward, part))))
+            if calls[at].output is None:
+                raise Stop
+            return tree_map_only(Tensor, torch.clone, calls[at].output)  # some layers add to it in place
 
-        with suppress(_Stop):
-            self._call(handler, hidden, batch.arguments[self.index])
-        return seen[0]
+        outputs = []
+        for at, given in enumerate(run.inputs):
+            called: set[str] = set()
+            outputs.append(self._call(given, {role: partial(answer, role, at, called) for role in self.parts}))
+        if outputs[0] is not None:
+            run.state, run.inputs = run.state.after(run.batches, outputs), []
+        return run
 
-    def _call(self, handler: Handler, hidden: Tensor, arguments: Arguments) -> Tensor:
-        """Restores the previous handler afterwards, since one left set would hold the weights in a reference cycle."""
-        outer = {intercept: intercept.handler for intercept in self._intercepts.values()}
-        for intercept in outer:
-            intercept.handler = handler
-        try:
-            return self.module(hidden, *arguments.args, **arguments.kwargs)
-        finally:
-            for intercept, previous in outer.items():
-                intercept.handler = previous
+    def _call(self, given: Arguments, by_role: Mapping[str, Callable[[Arguments], Any]]) -> Any:
+        handlers = {self.parts[role]: handler for role, handler in by_role.items()}
+        if self.experts and self.experts.routes_densely:
+            block = next(module for module in self.module.modules() if self.parts["experts"] in module.children())
+            handlers[block] = partial(route_sparsely, block)
+        with hooked_attention(), replaced(handlers):
+            return given.to(self.module)
+        return None
+
+
+def _round_input(weight: Weight, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, *rest = args
+    return quantize_activations(x.flatten(0, -2), weight.scheme, weight.input_scale).to(x.dtype).view_as(x), *rest
 
 
 def load_layer(weights: Weights, meta_model: MetaModel, index: int) -> Layer:
-    empty = meta_model.empty_layer(index)
-    layer = Layer(empty, index, {key: weights.read(key).to(meta_model.device) for key in needed_weights(empty, index)})
+    read = {key: weights.read(key).to(meta_model.device) for key in meta_model.parameters.keys(index)}
+    layer = Layer(meta_model, index, read)
     if cache := weights.kv_cache(index):
-        hook_cache(layer.parts["attention"], cache.rounded)
+        layer.hook_cache(cache.rounded)
     return layer
-
-
-def _is_part(path: str) -> bool:
-    return common_name(f"{path}.")[:-1] in _ROLES

@@ -21,7 +21,6 @@ from workbench.checkpoint.catalog import Key
 from workbench.formats.weight import row_tiles
 from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.numerics.activations import ActivationMeter, CacheMeter, Clipping
-from workbench.numerics.attention import hook_cache
 from workbench.numerics.control import CorrectedWeights
 from workbench.numerics.engine_kernel import gap_between, run_kernel
 from workbench.numerics.expected_error import (
@@ -33,19 +32,20 @@ from workbench.numerics.expected_error import (
 )
 from workbench.numerics.expert_comparison import ExpertComparison
 from workbench.numerics.experts import project, read_group, stream_experts
-from workbench.numerics.layer import Layer, Run, Side, load_layer, needed_weights
+from workbench.numerics.layer import Layer, Run, load_layer
 from workbench.numerics.metrics import median_error, worst_tokens
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
+from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
 
 
 class Streams(NamedTuple):
-    reference: Tensor  # [T, H] each
-    model: Tensor
-    control: Tensor | None = None  # None while it equals the model
-    original: Tensor | None = None  # None while it equals the reference
+    reference: State
+    model: State
+    control: State | None = None  # None while it equals the model
+    original: State | None = None  # None while it equals the reference
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,15 @@ class LayerComparison:
         ]
         cache_meter = None
         if cache := self.pair.model.kv_cache(self.index):
-            hook_cache(model.parts["attention"], cache.rounded)
-            hook_cache(reference.parts["attention"], (cache_meter := CacheMeter(cache)).add)
-        batches, one_config = self.model.batches, self.model is self.reference
-        wanted = reference.begin(streams.reference, self.reference.batches)
+            model.hook_cache(cache.rounded)
+            reference.hook_cache((cache_meter := CacheMeter(cache)).add)
+        one_config = self.model is self.reference
+        self.reference.require_streaming(self.index, streams.reference)
+        wanted = reference.begin(self.reference, streams.reference)
         entering = streams.model, streams.control if one_config else None
-        runs = [model.begin(hidden, batches) for hidden in entering if hidden is not None]
+        runs = [model.begin(self.model, state) for state in entering if state is not None]
         # Before the experts' rows are in memory, since attention needs much of its own.
-        isolated = {role: model.replay(role, call, batches).tensor for role, call in wanted.calls.items()}
+        isolated = {role: model.replay(role, wanted, runs[0]) for role in wanted.calls}
         experts, kernel_gap = None, None
         if wanted.routing:
             experts = self._experts(wanted, model, reference)
@@ -97,56 +98,48 @@ class LayerComparison:
                 kernel_gap = gap_between(real[0], outputs[0], wanted.routing[1])
                 outputs = real
             isolated["experts"] = outputs[0]
-            reference.finish(wanted, experts.reference.output(), self.reference.batches)
+            reference.finish(wanted, experts.reference.output())
             for run, output in zip(runs, outputs[1:], strict=True):
-                model.finish(run, output, batches)
+                model.finish(run, output)
         for hook in hooks:
             hook.remove()
-        for role, call in wanted.calls.items():
-            if role not in isolated:
-                isolated[role] = model.replay(role, call, batches).tensor
+        isolated |= {role: model.replay(role, wanted, runs[0]) for role in wanted.calls if role not in isolated}
         del model, reference
 
         checks, clipping = self.pair.confirmed(weight_errors), meter.clipping()
         faulty = {key for key in checks if checks[key].faulty} | {key for key in clipping if clipping[key].harmful}
-        control = runs[1].output if len(runs) > 1 else None
+        control = runs[1].state if len(runs) > 1 else None
         correct_experts = isolated.get("experts")
         suspects = self._suspects(checks, clipping)
         cache_clipping = cache_meter.clipping() if cache_meter else {}
         fit_cache = any(clip.suspect for clip in cache_clipping.values())
         if suspects or fit_cache or not one_config:
             corrected = CorrectedWeights(self.pair.model, self.pair.reference, suspects, fit_cache)
-            hidden = streams.model if streams.control is None else streams.control
-            control, correct_experts = self._run_alone(corrected, hidden, wanted)
+            control, correct_experts = self._run_alone(corrected, streams.control or streams.model, wanted)
         original = streams.original
         if original is not None or self.pair.transforms(checks):
-            hidden = streams.reference if original is None else original
-            original = self._run_alone(DequantizedWeights(self.pair.original), hidden)[0]
+            original = self._run_alone(DequantizedWeights(self.pair.original), original or streams.reference)[0]
 
-        got = runs[0]
-        assert wanted.output is not None and got.output is not None
+        got, parts = runs[0], {role: wanted.part(role) for role in wanted.calls}
         clipped, underflowed = meter.shares()
         figures = LayerFigures(
             self.index,
             status="faulty"
             if faulty or any(clip.harmful for clip in cache_clipping.values())
             else "ok"
-            if got.output.isfinite().all()
+            if got.state.flat.isfinite().all()
             else "non-finite",
-            hidden_error=median_error(got.output, wanted.output),
-            hidden_expected=median_error(got.output if control is None else control, wanted.output),
+            hidden_error=median_error(got.state.flat, wanted.state.flat),
+            hidden_expected=median_error((control or got.state).flat, wanted.state.flat),
             parts={
-                role: PartFigures(
-                    median_error(isolated[role], call.tensor), median_error(got.calls[role].tensor, call.tensor)
-                )
-                for role, call in wanted.calls.items()
+                role: PartFigures(median_error(isolated[role], part), median_error(got.part(role), part))
+                for role, part in parts.items()
             },
             clipped=figure(clipped),
             underflowed=figure(underflowed),
             **weight_figures(self.pair, checks),
         )
-        shift = sum(isolated[role].float() - call.tensor for role, call in wanted.calls.items() if role != "router")
-        per_token = torch.as_tensor(shift).norm(dim=-1) / wanted.output.float().norm(dim=-1)
+        per_token = _shift(isolated, parts, streams.model.embedded) / wanted.state.flat.float().norm(dim=-1)
         per_token *= getattr(self.model.meta_model.config, "residual_multiplier", 1)
         figures = replace(figures, worst_tokens=worst_tokens(per_token, self.tokens))
         if experts is not None and correct_experts is not None:
@@ -155,27 +148,27 @@ class LayerComparison:
             figures = replace(
                 figures,
                 moe_error=figures.parts["experts"].isolated,
-                moe_expected=median_error(correct_experts, wanted.calls["experts"].tensor),
+                moe_expected=median_error(correct_experts, parts["experts"]),
                 routing_changed=figure(moved.float().mean().item()),
                 weight_share=figure(experts.weight_share()),
                 experts=experts.figures(checks, got.routing[1]),
             )
-        broken = next((role for role, call in got.calls.items() if not call.tensor.isfinite().all()), None)
+        broken = next((role for role in got.calls if not got.part(role).isfinite().all()), None)
         disturbance = per_token.square().mean().item()
         outcome = LayerOutcome(figures, checks, clipping, broken, disturbance, kernel_gap, suspects, cache_clipping)
-        return outcome, Streams(wanted.output, got.output, control, original)
+        return outcome, Streams(wanted.state, got.state, control, original)
 
-    def expert_errors(self, hidden: Tensor, expert: int) -> list[TokenError]:
+    def expert_errors(self, state: State, expert: int) -> list[TokenError]:
         """The tokens on which one expert is furthest from the reference."""
         model, reference = self._load(WeightErrors())
-        experts = self._experts(reference.begin(hidden, self.reference.batches), model, reference)
+        experts = self._experts(reference.begin(self.reference, state), model, reference)
         experts.run([], WeightErrors(), self.runtime, self.tick)
         span = experts.pairs.span(range(expert, expert + 1))
         return worst_tokens(experts.row_errors()[span], self.tokens, experts.pairs.token[span])
 
     def _experts(self, wanted: Run, model: Layer, reference: Layer) -> ExpertComparison:
-        activations = model.activation, reference.activation
-        return ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, *activations)
+        functions = model.function, reference.function
+        return ExpertComparison(self.pair, self.index, wanted.routing, model.expert_count, *functions)
 
     def _suspects(self, checks: dict[Key, WeightCheck], clipping: dict[Key, Clipping]) -> set[Key]:
         model = self.pair.model
@@ -183,35 +176,41 @@ class LayerComparison:
         return weights | {key for key in clipping if clipping[key].suspect}
 
     def _load(self, weight_errors: WeightErrors) -> tuple[Layer, Layer]:
-        empty, other = (side.meta_model.empty_layer(self.index) for side in (self.model, self.reference))
+        own, theirs = self.model.meta_model, self.reference.meta_model
         model, reference = {}, {}
-        for key, (weight, wanted) in self.runtime.read_ahead(needed_weights(empty, self.index), self.pair.read):
+        for key, (weight, wanted) in self.runtime.read_ahead(own.parameters.keys(self.index), self.pair.read):
             weight_errors.add(key, weight, wanted)
             model[key], reference[key] = weight, wanted.dequantized()
-        return Layer(empty, self.index, model), Layer(other, self.index, reference)
+        return Layer(own, self.index, model), Layer(theirs, self.index, reference)
 
     def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
         model = self.pair.model
         meter.add([key], args[0], model.kernel_scheme(key, model.scheme(key)), model.input_scale(key))
 
-    def _run_alone(self, weights: Weights, hidden: Tensor, *others: Run) -> tuple[Tensor, Tensor | None]:
+    def _run_alone(self, weights: Weights, state: State, *others: Run) -> tuple[State, Tensor | None]:
         """With the reference's config: the layer's output, and its experts' on another run's input."""
-        outputs, experts = run_alone(weights, self.reference, self.index, [hidden], self.runtime, self.tick, others)
+        outputs, experts = run_alone(weights, self.reference, self.index, [state], self.runtime, self.tick, others)
         return outputs[0], next(iter(experts), None)
+
+
+def _shift(got: dict[str, Tensor], wanted: dict[str, Tensor], embedded: Tensor) -> Tensor:
+    """For each token, how far the parts that add to the hidden state move it. Latent experts have another width."""
+    adding = (role for role in wanted if role != "router" and wanted[role].shape == embedded.shape)
+    return sum((got[role].float() - wanted[role] for role in adding), torch.zeros_like(embedded)).float().norm(dim=-1)
 
 
 def run_alone(
     weights: Weights,
     side: Side,
     index: int,
-    inputs: list[Tensor],
+    inputs: list[State],
     runtime: Runtime,
     tick: Callable[[], None],
     others: Sequence[Run] = (),
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[list[State], list[Tensor]]:
     """One layer with nothing to compare: its output for each input, and its experts' output for each other run."""
     layer = load_layer(weights, side.meta_model, index)
-    runs = [layer.begin(hidden, side.batches) for hidden in inputs]
+    runs = [layer.begin(side, state) for state in inputs]
     batches = [layer.expert_batch(*run.routing) for run in (*runs, *others) if run.routing]
     if batches:
         for _ in stream_experts(
@@ -224,8 +223,8 @@ def run_alone(
         ):
             tick()
         for run, batch in zip(runs, batches, strict=False):
-            layer.finish(run, batch.output(), side.batches)
-    return [run.output for run in runs if run.output is not None], [batch.output() for batch in batches[len(runs) :]]
+            layer.finish(run, batch.output())
+    return [run.state for run in runs], [batch.output() for batch in batches[len(runs) :]]
 
 
 def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str, Any]:

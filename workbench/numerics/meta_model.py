@@ -1,49 +1,28 @@
-"""transformers' own model on the meta device. It supplies the layer classes, masks and rotary embeddings."""
+"""transformers' own model on the meta device. Its forward pass is run as it is, with stand-ins for what has weights."""
 
 from __future__ import annotations
 
 import copy
 import inspect
+import re
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key
+from workbench.checkpoint.architecture import architecture_settings, build_empty, decoder_of, family_of
+from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key, key_of
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.parsing import Json
 from workbench.errors import WorkbenchError
-from workbench.formats import FORMATS, format_of
+from workbench.formats import format_of
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
-from workbench.numerics.attention import implementation
+from workbench.numerics.calls import Arguments, NotRunnable, Stop, replaced
+from workbench.numerics.parameters import Parameters, as_parameter
 
-FAMILIES = frozenset(
-    {
-        *("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "deepseek_v3", "glm4_moe", "qwen3_next", "minimax_m2"),
-        *("qwen3_5_moe_text", "qwen3_vl_moe_text", "llama", "qwen3", "qwen2", "mistral"),
-    }
-)
-_ALIASES = {"kimi_k2": "deepseek_v3", "qwen3_5_moe": "qwen3_5_moe_text", "qwen3_vl_moe": "qwen3_vl_moe_text"}
-_NOT_ARCHITECTURE = ("model_type", "quantization_config", "compression_config", "auto_map", "torch_dtype", "dtype")
-
-
-class Arguments(NamedTuple):
-    """What a module is called with, besides the hidden states."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-RunLayer = Callable[[int, Tensor, Arguments], Tensor]
-
-
-def family_of(checkpoint: Checkpoint) -> str | None:
-    stated = str(checkpoint.text_config.get("model_type") or checkpoint.model_type)
-    family = _ALIASES.get(stated, stated)
-    return family if family in FAMILIES else None
+RunLayer = Callable[[int, Arguments], Any]
 
 
 def needs_remote_code(checkpoint: Checkpoint) -> bool:
@@ -55,86 +34,120 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
         name = checkpoint.architecture or checkpoint.model_type or "this architecture"
         if needs_remote_code(checkpoint):
             return f"{checkpoint.name}/config.json needs remote code for {name}, and a checkpoint's code is never run"
-        return f"{checkpoint.name}: {name} is not among the architectures that can be run layer by layer"
+        return f"{checkpoint.name}: the installed transformers has no language model for {name}"
     if any(not format_of(module).supported and module.place.tower == "text" for module in checkpoint.modules.values()):
-        names = " or ".join(format.name for format in FORMATS)
-        return f"{checkpoint.name} has modules in a format other than {names}, so its layers cannot be run"
+        return f"{checkpoint.name} has modules in a format that is not supported, so its layers cannot be run"
     if online_rotations(checkpoint):
         return f"{checkpoint.name} rotates activations as it runs (`transform_config`), which is not emulated"
     return None
 
 
-def architecture_settings(checkpoint: Checkpoint) -> Json:
-    """The text model's config, less what does not shape it and what can name code on the hub."""
-    return {
-        key: value
-        for key, value in checkpoint.text_config.items()
-        if key not in _NOT_ARCHITECTURE and not key.endswith("_implementation") and key[:1] != "_"
-    }
-
-
-def build_empty(family: str, settings: Json) -> Any:
-    """The model with no weights, but with its real rotary embedding. Raises whatever transformers does."""
-    from transformers import AutoConfig, AutoModel
-
-    config = AutoConfig.for_model(family, **copy.deepcopy(settings))
-    attention = implementation()
-    with torch.device("meta"):
-        model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).eval()
-    model.rotary_emb = type(model.rotary_emb)(config)
-    return model
-
-
 class MetaModel:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        checkpoint, self.device = weights.checkpoint, device
         try:
-            self._base = build_empty(family_of(checkpoint) or "", architecture_settings(checkpoint))
+            self.model = model = build_empty(family_of(checkpoint) or "", architecture_settings(checkpoint))
         except Exception as error:  # transformers reports a bad config in many ways
             raise WorkbenchError(
                 f"{checkpoint.name}/config.json: transformers cannot build this model: {error}"
             ) from None
-        self._base.rotary_emb.to(device)
-        self.config = self._base.config
-        self.device = device
-        self.tied = bool(checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings))
-        self.logits_divisor = getattr(self.config, "logits_scaling", 1)
-        self.templates = list(self._base.layers)
-        self._base.layers = nn.ModuleList(map(copy.copy, self.templates))  # these get another `forward`
-        self._norm, self._base.norm = self._base.norm, nn.Identity()
-        self._cache_name = "cache" if "cache" in inspect.signature(self._base.forward).parameters else "past_key_values"
+        self._decoder, self._embedding = decoder_of(model), model.get_input_embeddings()
+        self._head, self.config = model.get_output_embeddings(), self._decoder.config
+        self.tied = bool(checkpoint.config.get("tie_word_embeddings", getattr(self.config, "tie_word_embeddings", 0)))
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        paths = {module: path for path, module in model.named_modules()}
+        stacks = (child for child in self._decoder.children() if isinstance(child, nn.ModuleList))
+        self._stack = next((stack for stack in stacks if len(stack) == self.config.num_hidden_layers), nn.ModuleList())
+        self.layers = list(map(copy.copy, self._stack))  # unlike the stack, these keep their own `forward`
+        self._embedding_name = f"{paths[self._embedding]}.weight"
+        if (
+            not self.layers
+            or key_of(self._embedding_name) != EMBEDDING
+            or key_of(f"{paths.get(self._head)}.weight") != HEAD
+        ):
+            raise NotRunnable("it is not an embedding, a stack of layers and a head")
+        self.prefixes = [f"{paths[layer]}." for layer in self._stack]
+        self._empty = self._prepared(f"{paths[self._decoder]}.", f"{paths[self._head]}.")
+        self.embedding_shape: tuple[int, ...] = tuple(self._empty.pop(self._embedding_name).shape)
+        self.head_shape: tuple[int, ...] = tuple(self._empty.pop(f"{paths[self._head]}.weight").shape)
+        if self._head.bias is not None:
+            raise NotRunnable("its head has a bias")
+        try:
+            self.parameters = Parameters(model, self._empty, weights.catalog)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise NotRunnable(f"transformers cannot convert its tensors ({str(error)[:200]})") from error
+
+    def _prepared(self, *prefixes: str) -> dict[str, Tensor]:
+        """The text model's empty tensors, in the dtypes that `from_pretrained` gives them."""
+        self._embedding.padding_idx = None  # it is given only the rows that are needed
+        wide = [re.compile(pattern.replace("*", ".*")) for pattern in self.model._get_dtype_plan(torch.bfloat16)]
+        for path, module in self.model.named_modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if not tensor.is_meta:
+                    setattr(module, name, tensor.to(self.device))
+                elif tensor.is_floating_point() and any(pattern.search(f"{path}.{name}") for pattern in wide):
+                    tensor.data = tensor.data.float()
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name.startswith(prefixes)}
 
     def __len__(self) -> int:
-        return len(self.templates)
+        return len(self.layers)
 
     def empty_layer(self, index: int) -> nn.Module:
-        return copy.deepcopy(self.templates[index], {id(self.config): self.config})
-
-    def forward(
-        self, embedded: Tensor, run_layer: RunLayer, cache: Any = None, use_cache: bool = False
-    ) -> tuple[Tensor, Any]:
-        """The model's own forward, less the final norm, with `run_layer` in each layer's place."""
-
-        def relay(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return run_layer(index, hidden_states, Arguments(args, kwargs))
-
-        for index, layer in enumerate(self._base.layers):
-            layer.forward = partial(relay, index)
-        try:
-            output = self._base(inputs_embeds=embedded, use_cache=use_cache, **{self._cache_name: cache})
-        finally:
-            for layer in self._base.layers:
-                del layer.forward
-        return output.last_hidden_state, output.get(self._cache_name)
-
-    def embed(self, weights: Weights, ids: Tensor) -> Tensor:
-        """Reads only the rows that these ids need."""
-        wanted, position = ids.cpu().unique(return_inverse=True)
-        rows = torch.cat([weights.read(EMBEDDING, (id, id + 1)).bf16() for id in wanted.tolist()])
-        return rows[position].to(self.device)
-
-    def final_norm(self, weights: Weights, hidden: Tensor) -> Tensor:
-        weight = weights.read(FINAL_NORM).bf16().to(self.device)
-        return torch.func.functional_call(self._norm, {"weight": weight}, hidden)
+        return copy.deepcopy(self.layers[index], {id(self.config): self.config})
 
     def head_key(self, weights: Weights) -> Key:
         return EMBEDDING if self.tied and EMBEDDING in weights.slots else HEAD
+
+    def outer_weights(self, weights: Weights) -> dict[str, Tensor]:
+        """All that is outside the layers, the embedding and the head: mostly the final norm."""
+        read = {key: weights.read(key).to(self.device) for key in self.parameters.keys(None)}
+        return {name: as_parameter(w, self._empty[name]) for name, w in self.parameters.filled(None, read).items()}
+
+    def embed(self, weights: Weights, ids: Tensor, outer: dict[str, Tensor]) -> Tensor:
+        """Reads only the rows that these ids need."""
+        wanted, position = ids.cpu().unique(return_inverse=True)
+        rows = torch.cat([weights.read(EMBEDDING, (id, id + 1)).bf16() for id in wanted.tolist()])
+        prefix = self._embedding_name.removesuffix("weight")
+        own = {name.removeprefix(prefix): tensor for name, tensor in outer.items() if name.startswith(prefix)}
+        given = own | {"weight": rows.to(self.device)}
+        return torch.func.functional_call(self._embedding, given, position.to(self.device), tie_weights=False)
+
+    def head_input(
+        self,
+        ids: Tensor,
+        embedded: Tensor,
+        outer: dict[str, Tensor],
+        run_layer: RunLayer,
+        cache: list[Any] | None = None,
+    ) -> Tensor | None:
+        """Runs the model up to its head. None if `run_layer` stops it. `cache` holds the KV cache between calls."""
+        seen: list[Tensor] = []
+
+        def head(given: Arguments) -> Tensor:
+            seen.append(given.hidden)
+            if cache is None:
+                raise Stop
+            return given.hidden
+
+        handlers: dict[nn.Module, Callable[[Arguments], Any]] = {self._embedding: lambda _: embedded, self._head: head}
+        handlers |= {layer: partial(run_layer, index) for index, layer in enumerate(self._stack)}
+        inputs = {"input_ids": ids, "use_cache": cache is not None, self._cache_name: cache[0] if cache else None}
+        # Some models ask the embedding for its device.
+        tensors = outer | {self._embedding_name: embedded.new_empty(0)}
+        with replaced(handlers):
+            output = torch.func.functional_call(self.model, tensors, kwargs=inputs, tie_weights=False)
+            if cache is not None:
+                cache[:] = [output.get(self._cache_name)]
+        return seen[0] if seen else None
+
+    def logits(self, product: Tensor) -> Tensor:
+        """From the head's output, [T, some of the vocabulary]. A model may scale it, cap it or cut its padding off."""
+        from transformers.modeling_outputs import MoeModelOutputWithPast
+
+        decoded = MoeModelOutputWithPast(last_hidden_state=product.new_zeros(1, 1, 1))
+        with replaced({self._decoder: lambda _: decoded, self._head: lambda _: product[None]}):
+            return self.model(inputs_embeds=decoded.last_hidden_state).logits[0]
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return self.logits(torch.zeros(1, self.head_shape[0], device=self.device)).shape[-1]

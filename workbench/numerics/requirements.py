@@ -2,32 +2,29 @@
 
 import math
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, Key
-from workbench.checkpoint.names import PROJECTIONS
+from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.checkpoint.tensors import Shape
 from workbench.intent.weights import Weights
-from workbench.numerics.layer import needed_weights
+from workbench.numerics.experts_module import ExpertsModule
+from workbench.numerics.layer_parts import parts_of
 from workbench.numerics.meta_model import MetaModel
 
 PROCESS_BYTES = 450_000_000  # Python with torch and transformers loaded
 
 
 def needed_shapes(meta_model: MetaModel) -> dict[Key, Shape]:
-    config = meta_model.config
-    shapes: dict[Key, Shape] = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
-    for index, layer in enumerate(meta_model.templates):
-        shapes |= {key: tuple(shape) for key, (_, shape) in needed_weights(layer, index).items()}
-        for name, parameter in layer.named_parameters():
-            if name.endswith("experts.down_proj"):
-                count, hidden, inner = parameter.shape
-                sides = zip(PROJECTIONS, ((inner, hidden), (inner, hidden), (hidden, inner)), strict=True)
-                shapes |= {Key(index, name, expert): shape for name, shape in sides for expert in range(count)}
+    shapes = {EMBEDDING: meta_model.embedding_shape} | meta_model.parameters.shapes
+    for index, layer in enumerate(meta_model.layers):
+        if module := parts_of(layer).get("experts"):
+            experts = ExpertsModule(module)
+            sides = experts.shapes().items()
+            shapes |= {Key(index, name, expert): shape for name, shape in sides for expert in range(experts.count)}
     return shapes
 
 
 def first_misfit(weights: Weights, meta_model: MetaModel, shapes: dict[Key, Shape]) -> str | None:
     """The first tensor that is absent or has another shape, in words."""
-    for key, shape in (*shapes.items(), (meta_model.head_key(weights), shapes[EMBEDDING])):
+    for key, shape in (*shapes.items(), (meta_model.head_key(weights), meta_model.head_shape)):
         slot = weights.slots.get(key)
         if slot is None:
             where = "" if key.layer is None else f" in layer {key.layer}"
@@ -47,6 +44,6 @@ def least_memory(meta_model: MetaModel, shapes: dict[Key, Shape], tokens: int) -
         elif key.layer is not None:
             dense[key.layer] = dense.get(key.layer, 0) + math.prod(shape)
     config = meta_model.config
-    per_token = 60 * config.hidden_size + 24 * inner * getattr(config, "num_experts_per_tok", 0)
+    per_token = 60 * meta_model.embedding_shape[1] + 24 * inner * (getattr(config, "num_experts_per_tok", 0) or 0)
     process = PROCESS_BYTES if meta_model.device.type == "cpu" else 0
     return process + 3 * max(dense.values(), default=0) + 18 * expert + tokens * per_token

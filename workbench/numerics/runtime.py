@@ -88,12 +88,16 @@ class Runtime:
             with torch.no_grad(), _ieee_float32():
                 yield
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise WorkbenchError(
                     f"Out of memory on {self.device}, with a budget of {self.memory / 1e9:.1f} GB. "
                     "Lower --memory or --tokens, or choose another --device."
                 ) from None
             raise
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 @cache

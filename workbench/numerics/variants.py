@@ -10,12 +10,12 @@ from torch import Tensor
 
 from workbench.formats.weight import row_tiles
 from workbench.intent.weights import Weights
-from workbench.numerics.comparison import embedded
 from workbench.numerics.layer_comparison import run_alone
 from workbench.numerics.linear import linear
 from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.scorer import log_probabilities
+from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
 
@@ -44,11 +44,10 @@ def variant_logprobs(
         return variant.weights if variant.layer in (None, layer) else model
 
     plain = Variant(model)
-    side, entering = embedded(meta_model, model, tokens, runtime.device)
+    side = Side.of(meta_model, tokens)
+    entering = side.start(model)
     hidden = {
-        variant: entering
-        if variant.weights is model
-        else embedded(meta_model, variant.weights, tokens, runtime.device)[1]
+        variant: entering if variant.weights is model else side.start(variant.weights)
         for variant in variants
         if variant.layer is None
     }
@@ -64,20 +63,24 @@ def variant_logprobs(
         for weights, group in groups.items():
             inputs = [_jittered(hidden[variant], variant.jitter_seed, index) for variant in group]
             hidden |= zip(group, run_alone(weights, side, index, inputs, runtime, tick)[0], strict=True)
-    return [_head(weights_of(variant, None), meta_model, hidden[variant], ids, runtime) for variant in variants]
+    return [_head(weights_of(variant, None), side, hidden[variant], ids, runtime) for variant in variants]
 
 
-def _jittered(hidden: Tensor, seed: int | None, layer: int) -> Tensor:
+def _jittered(state: State, seed: int | None, layer: int) -> State:
     if seed is None:
-        return hidden
+        return state
+    hidden = state.embedded if state.hidden is None else state.hidden
     noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(seed * 10_007 + layer))
-    return (hidden.float() * (1 + JITTER * noise.to(hidden.device))).to(hidden.dtype)
+    moved = (hidden.float() * (1 + JITTER * noise.to(hidden.device))).to(hidden.dtype)
+    return state._replace(embedded=moved) if state.hidden is None else state._replace(hidden=moved)
 
 
-def _head(weights: Weights, meta_model: MetaModel, hidden: Tensor, ids: Tensor, runtime: Runtime) -> Tensor:
-    key, normed = meta_model.head_key(weights), meta_model.final_norm(weights, hidden)
+def _head(weights: Weights, side: Side, state: State, ids: Tensor, runtime: Runtime) -> Tensor:
+    meta_model = side.meta_model
+    key, normed = meta_model.head_key(weights), side.head_input(state)
 
     def logits(rows: slice, some: tuple[int, int]) -> Tensor:
-        return (linear(normed[rows], weights.read(key, some).to(runtime.device)) / meta_model.logits_divisor).float()
+        return meta_model.logits(linear(normed[rows], weights.read(key, some).to(runtime.device))).float()
 
-    return log_probabilities(logits, len(hidden), ids.to(runtime.device), row_tiles(weights.slots[key].shape)).cpu()
+    vocabulary = row_tiles((meta_model.vocabulary, meta_model.head_shape[1]))
+    return log_probabilities(logits, len(normed), ids.to(runtime.device), vocabulary).cpu()

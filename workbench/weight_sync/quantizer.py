@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from workbench.checkpoint.catalog import Key, common_name
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.checkpoint.names import locate
+from workbench.checkpoint.names import common_name, locate
 from workbench.engines.load_report import LoadReport
 from workbench.errors import WorkbenchError
 from workbench.fixes.packing import repack

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.catalog import Key, common_name
-from workbench.checkpoint.names import FUSED_PARTS, locate
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import FUSED_PARTS, common_name, locate
 from workbench.checkpoint.parsing import Json
 from workbench.engines.held import Digest, HeldWeights
 from workbench.engines.vllm.worker.digests import digests, sketch
