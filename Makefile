@@ -36,14 +36,23 @@ bench-accuracy: .venv/installed
 	$(BIN)/python -m benchmarks.accuracy
 
 # Other projects' real code, which the tests hold ours to.
-tools: .venv/installed .cache/llmcompressor/installed .cache/verl-0.9.0 .cache/verl-0.9.1
+tools: .venv/installed $(foreach name,llmcompressor modelopt quark,.cache/$(name)/installed) .cache/verl-0.9.0 .cache/verl-0.9.1
 	$(BIN)/fp8-workbench engine install 0.35.0
 	$(BIN)/fp8-workbench engine install 0.10.1
 
 .cache/llmcompressor/installed: | .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(UV_INSTALL) --python $(@D) llmcompressor==0.15.0
+	$(UV_INSTALL) --python $(@D) llmcompressor==0.15.0 auto-round==0.16.1
 	touch $@
+
+# These two agree with llm-compressor on torch and transformers, so their folders are links to its environment.
+.cache/modelopt/installed: | .cache/llmcompressor/installed
+	$(UV_INSTALL) --python .cache/llmcompressor nvidia-modelopt==0.49.0
+	ln -sfn llmcompressor $(@D)
+
+.cache/quark/installed: | .cache/llmcompressor/installed
+	$(UV_INSTALL) --python .cache/llmcompressor amd-quark==0.13
+	ln -sfn llmcompressor $(@D)
 
 .cache/verl-%: | .venv/installed
 	$(UV_INSTALL) --python $(BIN)/python --no-deps --target $@ verl==$*

@@ -226,7 +226,9 @@ def fix(
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder for the FP8 checkpoint.")],
-    scheme: Annotated[str, typer.Option(help="block, channel or tensor.")] = "block",
+    scheme: Annotated[
+        str, typer.Option(help="FP8: block, channel or tensor. 4-bit weights: nvfp4, mxfp4 or int4.")
+    ] = "block",
     ignore: Annotated[list[str] | None, typer.Option(help="A name, glob or re: pattern to keep in BF16.")] = None,
     pow2_scales: Annotated[bool, typer.Option("--pow2-scales", help="Block scales that are powers of two.")] = False,
     engine: Engine = "rules",

@@ -10,6 +10,7 @@ from workbench.checkpoint.conversion import Conversion
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import Place, common_name, locate
+from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.tensors import Shape
 
 _NOT_PARAMETERS = re.compile(
@@ -46,13 +47,21 @@ class Slot:
 
 def is_transposed(checkpoint: Checkpoint, module: Module) -> bool:
     """Whether fused experts are stored [E, inputs, outputs], as Qwen3-VL and Llama 4 store them."""
-    if not module.fused_experts:
+    if not module.fused_experts or module.packing not in (None, Packing.BYTES):
         return False
+    per_word = 2 if module.packing else 1
     shapes = {m.place.projection: checkpoint.tensors[m.weight].shape for m in checkpoint.groups[module.place.group]}
     if "gate_up" in shapes and "down" in shapes:
-        return shapes["gate_up"][-2] == shapes["down"][-1]
+        return shapes["gate_up"][-2] * per_word == shapes["down"][-1]
     hidden_side = -1 if module.place.projection != "down" else -2
-    return shapes[module.place.projection][hidden_side] != checkpoint.size("hidden_size")
+    hidden = shapes[module.place.projection][hidden_side] * (per_word if hidden_side == -1 else 1)
+    return hidden != checkpoint.size("hidden_size")
+
+
+def weight_shape(checkpoint: Checkpoint, module: Module) -> Shape:
+    """As it would be stored in BF16."""
+    shape = checkpoint.tensors[module.weight].shape
+    return module.packing.unpacked(shape, is_transposed(checkpoint, module)) if module.packing else shape
 
 
 class Catalog:
@@ -63,7 +72,7 @@ class Catalog:
         for name, tensor in checkpoint.tensors.items():
             module = checkpoint.modules.get(owner_of(name))
             if module is not None and module.weight == name:
-                self._add_module(module, tensor.shape)
+                self._add_module(module, weight_shape(checkpoint, module))
             elif module is None and not _NOT_PARAMETERS.search(name):
                 place, expert = locate(name, checkpoint.layer_count)
                 if expert is None:

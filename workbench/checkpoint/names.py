@@ -25,6 +25,7 @@ FUSED_PARTS = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 TRAINING_WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
+REPEATED_PREFIX = re.compile(r"(?<![^.])((?:model\.)?language_model\.|model\.)\1+")
 _WRAPPERS = re.compile(
     r"^(?:(?:model|module|_orig_mod|_fsdp_wrapped_module|base_model|language_model|transformer|backbone)\.)+"
 )

@@ -24,6 +24,11 @@ SKETCH_ROWS = 8
 _WORDS = {
     "scale-inverted": ("scales stored as divisors, where the engine multiplies by them", "invert them."),
     "scale-transposed": ("a scale grid that is turned on its side", "turn it back."),
+    "global-scale-inverted": (
+        "the inverse of the right global scale, as when llm-compressor's and ModelOpt's are mixed up",
+        "invert it.",
+    ),
+    "nibbles-swapped": ("the two codes of each byte in the wrong order", "swap them back."),
     "gate-up-swapped": ("gate and up in each other's place", "swap them back."),
     "experts-permuted": ("the weights of other experts of the same layer", "put them back in order."),
     "scale-gain": ("the right values with the wrong factor", "quantize again from the reference."),

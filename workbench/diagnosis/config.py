@@ -60,10 +60,10 @@ def unchecked_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]
     for row in table.rows:
         if name := table.unchecked_format(row):
             by_format[name] += row.names
-    covered = " and ".join(format.description for format in FORMATS)
+    covered = ", ".join(format.description for format in FORMATS)
     for name, modules in by_format.items():
         stored = about(modules, "is", "are", f"stored as {name}", ": not checked.")
-        yield finding("not-checked", "info", modules, stored, f"The checks cover {covered} modules.", stored=name)
+        yield finding("not-checked", "info", modules, stored, f"The checks cover: {covered}.", stored=name)
 
 
 def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:

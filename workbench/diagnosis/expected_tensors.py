@@ -126,7 +126,7 @@ class Layers:
         for name in checkpoint.outside_experts:
             if name.endswith(("norm.weight", "bias", "A_log")):
                 owner, place = checkpoint.modules.get(name.rpartition(".")[0]), locate(name, checkpoint.layer_count)[0]
-                if owner is None or format_of(owner).supported:  # GPTQ adds biases of its own
+                if owner is None or not owner.packing and format_of(owner).supported:  # GPTQ adds biases of its own
                     named.append((place, place.part))
         for place, part in named:
             if place.tower == "text" and place.layer is not None and "indexer" not in part:  # some share an indexer

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from workbench.checkpoint.modules import owner_of
-from workbench.checkpoint.names import TRAINING_WRAPPERS, abbreviate, group_of, locate
+from workbench.checkpoint.names import REPEATED_PREFIX, TRAINING_WRAPPERS, abbreviate, group_of, locate
 from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, extended, finding, quoted
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.load_report import OBSERVED, Advice, Refusal
@@ -119,7 +119,8 @@ def _is_spare(table: ModuleTable, name: str) -> bool:
     module = table.checkpoint.modules.get(owner_of(name))
     if module is None:
         return name.endswith(("_scale", "zero_point"))
-    return module.weight not in table.rejected and (format_of(module).plain or name != module.scale)
+    needed = module.tensor_names if module.packing else [module.scale] * (not format_of(module).plain)
+    return module.weight not in table.rejected and name not in needed
 
 
 def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
@@ -128,6 +129,8 @@ def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
         return Advice("It stops before any tensor is read, so the cause is in the config or the options.")
     if _is_spare(table, first):
         return Advice("The module that it builds takes no such scale.", "remove them.")
+    if REPEATED_PREFIX.search(first):
+        return Advice("The names repeat a prefix, as some releases of transformers save them.", "write it once.")
     if TRAINING_WRAPPERS.search(first):
         return Advice("The names carry a training wrapper's prefix.", "strip it.")
     if locate(first, 0)[0].tower == "vision":

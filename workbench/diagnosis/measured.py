@@ -9,16 +9,18 @@ from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
 from workbench.diagnosis.finding import Finding, about, claim, finding
+from workbench.diagnosis.global_scales import Mismatch, find_mismatches
 from workbench.diagnosis.values import check_values
 from workbench.formats import format_of
 from workbench.numerics.comparison import Measurement
 from workbench.numerics.engine_kernel import gap_limit
-from workbench.numerics.expected_error import DRIFT
+from workbench.numerics.expected_error import DRIFT, judge
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
 
 MOVED_ERROR = 1.15, 5  # times the rounding error
+MOST_MOVED = 0.35
 SIBLING_RATIO = 1.8
 SIBLING_SPREADS = 10
 FEWEST_SIBLINGS = 6
@@ -31,11 +33,12 @@ def check_measurement(
     """`known` findings' modules are not blamed again."""
     model = pair.model
     faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
-    findings = check_values(model.checkpoint, progress, {model.slots[key].module.name for key in faulty})
+    mismatches, misstored = _less_misstored(pair, find_mismatches(model.checkpoint))
+    findings = check_values(model.checkpoint, progress, {model.slots[key].module.name for key in faulty}, mismatches)
     blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
     faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
 
-    faulty = _less_moved_error(pair, measured, faulty)
+    faulty = _less_moved_error(pair, measured, faulty) | {k: e for k, e in misstored.items() if k not in blamed}
     if pair.self_referenced:
         findings += _standing_out(pair, measured, blamed)
     elif mismatch := _wrong_reference(pair, measured, faulty):
@@ -47,14 +50,34 @@ def check_measurement(
     return [*findings, *_clipping(pair, measured, blamed)]
 
 
+def _less_misstored(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[Mismatch], dict[Key, float]]:
+    """Unequal global scales are the cause only where each part is right by its own. Also gives those that are not."""
+    left: list[Mismatch] = []
+    misstored: dict[Key, float] = {}
+    for mismatch in mismatches:
+        keys = {key for label in mismatch.parts for key in pair.model.catalog.keys_of(label)}
+        wrong = {}
+        for key in () if pair.self_referenced else filter(pair.comparable, keys):
+            stored = pair.model.stored(key)
+            if (check := judge(stored.values(), pair.reference.read(key).values(), stored.scheme)).faulty:
+                wrong[key] = check.error
+        left += [] if wrong else [mismatch]
+        misstored |= wrong
+    return left, misstored
+
+
 def moves_rounding_error(pair: ModelPair, measured: Measurement) -> bool:
     """Whether many matrices are further off than rounding to nearest leaves them, as after GPTQ."""
-    ratios = [
-        check.error / format.rounding_error
+    moved = [
+        MOVED_ERROR[0] * pair.model.scheme(key).rounding_error < check.error < _most_moved(pair, key)
         for key, check in measured.checks.items()
-        if (format := format_of(pair.model.slots[key].module)).quantized
+        if format_of(pair.model.slots[key].module).quantized
     ]
-    return 4 * sum(MOVED_ERROR[0] < ratio < MOVED_ERROR[1] for ratio in ratios) > len(ratios)
+    return 4 * sum(moved) > len(moved)
+
+
+def _most_moved(pair: ModelPair, key: Key) -> float:
+    return min(MOVED_ERROR[1] * pair.model.scheme(key).rounding_error, MOST_MOVED)
 
 
 def _less_moved_error(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> dict[Key, float]:
@@ -64,8 +87,7 @@ def _less_moved_error(pair: ModelPair, measured: Measurement, faulty: dict[Key, 
     explainer = Explainer(pair)
 
     def moved(key: Key, error: float) -> bool:
-        format = format_of(pair.model.slots[key].module)
-        moderate = format.quantized and error < MOVED_ERROR[1] * format.rounding_error
+        moderate = format_of(pair.model.slots[key].module).quantized and error < _most_moved(pair, key)
         return moderate and not explainer.explain(key, error).after < 0.8 * error
 
     return {key: error for key, error in faulty.items() if not moved(key, error)}
@@ -195,7 +217,9 @@ def _clipping(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Itera
             about(names, "has", "have", "a static input scale too small for real activations", ": they reach"),
             f"{overshoot:.3g} times what it can hold, and up to {harmed:.0%} of tokens lose over a tenth of their",
             "size.",
-            fix="switch to dynamic activations, or calibrate again.",
+            fix="quantize the weights only, or calibrate again."
+            if pair.model.scheme(next(iter(clipped))).has_global_scale
+            else "switch to dynamic activations, or calibrate again.",
             overshoot=figure(overshoot),
         )
 

@@ -13,7 +13,7 @@ from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, f
 from workbench.diagnosis.module_table import ModuleTable
 
 MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
-_NO_WEIGHT = re.compile(r"scale(_inv|_2)?$|inv_freq$|zero_point$|weight_shape$")
+_NO_WEIGHT = re.compile(r"scale(_inv|_2|s)?$|inv_freq$|zero_point$|qzeros$|g_idx$|weight_shape$")
 _CONSEQUENCE = "The engine refuses such a checkpoint, or leaves that memory unset."
 _FIX = "download it again, or restore what is absent from the BF16 original (`--reference`)."
 

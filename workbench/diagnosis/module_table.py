@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.catalog import is_transposed
+from workbench.checkpoint.catalog import is_transposed, weight_shape
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import Place, number_ranges
@@ -18,7 +18,7 @@ from workbench.engines.engine import Engine
 from workbench.engines.load_report import UNKNOWN_MODULE, EngineModule, LoadReport
 from workbench.formats import format_of, unsupported_name
 from workbench.formats.format import Format
-from workbench.formats.grids import scale_shapes
+from workbench.formats.grids import Misfit, misfit
 from workbench.intent import read_intent
 from workbench.intent.record import Decision
 from workbench.progress import Progress, silent
@@ -32,8 +32,9 @@ class Row:
     modules: list[Module]
     decision: Decision
     built: EngineModule
+    format: Format  # as stored
     dtype: str
-    shape: Shape
+    shape: Shape  # unpacked
     scale_shape: Shape | None
 
     @property
@@ -43,11 +44,6 @@ class Row:
     @property
     def place(self) -> Place:
         return self.first.place
-
-    @property
-    def format(self) -> Format:
-        """As stored."""
-        return format_of(self.first)
 
     @property
     def names(self) -> list[str]:
@@ -108,25 +104,45 @@ class ModuleTable:
         for modules in self.checkpoint.places.values():
             alike: dict[tuple[Any, ...], Row] = {}
             for module in modules:
-                name, weight_name, scale, input_scale, _, _, _ = module
+                name, weight_name, scale, input_scale, _, _, _, packing, _, _ = module
                 weight, built = tensors[weight_name], built_for(name, UNKNOWN_MODULE)
                 scale_shape = tensors[scale].shape if scale else None
                 scheme = id(decide(module).scheme) if one_by_one else None
                 suffix_length = scale and len(scale) - len(name)
-                traits = weight.dtype, weight.shape, scale_shape, suffix_length, not input_scale, scheme, built
+                traits: tuple[Any, ...] = (
+                    weight.dtype,
+                    weight.shape,
+                    scale_shape,
+                    suffix_length,
+                    not input_scale,
+                    scheme,
+                    built,
+                )
+                if packing:
+                    traits += tuple(
+                        (tensors[one].dtype, tensors[one].shape, len(one) - len(name)) for one in module.tensor_names
+                    )
                 if (row := alike.get(traits)) is None:
-                    row = alike[traits] = Row([], decide(module), built, weight.dtype, weight.shape, scale_shape)
+                    format, shape = self.intent.stored_format(module), weight_shape(self.checkpoint, module)
+                    row = alike[traits] = Row([], decide(module), built, format, weight.dtype, shape, scale_shape)
                 row.modules.append(module)
             rows += alike.values()
         return rows
 
+    def stored_name(self, row: Row) -> str:
+        return self.intent.quantized_scheme(row.first).format_name if row.first.packing else row.format.name
+
+    def built_name(self, row: Row) -> str:
+        format, scheme = (row.built.at_load or row.built).format, self.intent.quantized_scheme(row.first)
+        return scheme.format_name if scheme.storage and scheme.format is format else format.name
+
     def unchecked_format(self, row: Row) -> str:
         """The name of a form that is only named, not checked. Empty for the supported formats."""
-        scheme = row.decision.scheme
-        if row.format.quantized and not self.intent.quantized_scheme(row.first).format.supported:
-            return f"{row.format.name} under a {self.intent.default.format_name} config"
+        scheme, looks = row.decision.scheme, format_of(row.first)
         if row.format.supported:
             return ""
+        if looks.quantized and not row.first.packing:
+            return f"{looks.name} under a {self.intent.quantized_scheme(row.first).format_name} config"
         if not scheme.format.supported:
             return scheme.format_name
         return unsupported_name(row.dtype, self._only_packed_format)
@@ -142,9 +158,9 @@ class ModuleTable:
         """The tensors that the engine drops or refuses."""
         return {name for refusal in self.report.refusals for name in refusal.tensors}.union(self.report.dropped)
 
-    def sound_scale_shapes(self, row: Row) -> tuple[Shape, ...]:
-        scheme, halved = self.intent.quantized_scheme(row.first), row.place.projection == "gate_up"
-        return scale_shapes(scheme, row.shape, halved, is_transposed(self.checkpoint, row.first))
+    def misfit(self, row: Row) -> Misfit | None:
+        scheme = self.intent.quantized_scheme(row.first)
+        return misfit(self.checkpoint, row.first, scheme, is_transposed(self.checkpoint, row.first))
 
     def module_rows(self, blame: dict[str, list[tuple[str, str]]]) -> list[ModuleRow]:
         """`blame` gives the severity and code of each finding that names a module, worst first."""
@@ -173,13 +189,13 @@ class ModuleTable:
         elif row.format.plain:
             stored = row.dtype
         else:
-            stored = row.format.name if first.scale else f"{row.format.name}, no scale"
+            stored = self.stored_name(row) + ("" if first.scale else ", no scale")
         tensors = {name: self.checkpoint.tensors[name] for name in first.tensor_names}
         return ModuleRow(
             name=place.pattern.replace("*", number_ranges(experts)) if len(experts) > 1 else first.name,
             intent=str(scheme),
             stored=stored,
-            engine=(built.at_load.format if built.at_load else built.format).name if built.served else "not loaded",
+            engine=self.built_name(row) if built.served else "not loaded",
             status=status,
             role=place.role,
             layer=place.layer,

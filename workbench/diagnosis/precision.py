@@ -13,6 +13,7 @@ from workbench.formats import format_of
 from workbench.formats.format import Format
 
 _NO_SCALES = "The weights are cast with no scaling and their scales never load, so expect garbage such as `!!!!`."
+_NO_ROOM = "It expects packed weights and their scales there, so it refuses these or leaves that memory unset."
 _OLD_SCALES = (
     "Scales are stored too. The weights are cast with no scaling and then multiplied by those scales, which is wrong "
     "unless they are {built} values saved in a wider dtype."
@@ -101,7 +102,7 @@ def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> It
     for row in rows:
         if not blamed.issuperset(row.names):
             cause, entry = _why_not_ignored(table, row, dead)
-            by_cause[cause, row.built.format.name, row.first.scale is not None].append((row, entry))
+            by_cause[cause, table.built_name(row), row.first.scale is not None].append((row, entry))
     for (cause, built, scaled), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)
@@ -112,7 +113,7 @@ def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> It
             names,
             about(names, "is", "are", f"stored as {first.dtype}, but {table.release} builds {them} as {built}"),
             why,
-            _OLD_SCALES.format(built=built) if scaled else _NO_SCALES,
+            _NO_ROOM if first.built.format.packings else _OLD_SCALES.format(built=built) if scaled else _NO_SCALES,
             fix=f"quantize {them}, or drop the scales and list {them}." if scaled else fix,
             stored=first.dtype,
             built=built,
@@ -160,9 +161,10 @@ def _why_not_ignored(table: ModuleTable, row: Row, dead: dict[str, list[str]]) -
 def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     by_cause: dict[tuple[_Cause, str], list[tuple[Row, str]]] = defaultdict(list)
     for row in table.rows:
-        if row.format.quantized and row.built.format.plain and not blamed.issuperset(row.names):
+        quantized = row.format.quantized or row.first.packing or format_of(row.first).quantized
+        if quantized and row.built.format.plain and not blamed.issuperset(row.names):
             cause, entry = _why_not_quantized(table, row)
-            by_cause[cause, row.format.name].append((row, entry))
+            by_cause[cause, table.unchecked_format(row) or table.stored_name(row)].append((row, entry))
     for (cause, stored), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)

@@ -8,6 +8,7 @@ from workbench.diagnosis.finding import Finding, about, finding
 from workbench.diagnosis.module_table import ModuleTable, Row
 from workbench.engines.load_report import OBSERVED
 
+INPUT_SCALE_FIX = "take the largest of the other experts' input scales, or quantize the weights only."
 _MTP_CAVEAT = "This matters only with speculative decoding, which loads the draft layers."
 
 
@@ -22,27 +23,32 @@ def faulty_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
         if not row.built.format.plain  # no scale would help there
     ]
     sound = {(row.place.part, row.shape) for row, fault in faults if fault is None}
-    found: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    found: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row, fault in faults:
         if fault is None or blamed.issuperset(row.names):
             continue
         # In a family that we do not know, an odd scale may be its convention, unless a twin module follows ours.
         certain = report.knows_architecture or (row.place.part, row.shape) in sound
-        cleared = row.built.basis == OBSERVED and fault != "shape" and not troubled.intersection(row.names)
-        if cleared and row.built.served and not report.refusals:
-            continue
-        found[fault, "error" if certain and row.place.tower != "draft" else "warning"].append(row)
-    for (fault, severity), rows in found.items():
+        if not _engine_accepts(table, row, fault, troubled):
+            severity, misfit = "error" if certain and row.place.tower != "draft" else "warning", table.misfit(row)
+            found[fault, severity, misfit.what if misfit else ""].append(row)
+    for (fault, severity, _), rows in found.items():
         names = [name for row in rows for name in row.names if name not in blamed]
         yield _finding(table, fault, severity, rows[0], names)
 
 
+def _engine_accepts(table: ModuleTable, row: Row, fault: str, troubled: set[str]) -> bool:
+    """A loader takes the slice that it wants, so a scale of an odd shape is sound only if all of it is used."""
+    seen = row.built.basis == OBSERVED and row.built.served and not table.report.refusals
+    if not seen or troubled.intersection(row.names):
+        return False
+    return fault != "shape" or all(module.scale in table.report.regrouped for module in row.modules)
+
+
 def _fault(table: ModuleTable, row: Row, troubled: set[str]) -> str | None:
     module, leaf = row.first, row.built.scale_leaf
-    if module.scale is None:
-        return "absent"
-    if row.scale_shape not in table.sound_scale_shapes(row):
-        return "shape"
+    if misfit := table.misfit(row):
+        return "shape" if misfit.name else "absent"
     if leaf and module.scale != companion_name(module, leaf) and troubled.intersection(row.names):
         return "spelling"
     if table.intent.quantized_scheme(module).activations == "static" and module.input_scale is None:
@@ -51,28 +57,33 @@ def _fault(table: ModuleTable, row: Row, troubled: set[str]) -> str | None:
 
 
 def _finding(table: ModuleTable, fault: str, severity: str, row: Row, names: list[str]) -> Finding:
-    module, sentence = row.first, ""
-    if fault == "absent":
+    module, sentence, misfit = row.first, "", table.misfit(row)
+    scheme = table.intent.quantized_scheme(module)
+    if misfit and fault == "absent":
         left = f"{table.engine.unloaded_scale(row.place):.2g}".replace("e+", "e")
-        opening = about(names, "is", "are", f"stored as {row.format.name} with no scale")
+        opening = about(names, "is", "are", f"stored as {table.stored_name(row)} with no {misfit.what}")
         sentence = (
-            f"{table.release} leaves such a scale at {left}, often with no message, so the output is wrong. "
-            "A scale cannot be guessed."
+            f"{table.release} leaves such a {misfit.what} {'unset' if module.packing else f'at {left}'}, often with no "
+            f"message, so the output is wrong. A {misfit.what} cannot be guessed."
         )
         fix = "quantize again from the BF16 original (`--reference`)."
     elif fault == "input":
         opening = about(names, "has", "have", "no input scale, though the config asks for static activations")
-        fix = "switch the checkpoint to dynamic activations, which need none."
+        fix = (
+            INPUT_SCALE_FIX
+            if scheme.has_global_scale
+            else "switch the checkpoint to dynamic activations, which need none."
+        )
     elif fault == "spelling":
         loaded = f": `{module.scale}`, where {table.release} loads `{companion_name(module, row.built.scale_leaf)}`."
         opening = about(names, "has", "have", "a scale spelt for another dialect", loaded)
         fix = "rename the scales."
     else:
-        opening = about(names, "has", "have", "scales of the wrong shape")
-        sentence = (
-            f"`{module.scale}` is {list(row.scale_shape or ())}, but a {list(row.shape)} weight in "
-            f"{table.intent.quantized_scheme(module)} needs {list(table.sound_scale_shapes(row)[0])}."
-        )
+        assert misfit and misfit.name
+        tensor = table.checkpoint.tensors[misfit.name]
+        has, needs = (tensor.dtype, misfit.dtype) if misfit.dtype else (list(tensor.shape), list(misfit.shape))
+        opening = about(names, "has", "have", f"{misfit.what}s of the wrong {'dtype' if misfit.dtype else 'shape'}")
+        sentence = f"`{misfit.name}` is {has}, but a {list(row.shape)} weight in {scheme} needs {needs}."
         fix = (
             "if the grid is only transposed, or the config's block size is wrong, correct that; "
             "otherwise quantize again from the BF16 original (`--reference`)."

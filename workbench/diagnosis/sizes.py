@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.checkpoint.catalog import is_transposed
+from workbench.checkpoint.catalog import is_transposed, weight_shape
 from workbench.checkpoint.model import EXPERT_COUNT_KEYS, Checkpoint
 from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.module_table import ModuleTable, Row
@@ -68,7 +68,7 @@ def contradicted_sizes(table: ModuleTable, blamed: set[str]) -> Iterator[Finding
 
 
 def _shape(row: Row) -> str:
-    return f"`{row.first.weight}` is {list(row.shape)}"
+    return f"`{row.first.weight}` is {list(row.shape)}" + (", unpacked" if row.first.packing else "")
 
 
 def _implied_sizes(checkpoint: Checkpoint, row: Row) -> Iterator[_Implied]:
@@ -103,8 +103,8 @@ def _implied_heads(checkpoint: Checkpoint, row: Row, leaf: str, outputs: int) ->
             yield _Implied("num_attention_heads", tuple(outputs / width / factor for factor in factors))
         else:
             yield _Implied("num_key_value_heads", (outputs / width,))
-    elif leaf != "q_proj" and (query := checkpoint.tensors.get(row.first.weight.replace(leaf, "q_proj"))):
+    elif leaf != "q_proj" and (query := checkpoint.modules.get(row.first.name.replace(leaf, "q_proj"))):
         # The default width differs by family, but q and k share it.
-        heads, rows = checkpoint.size("num_attention_heads"), query.shape[0] if query.shape else 0
+        heads, rows = checkpoint.size("num_attention_heads"), weight_shape(checkpoint, query)[0]
         if heads and rows:
             yield _Implied("num_key_value_heads", tuple(heads * factor * outputs / rows for factor in factors))

@@ -14,8 +14,12 @@ from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.tensors import DTYPES, LazyTensor, byte_size, total_bytes
 from workbench.diagnosis.finding import Finding, about, finding
+from workbench.diagnosis.global_scales import Mismatch, find_mismatches, mismatch_findings
+from workbench.diagnosis.scales import INPUT_SCALE_FIX
 from workbench.formats import format_of, format_of_dtype
-from workbench.formats.scales import scale_values
+from workbench.formats.format import Format
+from workbench.formats.packed import Codes, codes_of, scales_of
+from workbench.formats.scales import scale_values, underflows
 from workbench.intent import read_intent
 from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.record import Intent
@@ -51,6 +55,13 @@ _FAULTS = {
     "negative": _Fault("bad-scale", "a negative scale", ", which flips the sign of its weights."),
     "zero": _Fault("bad-scale", "a zero scale on weights that are not zero", ", which erases them."),
     "input": _Fault("bad-scale", "an input scale that is not a positive number", ".", "use dynamic activations."),
+    "global": _Fault("bad-scale", "a global scale that is not a positive number", ", which spoils all its weights."),
+    "uncalibrated": _Fault(
+        "bad-scale",
+        "an input scale that is not a positive number",
+        ", as when calibration sends an expert no token. Kernels that round inputs to 4 bits can give NaN on it.",
+        INPUT_SCALE_FIX,
+    ),
     "cache": _Fault(
         "bad-scale",
         "a KV-cache scale that is not a positive number",
@@ -68,9 +79,15 @@ _FAULTS = {
 
 
 def check_values(
-    checkpoint: Checkpoint, progress: Progress, weights_of: Collection[str] | None = None
+    checkpoint: Checkpoint,
+    progress: Progress,
+    weights_of: Collection[str] | None = None,
+    mismatches: list[Mismatch] | None = None,
 ) -> list[Finding]:
-    """Reads every scale, and the weights of all modules or only of those named."""
+    """Reads every scale, and the weights of all modules or only of those named.
+
+    `mismatches` are the unequal global scales to report, where a reference has explained the others.
+    """
     intent = read_intent(checkpoint)
     found: dict[tuple[str, bool], list[str]] = defaultdict(list)
     total, done, due = total_bytes(checkpoint.tensors), 0, 0
@@ -83,12 +100,13 @@ def check_values(
             found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
     found["zeros", False] = _erased(checkpoint)
     progress("Reading values", total, total)
-    return [
+    findings = [
         _finding(fault, in_mtp, found[fault, in_mtp])
         for fault in _FAULTS
         for in_mtp in (False, True)
         if found[fault, in_mtp]
     ]
+    return [*findings, *mismatch_findings(find_mismatches(checkpoint) if mismatches is None else mismatches)]
 
 
 def _finding(fault: str, in_mtp: bool, labels: list[str]) -> Finding:
@@ -108,15 +126,20 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Colle
     elif module is None:
         if name.endswith("_scale") and CACHE_TENSOR.search(name) and not _positive(scale_values(tensor)).all():
             yield "cache", [name]
-    elif format_of(module).quantized and (scheme := intent.quantized_scheme(module)).format.quantized:
-        weight = checkpoint.tensors[module.weight]
+    elif intent.stored_format(module).quantized and (scheme := intent.quantized_scheme(module)).format.quantized:
+        weight = codes_of(checkpoint, module, scheme)
         per_expert = _holds_experts(module, weight) and tensor.shape[:1] == weight.shape[:1]
         if name == module.scale:
             block = scheme.block[::-1] if is_transposed(checkpoint, module) else scheme.block
-            yield from _scale_faults(module, weight, tensor, per_expert, block)
-        elif name == module.input_scale and not (sound := _positive(scale_values(tensor))).all():
+            yield from _scale_faults(module, weight, scales_of(checkpoint, module) or tensor, per_expert, block)
+        elif name in (module.input_scale, module.global_scale) and not (sound := _positive(scale_values(tensor))).all():
             faulty = np.flatnonzero(~sound.reshape(weight.shape[0], -1).all(1)).tolist() if per_expert else []
-            yield "input", _labels(owner, faulty, weight)
+            if name == module.global_scale:
+                yield "global", _labels(owner, faulty, weight)
+            elif not scheme.has_global_scale:
+                yield "input", _labels(owner, faulty, weight)
+            elif scheme.activations == "static":
+                yield "uncalibrated", _labels(owner, faulty, weight)
 
 
 def _erased(checkpoint: Checkpoint) -> list[str]:
@@ -145,7 +168,7 @@ def _is_zero(tensor: LazyTensor) -> bool:
     return not any((np.frombuffer(chunk, f"<u{width}") & magnitude).any() for chunk in tensor.chunks())
 
 
-def _holds_experts(module: Module, weight: LazyTensor) -> bool:
+def _holds_experts(module: Module, weight: Codes) -> bool:
     return len(weight.shape) == 3 and (module.fused_experts or format_of(module).quantized)
 
 
@@ -158,11 +181,13 @@ def _has_non_finite(tensor: LazyTensor) -> bool:
 
 
 def _scale_faults(
-    module: Module, weight: LazyTensor, scales: LazyTensor, per_expert: bool, block: tuple[int, int]
+    module: Module, weight: Codes, scales: LazyTensor, per_expert: bool, block: tuple[int, int]
 ) -> Faults:
     hit: dict[str, list[int]] = defaultdict(list)
+    format = format_of(module)
     for expert in range(weight.shape[0] if per_expert else 1):
         scale = scale_values(scales.expert(expert) if per_expert else scales)
+        scale = np.abs(scale) if format.signed_scales else scale
         if not scale.size or (float(scale.min()) >= TINY_SCALE and scale.max() < np.inf):
             continue
         zero, matrix = scale == 0, weight.expert(expert) if per_expert else weight
@@ -170,7 +195,7 @@ def _scale_faults(
         tests = {
             "non-finite": not np.isfinite(scale).all(),
             "negative": (np.isfinite(scale) & (scale < 0)).any(),
-            "zero": zero.any() and _erases(matrix, zero, block),
+            "zero": zero.any() and not underflows(scale, scales.dtype) and _erases(format, matrix, zero, block),
             # Trained models have dead rows, and the NaN is known only from kernels with block scales.
             "tiny": tiny.all() if 1 in block else tiny.any(),
         }
@@ -180,10 +205,10 @@ def _scale_faults(
         yield fault, _labels(module.name, experts if per_expert else [], weight)
 
 
-def _erases(weight: LazyTensor, zero_scales: NDArray[np.bool_], block: tuple[int, int]) -> bool:
+def _erases(format: Format, weight: Codes, zero_scales: NDArray[np.bool_], block: tuple[int, int]) -> bool:
     if 0 in weight.shape:
         return False
-    nonzero = format_of_dtype(weight.dtype).nonzero(weight).reshape(-1, weight.shape[-1])
+    nonzero = format.nonzero(weight).reshape(-1, weight.shape[-1])
     # Gate and up in one tensor may have a grid each, one above the other or side by side.
     for parts in ((1, 1), (2, 1), (1, 2)):
         rows, columns = map(_block_starts, nonzero.shape, block, parts)
@@ -198,5 +223,5 @@ def _block_starts(length: int, side: int, parts: int) -> list[int]:
     return [start + at for start in range(0, length - each + 1, each) for at in range(0, each, side or each)]
 
 
-def _labels(name: str, experts: list[int], tensor: LazyTensor) -> list[str]:
+def _labels(name: str, experts: list[int], tensor: Codes) -> list[str]:
     return [f"{name}[{expert}]" for expert in experts] if experts and len(experts) < tensor.shape[0] else [name]

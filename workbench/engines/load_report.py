@@ -69,6 +69,7 @@ class LoadReport:
     why_unknown: str = ""  # a clause, where the engine itself was asked
     cast: tuple[str, ...] = ()  # tensors cast from one format to another with no scaling
     dropped: tuple[str, ...] = ()  # tensors silently not loaded, less the harmless (draft layers, tied head)
+    regrouped: frozenset[str] = frozenset()  # scales that the loader cuts up in a way of its own, and uses in full
     unloaded: tuple[Unloaded, ...] = ()  # less the harmless (vocabulary padding, KV-cache scales)
     refusals: tuple[Refusal, ...] = ()
     misalignments: tuple[TpMisalignment, ...] = ()

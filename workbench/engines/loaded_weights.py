@@ -1,5 +1,6 @@
 """A checkpoint's matrices as an engine holds them after loading."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import replace
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key, Slot
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import owner_of
+from workbench.checkpoint.modules import INPUT_SCALE_SUFFIXES, owner_of
 from workbench.checkpoint.names import Place
 from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import quantize, scale_for
-from workbench.formats.scales import read_scale
+from workbench.formats.scales import SAME_GLOBAL_SCALE, read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
@@ -36,7 +37,7 @@ class LoadedWeights(Weights, ABC):
             owner_of(name): gap.fill
             for gap in report.unloaded
             for name in gap.tensors
-            if name.endswith(("scale", "scale_inv")) and not name.endswith(("input_scale", "activation_scale"))
+            if name.endswith(("scale", "scale_inv", "scale_2", "scales")) and not name.endswith(INPUT_SCALE_SUFFIXES)
         }
 
     @abstractmethod
@@ -46,6 +47,10 @@ class LoadedWeights(Weights, ABC):
     @abstractmethod
     def shared_scale(self, key: Key) -> Tensor | None:
         """The one scale that this matrix and the rest of its fused module are rounded to again."""
+
+    @abstractmethod
+    def kept_global_scale(self, key: Key) -> Tensor | None:
+        """The one that is kept for this matrix and the rest of its fused module, with no rounding again."""
 
     @abstractmethod
     def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
@@ -63,8 +68,11 @@ class LoadedWeights(Weights, ABC):
             return replace(self._quantized(key, data, rows), scheme=self.kernel_scheme(key, scheme))
         if scheme.format.plain:
             return Weight(data.bfloat16() if stored_as_codes else data)
+        weight = self._scaled(slot, data if stored_as_codes else scheme.format.encode(data), rows, self._fill(slot))
+        if weight.scale is not None and (factor := self._global_scale_factor(key)) is not None:
+            weight = replace(weight, scale=weight.scale * factor)
         return replace(
-            self._scaled(slot, data if stored_as_codes else scheme.format.encode(data), rows, self._fill(slot)),
+            weight,
             scheme=self.kernel_scheme(key, scheme),
             input_scale=self.input_scale(key),
             shared_scale=self.shared_scale(key),
@@ -101,27 +109,26 @@ class LoadedWeights(Weights, ABC):
         scale = scale_for(amax, scheme).view(1, 1)
         return Weight(scheme.format.encode(data.float() / scale), scale, scheme.block_of(tuple(data.shape)), scheme)
 
-    def fused_with(self, key: Key) -> list[Key]:
-        """The matrices that share one parameter with this one, and it too."""
-        if key.expert is not None:
-            parts = [key] if key.part == "down" else [key._replace(part=part) for part in ("gate", "up")]
-        else:
-            group = self.checkpoint.groups[self.slots[key].module.place.group]
-            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
-        return [part for part in parts if part in self.slots]
-
     def faithful(self, key: Key) -> bool:
         """Whether the engine holds what is stored."""
         slot = self.slots[key]
         stored, held = format_of(slot.module), self.report.held_format(slot.module)
         if slot.module.weight in self._dropped or (held is not stored and (held.quantized or stored.quantized)):
             return False
-        return not stored.quantized or self._fill(slot) is None
+        return not stored.quantized or (self._fill(slot) is None and self._global_scale_factor(key) is None)
+
+    def _global_scale_factor(self, key: Key) -> Tensor | None:
+        """What this matrix is off by, where the engine keeps another part's global scale."""
+        own = self.global_scale(self.slots[key])
+        kept = None if own is None else self.kept_global_scale(key)
+        if own is None or kept is None or not 0 < own < math.inf or abs(kept / own - 1) <= SAME_GLOBAL_SCALE:
+            return None
+        return kept / own
 
     def fingerprint(self, key: Key) -> Hashable:
         """Equal for two checkpoints only if `read` gives the same."""
         module, tensors = self.slots[key].module, self.checkpoint.tensors
-        stored = tuple(tensors.get(name or "") for name in (module.weight, module.scale, module.input_scale))
+        stored = tuple(tensors[name] for name in module.tensor_names)
         cache = [tensors[name] for name in self._cache_scales.get(key.layer or 0, {}).values()]
         return key, stored, self.kernel_scheme(key, self.scheme(key)), self.faithful(key), self.report.kv_cache, *cache
 

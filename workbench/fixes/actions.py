@@ -7,15 +7,16 @@ from functools import partial
 from workbench.checkpoint.catalog import Key, key_of
 from workbench.checkpoint.conversion import Conversion
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import companion_name, owner_of
-from workbench.checkpoint.names import TRAINING_WRAPPERS, locate
+from workbench.checkpoint.modules import PACKED_SUFFIXES, companion_name, owner_of
+from workbench.checkpoint.names import REPEATED_PREFIX, TRAINING_WRAPPERS, locate
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
-from workbench.fixes import config_edits, file_edits
+from workbench.fixes import config_edits, file_edits, input_scales
 from workbench.fixes.layout import relayout
-from workbench.fixes.packing import Make, Target, pack, rewrite
+from workbench.fixes.packing import Make, Target, pack
 from workbench.fixes.plan import Fix
+from workbench.fixes.rewriting import rewrite
 from workbench.formats import format_of
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
@@ -63,7 +64,7 @@ class Edit:
     def from_itself(self, weights: Weights) -> dict[Key, Make]:
         keys = self.keys(weights)
         for slot in (weights.slots[key] for key in keys):
-            format = format_of(slot.module)
+            format = weights.intent.stored_format(slot.module)
             if not (format.plain or (format.quantized and weights.scale_fits(slot))):
                 raise WorkbenchError(f"`{slot.label}` cannot be read without a sound scale. Give --reference.")
         return {key: partial(weights.stored, key) for key in keys}
@@ -92,6 +93,11 @@ def _requantize(edit: Edit) -> Checkpoint:
 def _floor_scales(edit: Edit) -> Checkpoint:
     weights = Weights(edit.checkpoint)
     return rewrite(weights, {key: partial(_plain, make) for key, make in edit.from_itself(weights).items()})
+
+
+def _share_global_scales(edit: Edit) -> Checkpoint:
+    weights = Weights(edit.checkpoint)
+    return rewrite(weights, edit.from_itself(weights))
 
 
 def _plain(make: Make) -> Weight:
@@ -146,6 +152,10 @@ def _strip_wrappers(edit: Edit) -> Checkpoint:
     return _renamed(edit.checkpoint, {name: TRAINING_WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
 
 
+def _drop_repeated_prefix(edit: Edit) -> Checkpoint:
+    return _renamed(edit.checkpoint, {name: REPEATED_PREFIX.sub(r"\1", name) for name in edit.checkpoint.tensors})
+
+
 def _rename_prefix(edit: Edit) -> Checkpoint:
     old, new = edit.fix.options["old"], edit.fix.options["new"]
     names = (name for name in edit.checkpoint.tensors if name.startswith(old))
@@ -163,13 +173,20 @@ def _restore(edit: Edit) -> Checkpoint:
     for name in edit.fix.options["tensors"]:
         if name == owner_of(name) or name.endswith(".weight"):
             added |= _from_reference(name, checkpoint, reference)
+        elif name.endswith(PACKED_SUFFIXES[:2]):
+            added |= _from_reference(f"{owner_of(name)}.weight", checkpoint, reference)
     weights = Weights(replace(checkpoint.with_tensors(added), absent={}))
     quantized_parts = {module.place.part for module in checkpoint.modules.values() if format_of(module).quantized}
     modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
     wanted = [
         m.name
         for m in modules
-        if m.scale or (m.place.part in quantized_parts and weights.intent.decide(m).scheme.format.quantized)
+        if m.scale
+        or (
+            m.place.part in quantized_parts
+            and weights.intent.quantized_scheme(m).format.quantized
+            and not weights.intent.decide(m).ignore_entry
+        )
     ]
     keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
     return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
@@ -193,18 +210,24 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> 
         return {name: stored}
     shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
     return pack(
-        Target(name, "", shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys]
+        Target({"weight": name}, shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys]
     )
 
 
 ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "rewrite-ignore-list": lambda edit: edit.listed(edit.checkpoint),
     "set-config": lambda edit: edit.listed(with_settings(edit.checkpoint, edit.fix.options["settings"])),
-    "dynamic-activations": lambda edit: edit.listed(config_edits.with_dynamic_activations(edit.checkpoint)),
+    "dynamic-activations": lambda edit: edit.listed(input_scales.with_dynamic_activations(edit.checkpoint)),
     "unquantize-cache": lambda edit: config_edits.with_unquantized_cache(edit.checkpoint),
     "rename-scales": _rename_scales,
     "strip-wrappers": _strip_wrappers,
     "rename-prefix": _rename_prefix,
+    "drop-repeated-prefix": _drop_repeated_prefix,
+    "share-global-scales": _share_global_scales,
+    "fill-input-scales": lambda edit: input_scales.with_borrowed(edit.checkpoint, edit.fix.modules),
+    "weights-only": lambda edit: input_scales.with_weights_only(edit.checkpoint),
+    "invert-global-scales": partial(_undo, undo=hypotheses.global_scale_inverted),
+    "swap-nibbles": partial(_undo, undo=hypotheses.nibbles_swapped),
     "rewrite-files": lambda edit: file_edits.with_sound_files(edit.checkpoint),
     "set-model-config": lambda edit: file_edits.with_fields(edit.checkpoint, edit.fix.options["fields"]),
     "restore-config": _restore_config,

@@ -4,13 +4,11 @@ from collections.abc import Collection, Iterable
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.checkpoint.parsing import Json
 from workbench.engines.engine import Engine
-from workbench.formats import SCHEMES, format_of
+from workbench.formats import format_of
 from workbench.intent import read_intent, with_settings
 from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.matching import NameList
-from workbench.intent.writing import with_scheme
 
 
 def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, every_key: bool = False) -> Checkpoint:
@@ -30,6 +28,8 @@ def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, 
     keys = {names.key for names in intent.ignore_lists}
     if intent.dialect == "compressed-tensors":
         keys.add("ignore")
+    elif intent.dialect == "quark":
+        keys.add("exclude")
     elif intent.dialect == "modelopt":
         keys |= {"exclude_modules", "ignore"} if checkpoint.side_config else keys or {"ignore"}
     elif every_key:
@@ -40,29 +40,6 @@ def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, 
 def _harmless(names: NameList, quantized: Collection[Module]) -> Iterable[str]:
     caught = {name for module in quantized if names.match(module) for name in (module.name, module.place.group)}
     return names.unused(caught | {module.place.group for module in quantized})
-
-
-def with_dynamic_activations(checkpoint: Checkpoint) -> Checkpoint:
-    intent = read_intent(checkpoint)
-    if intent.dialect == "compressed-tensors":
-        groups = {name: _dynamic_group(group) for name, group in intent.settings["config_groups"].items()}
-        edited = with_settings(checkpoint, {"config_groups": groups})
-    elif intent.dialect == "modelopt":  # it has no dynamic per-tensor form, but the native dialect reads its weights
-        ignored = [entry for names in intent.ignore_lists for entry in names.entries]
-        edited = with_scheme(checkpoint, SCHEMES["tensor"], {"modules_to_not_convert": ignored})
-    else:
-        edited = with_settings(checkpoint, {"activation_scheme": "dynamic"})
-    scales = [module.input_scale for module in checkpoint.modules.values() if format_of(module).quantized]
-    return edited.with_tensors(dict.fromkeys(filter(None, scales)))
-
-
-def _dynamic_group(group: Json) -> Json:
-    inputs = group.get("input_activations")
-    if not inputs or inputs.get("dynamic") or inputs.get("num_bits", 8) != 8:
-        return group
-    # Fused experts take per-tensor weights only with per-tensor inputs.
-    strategy = "tensor" if (group.get("weights") or {}).get("strategy") == "tensor" else "token"
-    return group | {"input_activations": inputs | {"dynamic": True, "strategy": strategy, "observer": None}}
 
 
 def with_unquantized_cache(checkpoint: Checkpoint) -> Checkpoint:

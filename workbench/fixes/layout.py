@@ -7,11 +7,13 @@ from functools import partial
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, PROJECTIONS
+from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.errors import WorkbenchError
-from workbench.fixes.packing import Target, pack
+from workbench.fixes.packing import Target, pack, tensor_names
+from workbench.fixes.rewriting import GlobalScales, owned_tensors
 from workbench.formats import format_of
-from workbench.formats.scales import read_scale
+from workbench.formats.scales import as_multiplier, read_scale
 from workbench.intent.weights import Weights
 
 LAYOUTS = (*EXPERT_NAMES, "fused", "fused-transposed")
@@ -24,45 +26,54 @@ def relayout(checkpoint: Checkpoint, layout: str, groups: Collection[str] | None
     for key, slot in weights.slots.items():
         if key.expert is not None and (groups is None or slot.module.place.group in groups):
             by_group[slot.module.place.group].append(key)
+    biases = [name for name in checkpoint.tensors if name.endswith("_proj_bias")]
     removed: dict[str, LazyTensor | None] = {}
     added: dict[str, LazyTensor] = {}
+    scales = GlobalScales(weights, {})
     for group, keys in by_group.items():
         modules = {weights.slots[key].module for key in keys}
-        if not all(format_of(m).plain or (format_of(m).quantized and m.scale) for m in modules):
+        if not all(format_of(m).plain or (weights.intent.stored_format(m).quantized and m.scale) for m in modules):
             raise WorkbenchError(
                 f"{group} cannot be converted: not all of it is BF16, or {weights.format_name} with scales."
             )
-        removed |= {name: None for module in modules for name in module.tensor_names}
+        removed |= {name: None for module in modules for name in owned_tensors(checkpoint, module)}
+        if any(name.startswith(f"{group}.") for name in biases):
+            raise WorkbenchError(f"{group} cannot be converted: its experts have biases.")
         if layout in EXPERT_NAMES:
             for key in keys:
                 leaf = EXPERT_NAMES[layout][PROJECTIONS.index(key.part)]
-                added |= _one_expert(weights, key, f"{group}.{key.expert}.{leaf}")
+                added |= _one_expert(weights, key, f"{group}.{key.expert}.{leaf}", scales)
         else:
-            added |= _fused(weights, keys, group, layout == "fused-transposed")
+            added |= _fused(weights, keys, group, layout == "fused-transposed", scales)
     return checkpoint.with_tensors(removed | added)
 
 
-def _one_expert(weights: Weights, key: Key, name: str) -> dict[str, LazyTensor]:
-    slot, tensors = weights.slots[key], weights.checkpoint.tensors
-    module = slot.module
-    names = f"{name}.weight", f"{name}.{weights.intent.scale_leaf}"
-    if slot.index is None and slot.half is None:
-        made = {new: tensors[old] for new, old in zip(names, (module.weight, module.scale), strict=True) if old}
+def _one_expert(weights: Weights, key: Key, name: str, scales: GlobalScales) -> dict[str, LazyTensor]:
+    slot, scheme, tensors = weights.slots[key], weights.scheme(key), weights.checkpoint.tensors
+    module, names = slot.module, tensor_names(name, scheme, weights.intent.scale_leaf)
+    if slot.index is not None or slot.half is not None:
+        target = Target(names, slot.shape, scheme, dtype=module.dtype)
+        made = pack(target, [[partial(weights.stored, key)]], scales.makers([key], scheme))
+    elif module.packing:
+        return {name + old.removeprefix(module.name): tensors[old] for old in owned_tensors(weights.checkpoint, module)}
     else:
-        target = Target(*names, slot.shape, weights.scheme(key), dtype=tensors[module.weight].dtype)
-        made = pack(target, [[partial(weights.stored, key)]])
-    if module.input_scale:
-        made[f"{name}.input_scale"] = Computed("F32", (), lambda: read_scale(tensors[module.input_scale or ""]).max())
+        made = {new: tensors[old] for field, new in names.items() if (old := getattr(module, field))}
+    if old := module.input_scale:
+        new = f"{name}.{scheme.storage.input_scale if scheme.storage else 'input_scale'}"
+        made[new] = Computed("F32", (), lambda: as_multiplier(new, as_multiplier(old, read_scale(tensors[old])).max()))
     return made
 
 
-def _fused(weights: Weights, keys: list[Key], group: str, transposed: bool) -> dict[str, LazyTensor]:
+def _fused(
+    weights: Weights, keys: list[Key], group: str, transposed: bool, scales: GlobalScales
+) -> dict[str, LazyTensor]:
     count = len(keys) // 3
     wanted = {keys[0]._replace(part=part, expert=expert) for part in PROJECTIONS for expert in range(count)}
     modules = [weights.slots[key].module for key in keys]
-    if wanted != set(keys) or len(set(map(format_of, modules))) > 1 or any(m.input_scale for m in modules):
+    unfit = any(module.input_scale or module.packing not in (None, Packing.BYTES) for module in modules)
+    if wanted != set(keys) or len(set(map(format_of, modules))) > 1 or unfit:
         raise WorkbenchError(
-            f"{group} cannot be fused: its experts are incomplete, unlike, or have static input scales."
+            f"{group} cannot be fused: its experts are incomplete, unlike, INT4, or have static input scales."
         )
     made: dict[str, LazyTensor] = {}
     for leaf, parts in zip(FUSED_EXPERT_NAMES, (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True):
@@ -70,13 +81,14 @@ def _fused(weights: Weights, keys: list[Key], group: str, transposed: bool) -> d
         rows, columns = weights.slots[first].shape
         shape = (rows * len(parts), columns)
         target = Target(
-            f"{group}.{leaf}",
-            f"{group}.{leaf}{weights.intent.scale_leaf.removeprefix('weight')}",
+            tensor_names(f"{group}.{leaf}", weights.scheme(first), weights.intent.scale_leaf, bare=True),
             (count, *(shape[::-1] if transposed else shape)),
             weights.scheme(first),
             fused=True,
             transposed=transposed,
+            global_shape=(count,),
         )
         experts = [[first._replace(part=part, expert=expert) for part in parts] for expert in range(count)]
-        made |= pack(target, [[partial(weights.stored, key) for key in expert] for expert in experts])
+        makers = [[partial(weights.stored, key) for key in expert] for expert in experts]
+        made |= pack(target, makers, scales.makers([expert[0] for expert in experts], target.scheme))
     return made

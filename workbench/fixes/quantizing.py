@@ -6,16 +6,17 @@ from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.packing import Packing
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.fixes.config_edits import with_true_ignore_list
 from workbench.fixes.layout import relayout
-from workbench.fixes.packing import rewrite
+from workbench.fixes.rewriting import rewrite
 from workbench.formats import SCHEMES, format_of
 from workbench.intent import read_intent
 from workbench.intent.matching import NameList
 from workbench.intent.weights import Weights
-from workbench.intent.writing import with_scheme
+from workbench.intent.writing import for_family, with_scheme
 
 _QUANTIZED_ROLES = ("expert", "attention", "shared_expert", "mlp")
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj")  # a few rows that steer much, like a router
@@ -31,7 +32,7 @@ def quantized(
 ) -> Checkpoint:
     if scheme not in SCHEMES:
         raise WorkbenchError(f"--scheme {scheme!r} is not known. Choose from {', '.join(SCHEMES)}.")
-    if pow2_scales and SCHEMES[scheme].granularity != "block":
+    if pow2_scales and scheme != "block":
         raise WorkbenchError("--pow2-scales is for --scheme block: only block scales are rounded again by a kernel.")
     if read_intent(source).dialect != "none" or any(not format_of(module).plain for module in source.modules.values()):
         raise WorkbenchError(f"{source.name} is quantized already. Give the BF16 model, or use `fix`.")
@@ -39,17 +40,26 @@ def quantized(
         raise WorkbenchError(f"{source.name} is incomplete: {min(source.absent.values())} or part of it is missing.")
     unwanted = NameList("--ignore", tuple(ignore), origin="The command")
     # A tensor's own name, and its name once experts are laid out for the engine, both count.
-    laid_out = relayout(source, engine.expert_layout(source, version)) if engine.knows_family(source) else source
+    chosen = for_family(replace(SCHEMES[scheme], power_of_two=True) if pow2_scales else SCHEMES[scheme], source)
+    one_by_one = engine.knows_family(source) or (chosen.storage and chosen.storage.packing is not Packing.BLOCKS)
+    laid_out = relayout(source, engine.expert_layout(source, version)) if one_by_one else source
     every = [*source.modules.values(), *laid_out.modules.values()]
     if dead := unwanted.unused(name for module in every for name in (module.name, module.place.group)):
         raise WorkbenchError(f"--ignore {dead[0]!r} matches no module of {source.name}.")
 
-    declared = with_scheme(laid_out, replace(SCHEMES[scheme], power_of_two=True) if pow2_scales else SCHEMES[scheme])
+    declared = with_scheme(laid_out, chosen)
     report = engine.predict(declared)
     refused = {name for found in report.misalignments if found.refused for name in found.modules}
     left_out = {module.place.group for module in every if unwanted.match(module) or module.name in refused}
     left_out |= {m.place.group for m in declared.modules.values() if report.built[m.name].format.plain}
     weights = Weights(declared)
+    for slot in weights.slots.values() if chosen.storage else ():  # kernels take whole groups only
+        if (
+            len(slot.shape) != 2
+            or slot.shape[1] % chosen.block[1]
+            or weights.intent.decide(slot.module).scheme.format.plain
+        ):
+            left_out.add(slot.module.place.group)
     keys = [
         key
         for key, slot in weights.slots.items()

@@ -17,7 +17,14 @@ from workbench.progress import Progress
 
 MOST_FIXES = 24
 # These let the engine reach modules that it never got to, whose own faults then show for the first time.
-_UNCOVERING = ("strip-wrappers", "convert-experts", "rename-prefix", "set-model-config", "restore-config")
+_UNCOVERING = (
+    "strip-wrappers",
+    "drop-repeated-prefix",
+    "convert-experts",
+    "rename-prefix",
+    "set-model-config",
+    "restore-config",
+)
 
 
 @dataclass(frozen=True)

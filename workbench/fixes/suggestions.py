@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.checkpoint.names import TRAINING_WRAPPERS, split_label
+from workbench.checkpoint.names import REPEATED_PREFIX, TRAINING_WRAPPERS, split_label
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import TIED
@@ -60,7 +60,7 @@ def _quantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
     intent = case.table.intent
     if modules and all(intent.quantized_scheme(m).activations != "static" or m.input_scale for m in modules):
         names = [module.name for module in modules]
-        title = f"Quantize {{}} to {intent.quantized_scheme(modules[0]).format.name}"
+        title = f"Quantize {{}} to {intent.quantized_scheme(modules[0]).format_name}"
         yield from case.listing("quantize", title, names)
         if any(module.fused_experts for module in modules):
             layout = case.expert_layout
@@ -89,9 +89,9 @@ def _overlisted(case: Case) -> Iterator[Fix]:
         )
     elif cause == "no-config":
         for name, scheme in SCHEMES.items():
-            yield from case.listing(
-                "set-config", f"Declare {scheme.format.name} with {name} scales", [], settings=settings_for(scheme)
-            )
+            if any(format_of(module) is scheme.format for module in case.modules):
+                title = f"Declare {scheme}" if scheme.storage else f"Declare {scheme.format.name} with {name} scales"
+                yield from case.listing("set-config", title, [], settings=settings_for(scheme))
     else:
         yield from _relist(case)
         yield from _unquantize(case)
@@ -112,7 +112,10 @@ def _requantize(case: Case) -> Iterator[Fix]:
 
 
 def _dynamic(case: Case) -> Iterator[Fix]:
-    yield from case.listing("dynamic-activations", "Switch to dynamic activation scales", [])
+    if any(module.global_scale for module in case.modules):
+        yield case.fix("weights-only", "Leave the activations of 4-bit modules in BF16", [])
+    else:
+        yield from case.listing("dynamic-activations", "Switch to dynamic activation scales", [])
 
 
 def _unquantize_cache(case: Case) -> Iterator[Fix]:
@@ -122,7 +125,9 @@ def _unquantize_cache(case: Case) -> Iterator[Fix]:
 
 def _repair_scales(case: Case) -> Iterator[Fix]:
     fault = case.finding.details["fault"]
-    if fault == "input":
+    if fault in ("input", "uncalibrated"):
+        if all(module.global_scale and module.place.projection for module in case.modules):
+            yield case.fix("fill-input-scales", "Give {} the largest input scale of the layer's other experts")
         yield from _dynamic(case)
     elif fault == "cache":
         yield from _unquantize_cache(case)
@@ -154,12 +159,15 @@ def _repair_names(case: Case) -> Iterator[Fix]:
         settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
         title = f"Add the config keys that {case.table.engine.title} requires"
         yield from case.listing("set-config", title, [], settings=settings)
+    if any(map(REPEATED_PREFIX.search, tensors)):
+        yield case.fix("drop-repeated-prefix", "Write the repeated prefix of the tensor names once", [])
     if any(map(TRAINING_WRAPPERS.search, tensors)):
         yield case.fix("strip-wrappers", "Strip the training wrapper's prefix from the tensor names", [])
     if tensors and (tower := _VISION_TOWER.match(tensors[0])):
         for prefix in (f"model.{tower[1]}", tower[1]):
             yield case.fix("rename-prefix", f"Rename the vision tower to `{prefix}`", [], old=tower[0], new=prefix)
     needed = {name for m in modules for name in (m.weight, m.scale if format_of(m).quantized else None)}
+    needed.update(name for module in modules if module.packing for name in module.tensor_names)
     if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):
         yield case.fix("remove-tensors", "Remove the unused scales of {}", tensors=tensors)
     if groups := sorted({module.place.group for module in modules if module.place.role == "expert"}):
@@ -238,6 +246,11 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "unexplained-error": _requantize,
     "scale-inverted": _undo("invert-scales", "Invert the scales of {}"),
     "scale-transposed": _undo("transpose-scales", "Turn the scale grids of {} back"),
+    "global-scale-inverted": _undo("invert-global-scales", "Invert the global scales of {}"),
+    "global-scale-mismatch": lambda case: iter(
+        [case.fix("share-global-scales", "Give {} their fused module's global scale")]
+    ),
+    "nibbles-swapped": _undo("swap-nibbles", "Swap the two codes of each byte in {}"),
     "gate-up-swapped": _undo("swap-gate-up", "Swap gate and up back in {}"),
     "experts-permuted": _undo("reorder-experts", "Put {} back in their experts' places"),
     "activation-clipping": _dynamic,

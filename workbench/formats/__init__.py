@@ -1,18 +1,23 @@
 """Number formats: what a byte means. Other packages ask a `Format`, and never test which one it is.
 
-Only `weight` and `quantize` import torch when they load, so a header audit can use the rest.
+Only `weight`, `quantize` and `kv_cache` import torch when they load, so a header audit can use the rest.
 """
 
 from functools import cache
 
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.tensors import DTYPES
-from workbench.formats import fp8
+from workbench.formats import fp4, fp8, int4
 from workbench.formats.format import UNSUPPORTED, Format
 from workbench.formats.unquantized import UNQUANTIZED
 
-FORMATS: list[Format] = [fp8.FP8, UNQUANTIZED]
-SCHEMES = {"block": fp8.BLOCK, "channel": fp8.CHANNEL, "tensor": fp8.TENSOR}  # the choices of `quantize --scheme`
+FORMATS: list[Format] = [fp8.FP8, fp4.FP4, int4.INT4, UNQUANTIZED]
+# The choices of `quantize --scheme`.
+SCHEMES = {
+    **{"block": fp8.BLOCK, "channel": fp8.CHANNEL, "tensor": fp8.TENSOR},
+    **{"nvfp4": fp4.NVFP4, "mxfp4": fp4.MXFP4, "int4": int4.GROUPED},
+}
+MXFP8_INPUTS = fp8.MXFP8  # what some kernels round activations to, beside 4-bit weights
 DEFAULT_SCHEME = fp8.BLOCK  # assumed for quantized weights where the config declares none
 
 
@@ -22,7 +27,9 @@ def format_of_dtype(dtype: str) -> Format:
 
 
 def format_of(module: Module) -> Format:
-    """The format that a module is stored in."""
+    """The format that a module's tensors look like. `Intent.stored_format` also asks whether it can be read."""
+    if module.packing:
+        return next(format for format in FORMATS if module.packing in format.packings)
     return format_of_dtype(module.dtype)
 
 
@@ -34,5 +41,6 @@ def unsupported_name(dtype: str, declared: str = "") -> str:
 def bits_of(label: str) -> int | None:
     """The width of a value, from the words that a result has for a format, such as `FP8 block 128x128`."""
     name = label.partition(" ")[0].rstrip(",")
-    dtype = next((format.dtypes[0] for format in FORMATS if name in (format.name, *format.aliases)), name)
-    return DTYPES[dtype][0] if format_of_dtype(dtype).supported else None
+    if format_of_dtype(name).plain:
+        return DTYPES[name][0]
+    return next((format.bits for format in FORMATS if name in (format.name, *format.aliases, *format.dtypes)), None)

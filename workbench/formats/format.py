@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.tensors import LazyTensor
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
+
+    from workbench.formats.packed import Codes
 
 
 class Format:
@@ -22,11 +25,16 @@ class Format:
     plain = False
     quantized = False
     dtypes: tuple[str, ...] = ()  # the safetensors dtypes of its weights; we write the first
+    packings: tuple[Packing, ...] = ()  # in place of dtypes, where codes share a byte. Unpacked, they are int8
+    bits = 8
     description = ""  # its exact name, where `name` is loose
     aliases: tuple[str, ...] = ()  # what its schemes are called
     gain_causes: Mapping[float, str] = {}  # known mix-ups that multiply every value by one factor
     max_value: float  # of a code
+    headroom = 1.0  # how far past `max_value` a scale that is a power of two may put a block's largest value
+    signed_scales = False  # whether producers write negative ones on purpose
     rounding_error: float  # the relative error that rounding gives a matrix of smoothly distributed values
+    nibbles: tuple[int, ...]  # the code that each of a packed format's 16 bit patterns stands for
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -50,12 +58,12 @@ class Format:
         """Streams the tensor's bytes, without torch."""
         return False
 
-    def nonzero(self, tensor: LazyTensor) -> NDArray[np.bool_]:
-        """For each code in turn, whether its value is not zero. Without torch."""
-        raise NotImplementedError
+    def nonzero(self, tensor: Codes) -> NDArray[np.bool_]:
+        """For each code in turn, whether its value is not zero."""
+        return tensor.read().numpy().ravel() != 0
 
 
-UNSUPPORTED = Format("not checked")  # 4-bit and integer forms, and 8-bit floats other than E4M3
+UNSUPPORTED = Format("not checked")  # such as INT8, and 8-bit floats other than E4M3
 UNKNOWN = Format("unknown")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from workbench.checkpoint.tensors import LazyTensor, read_bytes
+from workbench.checkpoint.tensors import LazyTensor
 from workbench.formats.format import Format, has_magnitude
 from workbench.formats.scheme import Scheme
 
@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from workbench.formats.packed import Codes
+
 _NAN = 0x7F
+SMALLEST_E4M3 = 2**-9
 
 
 class E4M3(Format):
@@ -43,10 +46,10 @@ class E4M3(Format):
     def has_non_finite(self, tensor: LazyTensor) -> bool:
         return has_magnitude(tensor, 1, _NAN)
 
-    def nonzero(self, tensor: LazyTensor) -> NDArray[np.bool_]:
+    def nonzero(self, tensor: Codes) -> NDArray[np.bool_]:
         import numpy as np
 
-        return (np.frombuffer(read_bytes(tensor), np.uint8) & 0x7F) != 0
+        return (np.frombuffer(b"".join(map(bytes, tensor.chunks())), np.uint8) & 0x7F) != 0
 
 
 FP8 = E4M3("FP8")

@@ -1,8 +1,14 @@
-"""The shapes that a scale tensor may have."""
+"""The shapes that a module's scales may have."""
 
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import Module
 from workbench.checkpoint.tensors import Shape
+from workbench.formats.packed import turned, zero_point_shape
+from workbench.formats.scales import holds_exponents
 from workbench.formats.scheme import Scheme
 
 
@@ -19,3 +25,36 @@ def scale_shapes(scheme: Scheme, weight: Shape, halved: bool = False, transposed
     if scheme.granularity == "channel":
         return (*shapes, (*experts, rows))
     return (*shapes, (*experts, whole[0], 1, whole[1], 1))  # the last is ModelOpt's
+
+
+class Misfit(NamedTuple):
+    """A tensor that a module's scheme needs."""
+
+    what: str  # scale, global scale or zero point
+    name: str | None  # None if it is absent
+    shape: Shape = ()  # the one that it should have
+    dtype: str = ""  # the same, where it is the dtype that is wrong
+
+
+def misfit(checkpoint: Checkpoint, module: Module, scheme: Scheme, transposed: bool) -> Misfit | None:
+    tensors, packing, halved = checkpoint.tensors, module.packing, module.place.projection == "gate_up"
+    weight = packing.unpacked(tensors[module.weight].shape, transposed) if packing else tensors[module.weight].shape
+    shapes = scale_shapes(scheme, weight, halved, transposed)
+    if packing and packing.inputs_first:
+        shapes = (turned(shapes[0]),)
+    if module.scale is None or tensors[module.scale].shape not in shapes:
+        return Misfit("scale", module.scale, shapes[0])
+    if not packing:
+        return None
+    if holds_exponents(tensors[module.scale].dtype) != holds_exponents(scheme.scale_dtype):
+        return Misfit("scale", module.scale, shapes[0], scheme.scale_dtype)
+    if scheme.has_global_scale:
+        experts = math.prod(weight[:-2])
+        counts = (1, experts, experts * (1 + halved))
+        if module.global_scale is None or math.prod(tensors[module.global_scale].shape) not in counts:
+            return Misfit("global scale", module.global_scale, weight[:-2] or (1,))
+    if not scheme.symmetric:
+        shape = zero_point_shape(packing, scheme, weight)
+        if module.zero_point is None or tensors[module.zero_point].shape != shape:
+            return Misfit("zero point", module.zero_point, shape)
+    return None

@@ -1,48 +1,100 @@
 """Rounding weights and activations to a scheme. Letters: T tokens, K inputs."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from workbench.formats.fp8 import FP8, SMALLEST_E4M3
 from workbench.formats.scheme import Scheme
 from workbench.formats.weight import Weight, as_blocks, from_blocks, row_tiles
 
 AMAX_FLOOR = 1e-10  # keeps an all-zero block's scale above zero, as the kernels do
+_GLOBAL_SCALE_SLACK = 1.02  # producers compute it in BF16
 
 
-def scale_for(amax: Tensor, scheme: Scheme, by_reciprocal: bool = False) -> Tensor:
-    """The scale that puts `amax` at the top of the format's range."""
+def scale_for(amax: Tensor, scheme: Scheme, by_reciprocal: bool = False, global_scale: Tensor | None = None) -> Tensor:
+    """The scale that puts `amax` at the top of the format's range. Under a global scale, it is rounded to E4M3."""
     floored, largest = amax.float().clamp(min=AMAX_FLOOR), scheme.format.max_value
     scale = floored * (1 / largest) if by_reciprocal else floored / largest
-    return scale.log2().ceil().exp2() if scheme.power_of_two else scale
+    if global_scale is not None:
+        return FP8.encode((scale / global_scale).clamp_(min=SMALLEST_E4M3)).float() * global_scale
+    return (scale / scheme.format.headroom).log2().ceil().exp2() if scheme.power_of_two else scale
 
 
-def quantize(matrix: Tensor, scheme: Scheme) -> Weight:
+def largest_value(scheme: Scheme) -> float:
+    """What a tensor's one scale, global or static, is multiplied by at the most."""
+    return scheme.format.max_value * (FP8.max_value if scheme.has_global_scale else 1)
+
+
+def global_scale_for(values: Tensor, scheme: Scheme) -> Tensor:
+    return torch.maximum(values.amax(), -values.amin()).float().clamp(min=AMAX_FLOOR) / largest_value(scheme)
+
+
+def quantize(matrix: Tensor, scheme: Scheme, global_scale: Tensor | None = None) -> Weight:
     """Rounds to nearest, with each block's largest value at the top of the range. Works on the matrix's device."""
     block = scheme.block_of(tuple(matrix.shape))
     blocks = as_blocks(matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format), block)
-    scale = scale_for(torch.maximum(blocks.amax(-1), -blocks.amin(-1)).amax(-2), scheme)
-    scaled = from_blocks(blocks.div_(scale[..., :, None, :, None]), matrix.shape)
-    return Weight(scheme.format.encode(scaled).contiguous(), scale, block, scheme)
+    high, low = blocks.amax(-1).amax(-2), blocks.amin(-1).amin(-2)
+    if scheme.has_global_scale and global_scale is None:
+        global_scale = global_scale_for(torch.stack([high, low]), scheme)
+    if scheme.symmetric:
+        scale = scale_for(torch.maximum(high, -low), scheme, global_scale=global_scale)
+        codes = scheme.format.encode(blocks.div_(scale[..., :, None, :, None]))
+    else:
+        scale = scale_for((high.clamp(min=0) - low.clamp_(max=0)) / 2, scheme)
+        shift = ((low / scale).round() - min(scheme.format.nibbles))[..., :, None, :, None]
+        codes = scheme.format.encode(blocks.div_(scale[..., :, None, :, None]).sub_(shift)) + shift.to(torch.int8)
+    return Weight(from_blocks(codes, matrix.shape).contiguous(), scale, block, scheme, global_scale=global_scale)
 
 
-def convert(weight: Weight, scheme: Scheme) -> Weight:
+def is_in(weight: Weight, scheme: Scheme) -> bool:
+    shape = tuple(weight.data.shape)
+    sides = zip(weight.block, scheme.block_of(shape), shape, strict=True)
+    alike = weight.scheme.format is scheme.format and (weight.scheme.symmetric or not scheme.symmetric)
+    return alike and all(min(own, side) == min(new, side) for own, new, side in sides)
+
+
+def convert(weight: Weight, scheme: Scheme, global_scale: Tensor | None = None) -> Weight:
     """The weight in this scheme, untouched if it is in it already."""
     if not scheme.format.quantized:
         return weight.dequantized()
-    shape = tuple(weight.data.shape)
-    sides = zip(weight.block, scheme.block_of(shape), shape, strict=True)
-    if weight.scheme.format is scheme.format and all(min(own, side) == min(new, side) for own, new, side in sides):
-        return weight
+    if is_in(weight, scheme):
+        if global_scale is None or weight.scale is None:
+            return weight
+        # Only the scales are rounded again. Under their own global scale, they come out as they were.
+        scale = FP8.encode(weight.scale / global_scale).float() * global_scale
+        return replace(weight, scale=scale, global_scale=global_scale)
     values = weight.data if weight.scale is None else weight.values()
     if not scheme.block[0] or 128 % scheme.block[0]:  # a block would span two tiles
         return quantize(values, scheme)
-    tiles = [quantize(values[start:stop], scheme) for start, stop in row_tiles(shape, on_cpu=values.is_cpu)]
+    if scheme.has_global_scale and global_scale is None:
+        global_scale = global_scale_for(values, scheme)
+    spans = row_tiles(tuple(values.shape), on_cpu=values.is_cpu)
+    tiles = [quantize(values[start:stop], scheme, global_scale) for start, stop in spans]
     if len(tiles) == 1:
         return tiles[0]
     scale = torch.cat([tile.scale for tile in tiles if tile.scale is not None])
-    return Weight(torch.cat([tile.data for tile in tiles]), scale, tiles[0].block, scheme)
+    return replace(tiles[0], data=torch.cat([tile.data for tile in tiles]), scale=scale)
+
+
+def shared_global_scale(weights: Iterable[Weight], scheme: Scheme) -> Tensor:
+    """One for all the parts of a fused module. Parts that are in the scheme keep theirs, if that holds the others."""
+    own, needed = [], []
+    for weight in weights:
+        if is_in(weight, scheme) and weight.global_scale is not None and 0 < weight.global_scale < math.inf:
+            own.append(weight.global_scale)
+        else:
+            needed.append(global_scale_for(weight.data if weight.scale is None else weight.values(), scheme))
+    slack = _GLOBAL_SCALE_SLACK if own else 1
+    return torch.stack([*own, *(scale / slack for scale in needed)]).nan_to_num(0, 0).max().clamp(min=1e-30)
+
+
+def needs_whole_batch(scheme: Scheme, input_scale: Tensor | None) -> bool:
+    """Whether one token's rounding depends on the others."""
+    return scheme.activations == "tensor" or (scheme.has_global_scale and input_scale is None)
 
 
 def quantize_activations(
@@ -55,8 +107,14 @@ def quantize_activations(
     values = x.float()
     if scheme.activations == "none" or not x.numel():
         return values
-    groups = as_blocks(values, (1, scheme.block[1] if scheme.activations == "group" else x.shape[-1]))
-    if scheme.activations == "static" and input_scale is not None:
+    scheme = scheme.inputs or scheme
+    grouped = scheme.activations == "group" or scheme.has_global_scale
+    groups = as_blocks(values, (1, scheme.block[1] if grouped else x.shape[-1]))
+    if scheme.has_global_scale:  # only that is static; each group's own scale is made as it runs
+        if input_scale is None:
+            input_scale = global_scale_for(values if batch_amax is None else batch_amax, scheme)
+        scale = scale_for(groups.abs().amax(-1, keepdim=True), scheme, global_scale=input_scale)
+    elif scheme.activations == "static" and input_scale is not None:
         scale = input_scale
     else:
         if scheme.activations == "tensor":

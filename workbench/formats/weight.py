@@ -39,6 +39,7 @@ class Weight:
     scheme: Scheme = PLAIN
     input_scale: Tensor | None = None
     shared_scale: Tensor | None = None  # the one scale that the engine keeps for all parts of a fused module
+    global_scale: Tensor | None = None  # one number, which `scale` has been multiplied by already
 
     @property
     def is_rounded_again(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.formats.unquantized import PLAIN
-from workbench.intent import compressed_tensors, modelopt, native
+from workbench.intent import awq_gptq, compressed_tensors, modelopt, native, quark
 from workbench.intent.record import Decision, Intent, Settings
 
 _READERS: dict[str, Callable[[Settings, Settings], Intent]] = {
@@ -15,6 +15,10 @@ _READERS: dict[str, Callable[[Settings, Settings], Intent]] = {
     "fbgemm_fp8": native.read_fbgemm,
     "compressed-tensors": compressed_tensors.read,
     "modelopt": modelopt.read,
+    "mxfp4": native.read_mxfp4,
+    "awq": awq_gptq.read_awq,
+    "gptq": awq_gptq.read_gptq,
+    "quark": quark.read,
 }
 _NO_CONFIG = Decision(PLAIN, "there is no quantization config")
 

@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.packing import Packing
+from workbench.formats.fp4 import MXFP4, NVFP4
 from workbench.formats.fp8 import FP8, MXFP8
-from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.int4 import GROUPED, REORDERED_GROUPS
+from workbench.formats.scheme import Scheme, Storage, unchecked
 from workbench.formats.unquantized import PLAIN
 from workbench.intent.record import Decision, Intent, Settings
 
 _UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
+_WITH_ZERO_POINTS = Storage(Packing.WORDS, "weight_packed", zero_point="weight_zero_point", shape="weight_shape")
 _CLASSES = {"expert": "RoutedExperts", "embedding": "Embedding"}
 
 
@@ -34,8 +38,9 @@ def read(settings: Settings, config: Settings) -> Intent:
     schemes = [decision.scheme for _, decision in groups]
     default = next((scheme for scheme in schemes if scheme.format.quantized), schemes[0] if schemes else PLAIN)
     lists = settings.ignore_lists("ignore", "ignored_layers", style="exact")
+    singly, others = not only_classes, tuple(schemes)
     return Intent(
-        "compressed-tensors", settings.values, default, target, lists, targets_single_experts=not only_classes
+        "compressed-tensors", settings.values, default, target, lists, targets_single_experts=singly, others=others
     )
 
 
@@ -52,10 +57,12 @@ def group_scheme(group: Settings) -> Scheme:
     if not weights.values:
         return PLAIN
     bits, size = weights.get("num_bits", int, 8), weights.get("group_size", int, 0)
-    if weights.get("type", str, "int") != "float":
-        return unchecked(f"INT{bits}")
-    if bits != 8:
-        return unchecked("MXFP4" if size == 32 else "NVFP4")
+    inputs, floats = group.section("input_activations"), weights.get("type", str, "int") == "float"
+    name = f"{'FP' if floats else 'INT'}{bits}"
+    if bits == 4:
+        return _fp4(size, inputs) if floats else _int4(size, weights, inputs)
+    if name != "FP8":
+        return unchecked(name)
 
     strategy = weights.get("strategy", str) or ("group" if size > 0 else "channel" if size else "tensor")
     blocks = {"tensor": (0, 0), "channel": (1, 0), "group": (1, size) if size > 0 else None}
@@ -63,7 +70,6 @@ def group_scheme(group: Settings) -> Scheme:
     if block is None:
         raise weights.error("strategy", f"is {strategy!r}, which is unknown or lacks its block or group size")
 
-    inputs = group.section("input_activations")
     if not inputs.values:
         activations = "none"
     elif not inputs.get("dynamic", bool | str, False):
@@ -73,3 +79,21 @@ def group_scheme(group: Settings) -> Scheme:
     if block == MXFP8.block and "uint8" in weights.get("scale_dtype", str, ""):
         return replace(MXFP8, activations=activations)
     return Scheme(FP8, block, activations)
+
+
+def _fp4(size: int, inputs: Settings) -> Scheme:
+    scheme = {16: NVFP4, 32: MXFP4}.get(size)
+    if scheme is None or inputs.get("num_bits", int, 4) != 4:
+        return unchecked(f"{scheme.name} with 8-bit inputs" if scheme else "FP4")
+    return replace(scheme, activations="static" if scheme is NVFP4 else "group") if inputs.values else scheme
+
+
+def _int4(size: int, weights: Settings, inputs: Settings) -> Scheme:
+    if inputs.values:
+        return unchecked("INT4 with quantized inputs")
+    if weights.get("actorder", str | bool) in ("group", "dynamic", True):
+        return unchecked(REORDERED_GROUPS)
+    scheme = replace(GROUPED, block=(1, max(size, 0)))
+    if weights.get("symmetric", bool, True):
+        return scheme
+    return replace(scheme, symmetric=False, storage=_WITH_ZERO_POINTS)

@@ -1,11 +1,17 @@
 """NVIDIA ModelOpt: one algorithm with excluded globs, or one algorithm per listed module."""
 
+from dataclasses import replace
+
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.packing import Packing
+from workbench.formats.fp4 import NVFP4
 from workbench.formats.fp8 import BLOCK, CHANNEL, MXFP8, STATIC
-from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.scheme import Scheme, Storage, unchecked
 from workbench.formats.unquantized import PLAIN
 from workbench.intent.record import Decision, Intent, Settings
 
+_NVFP4 = replace(NVFP4, storage=Storage(Packing.BYTES, global_scale="weight_scale_2"))
+WEIGHT_ONLY = {"NVFP4": "W4A16_NVFP4"}
 _ALGORITHMS = {
     "": PLAIN,
     "FP8": STATIC,
@@ -13,6 +19,8 @@ _ALGORITHMS = {
     "FP8_PB_WO": BLOCK,
     "FP8_BLOCK_SCALES": BLOCK,
     "MXFP8": MXFP8,
+    "NVFP4": replace(_NVFP4, activations="static"),
+    "W4A16_NVFP4": _NVFP4,
 }
 _UNLISTED = Decision(PLAIN, "not in `quantized_layers`")
 
@@ -33,7 +41,8 @@ def read(settings: Settings, config: Settings) -> Intent:
 
     default = next((decision.scheme for decision in listed.values() if decision.scheme.format.quantized), STATIC)
     singly = any(".experts." in name for name in listed)
-    return Intent("modelopt", settings.values, default, target, lists, targets_single_experts=singly)
+    others = tuple(dict.fromkeys(decision.scheme for decision in listed.values()))
+    return Intent("modelopt", settings.values, default, target, lists, targets_single_experts=singly, others=others)
 
 
 def _scheme(settings: Settings) -> Scheme:

@@ -8,6 +8,7 @@ from workbench.checkpoint.modules import Module
 from workbench.checkpoint.parsing import Json
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
+from workbench.formats.format import UNSUPPORTED, Format
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.intent.matching import NameList
@@ -31,6 +32,7 @@ class Intent:
     ignore_lists: tuple[NameList, ...] = ()
     scale_leaf: str = "weight_scale"
     targets_single_experts: bool = False
+    others: tuple[Scheme, ...] = ()  # the rest of a mixed model's schemes
 
     @property
     def tells_experts_apart(self) -> bool:
@@ -48,7 +50,19 @@ class Intent:
     def quantized_scheme(self, module: Module) -> Scheme:
         """The scheme that this module has if it is quantized, whatever the ignore lists say."""
         scheme = self.target(module).scheme
-        return scheme if scheme.format.quantized else self.default
+        if not scheme.format.plain:
+            return scheme
+        # A config may name the module as only an engine does.
+        stored = format_of(module)
+        return next((scheme for scheme in (self.default, *self.others) if scheme.format is stored), self.default)
+
+    def stored_format(self, module: Module) -> Format:
+        """Unsupported where the config declares another format than the tensors look like."""
+        stored = format_of(module)
+        if not stored.quantized:
+            return stored
+        declared = self.quantized_scheme(module).format
+        return stored if declared is stored or (declared.plain and not module.packing) else UNSUPPORTED
 
 
 @dataclass(frozen=True)

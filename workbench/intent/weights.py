@@ -9,9 +9,10 @@ from workbench.checkpoint.catalog import Catalog, Key, Slot
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.formats import DEFAULT_SCHEME, format_of
-from workbench.formats.grids import scale_shapes
+from workbench.formats.grids import misfit
 from workbench.formats.kv_cache import KvCache
-from workbench.formats.scales import read_scale
+from workbench.formats.packed import codes_of, scales_of
+from workbench.formats.scales import as_multiplier, is_divisor, read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
@@ -32,8 +33,14 @@ class Weights:
     @property
     def format_name(self) -> str:
         """The model's quantized format, for messages."""
-        format = self.intent.default.format
-        return (format if format.quantized else DEFAULT_SCHEME.format).name
+        schemes = (self.intent.default, *self.intent.others)
+        names = dict.fromkeys(scheme.format_name for scheme in schemes if scheme.format.quantized)
+        return " and ".join(names) or DEFAULT_SCHEME.format.name
+
+    def readable(self, key: Key) -> bool:
+        slot = self.slots[key]
+        format = self.intent.stored_format(slot.module)
+        return format.plain or (format.quantized and len(slot.shape) == 2)
 
     def read(self, key: Key, rows: Rows = None) -> Weight:
         return self.stored(key, rows)
@@ -49,6 +56,15 @@ class Weights:
             if torch.equal(decoded.mul_(factor).to(data.dtype), data):  # codes that were saved in a wider dtype
                 return self._scaled(slot, codes, rows, fill=None)
         return Weight(data)
+
+    def fused_with(self, key: Key) -> list[Key]:
+        """The matrices that engines hold in one parameter with this one, and it too."""
+        if key.expert is not None:
+            parts = [key] if key.part == "down" else [key._replace(part=part) for part in ("gate", "up")]
+        else:
+            group = self.checkpoint.groups[self.slots[key].module.place.group]
+            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
+        return [part for part in parts if part in self.slots]
 
     def scheme(self, key: Key) -> Scheme:
         """The scheme that `read` gives."""
@@ -66,14 +82,25 @@ class Weights:
         return scheme if scheme.format.quantized else DEFAULT_SCHEME
 
     def scale_fits(self, slot: Slot) -> bool:
-        module, tensors = slot.module, self.checkpoint.tensors
-        shapes = scale_shapes(
-            self.quantized_scheme(module), tensors[module.weight].shape, slot.half is not None, slot.transposed
-        )
-        return module.scale is not None and tensors[module.scale].shape in shapes
+        """Whether the module has all the scales and zero points that its scheme needs, in the right shapes."""
+        module = slot.module
+        return misfit(self.checkpoint, module, self.quantized_scheme(module), slot.transposed) is None
+
+    def global_scale(self, slot: Slot) -> Tensor | None:
+        """As a multiplier."""
+        name = slot.module.global_scale
+        return as_multiplier(name, self._stored_global_scale(slot)) if name and self.scale_fits(slot) else None
+
+    def _stored_global_scale(self, slot: Slot) -> Tensor:
+        """Fused experts have one in all, one each, or one for gate and one for up."""
+        scales = read_scale(self.checkpoint.tensors[slot.module.global_scale or ""]).flatten()
+        if slot.index is not None and len(scales) > 1:
+            scales = scales.view(self.checkpoint.tensors[slot.module.weight].shape[0], -1)[slot.index]
+        return scales[(slot.half or 0) % len(scales)]
 
     def _data(self, slot: Slot, rows: Rows) -> Tensor:
-        tensor = self.checkpoint.tensors[slot.module.weight]
+        module = slot.module
+        tensor = codes_of(self.checkpoint, module, self.quantized_scheme(module) if module.packing else PLAIN)
         if slot.index is None and slot.half is None:
             return tensor.read(*rows or ())
         if slot.interleaved:
@@ -95,8 +122,13 @@ class Weights:
         if fill is not None:
             weight = replace(weight, scale=torch.full(grid, fill))
         else:
-            tensor = self.checkpoint.tensors[slot.module.scale or ""]
+            tensor = scales_of(self.checkpoint, slot.module)
+            assert tensor is not None
             scale = read_scale(tensor, slot.index if tensor.shape not in ((), (1,)) else None)
+            if scheme.has_global_scale and (name := slot.module.global_scale):
+                stored = self._stored_global_scale(slot)
+                scale = scale / stored if is_divisor(name) else scale * stored  # in the producer's order, to the bit
+                weight = replace(weight, global_scale=as_multiplier(name, stored))
             scale = (scale.T if slot.transposed and scale.ndim == 2 else scale).reshape(-1, grid[1])
             if slot.half is None or (len(scale) == 1 and scheme.granularity == "tensor"):
                 weight = replace(weight, scale=scale)

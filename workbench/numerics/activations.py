@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.formats.kv_cache import KvCache
-from workbench.formats.quantize import quantize_activations
+from workbench.formats.quantize import largest_value, quantize_activations
 from workbench.formats.scheme import Scheme
 from workbench.numerics.metrics import relative_error
 
@@ -44,7 +44,7 @@ class ActivationMeter:
         flushed = ((quantize_activations(sample, scheme, input_scale) == 0) & (sample != 0)).float().mean()
         clipped = torch.zeros_like(flushed)
         if input_scale is not None:
-            limit, values = input_scale.abs() * scheme.format.max_value, x.float()
+            limit, values = input_scale.abs() * largest_value(scheme), x.float()
             clipped = (values.abs() > limit).float().mean()
             harmed = (relative_error(values.clamp(-limit, limit), values) > HARMFUL_LOSS).sum()
             self._static.append((keys, torch.stack([values.abs().max() / limit, harmed, limit.new_tensor(len(x))])))

@@ -21,6 +21,7 @@ from workbench.numerics.metrics import block_squares
 from workbench.numerics.records import MATRIX_MARGIN
 
 BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier dominates
+GAIN_LIMIT = 0.06  # rounding leaves the least-squares factor to the reference near 1
 DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized
 SUSPECT_MARGIN = 1.2  # times the rounding error; one honest rounding stays below it
 NEGLIGIBLE_SHARE = 0.02  # of the matrix's typical size: dead rows may be flushed to zero
@@ -35,7 +36,7 @@ class WeightCheck(NamedTuple):
 
 def is_suspect(check: WeightCheck, scheme: Scheme, shape: tuple[int, ...]) -> bool:
     """Faulty, or too far off to count towards the expected KL. Many such weights may do harm together."""
-    return check.faulty or check.error > (SUSPECT_MARGIN * scheme.format.rounding_error if shape[1:] else DRIFT)
+    return check.faulty or check.error > (SUSPECT_MARGIN * scheme.rounding_error if shape[1:] else DRIFT)
 
 
 def as_matrix(values: Tensor) -> Tensor:
@@ -52,15 +53,21 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
     block = judged_block(scheme, tuple(values.shape))
     reference = reference.to(torch.float32, copy=True)
     sizes = block_squares(reference, block).flatten(-2)
-    expected = sizes * scheme.format.rounding_error**2
+    expected = sizes * scheme.rounding_error**2
+    limits = sizes * (scheme.worst_block_error or BLOCK_MARGIN * scheme.rounding_error) ** 2
     if correct is not None:
-        expected = torch.maximum(expected, block_squares(correct - reference, block).flatten(-2))
+        rounding = block_squares(correct - reference, block).flatten(-2)
+        expected, limits = torch.maximum(expected, rounding), torch.maximum(limits, BLOCK_MARGIN**2 * rounding)
     errors = block_squares(reference.sub_(values), block).flatten(-2)
     count = values.shape[-1] * values.shape[-2]
     dead = NEGLIGIBLE_SIZE**2 * count
     slack = (NEGLIGIBLE_SHARE**2 * sizes.sum(-1, keepdim=True) + dead) / sizes.shape[-1]
-    within = (errors <= BLOCK_MARGIN**2 * expected + slack).all(-1)
+    within = (errors <= limits + slack).all(-1)
     within &= (errors.sum(-1) <= MATRIX_MARGIN**2 * expected.sum(-1) + dead) & errors.sum(-1).isfinite()
+    if scheme.rounding_error > GAIN_LIMIT:  # so coarse that a wrong factor would hide in it
+        overlap = (values.square().sum((-2, -1)) + sizes.sum(-1) - errors.sum(-1)) / 2
+        allowed = GAIN_LIMIT * sizes.sum(-1) + expected.sum(-1) + dead  # values that round to zero lower it
+        within &= (overlap - sizes.sum(-1)).abs() <= allowed
     return torch.stack([errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within], -1)
 
 

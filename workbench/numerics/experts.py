@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.formats.quantize import quantize_activations
+from workbench.formats.quantize import needs_whole_batch, quantize_activations
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
 from workbench.numerics.linear import multiply
@@ -100,7 +100,7 @@ class ExpertBatch:
         scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
         if weight.scale is None:
             chosen = source.index_select(0, self.pairs.token[span]) if by_pair is None else source[span]
-        elif down and scheme.activations != "tensor":  # only that scheme needs all the rows at once
+        elif down and not needs_whole_batch(scheme, weight.input_scale):
             chosen = quantize_activations(source[span], scheme, weight.input_scale)
         else:
             with self._lock:
@@ -192,6 +192,7 @@ def _groups(projection: str, count: int, size: int) -> list[ExpertGroup]:
 def read_group(weights: Weights, layer: int, group: ExpertGroup) -> Weight:
     """These experts' matrices as one [G, N, K], not dequantized."""
     parts = [weights.read(key) for key in group.keys(layer)]
-    fields = {name: [getattr(weight, name) for weight in parts] for name in parts[0].tensors() if name != "input_scale"}
+    names = parts[0].tensors().keys() - {"input_scale", "global_scale"}
+    fields = {name: [getattr(weight, name) for weight in parts] for name in names}
     stacked: dict[str, Any] = {name: torch.stack(each) if each[1:] else each[0][None] for name, each in fields.items()}
     return replace(parts[0], **stacked)

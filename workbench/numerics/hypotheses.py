@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.packing import Packing
 from workbench.formats.weight import Weight, as_blocks
 from workbench.intent.weights import Weights
 from workbench.numerics.expected_error import as_matrix
@@ -17,7 +18,26 @@ _OTHER_HALF = {"gate": "up", "up": "gate"}
 
 def inverted(weights: Weights, key: Key) -> Weight | None:
     weight = weights.stored(key)
-    return None if weight.scale is None else replace(weight, scale=1 / weight.scale)
+    if weight.scale is None:
+        return None
+    shared = 1 if weight.global_scale is None else weight.global_scale**2  # only the blocks' own scales are inverted
+    return replace(weight, scale=shared / weight.scale)
+
+
+def global_scale_inverted(weights: Weights, key: Key) -> Weight | None:
+    """One producer's global scale is the inverse of the other's, and converters mix them up."""
+    weight = weights.stored(key)
+    if weight.scale is None or weight.global_scale is None:
+        return None
+    scale = weight.scale / weight.global_scale / weight.global_scale
+    return replace(weight, scale=scale, global_scale=1 / weight.global_scale)
+
+
+def nibbles_swapped(weights: Weights, key: Key) -> Weight | None:
+    weight, packing = weights.stored(key), weights.slots[key].module.packing
+    if packing is None or packing is Packing.AWQ:  # its bytes hold neighbouring outputs, which have other scales
+        return None
+    return replace(weight, data=weight.data.unflatten(1, (-1, 2)).flip(2).flatten(1))
 
 
 def transposed(weights: Weights, key: Key) -> Weight | None:
@@ -47,6 +67,8 @@ def partner(weights: Weights, key: Key) -> Key | None:
 REVERSIBLE: dict[str, Callable[[Weights, Key], Weight | None]] = {
     "scale-inverted": inverted,
     "scale-transposed": transposed,
+    "global-scale-inverted": global_scale_inverted,
+    "nibbles-swapped": nibbles_swapped,
 }
 
 

@@ -237,5 +237,5 @@ def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str,
     return {
         "weight_error": figure(checks[worst].error),
         "weight_expected": figure(expected),
-        "weight_limit": figure(MATRIX_MARGIN * max(expected, scheme.format.rounding_error)),
+        "weight_limit": figure(MATRIX_MARGIN * max(expected, scheme.rounding_error)),
     }

@@ -16,7 +16,7 @@ from workbench.checkpoint.architecture import architecture_settings, build_empty
 from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key, key_of
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
-from workbench.formats import format_of
+from workbench.intent import read_intent
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
 from workbench.numerics.calls import Arguments, NotRunnable, Stop, replaced
@@ -35,7 +35,11 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
         if needs_remote_code(checkpoint):
             return f"{checkpoint.name}/config.json needs remote code for {name}, and a checkpoint's code is never run"
         return f"{checkpoint.name}: the installed transformers has no language model for {name}"
-    if any(not format_of(module).supported and module.place.tower == "text" for module in checkpoint.modules.values()):
+    intent = read_intent(checkpoint)
+    if any(
+        module.place.tower == "text" and not intent.stored_format(module).supported
+        for module in checkpoint.modules.values()
+    ):
         return f"{checkpoint.name} has modules in a format that is not supported, so its layers cannot be run"
     if online_rotations(checkpoint):
         return f"{checkpoint.name} rotates activations as it runs (`transform_config`), which is not emulated"

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.loaded_weights import LoadedWeights
-from workbench.formats import format_of
 from workbench.formats.weight import TILE, Weight, row_tiles
 from workbench.intent.weights import Rows, Weights
 from workbench.numerics.equivalence import equivalent_reference
@@ -55,8 +54,7 @@ class ModelPair:
             return False
         if isinstance(self.reference, Transform) and not self.reference.is_defined(key):
             return False
-        shape, formats = slots[0].shape, (format_of(slots[0].module), format_of(slots[1].module))
-        return shape == slots[1].shape and all(f.plain or (f.quantized and len(shape) == 2) for f in formats)
+        return slots[0].shape == slots[1].shape and self.model.readable(key) and self.reference.readable(key)
 
     def screen(self, key: Key, weight_errors: WeightErrors) -> None:
         """Screens a weight that no layer needs in memory, a tile at a time."""

@@ -11,14 +11,15 @@ from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import common_name, locate
 from workbench.engines.load_report import LoadReport
 from workbench.errors import WorkbenchError
-from workbench.fixes.packing import repack
+from workbench.fixes.rewriting import repack
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.weight_sync.update import NamedTensors
+from workbench.weight_sync.update import NamedTensors, require_unpacked
 
 
 class StreamQuantizer:
     def __init__(self, served: Checkpoint, report: LoadReport) -> None:
+        require_unpacked(served)
         self._weights, self._report = Weights(served), report
 
     def __call__(self, named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:

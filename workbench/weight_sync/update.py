@@ -13,7 +13,8 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor, dtype_name
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
-from workbench.fixes.packing import Make, rewrite
+from workbench.fixes.packing import Make
+from workbench.fixes.rewriting import rewrite
 from workbench.formats import format_of
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight
@@ -29,6 +30,7 @@ class Update:
     """`sent` and `held` are keyed by the trainer's module names: how each is sent, and if it is held quantized."""
 
     def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | OwnSender):
+        require_unpacked(table.checkpoint)
         self.served, self.trained = Weights(table.checkpoint), Weights(trainer)
         self._shared = self.served.slots.keys() & self.trained.slots.keys()
         self._check_same_model()
@@ -92,6 +94,14 @@ class Update:
         if how == QUANTIZES:
             sent = convert(sent, self.served.quantized_scheme(self.served.slots[key].module))
         return Weight(sent.data.to(old.data.dtype))
+
+
+def require_unpacked(served: Checkpoint) -> None:
+    """Senders, and engines' ways of taking an update, are followed for 8-bit weights only."""
+    if packed := next((module for module in served.modules.values() if module.packing), None):
+        raise WorkbenchError(
+            f"{served.name} has packed weights, such as `{packed.weight}`. Updates of those are not supported."
+        )
 
 
 def _is_predicate(sender: Any, name: str) -> TypeGuard[Callable[[str], bool]]:

@@ -42,14 +42,15 @@ class Verification:
     def __post_init__(self) -> None:
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
         for digest in self.held.digests:
-            if key := next((key for key in digest.keys if key in self.served.slots), None):
+            key = next((key for key in digest.keys if key in self.served.slots), None)
+            if key and not self.served.slots[key].module.packing:  # kernels keep those in layouts of their own
                 self.by_key[key].append(digest)
         self.scale_users = Counter((key.layer, key.expert, digests[0].scale) for key, digests in self.by_key.items())
 
     def add(self, given: Weights) -> None:
         found: list[tuple[Key, Digest, bool, Tensor]] = []
         for key, slot in given.slots.items():
-            if key not in self.by_key or not format_of(slot.module).supported:
+            if key not in self.by_key or slot.module.packing or not format_of(slot.module).supported:
                 self.unmatched.add(key)
                 continue
             weight, digests = given.stored(key), self.by_key[key]

@@ -1,4 +1,4 @@
-"""How vLLM 0.35.0's model classes differ, as far as loading FP8 goes. A new family is one row."""
+"""How vLLM 0.35.0's model classes differ, as far as loading goes. A new family is one row."""
 
 import re
 from collections.abc import Mapping
@@ -65,10 +65,11 @@ class Family:
 
     def listed_parts(self, prefix: str) -> list[str]:
         """The names by which an ignore list reaches a fused module's parts; none for any other module."""
+        return [] if prefix.rpartition(".")[2] in self.unlisted_fusions else self.parts_of(prefix)
+
+    def parts_of(self, prefix: str) -> list[str]:
         parent, _, leaf = prefix.rpartition(".")
-        if leaf not in self.fuses or leaf in self.unlisted_fusions:
-            return []
-        return [f"{parent}.{part}" for part in FUSED_PARTS[leaf]]
+        return [f"{parent}.{part}" for part in FUSED_PARTS[leaf]] if leaf in self.fuses else []
 
     def misplaces(self, place: Place) -> bool:
         """Whether this is a vision tower's tensor, under another name than the tower's."""

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
+from workbench.formats import MXFP8_INPUTS
 from workbench.formats.scheme import Scheme
 
 _BLOCK, _MX = (128, 128), (1, 32)
 _MARLIN = "MarlinFP8ScaledMMLinearKernel"
 _NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")
+_MXFP4_INPUTS = ("flashinfermxfp4linearkernel", "vllm_cutlass")
+_TOO_OLD = "Quantization scheme is not supported for the current GPU. Min capability: 89."
 _NO_BACKEND = "No FP8 MoE backend supports the deployment configuration."
 _MOE_BACKENDS = {"deep_gemm": "DEEPGEMM", "cutlass": "VLLM_CUTLASS"}  # the others are their flag's value in capitals
 
@@ -25,8 +28,12 @@ class Kernel(NamedTuple):
 def arithmetic(kernel: str, scheme: Scheme, deployment: Deployment, experts: bool) -> Scheme:
     """The scheme as this kernel runs it. MI300's fnuz halves every code and doubles every scale, so changes nothing."""
     name = kernel.lower()
-    if "marlin" in name or "humming" in name:
+    if "marlin" in name or "humming" in name or "w4a16" in name or name.endswith("_bf16"):
         return replace(scheme, activations="none")
+    if scheme.storage and scheme.power_of_two and name:  # MXFP4's kernels round inputs whatever the config says
+        if "mxfp8" in name or "deepgemm" in name:
+            return replace(scheme, activations="group", inputs=MXFP8_INPUTS)
+        return replace(scheme, activations="group") if name in _MXFP4_INPUTS else scheme
     if "deepgemm" in name and scheme.block == _BLOCK and _switch(deployment, "VLLM_USE_DEEP_GEMM_E8M0", True):
         return replace(scheme, power_of_two=True, requantized=True)
     if not experts and scheme.activations == "tensor" and not deployment.gpu.amd:
@@ -52,6 +59,10 @@ class KernelRules:
     def linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
         """`outputs` and `inputs` are one rank's."""
         backend = self._flags.get("linear-backend", "auto")
+        if scheme.storage:
+            return Kernel(self._packed_linear(scheme, outputs, inputs) if self._by_default("linear-backend") else "")
+        if self._dialect == "quark" and self._sm < 89:
+            return Kernel(refusal=_TOO_OLD)
         offered = self._amd_linears(scheme) if self._amd else self._linears(scheme, outputs % 64 == inputs % 128 == 0)
         if backend not in ("auto", "cutlass", "deep_gemm", "flashinfer_cutlass", "marlin", "triton", "aiter"):
             return Kernel()
@@ -68,6 +79,34 @@ class KernelRules:
         if name == _MARLIN and self._dialect == "none" and scheme.granularity == "channel":
             return Kernel(refusal="Per-channel quantization at load needs a kernel that rounds inputs, unlike Marlin.")
         return Kernel(name)
+
+    def _by_default(self, flag: str) -> bool:
+        """For 4-bit formats the rules know only vLLM's own first choice."""
+        return not self._amd and self._flags.get(flag, "auto") == "auto" and not self._variables
+
+    def _packed_linear(self, scheme: Scheme, outputs: int, inputs: int) -> str:
+        sm = self._sm
+        if scheme.power_of_two:
+            return "FlashInferMxFp4LinearKernel" if sm >= 100 else "MarlinMxFp4LinearKernel"
+        if not scheme.has_global_scale:
+            machete = sm == 90 and scheme.block[1] in (0, 64, 128) and outputs % 128 == inputs % 64 == 0
+            return "MacheteLinearKernel" if machete else "MarlinLinearKernel"
+        if scheme.activations == "none":
+            return "FlashInferCuteDslNvFp4W4A16LinearKernel" if sm // 10 == 10 else "MarlinNvFp4LinearKernel"
+        if sm < 100:
+            return "MarlinNvFp4LinearKernel"
+        return "FlashInferCuteDslNvFp4LinearKernel" if sm // 10 == 10 else "FlashInferCutlassNvFp4LinearKernel"
+
+    def _packed_experts(self, scheme: Scheme) -> str:
+        family = self._sm // 10
+        if scheme.has_global_scale and scheme.activations == "static" and family >= 10:
+            return "FLASHINFER_TRTLLM" if family == 10 else "FLASHINFER_CUTLASS"
+        if scheme.power_of_two and self._dialect == "compressed-tensors":
+            return "VLLM_CUTLASS" if family == 10 else "MARLIN"
+        if scheme.power_of_two:
+            quark = {9: "FLASHINFER_CUTLASS_MXFP4_BF16", 10: "FLASHINFER_TRTLLM_MXFP4_BF16"}.get(family, "MARLIN")
+            return quark if self._dialect == "quark" else ""
+        return "MARLIN"
 
     def _linears(self, scheme: Scheme, aligned: bool) -> list[tuple[str, str, bool]]:
         """In vLLM's order: each kernel, its `--linear-backend`, and whether it can run this."""
@@ -117,6 +156,8 @@ class KernelRules:
 
     def experts(self, scheme: Scheme) -> Kernel:
         """`scheme` has the blocks that the experts are held in, after any refining."""
+        if scheme.storage:
+            return Kernel(self._packed_experts(scheme) if self._by_default("moe-backend") else "")
         compressed, inputs = self._dialect == "compressed-tensors", scheme.activations
         pairs = {"tensor": ("tensor", "static"), "channel": ("token",), "block": ("group", "static")}
         if compressed and inputs not in pairs[scheme.granularity]:

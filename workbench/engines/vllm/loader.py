@@ -10,7 +10,7 @@ from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.engines.vllm.kernels import KernelRules, arithmetic
 from workbench.engines.vllm.rules import unloaded_scale
-from workbench.formats.scales import read_scale
+from workbench.formats.scales import as_multiplier, is_divisor, read_scale
 from workbench.formats.scheme import Scheme
 
 
@@ -30,7 +30,8 @@ class VllmWeights(LoadedWeights):
         shared = place.group, place.projection == "down"
         if shared not in self._input_scales:
             members = [m for m in self.checkpoint.groups[place.group] if (m.place.projection == "down") == shared[1]]
-            scales = [read_scale(self.checkpoint.tensors[m.input_scale]).max() for m in members if m.input_scale]
+            names = filter(None, (member.input_scale for member in members))
+            scales = [as_multiplier(name, read_scale(self.checkpoint.tensors[name])).max() for name in names]
             self._input_scales[shared] = torch.stack(scales).max() if scales else torch.tensor(unloaded_scale(place))
         return self._input_scales[shared]
 
@@ -41,6 +42,18 @@ class VllmWeights(LoadedWeights):
         slots = [self.slots[part] for part in self.fused_with(key)]
         scales = [self._scaled(slot, torch.empty(0), None, self._fill(slot)).scale for slot in slots]
         return torch.stack([scale for scale in scales if scale is not None]).amax(0) if len(slots) > 1 else None
+
+    def kept_global_scale(self, key: Key) -> Tensor | None:
+        """An expert's is its gate's. A linear's is the largest as stored, be that a multiplier or a divisor."""
+        slots = [self.slots[part] for part in self.fused_with(key)]
+        scales = [scale for slot in slots if (scale := self.global_scale(slot)) is not None]
+        if key.expert is not None or len(scales) < 2:
+            return next(iter(scales), None)
+        return (
+            torch.stack(scales).min()
+            if is_divisor(self.slots[key].module.global_scale or "")
+            else torch.stack(scales).max()
+        )
 
     def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         """Where the kernel is not known, as for a module that was refused, the rules say which it would be."""

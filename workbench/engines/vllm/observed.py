@@ -28,16 +28,18 @@ from workbench.engines.load_report import (
 )
 from workbench.engines.vllm import options, tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
-from workbench.engines.vllm.quant_methods import DEPRECATED, selector_for
+from workbench.engines.vllm.quant_methods import DEPRECATED
 from workbench.engines.vllm.rules import MTP_SKIPPED
+from workbench.engines.vllm.selectors import selector_for
 from workbench.formats import format_of, format_of_dtype
-from workbench.formats.format import UNKNOWN, Format
+from workbench.formats.format import UNKNOWN, UNSUPPORTED, Format
 from workbench.intent import read_intent
 from workbench.intent.transforms import matrix_suffixes
 
 _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
-_HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|(?:cos|sin)_cached$")
+_HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|g_idx$|(?:cos|sin)_cached$")
 _HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
+_WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
 _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
@@ -64,6 +66,14 @@ class _Layer(NamedTuple):
     refusal: str
     parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
 
+    @property
+    def weight_leaf(self) -> str:
+        return next((leaf for leaf in self.parameters if _plain_leaf(leaf) in _WEIGHT_LEAVES), "")
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.weight_leaf) and self.parameters[self.weight_leaf][0] in ("torch.uint8", "torch.int32")
+
     def format_of(self, leaf: str) -> Format:
         return format_of_dtype(dtype_name(self.parameters[leaf][0] if leaf in self.parameters else ""))
 
@@ -86,7 +96,8 @@ def read_answer(
 class _Observation:
     def __init__(self, checkpoint: Checkpoint, names: list[str], answer: Json, predicted: LoadReport) -> None:
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
-        self.lacks_quant_method = not answer["quantization"] and read_intent(checkpoint).dialect != "none"
+        self.intent = read_intent(checkpoint)
+        self.lacks_quant_method = not answer["quantization"] and self.intent.dialect != "none"
         self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
         self.prefixes = {path: layer.prefix or path for path, layer in self.layers.items()}
         self.by_prefix = {name: path for path, prefix in self.prefixes.items() for name in (prefix, _bare(path))}
@@ -109,7 +120,7 @@ class _Observation:
 
     def report(self, deployment: Deployment) -> LoadReport:
         built: dict[str, EngineModule] = {}
-        at_load = options.scheme_at_load(read_intent(self.checkpoint), deployment)
+        at_load = options.scheme_at_load(self.intent, deployment)
         for place, modules in self.checkpoint.places.items():
             module, path = self._built(place, modules[0]), self.paths[place] or ""
             kernel = self.layers[path].kernel if path in self.layers and path not in self.not_started else ""
@@ -151,7 +162,7 @@ class _Observation:
         """For the formats that are checked. The others' kernels ask more of a GPU than the probe can fake."""
         weights: dict[str, list[str]] = defaultdict(list)
         for path, message in self.not_started.items():
-            if all(format_of(module).supported for module in self.held.get(path, ())):
+            if all(self.intent.stored_format(module).supported for module in self.held.get(path, ())):
                 weights[message] += (module.weight for module in self.held.get(path, ()))
         yield from (Refusal(message, tuple(names), of_deployment=True) for message, names in weights.items())
 
@@ -195,17 +206,20 @@ class _Observation:
         if layer.refusal:  # never built, so it stays a prediction
             if not layer.method and predicted.served:
                 return predicted._replace(prefix=prefix)
-            format = read_intent(self.checkpoint).quantized_scheme(module).format if layer.block else UNKNOWN
+            format = self.intent.quantized_scheme(module).format if layer.block or module.packing else UNKNOWN
             return predicted._replace(format=format, prefix=prefix, method=layer.method, served=True)
 
         formats = {_plain_leaf(leaf): layer.format_of(leaf) for leaf in layer.parameters}
         reached = self.went_to.get(module.weight, "").rpartition(".")[2]
         format, stored = formats.get("weight") or layer.format_of(reached), format_of(module)
+        if layer.is_packed:  # a parameter's dtype does not say what is packed in it
+            declared = self.intent.quantized_scheme(module).format
+            format = declared if declared.packings else UNSUPPORTED
         seen = EngineModule(format, prefix, layer.method, basis=OBSERVED)
         if format.plain and stored.quantized and module.weight in self.blended:
             leaf = (module.scale or "").rpartition(".")[2]
             return seen._replace(format=stored, scale_leaf=leaf, reason="it dequantizes this module while loading")
-        if format.quantized:
+        if format.quantized and not layer.is_packed:
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
             seen = seen._replace(scale_leaf=next(leaves, ""))
         if self.lacks_quant_method:
@@ -278,6 +292,8 @@ class _Observation:
                 written = sum({offset: count for offset, count, *_ in writes}.values())
                 if layer.refusal or written >= math.prod(shape) or _HARMLESS_GAP.search(leaf):
                     continue
+                if layer.is_packed and self._is_optional(path, _plain_leaf(leaf), fill):
+                    continue
                 if unscaled and leaf.startswith(("weight_scale", "input_scale")):
                     continue
                 counts: Counter[str] = Counter()
@@ -292,6 +308,19 @@ class _Observation:
                 if missing:
                     gaps.append(Unloaded(parameter, tuple(missing), fill))
         return gaps
+
+    @cached_property
+    def _experts_have_biases(self) -> bool:
+        return any(name.endswith("bias") and ".experts." in name for name in self.names)
+
+    def _is_optional(self, path: str, leaf: str, fill: float | None) -> bool:
+        """Packed layers are made with room for all that their format may have."""
+        schemes = [self.intent.quantized_scheme(module) for module in self.held.get(path, [])[:1]]
+        if leaf.startswith("input_"):
+            return all(scheme.activations != "static" for scheme in schemes)
+        if leaf.endswith(("zeros", "zero_point")):
+            return all(scheme.symmetric for scheme in schemes)
+        return leaf == "bias" and fill == 0 and self.layers[path].split == "experts" and not self._experts_have_biases
 
     def _expected(self, path: str, leaf: str, shape: list[int]) -> list[str]:
         """The checkpoint's names for the tensors that would fill a parameter."""

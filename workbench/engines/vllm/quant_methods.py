@@ -2,18 +2,18 @@
 
 import fnmatch
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.vllm.families import VERSION, Family
-from workbench.formats.scheme import Scheme, unchecked
+from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.intent import read_intent
 from workbench.intent.compressed_tensors import group_scheme
 from workbench.intent.matching import MAX_PATTERNS, compile_pattern
 from workbench.intent.modelopt import algorithm_scheme
-from workbench.intent.record import Intent, Settings
+from workbench.intent.native import MXFP4_EXPERTS
+from workbench.intent.record import Settings
 
 # The kinds of layer, by vLLM's class names, which compressed-tensors targets are matched against.
 LINEAR, EXPERTS, HEAD = "Linear", "RoutedExperts", "ParallelLMHead"
@@ -46,8 +46,9 @@ class Selector:
     refusal = ""  # why it refuses the config as a whole
     refines_blocks = False  # whether experts may be cut inside a block, and fused linears go unchecked
 
-    def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
-        self.intent, self.settings, self.family = intent, settings, family
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        self.checkpoint, self.family, self.intent = checkpoint, family, read_intent(checkpoint)
+        self.settings = Settings(self.intent.settings, f"{checkpoint.name}/config.json")
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -87,7 +88,7 @@ class Selector:
         return found[0] if found else None
 
 
-class _ByFullName(Selector):
+class ByFullName(Selector):
     """vLLM's `is_layer_skipped`."""
 
     def _read_names(self, entries: Iterable[str]) -> None:
@@ -108,11 +109,12 @@ class _ByFullName(Selector):
         )
 
 
-class _Native(_ByFullName):
+class Native(ByFullName):
     refines_blocks = True
 
-    def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
-        super().__init__(intent, settings, family)
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        super().__init__(checkpoint, family)
+        intent, settings = self.intent, self.settings
         self._read_names(self._read_list("ignored_layers") or self._read_list("modules_to_not_convert"))
         if not self.names:
             self.key = ""
@@ -130,14 +132,15 @@ class _Native(_ByFullName):
             return self._listed(layer, entry)
         values = self.settings.values
         if layer == EXPERTS and values.get("store_dtype", values.get("expert_dtype")) == "mxfp4":
-            return Method(unchecked("MXFP4"), "Mxfp4MoEMethod", "the config says that the experts are MXFP4")
+            return Method(MXFP4_EXPERTS, "Mxfp4MoEMethod", "the config says that the experts are MXFP4")
         name = "Fp8MoEMethod" if layer == EXPERTS else "Fp8LinearMethod"
         return Method(self.intent.default, name, self._unlisted, self.intent.scale_leaf)
 
 
-class _Fbgemm(_ByFullName):
-    def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
-        super().__init__(intent, settings, family)
+class Fbgemm(ByFullName):
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        super().__init__(checkpoint, family)
+        settings = self.settings
         self.key = "modules_to_not_convert"
         self._read_names(settings.names(self.key).entries)  # the one list that is never renamed
         self._require("modules_to_not_convert", "activation_scale_ub")
@@ -150,11 +153,12 @@ class _Fbgemm(_ByFullName):
         return Method(self.intent.default, "FBGEMMFp8LinearMethod", self._unlisted, "weight_scale")
 
 
-class _ModelOpt(_ByFullName):
+class ModelOpt(ByFullName):
     """Also `mxfp8`, which vLLM reads with the same class."""
 
-    def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
-        super().__init__(intent, settings, family)
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        super().__init__(checkpoint, family)
+        intent, settings = self.intent, self.settings
         native = intent.dialect == "mxfp8"
         self.algorithm = "MXFP8" if native else settings.get("quant_algo", str, "").upper()
         entries = self._read_list(
@@ -190,14 +194,19 @@ class _ModelOpt(_ByFullName):
             return Method(scheme, "Fp8MoEMethod", reason, "weight_scale_inv")
         name = "ModelOptMoEMethod" if layer == EXPERTS else "ModelOptLinearMethod"
         method = Method(scheme, name, reason, "weight_scale" if scheme.format.quantized else "")
-        if layer == EXPERTS and not mixed and scheme.format.quantized and algorithm not in ("FP8", "MXFP8"):
+        if (
+            layer == EXPERTS
+            and not (mixed or scheme.storage)
+            and scheme.format.quantized
+            and algorithm not in ("FP8", "MXFP8")
+        ):
             return method._replace(refusal=f"It builds experts with per-tensor scales, which {algorithm}'s do not fit.")
         return method
 
     def _listed_algorithm(self, prefix: str, layer: str) -> str:
         if found := self.layers.get(prefix) or (layer == HEAD and self.layers.get("lm_head")):
             return found
-        parts = replace(self.family, unlisted_fusions=()).listed_parts(prefix)
+        parts = self.family.parts_of(prefix)
         algorithms = {self.layers[part] for part in parts if part in self.layers}
         if len(algorithms) > 1:
             raise PartsDiffer(f"Mixed quant_algo within fused layer {prefix}. All shards must use the same.")
@@ -207,7 +216,7 @@ class _ModelOpt(_ByFullName):
         return next((self.layers[name] for parent in parents for name in self.layers if name.startswith(parent)), "")
 
 
-class _Targets:
+class Targets:
     """Names and `re:` patterns, of which the first listed wins."""
 
     def __init__(self, entries: Sequence[str], settings: Settings, key: str) -> None:
@@ -220,11 +229,12 @@ class _Targets:
         return min(found, key=self.position.__getitem__, default=None)
 
 
-class _CompressedTensors(Selector):
-    def __init__(self, intent: Intent, settings: Settings, family: Family) -> None:
-        super().__init__(intent, settings, family)
+class CompressedTensors(Selector):
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        super().__init__(checkpoint, family)
+        settings = self.settings
         self.key = "ignore"
-        self.ignore = _Targets([self._renamed(entry) for entry in settings.names("ignore").entries], settings, "ignore")
+        self.ignore = Targets([self._renamed(entry) for entry in settings.names("ignore").entries], settings, "ignore")
         groups = settings.section("config_groups")
         self.schemes = {
             self._renamed(target): group_scheme(groups.section(key))
@@ -233,7 +243,7 @@ class _CompressedTensors(Selector):
         }
         if LINEAR in self.schemes:
             self.schemes.setdefault(EXPERTS, self.schemes[LINEAR])
-        self.targets = _Targets(list(self.schemes), settings, "targets")
+        self.targets = Targets(list(self.schemes), settings, "targets")
 
     def method(self, prefix: str, layer: str) -> Method:
         if layer != EXPERTS:
@@ -278,18 +288,3 @@ def _compiled(
     if len(listed) > MAX_PATTERNS:
         raise settings.error(key, f"is past the limit of {MAX_PATTERNS} patterns")
     return [(entry, compile_pattern(entry, expression, f"{settings.origin}, `{key}`")) for entry, expression in listed]
-
-
-_SELECTORS: dict[str, type[Selector]] = {
-    "fp8": _Native,
-    "fbgemm_fp8": _Fbgemm,
-    "modelopt": _ModelOpt,
-    "mxfp8": _ModelOpt,
-    "compressed-tensors": _CompressedTensors,
-}
-
-
-def selector_for(checkpoint: Checkpoint, family: Family) -> Selector:
-    intent = read_intent(checkpoint)
-    settings = Settings(intent.settings, f"{checkpoint.name}/config.json")
-    return _SELECTORS.get(intent.dialect, Selector)(intent, settings, family)

@@ -8,15 +8,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from workbench.checkpoint.catalog import weight_shape
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module, owner_of
-from workbench.checkpoint.names import FUSED_PARTS, GRANITE_EXPERT_NAMES, Place, locate
+from workbench.checkpoint.modules import Module, companion_name, owner_of
+from workbench.checkpoint.names import FUSED_PARTS, GRANITE_EXPERT_NAMES, REPEATED_PREFIX, Place, locate
 from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import PREDICTED, UNKNOWN_MODULE, EngineModule, LoadReport, Refusal, is_cast
 from workbench.engines.vllm import options, tensor_parallel
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.kernels import Kernel, KernelRules
-from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, selector_for, unquantized
+from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, unquantized
+from workbench.engines.vllm.selectors import selector_for
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN
 from workbench.formats.unquantized import PLAIN
@@ -102,7 +104,7 @@ class _Prediction:
         if self.family.is_mtp(self.checkpoint, place.pattern, place.layer):
             self.built.update(dict.fromkeys(names, MTP_SKIPPED))
             if self.family.serves_mtp and place.role not in ("head", "embedding"):
-                built = _built(self._method(place, prefix)[0], prefix, modules[0])
+                built = _built(self._method(place, prefix)[0], prefix)
                 self.mtp_modules.update(dict.fromkeys(map(_NAME, modules), built))
         elif self._is_foreign(place):
             self.built.update(dict.fromkeys(names, _FOREIGN))
@@ -113,15 +115,16 @@ class _Prediction:
             method, conflict = self._method(place, prefix)
             if prefix.endswith(self.family.takes_either) and format_of(modules[0]).plain:
                 method = method._replace(scheme=PLAIN, reason="it takes this module as it is stored", scale_leaf="")
-            self.built.update(dict.fromkeys(names, _built(method, prefix, modules[0])))
+            self.built.update(dict.fromkeys(names, _built(method, prefix)))
             if conflict:
                 self.refused[conflict] += map(_WEIGHT, modules)
                 return
             self.methods[place] = method
             if place.role != "expert" or self._reaches_experts(place, modules):
-                self.reached.add(place)
-                self._note_casts(modules, method)
-                self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
+                if self._takes_weights(modules, method):
+                    self.reached.add(place)
+                    self._note_casts(modules, method)
+                    self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
 
     def _choose_kernels(self, misaligned: dict[str, tuple[tensor_parallel.Partition, bool]], tp: int) -> None:
         """`misaligned` has the groups that do not split into whole blocks, and whether they are refused for it."""
@@ -154,7 +157,7 @@ class _Prediction:
         prefix = self.family.prefix_of(place)
         fused = prefix.rpartition(".")[2] in FUSED_PARTS
         modules = self.checkpoint.groups[place.group] if fused else self.checkpoint.places[place]
-        split, shape = tensor_parallel.split_of(prefix), self.checkpoint.tensors[modules[0].weight].shape
+        split, shape = tensor_parallel.split_of(prefix), weight_shape(self.checkpoint, modules[0])
         slices = tensor_parallel.partition_of(self.checkpoint, modules, (1, 1), split).slices(tp)
         return (shape[-2], slices[0]) if split == "input" else (sum(slices), shape[-1])
 
@@ -163,6 +166,7 @@ class _Prediction:
             place.tower == "draft"
             or self.family.misplaces(place)
             or not f"{place.pattern}.".startswith(self.family.roots)
+            or bool(REPEATED_PREFIX.search(place.pattern))
         )
 
     def _refuse_foreign(self, place: Place, tensors: Iterable[str]) -> None:
@@ -215,6 +219,17 @@ class _Prediction:
             self.refused["It has no parameter for experts of these names."] += _tensors_of(modules)
         return False
 
+    def _takes_weights(self, modules: list[Module], method: Method) -> bool:
+        """Packed weights have other names and shapes than any others, so they are never cast."""
+        storage, first = method.scheme and method.scheme.storage, modules[0]
+        if method.scheme is None or not method.scheme.format.supported or not (storage or first.packing):
+            return True
+        leaf, packing = (storage.weight, storage.packing) if storage else ("weight", None)
+        misfits = [m.weight for m in modules if m.packing is not packing or m.weight != companion_name(m, leaf)]
+        if misfits:
+            self.refused[f"The module that it builds takes a `{leaf}` in {method.scheme}."] += misfits
+        return not misfits
+
     def _note_casts(self, modules: list[Module], method: Method) -> None:
         if method.scheme:
             cast = {
@@ -228,7 +243,10 @@ class _Prediction:
         if method.scheme is None or not method.scheme.format.supported:
             return
         endings: tuple[str, ...] = ()
-        if method.scheme.format.quantized and module.weight == module.name:
+        if storage := method.scheme.storage:
+            leaves = (storage.scale, storage.global_scale, storage.zero_point, storage.input_scale)
+            endings = tuple(companion_name(module, leaf).removeprefix(module.name) for leaf in leaves if leaf)
+        elif method.scheme.format.quantized and module.weight == module.name:
             endings = (f"proj{method.scale_leaf.removeprefix('weight')}",)
         elif method.scheme.format.quantized:
             endings = (f".{method.scale_leaf}", *[".input_scale"] * (method.scheme.activations == "static"))
@@ -256,7 +274,7 @@ class _Prediction:
             if self._is_foreign(place):
                 self._refuse_foreign(place, [name])
             elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
-                self._check_scales(module, [name])
+                self._check_scales(module, [name] if "scale" in name.rpartition(".")[2] else [])
 
     def _partitions(self) -> list[tensor_parallel.Partition]:
         held: dict[str, list[Module]] = defaultdict(list)
@@ -284,10 +302,9 @@ class _Prediction:
         return True, f"A slice of {size} is not divisible by the block size {partition.block[0]}x{partition.block[1]}."
 
 
-def _built(method: Method, prefix: str, module: Module) -> EngineModule:
-    if method.scheme is None:  # a 4-bit format: what is stored that way is taken to be built that way
-        stored = format_of(module)
-        return EngineModule(UNKNOWN if stored.supported else stored, prefix, reason=method.reason)
+def _built(method: Method, prefix: str) -> EngineModule:
+    if method.scheme is None:
+        return EngineModule(UNKNOWN, prefix, reason=method.reason)
     return EngineModule(
         method.scheme.format,
         prefix,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from workbench.checkpoint.catalog import weight_shape
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.tensors import byte_size
@@ -53,7 +54,7 @@ class Partition(NamedTuple):
 def partition_of(
     checkpoint: Checkpoint, modules: Sequence[Module], block: tuple[int, int], split: str, transposed: bool = False
 ) -> Partition:
-    shapes = [checkpoint.tensors[module.weight].shape for module in modules[: 1 if split == "experts" else None]]
+    shapes = [weight_shape(checkpoint, module) for module in modules[: 1 if split == "experts" else None]]
     if split == "experts":
         projection, flipped = modules[0].place.projection, transposed and modules[0].fused_experts
         width = shapes[0][-1 if (projection == "down") != flipped else -2] // (2 if projection == "gate_up" else 1)

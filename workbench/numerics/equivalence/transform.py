@@ -85,7 +85,7 @@ class Transform(Weights, ABC):
         if slot is None or own is None or slot.shape != own.shape or 0 in slot.shape:
             return False
         return all(
-            format_of(s.module).plain or (format_of(s.module).quantized and len(s.shape) == 2 and side.scale_fits(s))
+            side.readable(key) and (format_of(s.module).plain or side.scale_fits(s))
             for side, s in ((self._model, slot), (self, own))
         )
 
@@ -94,7 +94,7 @@ class Transform(Weights, ABC):
         return Sides(self._model.stored(key, rows).values(), self._values(key, rows))
 
     def _rounding(self, key: Key) -> float:
-        return self._model.scheme(key).format.rounding_error
+        return self._model.scheme(key).rounding_error
 
     @property
     def _norm_offset(self) -> int:

@@ -79,6 +79,7 @@ def install(capability: Sequence[int]) -> None:
 def _answer_kernel_queries(torch: Any) -> None:
     for query, least in _CUTLASS_SINCE.items():
         setattr(torch.ops._C, f"cutlass_{query}", lambda capability, least=least: capability >= least)
+    torch.ops._C.mxfp4_experts_quant_supported = lambda capability: capability // 10 == 10
     for kernel in _ACTIVATION_KERNELS:
         setattr(torch.ops._C, kernel, None)  # looked up while building, never called
 

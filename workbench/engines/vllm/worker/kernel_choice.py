@@ -7,12 +7,17 @@ import traceback
 from typing import Any
 
 _CHOOSES = re.compile(r"/fused_moe/oracle/|/kernels/linear/__init__|/compressed_tensors_moe|/quantization/online/")
-_HOLDERS = ("fp8_backend", "nvfp4_backend", "mxfp8_backend", "fp8_linear", "linear_kernel", "kernel")
+_HOLDERS = (
+    *(f"{name}_backend" for name in ("fp8", "nvfp4", "mxfp8", "mxfp4", "wna16", "wna16_moe")),
+    *("fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel"),
+)
 
 
 def kernel_of(layer: Any) -> str:
     """Its quant method's name, where that has no choice of kernels."""
     method = getattr(layer, "quant_method", None)
+    if getattr(method, "use_cutlass_mxfp4", False):  # its backend's name stays Marlin's
+        return "VLLM_CUTLASS"
     for owner in (getattr(layer, "scheme", None), method):
         for name in _HOLDERS:
             if (kernel := getattr(owner, name, None)) is not None:
@@ -24,5 +29,7 @@ def is_kernel_refusal(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError) and "input_quant" in (frames[-1].line or ""):  # it expects quantized inputs
         return any("/compressed_tensors_moe" in frame.filename for frame in frames)
+    if isinstance(error, RuntimeError) and "not supported for the current GPU" in str(error):
+        return True
     deliberate = isinstance(error, (ValueError, NotImplementedError, AssertionError))
     return deliberate and bool(_CHOOSES.search(frames[-1].filename))

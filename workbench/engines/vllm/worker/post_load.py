@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import set_current_vllm_config
 
 from . import fake_gpu
-from .building import Build
+from .building import Build, storage_of
 from .exchange import summary
 from .kernel_choice import kernel_of
 
@@ -25,17 +25,24 @@ class _AnyValues(TorchDispatchMode):
     def __init__(self, outputs: int) -> None:
         super().__init__()
         self._outputs = outputs
+        self._searches: dict[int, Any] = {}  # results of `any`, which looks for a bad value, by storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+            truth = storage_of(args[0]) not in self._searches
+            return truth if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if op in (torch.ops.aten.equal.default, torch.ops.aten.allclose.default):
             return True
         if op is torch.ops.aten.repeat_interleave.Tensor:  # by the widths of a fused module's parts
             return args[0].new_empty(self._outputs)
         if op is torch.ops.aten._unique2.default:
             return (args[0].flatten()[:1],) * 3
-        return op(*args, **(kwargs or {}))
+        if op is torch.ops.aten._to_copy.default and args[0].is_meta:
+            kwargs = {**(kwargs or {}), "device": args[0].device}
+        made = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.any.default:
+            self._searches[storage_of(made)] = made
+        return made
 
 
 def process(build: Build) -> dict[str, Any]:
@@ -83,6 +90,9 @@ def _replace_repacking() -> None:
     def marlin_repack(*args: Any, size_k: int, size_n: int, num_bits: int, **kwargs: Any) -> Any:
         return torch.empty(size_k // 16, size_n * num_bits // 2, dtype=torch.int32)
 
+    def marlin_moe_repack(words: Any, *args: Any, **kwargs: Any) -> Any:
+        return words
+
     def quantize(x: Any, scale: Any = None, **kwargs: Any) -> tuple[Any, Any]:
         return x.to(torch.float8_e4m3fn), torch.ones(1) if scale is None else scale
 
@@ -91,11 +101,14 @@ def _replace_repacking() -> None:
         return x.to(torch.float8_e4m3fn), torch.ones(grid, dtype=torch.float32)
 
     _custom_ops.gptq_marlin_repack = marlin_repack
+    _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = marlin_moe_repack
+    _custom_ops.machete_prepack_B = lambda words, *args, **kwargs: words
     _custom_ops.scaled_fp8_quant = quantize
     replaced = {
         "per_block_cast_to_fp8": cast_blocks,
         "transform_sf_into_required_layout": lambda sf, *args, **kwargs: sf,
         "get_mk_alignment_for_contiguous_layout": lambda *args: [128, 128],
+        "_nvfp4_compute_scale_factor": lambda *args, **kwargs: 1.0,
         "_shuffle_mxfp8_moe_weights": lambda *tensors, **kwargs: tensors[:4],
     }
     for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
