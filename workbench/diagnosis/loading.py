@@ -31,6 +31,19 @@ def unsliceable_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
         )
 
 
+def unrotated_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    if names := table.report.unrotated - blamed:
+        yield finding(
+            "rotation-not-undone",
+            "error",
+            names,
+            about(names, "is", "are", f"stored rotated, and {table.release} does not rotate activations there"),
+            "`transform_config` asks for that, but it is applied only to plain linear layers. The model loads with no",
+            "message, and these modules compute something unrelated.",
+            fix="take them out of `transform_config`, and quantize them again from the BF16 original (`--reference`).",
+        )
+
+
 def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[str]) -> list[Finding]:
     """Adds each refusal to the finding that explains it, and makes findings of what is left."""
     report, findings = table.report, list(findings)

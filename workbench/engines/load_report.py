@@ -79,7 +79,8 @@ class LoadReport:
     unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
     kv_cache: str = ""  # the cache's dtype where it is quantized: fp8_e4m3, fp8_e5m2, or the engine's name for another
     floors_tiny_scales: bool = False  # for the kernels that give NaN on them
-    # The last two are always predicted.
+    # The rest are always predicted.
+    unrotated: frozenset[str] = frozenset()  # modules that are stored rotated, and whose activations it leaves alone
     ignore_key: str = ""  # the ignore list that the engine reads
     mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding
 

@@ -22,6 +22,7 @@ from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
 from workbench.intent.kv_cache import cache_scales
+from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Rows, Weights
 
 
@@ -87,6 +88,10 @@ class LoadedWeights(Weights, ABC):
     def is_quantized_at_load(self, key: Key) -> bool:
         return self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE).at_load is not None
 
+    def rotations(self, key: Key) -> list[Rotation]:
+        rotations = super().rotations(key)
+        return [] if rotations and self.slots[key].module.name in self.report.unrotated else rotations
+
     def kv_cache(self, layer: int) -> KvCache | None:
         """A scale that is absent is its partner's, or else 1."""
         if not KvCache.supports(self.report.kv_cache):
@@ -130,7 +135,8 @@ class LoadedWeights(Weights, ABC):
         module, tensors = self.slots[key].module, self.checkpoint.tensors
         stored = tuple(tensors[name] for name in module.tensor_names)
         cache = [tensors[name] for name in self._cache_scales.get(key.layer or 0, {}).values()]
-        return key, stored, self.kernel_scheme(key, self.scheme(key)), self.faithful(key), self.report.kv_cache, *cache
+        scheme = self.kernel_scheme(key, self.scheme(key))
+        return key, stored, scheme, self.faithful(key), self.report.kv_cache, *cache, *self.rotations(key)
 
     def _fill(self, slot: Slot) -> float | None:
         """What stands in place of a scale that is not loaded; None if it is."""

@@ -90,6 +90,12 @@ def _requantize(edit: Edit) -> Checkpoint:
     return rewrite(weights, edit.from_reference(weights))
 
 
+def _unrotate(edit: Edit) -> Checkpoint:
+    modules = (edit.checkpoint.modules[name] for name in edit.fix.modules)
+    edit.checkpoint = config_edits.with_rotations_ignoring(edit.checkpoint, modules)
+    return _requantize(edit)
+
+
 def _floor_scales(edit: Edit) -> Checkpoint:
     weights = Weights(edit.checkpoint)
     return rewrite(weights, {key: partial(_plain, make) for key, make in edit.from_itself(weights).items()})
@@ -238,6 +244,7 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "quantize": partial(_convert, quantize=True),
     "unquantize": partial(_convert, quantize=False),
     "requantize": _requantize,
+    "unrotate": _unrotate,
     "restore": _restore,
     "floor-scales": _floor_scales,
     "turn-grids": _transpose_grids,

@@ -1,5 +1,7 @@
 """Edits of the quantization config."""
 
+import copy
+import re
 from collections.abc import Collection, Iterable
 
 from workbench.checkpoint.model import Checkpoint
@@ -9,6 +11,7 @@ from workbench.formats import format_of
 from workbench.intent import read_intent, with_settings
 from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.matching import NameList
+from workbench.intent.transforms import online_rotations
 
 
 def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, every_key: bool = False) -> Checkpoint:
@@ -46,3 +49,16 @@ def with_unquantized_cache(checkpoint: Checkpoint) -> Checkpoint:
     unused = [name for name in checkpoint.outside_experts if CACHE_TENSOR.search(name)]
     edited = with_settings(checkpoint, {"kv_cache_scheme": None, "kv_cache_quant_algo": None})
     return edited.with_tensors(dict.fromkeys(unused))
+
+
+def with_rotations_ignoring(checkpoint: Checkpoint, modules: Iterable[Module]) -> Checkpoint:
+    """These modules are left out of every rotation that is undone as the model runs."""
+    patterns = (re.escape(module.place.pattern).replace(r"\*", r"\d+") for module in modules)
+    entries = [f"re:{pattern}$" for pattern in dict.fromkeys(patterns)]
+    online = {rotation.suffix for rotation in online_rotations(checkpoint)}
+    transforms = copy.deepcopy(read_intent(checkpoint).settings["transform_config"])
+    for name, group in transforms["config_groups"].items():
+        for step in group["apply"]:
+            if f".{name}_{step['location'].removeprefix('weight_')}" in online:
+                step["ignore"] = [*(step.get("ignore") or ()), *entries]
+    return with_settings(checkpoint, {"transform_config": transforms})

@@ -79,7 +79,7 @@ def pack(
     def read(field: str, index: int = 0) -> Tensor:
         if field == "global_scale":
             stored = as_multiplier(target.names[field], global_scales[index]())
-            return stored.expand(target.global_shape[by_expert(field) :])
+            return stored.new_empty(target.global_shape[by_expert(field) :]).copy_(stored)
         if field in ("shape", "group_index"):
             groups = torch.arange(target.shape[-1]) // scheme.block_of(target.shape)[1]
             return torch.tensor(target.shape[-2:]) if field == "shape" else groups

@@ -111,6 +111,11 @@ def _requantize(case: Case) -> Iterator[Fix]:
         yield case.fix("requantize", "Take {} from the reference again", **matrices)
 
 
+def _unrotate(case: Case) -> Iterator[Fix]:
+    if case.has_reference:
+        yield case.fix("unrotate", "Take {} from the reference again, with no rotation")
+
+
 def _dynamic(case: Case) -> Iterator[Fix]:
     if any(module.global_scale for module in case.modules):
         yield case.fix("weights-only", "Leave the activations of 4-bit modules in BF16", [])
@@ -239,6 +244,7 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "config-mismatch": _repair_config,
     "tokenizer-mismatch": _repair_tokenizer,
     "kl-out-of-range": _lower_kl,
+    "rotation-not-undone": _unrotate,
     "zero-weight": _requantize,
     "nan-weight": _requantize,
     "tiny-scale": lambda case: iter([case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")]),

@@ -23,7 +23,8 @@ class OnlineRotation:
     hadamard: bool  # otherwise the stored matrix alone does not define it
 
     def applies_to(self, module: Module) -> bool:
-        targeted = ("Linear" in self.targets.entries and module.place.is_linear) or self.targets.match(module)
+        linear = module.place.is_linear and not module.fused_experts
+        targeted = ("Linear" in self.targets.entries and linear) or self.targets.match(module)
         return bool(targeted) and not self.ignore.match(module)
 
 

@@ -17,6 +17,7 @@ from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
 from workbench.intent import read_intent
+from workbench.intent.rotations import Rotation, Rotations
 
 Rows = tuple[int, int] | None
 
@@ -29,6 +30,7 @@ class Weights:
         self.intent = read_intent(checkpoint)
         self.catalog = Catalog(checkpoint)
         self.slots = self.catalog.slots
+        self._rotations = Rotations(checkpoint)
 
     @property
     def format_name(self) -> str:
@@ -73,6 +75,11 @@ class Weights:
 
     def input_scale(self, key: Key) -> Tensor | None:
         return None
+
+    def rotations(self, key: Key) -> list[Rotation]:
+        """Those that are undone on this matrix's inputs and outputs as the model runs."""
+        slot = self.slots.get(key)
+        return self._rotations.of(slot.module, slot.shape) if slot else []
 
     def kv_cache(self, layer: int) -> KvCache | None:
         return None

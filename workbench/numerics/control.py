@@ -12,6 +12,7 @@ from workbench.formats.quantize import quantize
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
+from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Rows, Weights
 
 
@@ -37,6 +38,9 @@ class CorrectedWeights(Weights):
         if key in self._keys and key.expert is None and meant_plain:
             return PLAIN
         return self._model.scheme(key)
+
+    def rotations(self, key: Key) -> list[Rotation]:
+        return self._model.rotations(key)
 
     def kv_cache(self, layer: int) -> KvCache | None:
         cache = self._model.kv_cache(layer)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from workbench.checkpoint.catalog import Key
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
+from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Weights
 from workbench.numerics.attention import CacheHook, hook_cache, hooked_attention
 from workbench.numerics.calls import Arguments, NotRunnable, Stop, main_output, replaced
@@ -67,29 +68,39 @@ class _QuantizedLinear(nn.Module):
 
 
 class Layer:
-    def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight]) -> None:
+    def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight], source: Weights) -> None:
         self.module, self.index = meta_model.empty_layer(index), index
         prefix, names = meta_model.prefixes[index], meta_model.parameters
         self.parts = parts_of(self.module)
         owners = {key: self._owner(name.removeprefix(prefix))[0] for key in weights if (name := names.name(key))}
         self.linears = {key: m for key, m in owners.items() if isinstance(m, nn.Linear) and key.part.endswith("weight")}
+        rotations = {names.name(key): source.rotations(key) for key in weights}
         for name, weight in names.filled(index, weights).items():
-            self._place(name.removeprefix(prefix), weight)
+            self._place(name.removeprefix(prefix), weight, rotations.get(name, []))
         self.experts = ExpertsModule(self.parts["experts"]) if "experts" in self.parts else None
 
     def _owner(self, name: str) -> tuple[nn.Module, str, str]:
         path, _, leaf = name.rpartition(".")
         return self.module.get_submodule(path), path, leaf
 
-    def _place(self, name: str, weight: Weight) -> None:
+    def _place(self, name: str, weight: Weight, rotations: list[Rotation]) -> None:
         owner, path, leaf = self._owner(name)
-        if weight.scale is not None and leaf == "weight":
-            if type(owner).forward is nn.Linear.forward:
-                self.module.set_submodule(path, quantized := _QuantizedLinear(weight))
-                self.parts = {role: quantized if part is owner else part for role, part in self.parts.items()}
-                return
-            # Its own class multiplies, as a router's does, so both sides are rounded beforehand.
-            owner.register_forward_pre_hook(partial(_round_input, weight))
+        is_linear, is_quantized = (
+            type(owner).forward is nn.Linear.forward,
+            weight.scale is not None and leaf == "weight",
+        )
+        if is_linear and is_quantized:
+            self.module.set_submodule(path, quantized := _QuantizedLinear(weight))
+            self.parts = {role: quantized if part is owner else part for role, part in self.parts.items()}
+            _hook_rotations(quantized, rotations)
+            return
+        if is_linear:
+            _hook_rotations(owner, rotations)
+        else:  # its own class multiplies, as a router's does, so all is done to both sides beforehand
+            if is_quantized:
+                owner.register_forward_pre_hook(partial(_round_input, weight))
+            for rotation in reversed(rotations):
+                weight = Weight(rotation.of_weight(weight.values(), undo=True))
         empty = getattr(owner, leaf)
         value = weight.bf16() if empty is None else as_parameter(weight, empty)
         setattr(owner, leaf, nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value)
@@ -165,6 +176,16 @@ class Layer:
         return None
 
 
+def _hook_rotations(module: nn.Module, rotations: list[Rotation]) -> None:
+    for rotation in rotations:
+        if rotation.side == "input":
+            module.register_forward_pre_hook(partial(lambda turn, _, args: turn(*args), rotation.of_activations))
+        else:
+            module.register_forward_hook(
+                partial(lambda turn, _, args, y: turn(y), rotation.of_activations), prepend=True
+            )
+
+
 def _round_input(weight: Weight, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     x, *rest = args
     return quantize_activations(x.flatten(0, -2), weight.scheme, weight.input_scale).to(x.dtype).view_as(x), *rest
@@ -172,7 +193,7 @@ def _round_input(weight: Weight, module: nn.Module, args: tuple[Any, ...]) -> tu
 
 def load_layer(weights: Weights, meta_model: MetaModel, index: int) -> Layer:
     read = {key: weights.read(key).to(meta_model.device) for key in meta_model.parameters.keys(index)}
-    layer = Layer(meta_model, index, read)
+    layer = Layer(meta_model, index, read, weights)
     if cache := weights.kv_cache(index):
         layer.hook_cache(cache.rounded)
     return layer

@@ -181,7 +181,7 @@ class LayerComparison:
         for key, (weight, wanted) in self.runtime.read_ahead(own.parameters.keys(self.index), self.pair.read):
             weight_errors.add(key, weight, wanted)
             model[key], reference[key] = weight, wanted.dequantized()
-        return Layer(own, self.index, model), Layer(theirs, self.index, reference)
+        return Layer(own, self.index, model, self.pair.model), Layer(theirs, self.index, reference, self.pair.reference)
 
     def _meter(self, meter: ActivationMeter, key: Key, module: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
         model = self.pair.model

@@ -41,8 +41,8 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
         for module in checkpoint.modules.values()
     ):
         return f"{checkpoint.name} has modules in a format that is not supported, so its layers cannot be run"
-    if online_rotations(checkpoint):
-        return f"{checkpoint.name} rotates activations as it runs (`transform_config`), which is not emulated"
+    if not all(rotation.hadamard for rotation in online_rotations(checkpoint)):
+        return f"{checkpoint.name} has random rotations in `transform_config`, which its tensors do not define"
     return None
 
 
@@ -70,6 +70,8 @@ class MetaModel:
             or key_of(f"{paths.get(self._head)}.weight") != HEAD
         ):
             raise NotRunnable("it is not an embedding, a stack of layers and a head")
+        if any(rotation.block is None for key in weights.slots for rotation in weights.rotations(key)):
+            raise NotRunnable("it has no matrix for a rotation of its `transform_config`")
         self.prefixes = [f"{paths[layer]}." for layer in self._stack]
         self._empty = self._prepared(f"{paths[self._decoder]}.", f"{paths[self._head]}.")
         self.embedding_shape: tuple[int, ...] = tuple(self._empty.pop(self._embedding_name).shape)

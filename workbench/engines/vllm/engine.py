@@ -14,7 +14,7 @@ from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import Advice, LoadReport
 from workbench.engines.process import ProbeError
-from workbench.engines.vllm import TITLE, engine_names, installs, launch, options, rules, tensor_parallel
+from workbench.engines.vllm import TITLE, engine_names, installs, launch, options, rules, tensor_parallel, transforms
 from workbench.engines.vllm.choice import choose_python
 from workbench.engines.vllm.families import VERSION, family_of
 from workbench.engines.vllm.probe import Probe
@@ -74,7 +74,7 @@ class Vllm(Engine):
         intent, deployment = read_intent(checkpoint), self.deployment
         hidden = deployment.hide_modules_to_not_convert and intent.dialect != "none"
         shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
-        report = self._load(shown, progress, first_layers)
+        report = transforms.with_rotations(shown, self._load(shown, progress, first_layers), deployment)
         notes = [*report.notes, *[_WHAT_IF] * hidden]
         unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
         unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))

@@ -120,11 +120,11 @@ class _Prediction:
                 self.refused[conflict] += map(_WEIGHT, modules)
                 return
             self.methods[place] = method
-            if place.role != "expert" or self._reaches_experts(place, modules):
-                if self._takes_weights(modules, method):
-                    self.reached.add(place)
-                    self._note_casts(modules, method)
-                    self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
+            found = place.role != "expert" or self._reaches_experts(place, modules)
+            if found and self._takes_weights(modules, method):
+                self.reached.add(place)
+                self._note_casts(modules, method)
+                self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
 
     def _choose_kernels(self, misaligned: dict[str, tuple[tensor_parallel.Partition, bool]], tp: int) -> None:
         """`misaligned` has the groups that do not split into whole blocks, and whether they are refused for it."""

@@ -14,6 +14,7 @@ from workbench.formats import format_of
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
+from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Rows, Weights
 
 Fitted = TypeVar("Fitted")
@@ -60,6 +61,9 @@ class Transform(Weights, ABC):
 
     def scheme(self, key: Key) -> Scheme:
         return PLAIN if self.changes(key) else self.source.scheme(key)
+
+    def rotations(self, key: Key) -> list[Rotation]:
+        return self.source.rotations(key)
 
     @property
     def original(self) -> Weights:

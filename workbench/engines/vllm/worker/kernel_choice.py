@@ -6,7 +6,9 @@ import re
 import traceback
 from typing import Any
 
-_CHOOSES = re.compile(r"/fused_moe/oracle/|/kernels/linear/__init__|/compressed_tensors_moe|/quantization/online/")
+_CHOOSES = re.compile(
+    r"/fused_moe/oracle/|/kernels/linear/__init__|/compressed_tensors_moe|/quantization/online/|/transform/module"
+)
 _HOLDERS = (
     *(f"{name}_backend" for name in ("fp8", "nvfp4", "mxfp8", "mxfp4", "wna16", "wna16_moe")),
     *("fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel"),
