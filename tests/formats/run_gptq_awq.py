@@ -16,8 +16,7 @@ from auto_round import AutoRound
 from auto_round.export.export_to_awq.utils import dequantize_gemm
 from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BITS, GROUP = 4, 128
 VARIANTS = {"gptq": ("auto_gptq", True), "gptq-asym": ("auto_gptq", False), "awq": ("auto_awq", False)}
@@ -25,8 +24,7 @@ VARIANTS = {"gptq": ("auto_gptq", True), "gptq-asym": ("auto_gptq", False), "awq
 
 def quantize(source, folder, layout, sym):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    # It insists on a tokenizer, though rounding to nearest reads no data.
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"0": 0}, "0")), pad_token="0")
+    tokenizer = AutoTokenizer.from_pretrained(source)
     rounding = {"iters": 0, "disable_opt_rtn": True, "enable_torch_compile": False, "device_map": "cpu"}
     quantizer = AutoRound(model, tokenizer, bits=BITS, group_size=GROUP, sym=sym, **rounding)
     with tempfile.TemporaryDirectory() as parent:  # It picks the name of the checkpoint's folder itself.

@@ -3,6 +3,7 @@
 Usage: PYTHON run_quark.py BF16_FOLDER OUT
 """
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ from quark.torch.export.nn.modules.qparamslinear import QParamsLinear
 from quark.torch.utils.llm.model_preparation import preprocess_for_quantization
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 VARIANTS = {"quark-mxfp4": "mxfp4", "quark-fp8-channel": "ptpc_fp8", "quark-fp8-tensor": "fp8"}
 
@@ -32,7 +33,9 @@ def load(source):
 def quantize(source, folder, scheme):
     torch.manual_seed(0)
     model = load(source)
-    ids = torch.randint(model.config.vocab_size, (2, 128))
+    records = map(json.loads, Path(source).with_name("prompts.jsonl").read_text().splitlines())
+    texts = AutoTokenizer.from_pretrained(source)([record["text"] for record in records if "text" in record])
+    ids = list(map(torch.tensor, texts.input_ids))
     quantizer = ModelQuantizer(LLMTemplate.get(model.config.model_type).get_config(scheme))
     export_safetensors(quantizer.freeze(quantizer.quantize_model(model, DataLoader(ids))), folder)
 

@@ -14,7 +14,7 @@ from workbench.formats.scheme import Scheme
 _BLOCK, _MX = (128, 128), (1, 32)
 _MARLIN = "MarlinFP8ScaledMMLinearKernel"
 _NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")
-_MXFP4_INPUTS = ("flashinfermxfp4linearkernel", "vllm_cutlass")
+_MXFP4_INPUTS = ("flashinfermxfp4linearkernel", "vllm_cutlass", "cutlass_mxfp4_mxfp4")
 _TOO_OLD = "Quantization scheme is not supported for the current GPU. Min capability: 89."
 _NO_BACKEND = "No FP8 MoE backend supports the deployment configuration."
 _MOE_BACKENDS = {"deep_gemm": "DEEPGEMM", "cutlass": "VLLM_CUTLASS"}  # the others are their flag's value in capitals
@@ -104,8 +104,8 @@ class KernelRules:
         if scheme.power_of_two and self._dialect == "compressed-tensors":
             return "VLLM_CUTLASS" if family == 10 else "MARLIN"
         if scheme.power_of_two:
-            quark = {9: "FLASHINFER_CUTLASS_MXFP4_BF16", 10: "FLASHINFER_TRTLLM_MXFP4_BF16"}.get(family, "MARLIN")
-            return quark if self._dialect == "quark" else ""
+            quark = {9: "FLASHINFER_CUTLASS_MXFP4_BF16", 10: "CUTLASS_MXFP4_MXFP4"}.get(family, "MARLIN")
+            return quark if self._dialect == "quark" and scheme.activations != "none" else ""
         return "MARLIN"
 
     def _linears(self, scheme: Scheme, aligned: bool) -> list[tuple[str, str, bool]]:
@@ -154,10 +154,11 @@ class KernelRules:
         name = "ROCmFP8ScaledMMLinearKernel" if per_tensor else "RowWiseTorchFP8ScaledMMLinearKernel"
         return [(name, "", not self._aiter)]
 
-    def experts(self, scheme: Scheme) -> Kernel:
+    def experts(self, scheme: Scheme, refined: bool = False) -> Kernel:
         """`scheme` has the blocks that the experts are held in, after any refining."""
         if scheme.storage:
-            return Kernel(self._packed_experts(scheme) if self._by_default("moe-backend") else "")
+            name = "TRITON" if refined else self._packed_experts(scheme)
+            return Kernel(name if self._by_default("moe-backend") else "")
         compressed, inputs = self._dialect == "compressed-tensors", scheme.activations
         pairs = {"tensor": ("tensor", "static"), "channel": ("token",), "block": ("group", "static")}
         if compressed and inputs not in pairs[scheme.granularity]:

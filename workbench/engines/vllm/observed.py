@@ -40,7 +40,7 @@ _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$
 _HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|g_idx$|(?:cos|sin)_cached$")
 _HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
 _WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
-_ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible")
+_ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible|input size is not aligned")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
 _UNKNOWN_MODEL_TYPE = Advice("This release does not know the config's `model_type`. Try a newer vLLM.")
@@ -65,6 +65,11 @@ class _Layer(NamedTuple):
     transposed: bool
     refusal: str
     parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
+    in_groups: bool = False
+
+    @property
+    def uncut_block(self) -> tuple[int, int] | None:
+        return (self.block[0], self.block[1]) if self.block and (self.block[0] > 1 or self.in_groups) else None
 
     @property
     def weight_leaf(self) -> str:
@@ -117,6 +122,10 @@ class _Observation:
         for place, path in self.paths.items():
             if path is not None:
                 self.held[path] += checkpoint.places[place]
+        for path, (first, *_) in self.held.items():  # vLLM's packed layers do not state their groups
+            if first.packing and path in self.layers:
+                groups = tensor_parallel.uncut_block(self.intent.quantized_scheme(first))
+                self.layers[path] = self.layers[path]._replace(block=groups and list(groups), in_groups=bool(groups))
 
     def report(self, deployment: Deployment) -> LoadReport:
         built: dict[str, EngineModule] = {}
@@ -135,6 +144,7 @@ class _Observation:
             built,
             cast=tuple(self._cast()),
             dropped=tuple(self._dropped()),
+            regrouped=frozenset(self._regrouped(deployment.tp)),
             unloaded=tuple(self._unloaded()),
             refusals=(*self._refusals(slices), *self._kernel_refusals()),
             misalignments=slices,
@@ -219,7 +229,7 @@ class _Observation:
         if format.plain and stored.quantized and module.weight in self.blended:
             leaf = (module.scale or "").rpartition(".")[2]
             return seen._replace(format=stored, scale_leaf=leaf, reason="it dequantizes this module while loading")
-        if format.quantized and not layer.is_packed:
+        if format.quantized:
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
             seen = seen._replace(scale_leaf=next(leaves, ""))
         if self.lacks_quant_method:
@@ -227,6 +237,24 @@ class _Observation:
         if predicted.format is format:
             return seen._replace(reason=predicted.reason, ignore_entry=predicted.ignore_entry)
         return seen
+
+    def _regrouped(self, tp: int) -> Iterator[str]:
+        written: Counter[int] = Counter()
+        for writes in self.answer["writes"].values():
+            for _, count, *origins in writes:
+                written.update(dict.fromkeys(origins, count))
+        scales = {module.scale for module in self.checkpoint.modules.values() if module.place.role != "expert"}
+        for at, count in written.items():
+            name = self.names[at]
+            if name in scales and (
+                name in self.blended or count * tp >= math.prod(self.checkpoint.tensors[name].shape)
+            ):
+                yield name
+
+    def _is_middle(self, name: str) -> bool:
+        """GPTQ stores zero points for a symmetric scheme too."""
+        module = self.checkpoint.modules.get(owner_of(name))
+        return module is not None and name == module.zero_point and self.intent.quantized_scheme(module).symmetric
 
     def _is_mtp(self, name: str) -> bool:
         return locate(name, self.checkpoint.layer_count)[0].tower == "draft"
@@ -255,7 +283,7 @@ class _Observation:
     def _dropped(self) -> list[str]:
         shared = matrix_suffixes(self.checkpoint)  # vLLM keeps these outside its parameters, where we cannot watch
         unused = (name for name in self.names if name not in self.went_to and name not in self.refused)
-        unused = (name for name in unused if not owner_of(name).endswith(shared))
+        unused = (name for name in unused if not owner_of(name).endswith(shared) and not self._is_middle(name))
         return [
             name
             for name in unused
@@ -357,9 +385,8 @@ class _Observation:
         partitions, verdicts, tp = [], {}, deployment.tp
         for path, modules in self.held.items():
             layer = self.layers.get(path)
-            if layer is None or not layer.block or layer.block[0] == 1:
+            if layer is None or not (block := layer.uncut_block):
                 continue
-            block = layer.block[0], layer.block[1]
             partitions.append(
                 tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed).under(
                     deployment
@@ -375,14 +402,15 @@ class _Observation:
                 verdicts[len(partitions) - 1] = True, said
             elif layer.split == "experts":
                 refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
-                verdicts[len(partitions) - 1] = False, f"it {refines or 'pads'} slices {size} wide"
+                otherwise = "refines the groups for" if layer.in_groups else "pads"
+                verdicts[len(partitions) - 1] = False, f"it {refines or otherwise} slices {size} wide"
             elif any(module.scale in self.went_to for module in modules):
                 verdicts[len(partitions) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
         return tensor_parallel.gather(self.checkpoint, partitions, verdicts)
 
 
 def _refuses_blocks(layer: _Layer) -> bool:
-    return bool(layer.block and layer.block[0] > 1 and _ABOUT_BLOCKS.search(layer.refusal))
+    return bool(layer.uncut_block and _ABOUT_BLOCKS.search(layer.refusal))
 
 
 def _bare(path: str) -> str:

@@ -45,6 +45,7 @@ class Selector:
     key = ""  # the ignore list that vLLM reads
     refusal = ""  # why it refuses the config as a whole
     refines_blocks = False  # whether experts may be cut inside a block, and fused linears go unchecked
+    cuts_groups = False  # whether a linear's inputs may be cut inside a group
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family, self.intent = checkpoint, family, read_intent(checkpoint)

@@ -140,7 +140,8 @@ class _Prediction:
                 kernel = Kernel(refusal=method.refusal)
             elif place.role == "expert":
                 side = partition and tensor_parallel.refined_block(partition, tp, self.checkpoint.size("hidden_size"))
-                kernel = self.kernels.experts(replace(scheme, block=(side, side)) if side and self._refines else scheme)
+                refined = replace(scheme, block=(min(side, scheme.block[0]), side)) if side and self._refines else None
+                kernel = self.kernels.experts(refined or scheme, refined is not None)
             else:
                 kernel = self.kernels.linear(scheme, *self._rank_shape(place, tp))
             if kernel.refusal:
@@ -280,10 +281,10 @@ class _Prediction:
         held: dict[str, list[Module]] = defaultdict(list)
         blocks = {}
         for place, method in self.methods.items():
-            if method.scheme and method.scheme.format.quantized and method.scheme.block[0] > 1:
+            if method.scheme and (block := tensor_parallel.uncut_block(method.scheme)):
                 prefix = self.family.prefix_of(place)
                 held[prefix] += self.checkpoint.places[place]
-                blocks[prefix] = method.scheme.block
+                blocks[prefix] = block
         return [
             tensor_parallel.partition_of(
                 self.checkpoint, modules, blocks[prefix], tensor_parallel.split_of(prefix), self.family.fused_transposed
@@ -298,7 +299,9 @@ class _Prediction:
             return None  # unchecked while building; it is loading the scales that fails
         side = tensor_parallel.refined_block(partition, tp, self.checkpoint.size("hidden_size"))
         if side and self.selector.refines_blocks:
-            return False, f"it refines the blocks to {side}x{side} for slices {size} wide"
+            return False, f"it refines the blocks to {min(side, partition.block[0])}x{side} for slices {size} wide"
+        if self.selector.cuts_groups and partition.split == "input":
+            return False, f"it loads slices {size} wide, though they end inside a block"
         return True, f"A slice of {size} is not divisible by the block size {partition.block[0]}x{partition.block[1]}."
 
 

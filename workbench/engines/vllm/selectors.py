@@ -16,6 +16,8 @@ from workbench.intent.record import Settings
 class _ByDtype(Selector):
     """Unless it is told, vLLM reads the headers to see which modules are quantized."""
 
+    refines_blocks = True
+
     @cached_property
     def _stored(self) -> dict[str, bool]:
         """By the engine's name, with an expert's number as `*`."""
@@ -48,6 +50,8 @@ class _Awq(_ByDtype):
 
 
 class _Gptq(_ByDtype):
+    cuts_groups = True
+
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         super().__init__(checkpoint, family)
         values = self.settings.values

@@ -11,6 +11,7 @@ from workbench.checkpoint.modules import Module
 from workbench.checkpoint.tensors import byte_size
 from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import LoadReport, TpMisalignment
+from workbench.formats.scheme import Scheme
 
 _SIZES_TRIED = range(1, 65)
 _SMALLEST_REFINED_BLOCK = 32
@@ -51,6 +52,12 @@ class Partition(NamedTuple):
         return next((size for size in checked if size % step), None)
 
 
+def uncut_block(scheme: Scheme) -> tuple[int, int] | None:
+    """What a rank's slice must be whole multiples of. Slices of the MX formats and NVFP4 are padded to fit."""
+    in_words = scheme.storage and scheme.storage.packing.dtype == "I32"
+    return scheme.block if scheme.format.quantized and scheme.block[1 if in_words else 0] > 1 else None
+
+
 def partition_of(
     checkpoint: Checkpoint, modules: Sequence[Module], block: tuple[int, int], split: str, transposed: bool = False
 ) -> Partition:
@@ -85,7 +92,7 @@ def uneven_heads(checkpoint: Checkpoint, tp: int) -> str:
 
 def refined_block(partition: Partition, tp: int, hidden_size: int) -> int | None:
     """The side of the smaller blocks that vLLM 0.35.0 can turn the experts' scales into."""
-    side = math.gcd(*partition.block, partition.slices(tp)[0], hidden_size)
+    side = math.gcd(*(side for side in partition.block if side > 1), partition.slices(tp)[0], hidden_size)
     return side if partition.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
 
 
