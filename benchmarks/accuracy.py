@@ -1,11 +1,11 @@
-"""Plants seeded faults in the real Granite MoE and scores the diagnosis: `python -m benchmarks.accuracy [SEED]`."""
+"""Plants seeded faults in the real Granite MoE and scores the diagnosis: `python -m benchmarks.accuracy [SEED [SCHEME...]]`."""
 
 import itertools
 import random
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,14 @@ import torch
 import workbench
 from benchmarks import GRANITE
 from benchmarks.granite import HUGE_ACTIVATIONS, calibrated, smoothed, with_values
-from benchmarks.planting import KINDS, Site
+from benchmarks.planting import FP8, KINDS, Site
 from benchmarks.planting_settings import CONFIG_FAULTS, TOKENIZER_FAULTS
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor
 
-ROUNDS = {"block": 6, "channel": 2, "tensor": 1, "static": 2, "smoothed": 3}
+ROUNDS = {"block": 6, "channel": 2, "tensor": 1, "static": 2, "smoothed": 3, "nvfp4": 6}
 compare = partial(workbench.compare, engine="rules", tokens=256, kernel="torch")
 
 
@@ -71,14 +71,11 @@ def fine_tuned(reference: Checkpoint, drift: float) -> Checkpoint:
     return reference.with_tensors({name: lazily(t) for name, t in reference.tensors.items() if len(t.shape) > 1})
 
 
-def healthy_copies(reference: Checkpoint, folder: Path) -> Iterator[tuple[str, Checkpoint]]:
+def healthy_copy(reference: Checkpoint, scheme: str, folder: Path) -> Checkpoint:
     assert reference.folder is not None
-    for scheme in ("block", "channel", "tensor"):
-        workbench.quantize(reference, folder / scheme, scheme=scheme)
-        yield scheme, open_checkpoint(folder / scheme)
-    yield "static", calibrated(open_checkpoint(folder / "tensor"), reference.folder)
-    workbench.quantize(smoothed(reference), folder / "smoothed")
-    yield "smoothed", open_checkpoint(folder / "smoothed")
+    written = {"static": "tensor", "smoothed": "block"}.get(scheme, scheme)
+    workbench.quantize(smoothed(reference) if scheme == "smoothed" else reference, folder, scheme=written)
+    return calibrated(open_checkpoint(folder), reference.folder) if scheme == "static" else open_checkpoint(folder)
 
 
 def play_settings(healthy: Checkpoint, reference: Checkpoint) -> Iterator[Score]:
@@ -93,12 +90,13 @@ def play_settings(healthy: Checkpoint, reference: Checkpoint) -> Iterator[Score]
             yield Score(f"tokenizer: {planted[0]}", *[alone and found.get("tokenizer-mismatch") == planted[0]] * 2)
 
 
-def main(seed: int) -> None:
+def main(seed: int, schemes: Collection[str]) -> None:
     draw, reference = random.Random(seed), open_checkpoint(GRANITE)
     scores: list[Score] = []
     stray: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
-        for scheme, healthy in healthy_copies(reference, Path(folder)):
+        for scheme in schemes:
+            healthy = healthy_copy(reference, scheme, Path(folder, scheme))
             result = compare(healthy, reference)
             alarms = [f.message for f in (*result.findings, *compare(healthy).findings) if f.severity != "info"]
             print(f"{scheme}: KL {result.output and result.output.kl}; alarms when healthy: {alarms}", flush=True)
@@ -108,7 +106,7 @@ def main(seed: int) -> None:
             )
             for _ in range(ROUNDS[scheme]):
                 scored, elsewhere = play_round(healthy, reference, load, list(itertools.islice(kinds, 12)), draw)
-                scores += [s._replace(kind="in the smoothed copy") if scheme == "smoothed" else s for s in scored]
+                scores += [s._replace(kind=f"in the {scheme} copy") if scheme not in FP8 else s for s in scored]
                 stray += elsewhere
             if scheme == "block":
                 scores += play_settings(healthy, reference)
@@ -122,4 +120,4 @@ def main(seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 0)
+    main(int(sys.argv[1]) if sys.argv[1:] else 0, sys.argv[2:] or ROUNDS)

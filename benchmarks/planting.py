@@ -1,4 +1,4 @@
-"""Seeded faults for one layer of an FP8 checkpoint whose experts are stored one by one."""
+"""Seeded faults for one layer of a quantized checkpoint whose experts are stored one by one."""
 
 import random
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import EXPERT_NAMES
 
 PROJECTIONS = EXPERT_NAMES["gate_proj"]
+FP8 = ("block", "channel", "tensor", "static")
 
 
 @dataclass
@@ -36,7 +37,9 @@ class Site:
 
     def edit(self, module: str, part: str, change: Callable[[Tensor], Tensor | None]) -> set[str]:
         name = getattr(self.checkpoint.modules[module], part)
-        self.edits[name] = change(self.checkpoint.tensors[name].read())
+        stored = self.checkpoint.tensors[name].read()
+        changed = change(stored if part == "weight" else stored.float())
+        self.edits[name] = None if changed is None else changed.to(stored.dtype)
         return {module}
 
     def one_value(self, change: Callable[[Tensor], Tensor | float]) -> Callable[[Tensor], Tensor]:
@@ -48,14 +51,30 @@ class Site:
         return changed
 
     def exchange(self, first: str, second: str) -> set[str]:
-        for part in ("weight", "scale"):
-            names = [getattr(self.checkpoint.modules[module], part) for module in (first, second)]
+        for names in zip(*(self.checkpoint.modules[module].tensor_names for module in (first, second)), strict=True):
             self.edits |= {to: self.checkpoint.tensors[at].read() for to, at in (names, names[::-1])}
         return {first, second}
 
 
 def _gain(factor: float) -> Callable[[Site], set[str]]:
-    return lambda site: site.edit(site.any_module(), "scale", lambda scale: scale * factor)
+    def plant(site: Site) -> set[str]:
+        module = site.any_module()
+        if site.checkpoint.modules[module].global_scale:
+            return site.edit(module, "global_scale", lambda divisor: divisor / factor)
+        return site.edit(module, "scale", lambda scale: scale * factor)
+
+    return plant
+
+
+def _own_global_scale(site: Site) -> set[str]:
+    module = site.of_expert("up_proj")
+    return site.edit(module, "global_scale", lambda scale: scale / 4) | site.edit(
+        module, "scale", lambda scale: scale / 4
+    )
+
+
+def _in_any(part: str, change: Callable[[Tensor], Tensor | None]) -> Callable[[Site], set[str]]:
+    return lambda site: site.edit(site.any_module(), part, change)
 
 
 def _one_scale(change: Callable[[Tensor], Tensor | float]) -> Callable[[Site], set[str]]:
@@ -80,22 +99,20 @@ def _experts_exchanged(site: Site) -> set[str]:
 class Kind:
     code: str
     plant: Callable[[Site], set[str]]
-    schemes: tuple[str, ...] = ("block", "channel", "tensor", "static")
+    schemes: tuple[str, ...] = (*FP8, "nvfp4")
 
 
-GRIDS = ("block", "channel")
+GRIDS, NVFP4 = ("block", "channel"), ("nvfp4",)
 KINDS = {
     "gain 1.25": Kind("scale-gain", _gain(1.25)),
     "gain 0.8": Kind("scale-gain", _gain(0.8)),
     "gain 2": Kind("scale-gain", _gain(2)),
     "gain 1.25 on one block": Kind("scale-gain", _one_scale(lambda scale: scale * 1.25), GRIDS),
-    "scales rounded to powers of two": Kind(
-        "scale-gain", lambda site: site.edit(site.any_module(), "scale", lambda s: s.log2().ceil().exp2()), GRIDS
-    ),
+    "scales rounded to powers of two": Kind("scale-gain", _in_any("scale", lambda s: s.log2().ceil().exp2()), GRIDS),
     "scales merged to their maximum": Kind(
-        "scale-gain", lambda site: site.edit(site.any_module(), "scale", lambda s: s.fill_(s.max())), GRIDS
+        "scale-gain", _in_any("scale", lambda s: s.fill_(s.max())), (*GRIDS, *NVFP4)
     ),
-    "scales inverted": Kind("scale-inverted", lambda site: site.edit(site.any_module(), "scale", Tensor.reciprocal)),
+    "scales inverted": Kind("scale-inverted", _in_any("scale", Tensor.reciprocal), FP8),
     "square grid turned": Kind(
         "scale-transposed", lambda site: site.edit(site.of_attention("qo"), "scale", Tensor.t), ("block",)
     ),
@@ -104,10 +121,16 @@ KINDS = {
     "NaN scale": Kind("bad-scale", _one_scale(lambda _: torch.nan)),
     "zero scale": Kind("bad-scale", _one_scale(lambda _: 0)),
     "negative scale": Kind("bad-scale", _one_scale(Tensor.neg)),
-    "NaN byte": Kind("nan-weight", _nan_byte),
-    "scale missing": Kind("missing-scale", lambda site: site.edit(site.any_module(), "scale", lambda _: None)),
-    "grid cut short": Kind("scale-shape", lambda site: site.edit(site.any_module(), "scale", lambda s: s[:-1]), GRIDS),
+    "NaN byte": Kind("nan-weight", _nan_byte, FP8),
+    "scale missing": Kind("missing-scale", _in_any("scale", lambda _: None)),
+    "grid cut short": Kind("scale-shape", _in_any("scale", lambda s: s[:-1]), (*GRIDS, *NVFP4)),
     "columns rolled": Kind("unexplained-error", _columns_rolled),
+    "one group halved": Kind("scale-gain", _one_scale(lambda scale: scale / 2), NVFP4),
+    "global scale inverted": Kind("global-scale-inverted", _in_any("global_scale", Tensor.reciprocal), NVFP4),
+    "global scale NaN": Kind("bad-scale", _in_any("global_scale", lambda scale: scale * torch.nan), NVFP4),
+    "global scale missing": Kind("missing-scale", _in_any("global_scale", lambda _: None), NVFP4),
+    "up with its own global scale": Kind("global-scale-mismatch", _own_global_scale, NVFP4),
+    "nibbles swapped": Kind("nibbles-swapped", _in_any("weight", lambda codes: codes << 4 | codes >> 4), NVFP4),
     "input scale 30 times too small": Kind(
         "activation-clipping",
         lambda site: site.edit(site.of_attention("o"), "input_scale", lambda scale: scale / 30),

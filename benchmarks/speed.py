@@ -59,9 +59,9 @@ def synthetic(size: str, layers: int, folder: Path) -> Path:
     return folder
 
 
-def compare(pair: Path, tokens: int, device: str = "cpu") -> Command:
+def compare(pair: Path, tokens: int, device: str = "cpu", model: str = "fp8") -> Command:
     options = ("--tokens", tokens, "--device", device, "--engine", "rules", "--kernel", "torch")
-    return (*WORKBENCH, "compare", pair / "fp8", "--reference", pair / "bf16", *options)
+    return (*WORKBENCH, "compare", pair / model, "--reference", pair / "bf16", *options)
 
 
 def race(work: str, target: str, ours: Command, baseline: Command, output: Path | None = None) -> str:
@@ -115,6 +115,14 @@ def scaling_rows(folder: Path) -> Iterator[str]:
     yield race("`compare`, 5,120 tokens against 512", "11", compare(few, 5120), compare(few, 512))
 
 
+def nvfp4_row(folder: Path) -> Iterator[str]:
+    pairs = [synthetic("small", layers, folder / str(layers)) for layers in (40, 4)]
+    for pair in pairs:
+        measure(*WORKBENCH, "quantize", pair / "bf16", "--scheme", "nvfp4", "--out", pair / "nvfp4")
+    many, few = (compare(pair, 512, model="nvfp4") for pair in pairs)
+    yield race("`compare` in NVFP4, 40 layers against 4", "11, same memory", many, few)
+
+
 def deepseek_row(folder: Path) -> Iterator[str]:
     need_space(folder, 36)
     usage = measure(*compare(synthetic("deepseek-v3", 1, folder), 2048), "--memory", "4GB")
@@ -138,6 +146,7 @@ ROWS: dict[str, Callable[[Path], Iterator[str]]] = {
     "compare": compare_row,
     "quantize": quantize_row,
     "scaling": scaling_rows,
+    "nvfp4": nvfp4_row,
     "deepseek": deepseek_row,
 }
 

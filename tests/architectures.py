@@ -1,7 +1,13 @@
 """Tiny random models of any of transformers' types. Each keeps its default config, with the sizes made small."""
 
+import tempfile
+from pathlib import Path
+
 import torch
 import transformers
+
+import workbench
+from workbench.numerics.text import tokenize
 
 MOE_TYPES = [
     "afmoe",
@@ -104,3 +110,34 @@ def tiny_architecture(model_type, folder, **changes):
             tensor.normal_(std=0.06)
     model.save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+
+@torch.no_grad()
+def measure(model_type, folder):
+    """transformers' own perplexity, and the comparison of each quantized copy."""
+    whole = tiny_architecture(model_type, folder / "bf16")
+    ids = torch.tensor(tokenize([], 96, None, 320, 0).sequences)
+    loss = torch.nn.functional.cross_entropy(whole(ids).logits[0, :-1].float(), ids[0, 1:])
+    results = {}
+    for scheme in ("block", "mxfp4" if model_type == "gpt_oss" else "nvfp4"):
+        workbench.quantize(folder / "bf16", folder / scheme, scheme=scheme, engine="rules")
+        results[scheme] = workbench.compare(folder / scheme, folder / "bf16", engine="rules", tokens=96, device="cpu")
+    return loss.exp().item(), results
+
+
+def table(measured):
+    groups = {}
+    for name in (*MOE_TYPES, *DENSE_TYPES):
+        perplexity, results = measured(name)
+        output = results["block"].output
+        runs = output is not None and abs(output.reference_perplexity / perplexity - 1) < 0.01
+        known = all(found.code != "unknown-architecture" for found in results["block"].findings)
+        row = "Yes" if runs else "No", "The rules, or vLLM" if known else "vLLM"
+        groups.setdefault(row, []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | {runs} | {who} |" for (runs, who), names in sorted(groups.items())]
+    return "\n".join(["| `model_type` | Layer by layer | Loading is judged by |", "|---|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as parent:
+        print(table(lambda name: measure(name, Path(parent, name))))

@@ -8,17 +8,18 @@ import pytest
 
 import workbench
 from tests import needs
-from tests.models import edited, problems, tiny_model
+from tests.models import edited, problems, reconfigured, tiny_model
 
 QUICK = {"engine": "rules", "tokens": 256, "device": "cpu"}
 PRODUCED = {
     **dict.fromkeys(("fp8-block", "fp8-dynamic", "fp8-static-kv", "smoothquant-fp8"), "sound"),
-    **dict.fromkeys(("mxfp4", "nvfp4", "quip-w4a16", "w4a16", "bf16"), "undecided"),  # the last is its own reference
+    **dict.fromkeys(("mxfp4", "nvfp4", "w4a16"), "sound"),
+    "bf16": "undecided",  # it is its own reference
 }
 
 
 def test_every_produced_folder_is_covered():
-    assert {path.parent.name for path in needs.shared("produced").glob("*/config.json")} == set(PRODUCED)
+    assert {path.parent.name for path in needs.shared("produced").glob("*/config.json")} == {*PRODUCED, "quip-w4a16"}
 
 
 @pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
@@ -28,6 +29,7 @@ def test_what_llmcompressor_made_gets_its_status_and_no_fix(name, engine):
     options = QUICK | {"engine": engine, "reference": needs.shared("produced/bf16")}
     result = workbench.fix(needs.shared(f"produced/{name}"), dry_run=True, **options)
     assert (result.status, problems(result), result.fixes) == (PRODUCED[name], {}, [])
+    assert result.output.kl is not None
     assert result.ok and json.loads(result.to_json())["status"] == result.status
 
 
@@ -43,8 +45,22 @@ def test_each_verdict_case_is_judged_and_fixed(tmp_path, engine):
         assert workbench.compare(tmp_path / f"{name}-fixed", **options).status == "sound", name
 
 
-def test_undecided_opens_every_view():
-    result = workbench.compare(needs.shared("produced/nvfp4"), needs.shared("produced/bf16"), **QUICK)
+@pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
+def test_experts_that_quip_rotated_are_named_and_fixed(engine):
+    needs.vllm()
+    options = QUICK | {"engine": engine, "reference": needs.shared("produced/bf16")}
+    result = workbench.fix(needs.shared("produced/quip-w4a16"), dry_run=True, **options)
+    ((code, modules),) = problems(result.before).items()
+    assert code == "rotation-not-undone" and len(modules) == 48 and all(".experts." in name for name in modules)
+    assert result.status == "sound" and result.output.kl < result.before.output.kl
+
+
+def test_undecided_opens_every_view(tmp_path):
+    def eight_bits(_, config):
+        config["config_groups"]["group_0"]["weights"]["num_bits"] = 8
+
+    model = edited(needs.shared("produced/w4a16"), tmp_path / "int8", eight_bits)
+    result = workbench.compare(model, needs.shared("produced/bf16"), **QUICK)
     assert result.verdict.startswith("Undecided") and "56 modules" in result.verdict
     assert "Undecided" in result.to_markdown().partition("\n")[0]
     assert "No error" not in result.to_html() + result.to_markdown()
@@ -52,8 +68,8 @@ def test_undecided_opens_every_view():
 
 
 def test_a_model_that_cannot_be_run_is_undecided(tmp_path):
-    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "num_key_value_heads": 4}
-    tiny_model("deepseek_v2", tmp_path / "bf16", **sizes)
+    tiny_model("llama", tmp_path / "known")
+    reconfigured(tmp_path / "known", tmp_path / "bf16", model_type="novel")
     result = workbench.compare(shutil.copytree(tmp_path / "bf16", tmp_path / "copy"), tmp_path / "bf16", **QUICK)
     assert result.status == "undecided" and "layer outputs and KL" in result.verdict
 

@@ -93,6 +93,7 @@ PACKED_NVFP4 = packed(
         ".weight_packed": ("U8", n, k // 2),
         ".weight_scale": (FP8, n, k // 16),
         ".weight_global_scale": ("F32", 1),
+        ".input_global_scale": ("F32", 1),
     }
 )
 QUARK = packed(lambda n, k: {".weight": ("U8", n, k // 2), ".weight_scale": ("U8", n, k // 32)})
@@ -105,7 +106,7 @@ LINEAR = LINEAR.replace(TEXT, TEXT + r"(?!.*(weights|indexers)_proj)")
 ROUTED = r"\.experts\."
 V4_DENSE = r"attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)$|shared_experts"
 DEEPSEEK_V4_NAMES = {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc": "hc_head", r"attn\.norm": "attn.kv_norm"}
-# For each config with no listing: which modules are stored how, and the formats that are only named.
+# For each config with no listing: which modules are stored how, and the 4-bit formats among them.
 STORED = {
     "MiniMaxAI--MiniMax-M2": ({LINEAR: BLOCK}, []),
     "QuantTrio--MiniMax-M2-AWQ": ({LINEAR: AWQ}, ["AWQ"]),
@@ -139,14 +140,14 @@ STORED = {
     "nvidia--Qwen3-235B-A22B-NVFP4": ({LINEAR: NVFP4}, ["NVFP4"]),
     "nvidia--Qwen3.6-35B-A3B-NVFP4": (
         {r"expert.*_proj|lm_head": NVFP4, r"attn\.(\w+_proj|in_proj_qkv|in_proj_z)$": STATIC},
-        ["W4A16_NVFP4"],
+        ["NVFP4"],
     ),
     "openai--gpt-oss-120b": ({ROUTED: BLOCKS_FP4}, ["MXFP4"]),
     "openai--gpt-oss-20b": ({ROUTED: BLOCKS_FP4}, ["MXFP4"]),
     "poolside--Laguna-XS.2-FP8": ({r"mlp.*_proj": fp8(blocks("weight_scale", "BF16"))}, []),
     "rednote-hilab--dots.llm1.inst-FP8-dynamic": ({LINEAR: CHANNEL}, []),
     "tencent--Hunyuan-7B-Instruct-FP8": ({LINEAR: fp8(static("BF16", 1))}, []),
-    "tencent--Hunyuan-7B-Instruct-GPTQ-Int4": ({LINEAR: GPTQ}, ["GPTQ"]),
+    "tencent--Hunyuan-7B-Instruct-GPTQ-Int4": ({LINEAR: GPTQ}, ["INT4 with reordered groups, not checked"]),
     "zai-org--GLM-4.6V-FP8": ({LINEAR: CHANNEL}, []),
     "zai-org--GLM-5-FP8": ({LINEAR: BLOCK}, []),
     "zai-org--GLM-5.1-FP8": ({LINEAR: BLOCK}, []),
@@ -210,8 +211,7 @@ def test_a_published_config_gets_at_most_a_pointer_to_the_real_engine(name, tmp_
     result = rebuilt(name).audit(tmp_path)
     assert problems(result) in ([], [("warning", "unknown-architecture", [])])
     assert all("--engine vllm" in found.message for found in result.findings if found.severity == "warning")
-    named = {row.stored.removesuffix(", not checked") for row in result.modules if row.stored.endswith("not checked")}
-    assert sorted(named) == STORED[name][1]
+    assert sorted({row.stored for row in result.modules} - {"BF16", "FP8"}) == STORED[name][1]
     assert all(row.intent != "BF16" for row in result.modules if row.stored == "FP8" and "RedHatAI--Deep" not in name)
 
 

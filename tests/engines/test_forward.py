@@ -41,6 +41,17 @@ def kl(wanted, got):
     ).item()
 
 
+def run_whole_model(jobs, tokenizer, folder):
+    ids = Tokenizer.find(open_checkpoint(tokenizer)).encode(TEXT)
+    (folder / "question.json").write_text(json.dumps({"ids": ids, "jobs": jobs}, default=str))
+    save_file(
+        {"values": torch.randn(256, 384, generator=torch.Generator().manual_seed(0))}, folder / "matrix.safetensors"
+    )
+    needs.shared("tools")
+    subprocess.run([needs.vllm(), Path(__file__).with_name("run_forward.py"), folder], check=True)
+    return ids, load_file(folder / "answer.safetensors")
+
+
 @pytest.fixture(scope="module")
 def real(demo_bf16, demo_fp8, tmp_path_factory):
     folder = tmp_path_factory.mktemp("forward")
@@ -51,15 +62,8 @@ def real(demo_bf16, demo_fp8, tmp_path_factory):
         "static": (edited(demo_fp8, folder / "static", make_static), None),
         "at load": (demo_bf16, "fp8"),
     }
-    ids = Tokenizer.find(open_checkpoint(demo_bf16)).encode(TEXT)
-    (folder / "question.json").write_text(json.dumps({"ids": ids, "jobs": jobs}, default=str))
-    save_file(
-        {"values": torch.randn(256, 384, generator=torch.Generator().manual_seed(0))}, folder / "matrix.safetensors"
-    )
-    script = Path(__file__).with_name("run_forward.py")
-    needs.shared("tools")
-    subprocess.run([needs.vllm(), script, folder], check=True)
-    return ids, jobs, load_file(folder / "answer.safetensors"), load_file(folder / "matrix.safetensors")["values"]
+    ids, answers = run_whole_model(jobs, demo_bf16, folder)
+    return ids, jobs, answers, load_file(folder / "matrix.safetensors")["values"]
 
 
 @pytest.mark.parametrize("name", ["block", "channel", "static", "at load"])

@@ -62,3 +62,46 @@ def test_a_refusal_elsewhere_does_not_blame_scales_that_the_loader_renames(newes
     listing.tensors["layers.3.attn.stray.weight"] = "BF16", (8,)
     result = workbench.audit(listing.write(tmp_path), engine=newest)
     assert problems(result) == [error("engine-refuses", "layers.3.attn.stray")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "QuantTrio--MiniMax-M2-AWQ",
+        "nvidia--Qwen3.6-35B-A3B-NVFP4",
+        "openai--gpt-oss-20b",
+        "deepseek-ai--DeepSeek-V4-Flash",
+    ],
+)
+def test_a_4_bit_model_is_sound(newest, name, tmp_path):
+    assert workbench.audit(rebuilt(name).write(tmp_path), engine=newest).status == "sound"
+
+
+@pytest.mark.parametrize(("spare_rows", "status"), [(0, "sound"), (4, "broken"), (-4, "broken")])
+def test_the_loader_decides_whether_scales_of_an_unusual_shape_are_right(newest, tmp_path, spare_rows, status):
+    """MiMo stores q, k and v in four chunks, each with a grid of its own."""
+    listing = rebuilt("XiaomiMiMo--MiMo-V2-Flash")
+    for attention in [name.removesuffix("q_proj") for name in listing.modules(r"\.q_proj$")]:
+        rows = sum(listing.tensors[f"{attention}{part}_proj.weight"][1][0] for part in "qkv")
+        listing.drop(f"{attention}[qkv]_proj")
+        listing.tensors[f"{attention}qkv_proj.weight"] = "F8_E4M3", (rows, 4096)
+        listing.tensors[f"{attention}qkv_proj.weight_scale_inv"] = "F32", (4 * -(-rows // 512) + spare_rows, 32)
+    assert workbench.audit(listing.write(tmp_path), engine=newest).status == status
+
+
+@pytest.mark.parametrize("tower", ["visual", "mtp"])
+def test_an_unlisted_tower_or_draft_layer_of_an_nvfp4_model_is_named(newest, tmp_path, tower):
+    listing = rebuilt("nvidia--Qwen3.6-35B-A3B-NVFP4")
+    listing.tensors |= {"mtp.layers.0.self_attn.o_proj.weight": ("BF16", (2048, 4096))}
+    listing.tensors = {name: form for name, form in listing.tensors.items() if not name.startswith("lm_head.")}
+    listing.tensors["lm_head.weight"] = listing.tensors["model.language_model.embed_tokens.weight"]
+    listing.drop(r"attn\..*(weight|input)_scale$")
+    listing.tensors = {n: ("BF16" if d == "F8_E4M3" and "attn" in n else d, s) for n, (d, s) in listing.tensors.items()}
+    ignored = [entry for entry in ("lm_head", "*language*self_attn*", "model.visual*", "mtp*") if tower not in entry]
+    listing.side_config = None
+    listing.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    listing.settings["ignore"] = [*ignored, "*linear_attn*"]
+    result = workbench.fix(listing.write(tmp_path / "model"), dry_run=True, engine=newest)
+    ((_, code, modules),) = problems(result.before)
+    assert code == "unquantized-in-fp8-module" and all(tower in name for name in modules)
+    assert problems(result) == []

@@ -216,6 +216,11 @@ def respell(tensors, _):
     tensors[f"{QUERY}.weight_scale_inv"] = tensors.pop(f"{QUERY}.weight_scale")
 
 
+def as_in_quarks_memory(tensors, _):
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        tensors[name.replace("weight_scale", "weight_quantizer.scale")] = tensors.pop(name)
+
+
 @pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
 @pytest.mark.parametrize(
     ("variant", "plant", "code"),
@@ -223,6 +228,7 @@ def respell(tensors, _):
         *((variant, unlist, "unquantized-in-fp8-module") for variant in (*NVFP4, "ct-w4a16", "quark-mxfp4")),
         *((variant, repeat_prefix, "engine-refuses") for variant in ("ct-w4a16", "gptq", "awq")),
         *((variant, respell, "missing-scale") for variant in ("quark-fp8-channel", "quark-mxfp4", "ct-nvfp4")),
+        *((variant, as_in_quarks_memory, "missing-scale") for variant in ("quark-fp8-channel", "quark-mxfp4")),
     ],
 )
 def test_a_fault_of_names_is_fixed_from_the_headers(made, tmp_path, variant, plant, code, engine):

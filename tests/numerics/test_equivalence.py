@@ -11,6 +11,7 @@ import torch
 
 import workbench
 from tests import needs
+from tests.engines.test_forward import kl, logits, run_whole_model
 from tests.faults import LAYER, OUT, Q, V, W, expert
 from tests.models import FAMILIES, edited, problems, tiny_model
 from workbench.checkpoint.sources import open_checkpoint
@@ -67,11 +68,22 @@ def test_the_routers_that_llmcompressors_spinquant_forgets_to_rotate_are_named(m
     assert result.output.kl < result.before.output.kl / 5
 
 
-def test_online_rotations_leave_the_verdict_open_and_their_weights_are_still_compared(made, demo_bf16, tmp_path):
-    result = workbench.compare(made / "quip", demo_bf16, **QUICK)
-    assert (result.status, problems(result)) == ("undecided", {})
-    broken = edited(made / "quip", tmp_path / "broken", lambda tensors, _: tensors[OUT + SCALE].mul_(2))
+def test_quip_is_sound_once_its_experts_are_not_rotated_and_its_faults_are_found(made, demo_bf16, tmp_path):
+    result = workbench.fix(made / "quip", tmp_path / "fixed", reference=demo_bf16, **QUICK)
+    assert list(problems(result.before)) == ["rotation-not-undone"] and result.before.output.kl > 1
+    assert result.status == "sound" and result.output.kl < 0.05
+    broken = edited(tmp_path / "fixed", tmp_path / "broken", lambda tensors, _: tensors[OUT + SCALE].mul_(2))
     assert problems(workbench.compare(broken, demo_bf16, **QUICK)) == {"scale-gain": {OUT}}
+    assert workbench.audit(tmp_path / "fixed", engine="rules", tp=2).errors[0].details["of_deployment"]
+
+
+def test_vllms_whole_model_undoes_the_rotations_that_the_emulation_does(made, demo_bf16, tmp_path):
+    workbench.fix(made / "quip", tmp_path / "fixed", reference=demo_bf16, **QUICK)
+    jobs = {"as made": (made / "quip", None), "fixed": (tmp_path / "fixed", None)}
+    ids, answers = run_whole_model(jobs, demo_bf16, tmp_path)
+    wanted = logits(demo_bf16, ids)
+    assert kl(wanted, answers["as made"]) > 1 and kl(wanted, answers["fixed"]) < 0.02
+    assert all(kl(answers[name], logits(folder, ids)) < 0.02 for name, (folder, _) in jobs.items())
 
 
 def rolled(module):

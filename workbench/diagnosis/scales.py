@@ -23,12 +23,14 @@ def faulty_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
         if not row.built.format.plain  # no scale would help there
     ]
     sound = {(row.place.part, row.shape) for row, fault in faults if fault is None}
+    loaded = all(refusal.tensors for refusal in report.refusals)
+    known = report.knows_architecture and (loaded or table.engine.knows_family(table.checkpoint))
     found: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row, fault in faults:
         if fault is None or blamed.issuperset(row.names):
             continue
         # In a family that we do not know, an odd scale may be its convention, unless a twin module follows ours.
-        certain = report.knows_architecture or (row.place.part, row.shape) in sound
+        certain = known or (row.place.part, row.shape) in sound
         if not _engine_accepts(table, row, fault, troubled):
             severity, misfit = "error" if certain and row.place.tower != "draft" else "warning", table.misfit(row)
             found[fault, severity, misfit.what if misfit else ""].append(row)
@@ -39,10 +41,11 @@ def faulty_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
 
 def _engine_accepts(table: ModuleTable, row: Row, fault: str, troubled: set[str]) -> bool:
     """A loader takes the slice that it wants, so a scale of an odd shape is sound only if all of it is used."""
-    seen = row.built.basis == OBSERVED and row.built.served and not table.report.refusals
-    if not seen or troubled.intersection(row.names):
+    if row.built.basis != OBSERVED or not row.built.served or troubled.intersection(row.names):
         return False
-    return fault != "shape" or all(module.scale in table.report.regrouped for module in row.modules)
+    if fault == "shape":
+        return all(module.scale in table.report.regrouped for module in row.modules)
+    return not table.report.refusals
 
 
 def _fault(table: ModuleTable, row: Row, troubled: set[str]) -> str | None:
@@ -89,6 +92,6 @@ def _finding(table: ModuleTable, fault: str, severity: str, row: Row, names: lis
             "otherwise quantize again from the BF16 original (`--reference`)."
         )
     if severity != "error":
-        fix += f" {_MTP_CAVEAT if table.report.knows_architecture else table.may_be_convention}"
+        fix += f" {_MTP_CAVEAT if row.place.tower == 'draft' else table.may_be_convention}"
     code = "scale-shape" if fault == "shape" else "missing-scale"
     return finding(code, severity, names, opening, sentence, fix=fix, fault=fault)

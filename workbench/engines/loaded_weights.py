@@ -60,6 +60,10 @@ class LoadedWeights(Weights, ABC):
     @abstractmethod
     def _unloaded_scale(self, place: Place) -> float: ...
 
+    def readable(self, key: Key) -> bool:
+        slot = self.slots[key]
+        return super().readable(key) and (slot.module.scale not in self.report.regrouped or self.scale_fits(slot))
+
     def read(self, key: Key, rows: Rows = None) -> Weight:
         slot, scheme = self.slots[key], self.scheme(key)
         data, stored_as_codes = self._data(slot, rows), format_of(slot.module).quantized

@@ -195,7 +195,12 @@ def _restore(edit: Edit) -> Checkpoint:
         )
     ]
     keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
-    return rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
+    restored = rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
+    schemes = {m.name: weights.intent.quantized_scheme(m) for m in modules if m.name in wanted and not m.input_scale}
+    uncalibrated = [
+        name for name, scheme in schemes.items() if scheme.has_global_scale and scheme.activations != "none"
+    ]
+    return input_scales.with_borrowed(restored, uncalibrated)
 
 
 def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> dict[str, LazyTensor]:

@@ -41,8 +41,10 @@ def quantized(
     unwanted = NameList("--ignore", tuple(ignore), origin="The command")
     # A tensor's own name, and its name once experts are laid out for the engine, both count.
     chosen = for_family(replace(SCHEMES[scheme], power_of_two=True) if pow2_scales else SCHEMES[scheme], source)
-    one_by_one = engine.knows_family(source) or (chosen.storage and chosen.storage.packing is not Packing.BLOCKS)
-    laid_out = relayout(source, engine.expert_layout(source, version)) if one_by_one else source
+    # In a family that the rules do not know, names are kept, but producers always pack experts one by one.
+    packs_singly = chosen.storage and chosen.storage.packing is not Packing.BLOCKS
+    fused = {module.place.group for module in source.modules.values() if module.fused_experts and packs_singly}
+    laid_out = relayout(source, engine.expert_layout(source, version), None if engine.knows_family(source) else fused)
     every = [*source.modules.values(), *laid_out.modules.values()]
     if dead := unwanted.unused(name for module in every for name in (module.name, module.place.group)):
         raise WorkbenchError(f"--ignore {dead[0]!r} matches no module of {source.name}.")

@@ -6,6 +6,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES
+from workbench.errors import WorkbenchError
 from workbench.formats.fp4 import FP4, MXFP4
 from workbench.formats.scheme import Scheme
 from workbench.intent.native import MXFP4_BLOCKS
@@ -49,7 +50,11 @@ def _compressed_tensors(format: str, group: Json) -> Json:
 
 def for_family(scheme: Scheme, source: Checkpoint) -> Scheme:
     """GPT-OSS has a dialect of its own, which is all that engines load its 4-bit experts from."""
-    return MXFP4_BLOCKS if scheme is MXFP4 and source.interleaves_gate_and_up else scheme
+    if not (scheme.storage and source.interleaves_gate_and_up):
+        return scheme
+    if scheme is not MXFP4:
+        raise WorkbenchError(f"{source.name}: this family's 4-bit experts are written only with --scheme mxfp4.")
+    return MXFP4_BLOCKS
 
 
 def with_scheme(checkpoint: Checkpoint, scheme: Scheme, more: Json | None = None) -> Checkpoint:

@@ -31,6 +31,8 @@ def first_misfit(weights: Weights, meta_model: MetaModel, shapes: dict[Key, Shap
             return f"it has no {key.part}{'' if key.expert is None else f' for expert {key.expert}'}{where}"
         if slot.shape != shape:
             return f"{slot.label} is {list(slot.shape)} where the model's config needs {list(shape)}"
+        if slot.module.scale and not weights.readable(key):
+            return f"{slot.label} is stored in a way that only the engine can read"
     return None
 
 

@@ -229,7 +229,7 @@ class _Observation:
         if format.plain and stored.quantized and module.weight in self.blended:
             leaf = (module.scale or "").rpartition(".")[2]
             return seen._replace(format=stored, scale_leaf=leaf, reason="it dequantizes this module while loading")
-        if format.quantized:
+        if format.quantized and not (layer.is_packed and module.fused_experts):
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
             seen = seen._replace(scale_leaf=next(leaves, ""))
         if self.lacks_quant_method:
