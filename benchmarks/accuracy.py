@@ -1,4 +1,4 @@
-"""Plants seeded faults in the real Granite MoE and scores the diagnosis: `python -m benchmarks.accuracy [SEED [SCHEME...]]`."""
+"""Plants seeded faults in the real Granite and scores the diagnosis. Arguments: [SEED [SCHEME...]]."""
 
 import itertools
 import random

@@ -113,16 +113,19 @@ def tiny_architecture(model_type, folder, **changes):
 
 
 @torch.no_grad()
+def perplexity_of(whole):
+    ids = torch.tensor(tokenize([], 96, None, 320, 0).sequences)
+    return torch.nn.functional.cross_entropy(whole(input_ids=ids).logits[0, :-1].float(), ids[0, 1:]).exp().item()
+
+
 def measure(model_type, folder):
     """transformers' own perplexity, and the comparison of each quantized copy."""
     whole = tiny_architecture(model_type, folder / "bf16")
-    ids = torch.tensor(tokenize([], 96, None, 320, 0).sequences)
-    loss = torch.nn.functional.cross_entropy(whole(ids).logits[0, :-1].float(), ids[0, 1:])
     results = {}
     for scheme in ("block", "mxfp4" if model_type == "gpt_oss" else "nvfp4"):
         workbench.quantize(folder / "bf16", folder / scheme, scheme=scheme, engine="rules")
         results[scheme] = workbench.compare(folder / scheme, folder / "bf16", engine="rules", tokens=96, device="cpu")
-    return loss.exp().item(), results
+    return perplexity_of(whole), results
 
 
 def table(measured):

@@ -4,11 +4,12 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import workbench
 from tests import needs
-from tests.architectures import DENSE_TYPES, MOE_TYPES, measure, table, tiny_architecture
+from tests.architectures import DENSE_TYPES, MOE_TYPES, measure, perplexity_of, table, tiny_architecture, tiny_config
 from tests.models import edited, tensors_of
 
 QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
@@ -59,3 +60,18 @@ def test_a_fault_is_found_and_fixed_in_experts_of_any_form(tmp_path, name, schem
     assert scale.startswith(blamed.removesuffix("[3]")) and result.before.errors[0].code == "scale-gain"
     assert result.output, result.not_checked[0]
     assert result.ok and result.output.kl < result.before.output.kl
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("llama4", "llama4_text"), ("gemma3", "gemma3_text"), ("kimi_k25", "deepseek_v3")]
+)
+def test_a_vision_language_model_is_compared_through_its_text_part(tmp_path, name, text):
+    tower = transformers.AutoConfig.for_model(name).vision_config.to_dict() | {"num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(name, text_config=tiny_config(text).to_dict(), vision_config=tower)
+    auto = transformers.AutoModelForImageTextToText
+    auto.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "bf16")
+    workbench.quantize(tmp_path / "bf16", tmp_path / "nvfp4", scheme="nvfp4", engine="rules")
+    result = workbench.compare(tmp_path / "nvfp4", tmp_path / "bf16", **QUICK)
+    wanted = perplexity_of(auto.from_pretrained(tmp_path / "bf16", dtype=torch.bfloat16))
+    assert result.ok and result.output.reference_perplexity == pytest.approx(wanted, rel=1e-3)
+    assert any(row.tower == "vision" for row in result.modules)

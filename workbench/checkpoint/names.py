@@ -43,7 +43,7 @@ _ROLES = tuple(
         ("router", r"(?:^|\.)(?:gate|router)(?:\.layer|\.wg|\.classifier|\.proj)?$"),
         ("shared_expert", r"shared_(?:expert|mlp)"),
         ("attention", r"attn|attention|(?:^|\.)[qkvo]_proj$"),
-        ("mlp", r"mlp|ffn|feed_forward|(?:up|down)_proj$"),
+        ("mlp", r"mlp|ffn|feed_forward|(?:gate|up|down)_proj$"),
     )
 )
 

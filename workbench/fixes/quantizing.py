@@ -56,11 +56,8 @@ def quantized(
     left_out |= {m.place.group for m in declared.modules.values() if report.built[m.name].format.plain}
     weights = Weights(declared)
     for slot in weights.slots.values() if chosen.storage else ():  # kernels take whole groups only
-        if (
-            len(slot.shape) != 2
-            or slot.shape[1] % chosen.block[1]
-            or weights.intent.decide(slot.module).scheme.format.plain
-        ):
+        whole = len(slot.shape) == 2 and slot.shape[1] % chosen.block[1] == 0
+        if not whole or weights.intent.decide(slot.module).scheme.format.plain:
             left_out.add(slot.module.place.group)
     keys = [
         key
