@@ -375,7 +375,7 @@ def test_what_may_be_an_unknown_familys_custom_is_no_error(custom, tmp_path):
 
 def test_fp8_under_a_config_that_is_not_read_is_marked_unchecked(tmp_path):
     listing = fp8_moe("compressed-channel")
-    listing.config["quantization_config"] = {"quant_method": "quark"}
+    listing.config["quantization_config"] = {"quant_method": "torchao"}
     (unchecked,) = listing.audit(tmp_path).findings
     assert (unchecked.code, set(unchecked.modules)) == ("not-checked", set(listing.modules("_proj")))
 

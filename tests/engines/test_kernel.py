@@ -98,7 +98,7 @@ def test_experts_that_the_kernel_does_not_take_are_emulated_with_a_note(python, 
     workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
     result = workbench.compare(tmp_path / "fp8", tmp_path / "bf16", kernel="vllm", **QUICK)
     assert (problems(result), result.output.kernel_gap) == ({}, None)
-    assert any("not SiLU: those are emulated" in note for note in result.notes)
+    assert any("plain SwiGLU, so these are emulated" in note for note in result.notes)
 
 
 def test_a_kernel_that_cannot_start_fails_if_asked_for_and_otherwise_gives_way(tmp_path):

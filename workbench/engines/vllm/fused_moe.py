@@ -69,8 +69,6 @@ def _obstacle(weights: Weights, layer: int, count: int) -> str:
         return "that differ in scheme within a layer"
     if scheme.granularity == "block" and any(size % side for size in shape for side in scheme.block):
         return "that are not whole blocks"
-    if weights.checkpoint.text_config.get("hidden_act", "silu") not in ("silu", "swish"):
-        return "whose activation is not SiLU"
     run = weights.read(first).scheme
     if run.activations not in _INPUT_SCALES[run.granularity] or run.power_of_two or run.activation_limit:
         return "whose inputs are rounded in a way that it does not offer"
