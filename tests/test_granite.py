@@ -85,6 +85,15 @@ def test_llm_compressors_output_is_healthy(bf16, room, scheme):
     assert HEALTHY_KL[0] < result.output.kl < HEALTHY_KL[1]
 
 
+def test_llm_compressors_nvfp4_is_sound_and_never_whole_in_memory(bf16, room):
+    measure(needs.tool("llmcompressor/bin/python"), BASELINES, "llm_compressor", bf16, room / "nvfp4", "NVFP4A16")
+    options = ("--tokens", 128, "--engine", "rules", "--device", "cpu", "--json", room / "result.json")
+    usage = measure(sys.executable, "-m", "workbench", "compare", room / "nvfp4", "--reference", bf16, *options)
+    result = workbench.load_result(room / "result.json")
+    assert (result.status, problems(result)) == ("sound", {}) and usage.peak < 1.5 * 2**30
+    assert all(layer.weight_error == pytest.approx(0.095, abs=0.01) for layer in result.layers)
+
+
 def test_sample_of_the_accuracy_benchmark(fp8, bf16, compared):
     kinds = ["gain 1.25", "gain 0.8", "gain 1.25 on one block", "scales rounded to powers of two", "scales inverted"]
     kinds += ["square grid turned", "gate and up swapped", "experts exchanged", "zero scale", "scale missing"]

@@ -69,7 +69,7 @@ def test_undecided_opens_every_view(tmp_path):
 
 def test_a_model_that_cannot_be_run_is_undecided(tmp_path):
     tiny_model("llama", tmp_path / "known")
-    reconfigured(tmp_path / "known", tmp_path / "bf16", model_type="novel")
+    reconfigured(tmp_path / "known", tmp_path / "bf16", model_type="novel", architectures=["NovelForCausalLM"])
     result = workbench.compare(shutil.copytree(tmp_path / "bf16", tmp_path / "copy"), tmp_path / "bf16", **QUICK)
     assert result.status == "undecided" and "layer outputs and KL" in result.verdict
 

@@ -101,7 +101,7 @@ def test_an_unlisted_tower_or_draft_layer_of_an_nvfp4_model_is_named(newest, tmp
     listing.side_config = None
     listing.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
     listing.settings["ignore"] = [*ignored, "*linear_attn*"]
-    result = workbench.fix(listing.write(tmp_path / "model"), dry_run=True, engine=newest)
+    result = workbench.fix(listing.write(tmp_path / "model"), dry_run=True, values=False, engine=newest)
     ((_, code, modules),) = problems(result.before)
     assert code == "unquantized-in-fp8-module" and all(tower in name for name in modules)
     assert problems(result) == []

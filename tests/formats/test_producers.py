@@ -32,7 +32,7 @@ OTHER, QUERY, ROUTER = f"{LAYER}mlp.experts.2.down_proj", f"{LAYER}self_attn.q_p
 
 @pytest.fixture(scope="module")
 def made(demo_bf16, tmp_path_factory):
-    folder = Path("/tmp/D")
+    folder = tmp_path_factory.mktemp("produced")
 
     def made(variant):
         if not (folder / variant).exists():

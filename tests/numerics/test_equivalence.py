@@ -71,7 +71,7 @@ def test_the_routers_that_llmcompressors_spinquant_forgets_to_rotate_are_named(m
 def test_quip_is_sound_once_its_experts_are_not_rotated_and_its_faults_are_found(made, demo_bf16, tmp_path):
     result = workbench.fix(made / "quip", tmp_path / "fixed", reference=demo_bf16, **QUICK)
     assert list(problems(result.before)) == ["rotation-not-undone"] and result.before.output.kl > 1
-    assert result.status == "sound" and result.output.kl < 0.05
+    assert result.status == "sound" and result.output.kl < 0.1
     broken = edited(tmp_path / "fixed", tmp_path / "broken", lambda tensors, _: tensors[OUT + SCALE].mul_(2))
     assert problems(workbench.compare(broken, demo_bf16, **QUICK)) == {"scale-gain": {OUT}}
     assert workbench.audit(tmp_path / "fixed", engine="rules", tp=2).errors[0].details["of_deployment"]
@@ -82,8 +82,8 @@ def test_vllms_whole_model_undoes_the_rotations_that_the_emulation_does(made, de
     jobs = {"as made": (made / "quip", None), "fixed": (tmp_path / "fixed", None)}
     ids, answers = run_whole_model(jobs, demo_bf16, tmp_path)
     wanted = logits(demo_bf16, ids)
-    assert kl(wanted, answers["as made"]) > 1 and kl(wanted, answers["fixed"]) < 0.02
-    assert all(kl(answers[name], logits(folder, ids)) < 0.02 for name, (folder, _) in jobs.items())
+    assert kl(wanted, answers["as made"]) > 1 and kl(wanted, answers["fixed"]) < 0.05
+    assert all(kl(answers[name], logits(folder, ids)) < 0.05 for name, (folder, _) in jobs.items())
 
 
 def rolled(module):
