@@ -39,6 +39,7 @@ bench-accuracy: .venv/installed
 tools: .venv/installed $(foreach name,llmcompressor modelopt quark,.cache/$(name)/installed) .cache/verl-0.9.0 .cache/verl-0.9.1
 	$(BIN)/fp8-workbench engine install 0.35.0
 	$(BIN)/fp8-workbench engine install 0.10.1
+	$(BIN)/fp8-workbench engine install sglang==1.0.1
 
 .cache/llmcompressor/installed: | .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)

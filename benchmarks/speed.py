@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import GRANITE
 from benchmarks.process import Usage, measure
-from workbench.engines.vllm.installs import list_engines
+from workbench.engines.vllm import PACKAGE
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -83,7 +83,7 @@ def audit_row(folder: Path) -> Iterator[str]:
 
 
 def probe_row(folder: Path) -> Iterator[str]:
-    if not (engines := list_engines()):
+    if not (engines := PACKAGE.installed()):
         raise NotRun("needs vLLM")
     model, python = listing("Qwen--Qwen3-30B-A3B-FP8", folder), engines[0].python
     ours = (*WORKBENCH, "audit", model, "--engine", python)

@@ -39,9 +39,9 @@ def tool(relative):
 
 def vllm(version=NEWEST_VLLM):
     """The Python that has this release."""
-    from workbench.engines.vllm.installs import list_engines
+    from workbench.engines.vllm import PACKAGE
 
-    found = [engine.python for engine in list_engines() if engine.version == version]
+    found = [engine.python for engine in PACKAGE.installed() if engine.version == version]
     return need(found, f"vLLM {version}: run `make tools`")[0]
 
 

@@ -48,7 +48,7 @@ def matrix(
     *,
     gpu: str | Sequence[str] = (),
     tp: int | Sequence[int] = (),
-    engine: str = "auto",
+    engine: str | Sequence[str] = "auto",
     launch: str | None = None,
     progress: Progress = silent,
 ) -> Result:
@@ -128,7 +128,7 @@ def fix(
     device: str | None = None,
     memory: str | int | None = None,
     tp: int = 1,
-    engine: str = "auto",
+    engine: str | Sequence[str] = "auto",
     hide_modules_to_not_convert: bool = False,
     link: bool = False,
     gpu: str | None = None,

@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 
 from workbench import api
-from workbench.engines import DEFAULT_ENGINE, ENGINES
+from workbench.engines import DEFAULT_ENGINE, ENGINES, read_choice
 from workbench.engines.gpus import GPUS
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS
@@ -23,8 +23,8 @@ from workbench.result import JobResult
 from workbench.views.result import Result, as_result, load_result
 from workbench.views.terminal import plain, progress_bar, show_result
 
-_TITLES = " or ".join(engine.title for engine in ENGINES.values())
 _NAMES = ", ".join(ENGINES)
+_DEFAULT = DEFAULT_ENGINE.package
 
 app = typer.Typer(
     help="Find, explain and fix faults in FP8 mixture-of-experts checkpoints.",
@@ -32,14 +32,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-engine_app = typer.Typer(help=f"Install and list the {_TITLES} versions that can be asked.", no_args_is_help=True)
+engine_app = typer.Typer(help="Install and list the engines that can be asked.", no_args_is_help=True)
 app.add_typer(engine_app, name="engine")
 
-_ENGINE_HELP = f"auto, rules, {_NAMES}, an installed VERSION, or the path of a Python that has {_TITLES}."
+_ENGINE_HELP = f"auto, rules, {_NAMES}, NAME==VERSION or NAME=PYTHON. With no name, {_DEFAULT.title} is meant."
 Model = Annotated[str, typer.Argument(help="A folder, or a hub id such as org/model or org/model@revision.")]
 Reference = Annotated[str | None, typer.Option(help="The BF16 original: a folder or a hub id.")]
 Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
-Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to compare versions.")]
+Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to ask several.")]
 Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
 _GPU_HELP = f"{', '.join(GPUS)}, or a compute capability such as 12.0."
 Gpu = Annotated[str | None, typer.Option(help=f"{_GPU_HELP} By default this machine's card, or else h100.")]
@@ -134,7 +134,7 @@ def matrix(
     model: Model,
     gpu: Annotated[list[str] | None, typer.Option(help=f"{_GPU_HELP} Repeat it; by default all those named.")] = None,
     tp: Annotated[list[int] | None, typer.Option(help="A parallel size. Repeat it; by default 1, 2, 4 and 8.")] = None,
-    engine: Engine = "auto",
+    engine: Engines = None,
     launch: Launch = None,
     json: Json = None,
     html: Html = None,
@@ -156,7 +156,7 @@ def compare(
     device: Device = None,
     memory: Memory = None,
     kernel: Annotated[
-        str, typer.Option(help=f"auto, torch (our emulation) or {_NAMES} (its own fused-MoE kernel).")
+        str, typer.Option(help=f"auto, torch (our emulation) or {_DEFAULT.name} (its own fused-MoE kernel).")
     ] = "auto",
     tp: Tp = 1,
     engine: Engines = None,
@@ -208,7 +208,7 @@ def fix(
     device: Device = None,
     memory: Memory = None,
     tp: Tp = 1,
-    engine: Engine = "auto",
+    engine: Engines = None,
     gpu: Gpu = None,
     launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
@@ -276,23 +276,26 @@ def report(
 @engine_app.command("install")
 def install(
     version: Annotated[
-        str, typer.Argument(help=f"A {DEFAULT_ENGINE.title} release, such as {DEFAULT_ENGINE.rules_version}.")
+        str, typer.Argument(help=f"NAME==VERSION, or a {_DEFAULT.title} release such as {_DEFAULT.tested}.")
     ],
 ) -> None:
     """Install an engine's release in an environment of its own."""
+    engine, release = read_choice(version)
+    package = engine.package
     with progress_bar() as progress:
-        installed = DEFAULT_ENGINE.install(version, progress)
-    Console().print(plain(f"{DEFAULT_ENGINE.title} {installed.version} is ready: --engine {installed.version}"))
+        installed = package.install(package.tested if release is None else release, progress)
+    Console().print(
+        plain(f"{package.title} {installed.version} is ready: --engine {package.choice(installed.version)}")
+    )
 
 
 @engine_app.command("list")
 def list_installed() -> None:
     """List the releases found, this Python's included."""
-    lines = [f"{found.version}  {found.python}" for engine in ENGINES.values() for found in engine.installed()]
-    nothing = (
-        f"No {_TITLES} was found, so the built-in rules are used. Add one with `fp8-workbench engine install VERSION`."
-    )
-    Console().print(plain("\n".join(lines) or nothing), soft_wrap=True)
+    for package in (engine.package for engine in ENGINES.values()):
+        lines = [f"{package.choice(found.version)}  {found.python}" for found in package.installed()]
+        nothing = f"No {package.title}. Add it with `fp8-workbench engine install {package.choice(package.tested)}`."
+        Console().print(plain("\n".join(lines) or nothing), soft_wrap=True)
 
 
 def main() -> None:

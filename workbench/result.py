@@ -10,9 +10,10 @@ from typing import Any
 
 from workbench.checkpoint.parsing import read_json
 from workbench.diagnosis.coverage import Coverage, Gap
+from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.module_table import ModuleRow
-from workbench.engines import title_of
+from workbench.engines import DEFAULT_ENGINE, title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
@@ -77,6 +78,8 @@ class MatrixCell:
     linear_kernel: str = ""
     reason: str = ""  # for a refusal, or a risk
     basis: str = ""  # observed or predicted
+    engine: str = ""
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,10 @@ class EngineVerdict:
     basis: str
     loads: bool | None  # properly, that is with no error; None where the rules cannot tell
     codes: list[str]
+    name: str = DEFAULT_ENGINE.package.name  # release 1 had no other
+
+    def __str__(self) -> str:
+        return f"{title_of(self.name)} {self.version}"
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,7 @@ class JobResult:
     deployment: DeploymentInfo | None = None  # None for a matrix, and in results saved by release 1
     matrix: list[MatrixCell] = field(default_factory=list)
     server: ServerInfo | None = None
+    disagreements: list[Disagreement] = field(default_factory=list)  # among `engines`
 
     @property
     def errors(self) -> list[Finding]:

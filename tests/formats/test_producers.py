@@ -67,7 +67,7 @@ def outcome(folder, engine, **options):
     result = workbench.audit(folder, engine=engine, **options)
     return (
         result.status,
-        problems(result),
+        {(found.code, *found.modules) for found in result.errors},
         {(row.name, row.engine, row.kernel) for row in result.modules if result.ok and row.engine != "BF16"},
     )
 

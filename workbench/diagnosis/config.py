@@ -69,7 +69,8 @@ def unchecked_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]
 def unknown_architecture(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     report, rows = table.report, table.rows
     formats = {table.intent.default.format, *(row.format for row in rows)}
-    if report.knows_architecture or not any(format.quantized for format in formats):
+    refused = any(not refusal.tensors for refusal in report.refusals)
+    if report.knows_architecture or (refused and report.why_unknown) or not any(format.quantized for format in formats):
         return
     if report.why_unknown:
         opening = claim(f"What {table.release} builds was not checked", f": {report.why_unknown}.")

@@ -19,6 +19,7 @@ CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
     precision.unquantized_in_quantized_modules,
     precision.quantized_in_unquantized_modules,
     loading.unrotated_modules,
+    loading.misread_modules,
     loading.unsliceable_modules,
     config.shadowed_ignore_lists,
     config.dead_ignore_entries,

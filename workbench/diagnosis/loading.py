@@ -44,6 +44,21 @@ def unrotated_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]
         )
 
 
+def misread_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
+    if names := table.report.misread - blamed:
+        yield finding(
+            "scale-shape",
+            "error",
+            names,
+            about(
+                names, "ends", "end", f"in a part of a block, and {table.release} is predicted to misplace the scales"
+            ),
+            "On this card it dequantizes while loading, and takes all blocks to be of one size.",
+            fix="store those in BF16.",
+            fault="misread",
+        )
+
+
 def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[str]) -> list[Finding]:
     """Adds each refusal to the finding that explains it, and makes findings of what is left."""
     report, findings = table.report, list(findings)

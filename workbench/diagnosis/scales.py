@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from workbench.checkpoint.modules import companion_name, owner_of
 from workbench.diagnosis.finding import Finding, about, finding
 from workbench.diagnosis.module_table import ModuleTable, Row
-from workbench.engines.load_report import OBSERVED
+from workbench.engines.load_report import OBSERVED, unloaded_scale
 
 INPUT_SCALE_FIX = "take the largest of the other experts' input scales, or quantize the weights only."
 _MTP_CAVEAT = "This matters only with speculative decoding, which loads the draft layers."
@@ -63,10 +63,12 @@ def _finding(table: ModuleTable, fault: str, severity: str, row: Row, names: lis
     module, sentence, misfit = row.first, "", table.misfit(row)
     scheme = table.intent.quantized_scheme(module)
     if misfit and fault == "absent":
-        left = f"{table.engine.unloaded_scale(row.place):.2g}".replace("e+", "e")
+        fills = (gap.fill for gap in table.report.unloaded if module.name in map(owner_of, gap.tensors))
+        fill = next(fills, None if table.report.basis == OBSERVED else unloaded_scale(row.place))
+        left = "unset" if fill is None or module.packing else f"at {fill:.2g}".replace("e+", "e")
         opening = about(names, "is", "are", f"stored as {table.stored_name(row)} with no {misfit.what}")
         sentence = (
-            f"{table.release} leaves such a {misfit.what} {'unset' if module.packing else f'at {left}'}, often with no "
+            f"{table.release} leaves such a {misfit.what} {left}, often with no "
             f"message, so the output is wrong. A {misfit.what} cannot be guessed."
         )
         fix = "quantize again from the BF16 original (`--reference`)."

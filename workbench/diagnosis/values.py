@@ -17,8 +17,8 @@ from workbench.diagnosis.finding import Finding, about, finding
 from workbench.diagnosis.global_scales import Mismatch, find_mismatches, mismatch_findings
 from workbench.diagnosis.scales import INPUT_SCALE_FIX
 from workbench.formats import format_of, format_of_dtype
-from workbench.formats.format import Format
-from workbench.formats.packed import Codes, codes_of, scales_of
+from workbench.formats.format import Codes, Format
+from workbench.formats.packed import codes_of, scales_of
 from workbench.formats.scales import scale_values, underflows
 from workbench.intent import read_intent
 from workbench.intent.kv_cache import CACHE_TENSOR

@@ -1,6 +1,10 @@
 """How a checkpoint is served. A checkpoint is only ever sound for a deployment."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from workbench.engines.gpus import H100, Gpu
 from workbench.errors import WorkbenchError
@@ -36,3 +40,19 @@ class Deployment:
     def expert_ranks(self) -> int:
         """The ranks that share a layer's experts: whole ones under expert parallelism, and otherwise slices."""
         return self.tp * self.dp
+
+    def with_smaller_tp(self) -> Iterator[Deployment]:
+        """On as many cards, where the sizes allow it."""
+        for tp in (size for size in (16, 8, 4, 2, 1) if size < self.tp):
+            yield replace(self, tp=tp, pp=self.pp * (self.tp // tp if self.tp % tp == 0 else 1))
+
+    def step_by_step(self, changes: Iterable[dict[str, Any]]) -> Iterator[Deployment]:
+        """Each keeps the changes before it. The last ones give up expert and tensor parallelism."""
+        ranks: list[dict[str, Any]] = [
+            {"expert_parallel": False},
+            {"tp": 1, "dp": 1, "pp": self.pp * self.expert_ranks},
+        ]
+        last = self
+        for change in (*changes, *ranks):
+            if (changed := replace(last, **change)) != last:
+                yield (last := changed)

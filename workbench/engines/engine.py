@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.checkpoint.names import Place
 from workbench.checkpoint.tensors import Shape
+from workbench.engines import tensor_parallel
 from workbench.engines.deployment import Deployment
-from workbench.engines.load_report import Advice, LoadReport
+from workbench.engines.installs import Package
+from workbench.engines.load_report import OBSERVED, PREDICTED, Advice, LoadReport, unknown_report
+from workbench.engines.process import CannotDrive
+from workbench.errors import WorkbenchError
+from workbench.intent import read_intent, with_settings
 from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -21,97 +26,117 @@ if TYPE_CHECKING:
     from workbench.engines.moe_kernel import MoeKernel
 
 
-class Installed(NamedTuple):
-    version: str
-    python: Path
+_WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as old releases never read it."
 
 
 class Engine(ABC):
     """One engine in one deployment. Keep it for a whole job, since it may remember its answers."""
 
-    name: ClassVar[str]  # in options and results
-    title: ClassVar[str]  # in sentences
-    rules_version: ClassVar[str]  # the release that the built-in rules describe
-    file_failures: ClassVar[Mapping[str, str]]  # by a `FileDefect`'s kind: how it fails on such a file
+    package: ClassVar[Package]
+    file_failures: ClassVar[Mapping[str, str]] = {  # by a `FileDefect`'s kind: how it fails on such a file
+        "stale-index": "it trusts the index, and raises",
+        "stray-weights": "with no index it loads every .safetensors file in the folder",
+        "shard-layout": "the safetensors library refuses such a file",
+        "encoding": "it reads only plain UTF-8",
+    }
+    has_rules: ClassVar[bool] = False
+    is_parallel: ClassVar[bool] = True  # whether tensor and expert parallelism are followed
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
 
-    @staticmethod
-    @abstractmethod
-    def install(version: str, progress: Progress = silent) -> Installed:
-        """Installs a release in an environment of its own."""
+    @property
+    def name(self) -> str:
+        return self.package.name
 
-    @staticmethod
-    @abstractmethod
-    def installed() -> list[Installed]:
-        """The releases that can be asked, the default one first."""
+    @property
+    def title(self) -> str:
+        return self.package.title
 
-    @staticmethod
-    @abstractmethod
-    def read_launch(line: str) -> dict[str, Any] | None:
-        """The `Deployment` fields that a launch line sets. None if it does not start this engine."""
-
-    @staticmethod
-    @abstractmethod
-    def launch_line(deployment: Deployment, model: str) -> str:
-        """One that `read_launch` reads back."""
-
-    @abstractmethod
-    def other_deployments(self) -> Iterator[Deployment]:
-        """Those that may serve what this one cannot, on the same card. The smallest change first."""
-
-    @abstractmethod
-    def next_launches(self, model: str, decoding: bool) -> list[str]:
-        """Lines to try when a server is wrong and its checkpoint is not. Each turns one more thing off."""
-
-    @staticmethod
-    @abstractmethod
-    def held_weights(live: Any) -> HeldWeights | None:
-        """Digests of what a live engine holds. None if the object is not one of this engine's."""
-
-    @abstractmethod
-    def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
-        """What one card holds, predicted from the headers."""
-
-    @abstractmethod
     def load(self, checkpoint: Checkpoint, progress: Progress = silent, first_layers: int = 0) -> LoadReport:
         """Reads the config and headers only. Raises WorkbenchError if the engine cannot be asked.
 
         With `first_layers` the checkpoint holds only those, and only kernels, refusals and misalignments count.
         """
+        hidden = self.deployment.hide_modules_to_not_convert and read_intent(checkpoint).dialect != "none"
+        shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
+        try:
+            report = self._load(shown, progress, first_layers)
+        except CannotDrive as error:
+            return unknown_report(checkpoint, error.version, OBSERVED, f"t{str(error)[1:-1]}")
+        unfollowed = (*self.deployment.unfollowed, *report.unfollowed)
+        return replace(report, notes=(*report.notes, *[_WHAT_IF] * hidden), unfollowed=unfollowed)
 
     @abstractmethod
-    def predict(self, checkpoint: Checkpoint) -> LoadReport:
-        """What the built-in rules say, at once."""
-
-    @abstractmethod
-    def knows_family(self, checkpoint: Checkpoint) -> bool:
-        """Whether the built-in rules cover this architecture."""
+    def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport: ...
 
     @abstractmethod
     def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
         """The matrices as the engine holds them after loading."""
 
-    @abstractmethod
-    def unloaded_scale(self, place: Place) -> float:
-        """What a scale holds if loading never writes to it."""
+    def predict(self, checkpoint: Checkpoint) -> LoadReport:
+        """What the built-in rules say, at once."""
+        return unknown_report(checkpoint, self.package.tested, PREDICTED)
 
-    @abstractmethod
+    def knows_family(self, checkpoint: Checkpoint) -> bool:
+        """Whether the built-in rules cover this architecture."""
+        return False
+
+    @staticmethod
+    def read_launch(line: str) -> dict[str, Any] | None:
+        """The `Deployment` fields that a launch line sets. None if it does not start this engine."""
+        return None
+
+    @staticmethod
+    def launch_line(deployment: Deployment, model: str) -> str:
+        """One that `read_launch` reads back. Empty for an engine that is no server."""
+        return ""
+
+    def other_deployments(self) -> Iterator[Deployment]:
+        """Those that may serve what this one cannot, on the same card. The smallest change first."""
+        return iter(())
+
+    def next_launches(self, model: str, decoding: bool) -> list[str]:
+        """Lines to try when a server is wrong and its checkpoint is not. Each turns one more thing off."""
+        return []
+
+    @staticmethod
+    def held_weights(live: Any) -> HeldWeights | None:
+        """Digests of what a live engine holds. None if the object is not one of this engine's."""
+        return None
+
+    def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
+        """What one card holds, predicted from the headers."""
+        return tensor_parallel.weight_bytes(checkpoint, report, self.deployment)
+
     def moe_kernel(self, device: str, required: bool) -> MoeKernel | None:
-        """The engine's own fused-MoE kernel. Unless it is `required`, None where the engine is not installed."""
+        """The engine's own fused-MoE kernel. Unless it is `required`, None where that cannot be run."""
+        if required:
+            raise WorkbenchError(f"--kernel: that kernel is not {self.title}'s. Leave it out, or use `--kernel torch`.")
+        return None
 
-    @abstractmethod
-    def ignore_entries(self, checkpoint: Checkpoint, modules: Iterable[Module], version: str) -> list[str]:
+    @staticmethod
+    def ignore_entries(checkpoint: Checkpoint, modules: Iterable[Module], version: str) -> list[str]:
         """The entries that leave these modules unquantized, and with them the rest of any fused module."""
+        entries = []
+        for place in dict.fromkeys(module.place for module in modules):
+            if place.role != "expert":
+                entries += [module.name for module in checkpoint.groups[place.group]]
+            elif read_intent(checkpoint).dialect == "compressed-tensors":  # which names each projection
+                entries.append(rf"re:{re.escape(place.group)}\..*")
+            else:
+                entries.append(place.group)
+        return list(dict.fromkeys(entries))
 
-    @abstractmethod
-    def expert_layout(self, checkpoint: Checkpoint, version: str) -> str:
+    @staticmethod
+    def expert_layout(checkpoint: Checkpoint, version: str) -> str:
         """The layout of quantized experts that this version loads for this family."""
+        stored = {place.pattern.rpartition(".")[2] for place in checkpoint.places if place.role == "expert"}
+        return "w1" if "w1" in stored else "gate_proj"
 
-    @abstractmethod
     def finds_module(self, tensor_name: str, shape: Shape) -> bool:
         """Whether walking a trainer's tensor name through the engine's model, with no renaming, reaches a module."""
+        raise WorkbenchError(f"What this sender does with {self.title} is not known.")
 
     def explain_rejection(self, checkpoint: Checkpoint, tensor_name: str) -> Advice | None:
         """Why the engine drops or refuses this tensor, where the cause is peculiar to the engine."""

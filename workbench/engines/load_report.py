@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
+from workbench.checkpoint.names import Place
 from workbench.formats import format_of
 from workbench.formats.format import UNKNOWN, Format
 from workbench.formats.scheme import Scheme
@@ -29,6 +31,8 @@ class EngineModule(NamedTuple):
 
 
 UNKNOWN_MODULE = EngineModule()
+DRAFT_SKIPPED = EngineModule(served=False, reason="the main model leaves out the draft layers")
+DEQUANTIZED = "dequantized"  # in place of a kernel, for a module that is turned into BF16 while it loads
 
 
 class Advice(NamedTuple):
@@ -80,6 +84,7 @@ class LoadReport:
     kv_cache: str = ""  # the cache's dtype where it is quantized: fp8_e4m3, fp8_e5m2, or the engine's name for another
     floors_tiny_scales: bool = False  # for the kernels that give NaN on them
     # The rest are always predicted.
+    misread: frozenset[str] = frozenset()  # modules whose blocks it takes for another size than they have
     unrotated: frozenset[str] = frozenset()  # modules that are stored rotated, and whose activations it leaves alone
     ignore_key: str = ""  # the ignore list that the engine reads
     mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding
@@ -90,6 +95,16 @@ class LoadReport:
         return built if built.supported else format_of(module)
 
 
+def unknown_report(checkpoint: Checkpoint, version: str, basis: str, why: str = "") -> LoadReport:
+    built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
+    return LoadReport(version, basis, built, knows_architecture=False, why_unknown=why)
+
+
 def is_cast(stored: Format, built: Format) -> bool:
     """Whether loading copies values into another format, with no scaling."""
     return stored is not built and stored.supported and built.supported
+
+
+def unloaded_scale(place: Place) -> float:
+    """What a scale holds if loading never writes to it, where that was not observed."""
+    return 1.0 if place.role == "expert" else -3.4028234663852886e38

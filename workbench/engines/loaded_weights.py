@@ -11,9 +11,8 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key, Slot
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import INPUT_SCALE_SUFFIXES, owner_of
-from workbench.checkpoint.names import Place
 from workbench.engines.deployment import Deployment
-from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
+from workbench.engines.load_report import DEQUANTIZED, UNKNOWN_MODULE, LoadReport, unloaded_scale
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import quantize, scale_for
@@ -54,11 +53,13 @@ class LoadedWeights(Weights, ABC):
         """The one that is kept for this matrix and the rest of its fused module, with no rounding again."""
 
     @abstractmethod
+    def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme: ...
+
     def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         """The scheme that the kernel runs for a matrix that is held in `scheme`."""
-
-    @abstractmethod
-    def _unloaded_scale(self, place: Place) -> float: ...
+        if self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE).kernel == DEQUANTIZED:
+            return replace(scheme, activations="none")
+        return self._kernel_scheme(key, scheme)
 
     def readable(self, key: Key) -> bool:
         slot = self.slots[key]
@@ -148,4 +149,4 @@ class LoadedWeights(Weights, ABC):
         if module.name not in self._fills and module.scale not in self._dropped and self.scale_fits(slot):
             return None
         observed = self._fills.get(module.name)
-        return self._unloaded_scale(module.place) if observed is None else observed
+        return unloaded_scale(module.place) if observed is None else observed

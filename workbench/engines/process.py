@@ -20,26 +20,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.parsing import Json
+from workbench.engines.installs import Package
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
 
 SILENCE_SECONDS = 300.0  # importing an engine from a cold disk can take minutes
 POLL_SECONDS = 0.02
 PROGRESS_SECONDS = 0.2
-# Imports the worker by its path, so that nothing else of ours, and none of our libraries, is in reach.
+_ROOT = Path(__file__).parents[1]
+# Our packages are left empty, so that the worker's imports run nothing else of ours and need none of our libraries.
 _BOOTSTRAP = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("fp8_probe", sys.argv[1])
-sys.modules["fp8_probe"] = importlib.util.module_from_spec(spec)
-importlib.import_module(f"fp8_probe.{sys.argv[2]}").serve(*sys.argv[3:])
+import importlib, os, sys, types
+root, engine, job, *arguments = sys.argv[1:]
+for parts in ([], ["engines"], ["engines", engine]):
+    package = types.ModuleType(".".join(["workbench", *parts]))
+    package.__path__ = [os.path.join(root, *parts)]
+    sys.modules[package.__name__] = package
+importlib.import_module(f"workbench.engines.{engine}.worker.{job}").serve(*arguments)
 """
-
-
-class WorkerPackage(NamedTuple):
-    """The package of ours that runs in an engine's Python."""
-
-    title: str  # the engine's name, for messages
-    package: Path
 
 
 class Transfer(NamedTuple):
@@ -58,9 +56,15 @@ class ProbeError(WorkbenchError):
         self.log = log
 
 
+class CannotDrive(ProbeError):
+    """The process is sound, and the probe cannot take this release through this model."""
+
+    version = ""
+
+
 class EngineProcess:
-    def __init__(self, worker: WorkerPackage, python: Path, job: str, arguments: tuple[str, ...]) -> None:
-        """`job` is the module of `worker` that serves, with these arguments: `probe` or `kernel`."""
+    def __init__(self, worker: Package, python: Path, job: str, arguments: tuple[str, ...]) -> None:
+        """`job` is the module of the engine's `worker` that serves, with these arguments: `probe` or `kernel`."""
         self.worker, self.python, self.job, self.arguments = worker, python, job, arguments
         self._name = f"{worker.title} {job}"
         self.silence_seconds = SILENCE_SECONDS
@@ -104,6 +108,10 @@ class EngineProcess:
             raise ProbeError(self._name, f"{error.filename or self.python}: {error.strerror or error}") from None
         finally:
             self._lock.release()
+        if "failure" in answer and "version" in answer:
+            self._keep_log, undriven = True, CannotDrive(self._name, answer["failure"], self._log)
+            undriven.version = answer["version"]
+            raise undriven
         if "failure" in answer:
             raise self.failure(answer["failure"])
         return answer
@@ -142,8 +150,7 @@ class EngineProcess:
     def _start(self) -> None:
         self.close()
         self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
-        package = self.worker.package / "__init__.py"
-        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(package), self.job, *self.arguments]
+        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(_ROOT), self.worker.name, self.job, *self.arguments]
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(self.silence_seconds)
         far_end.setblocking(True)  # whatever default timeout the caller has set
@@ -198,10 +205,10 @@ class EngineProcess:
         return f"{self.python} ended with status {status}" + (f": {last_words}" if last_words else "")
 
 
-_PROCESSES: dict[tuple[WorkerPackage, Path, str, tuple[str, ...]], EngineProcess] = {}
+_PROCESSES: dict[tuple[Package, Path, str, tuple[str, ...]], EngineProcess] = {}
 
 
-def process_for(worker: WorkerPackage, python: Path, job: str, *arguments: str) -> EngineProcess:
+def process_for(worker: Package, python: Path, job: str, *arguments: str) -> EngineProcess:
     # Not resolved: a virtual environment's Python is a link to one that lacks its packages.
     key = worker, python.absolute(), job, arguments
     return _PROCESSES.get(key) or _PROCESSES.setdefault(key, EngineProcess(*key))

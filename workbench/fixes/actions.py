@@ -10,6 +10,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import PACKED_SUFFIXES, companion_name, owner_of
 from workbench.checkpoint.names import REPEATED_PREFIX, TRAINING_WRAPPERS, locate
 from workbench.checkpoint.tensors import Computed, LazyTensor
+from workbench.engines import ENGINES
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.fixes import config_edits, file_edits, input_scales
@@ -71,9 +72,9 @@ class Edit:
 
     def listed(self, checkpoint: Checkpoint) -> Checkpoint:
         options = self.fix.options
-        return config_edits.with_true_ignore_list(
-            checkpoint, self._engine, options["version"], options.get("every_key", False)
-        )
+        named = options.get("engines") or [(self._engine.name, options["version"])]
+        readers = [(ENGINES[name], version) for name, version in named]
+        return config_edits.with_true_ignore_list(checkpoint, readers, options.get("every_key", False))
 
 
 def _convert(edit: Edit, quantize: bool) -> Checkpoint:

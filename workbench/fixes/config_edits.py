@@ -14,8 +14,10 @@ from workbench.intent.matching import NameList
 from workbench.intent.transforms import online_rotations
 
 
-def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, every_key: bool = False) -> Checkpoint:
-    """One list under every key in use: all that is stored unquantized, by the engine's names, and nothing else."""
+def with_true_ignore_list(
+    checkpoint: Checkpoint, readers: Iterable[tuple[type[Engine], str]], every_key: bool = False
+) -> Checkpoint:
+    """One list under every key in use: all that is stored unquantized, by each engine's names, and nothing else."""
     intent = read_intent(checkpoint)
     if intent.dialect == "none":
         return checkpoint
@@ -27,7 +29,8 @@ def with_true_ignore_list(checkpoint: Checkpoint, engine: Engine, version: str, 
         for place, modules in checkpoint.places.items()
         if format_of(modules[0]).plain and place.is_linear and place.group not in quantized_groups
     ]
-    entries = list(dict.fromkeys([*kept, *engine.ignore_entries(checkpoint, plain, version)]))
+    wanted = (entry for engine, version in readers for entry in engine.ignore_entries(checkpoint, plain, version))
+    entries = list(dict.fromkeys([*kept, *wanted]))
     keys = {names.key for names in intent.ignore_lists}
     if intent.dialect == "compressed-tensors":
         keys.add("ignore")

@@ -68,7 +68,7 @@ def quantized(
     if not keys:
         raise WorkbenchError(f"{source.name} has no attention, MLP or expert weights left to quantize.")
     rewritten = rewrite(weights, {key: partial(weights.stored, key) for key in keys}, quantize=True)
-    return with_true_ignore_list(rewritten, engine, version)
+    return with_true_ignore_list(rewritten, [(type(engine), version)])
 
 
 def _worth_quantizing(module: Module) -> bool:

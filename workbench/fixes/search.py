@@ -1,10 +1,11 @@
-"""Picks fixes by trying each on the lazy checkpoint and asking the engine again."""
+"""Picks fixes by trying each on the lazy checkpoint and asking the engines again."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import group_of
+from workbench.diagnosis.disagreements import merged
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.module_table import ModuleTable
@@ -29,41 +30,65 @@ _UNCOVERING = (
 
 @dataclass(frozen=True)
 class State:
-    table: ModuleTable
-    findings: list[Finding]  # from the headers
+    tables: list[ModuleTable]  # one for each engine
+    by_engine: list[list[Finding]]  # from the headers
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self.table.checkpoint
+        return self.tables[0].checkpoint
 
-    def errors(self) -> set[tuple[str, str]]:
-        return {(f.code, name) for f in self.findings if f.severity == "error" for name in f.modules or [""]}
+    @property
+    def findings(self) -> list[Finding]:
+        return merged(self.tables, self.by_engine)
+
+    def table_for(self, found: Finding) -> ModuleTable:
+        return next(
+            (table for table in self.tables if table.release in found.details.get("engines", ())), self.tables[0]
+        )
+
+    def errors(self) -> set[tuple[str, str, int]]:
+        """Each as its code, a module, and the engine's position."""
+        every = ((at, found) for at, own in enumerate(self.by_engine) for found in own if found.severity == "error")
+        return {(found.code, name, at) for at, found in every for name in found.modules or [""]}
 
 
 @dataclass(frozen=True)
 class Search:
-    engine: Engine
+    engines: list[Engine]
     reference: Checkpoint | None
     progress: Progress
 
     def state(self, checkpoint: Checkpoint) -> State:
-        table = ModuleTable.load(checkpoint, self.engine, self.progress)
-        return State(table, check_headers(table))
+        tables = [ModuleTable.load(checkpoint, engine, self.progress) for engine in self.engines]
+        return State(tables, list(map(check_headers, tables)))
 
     def working_fixes(self, state: State, found: Finding) -> Iterator[tuple[Fix, State]]:
-        """The fixes after which the engine loads this finding's modules, and still loads all that it did."""
+        """The fixes after which every engine loads this finding's modules, and still loads all that it did."""
+        return ((fix, after) for fix, after, works in self._tried(state, found) if works)
+
+    def conflicts(self, state: State, found: Finding) -> Iterator[str]:
+        """In words, each fix that clears the finding for one engine and gives another a new error."""
+        for fix, after, works in self._tried(state, found):
+            own = [at for at, table in enumerate(state.tables) if table.release in found.details.get("engines", ())]
+            helped = any(_clears(found, fix, _alone(state, at), _alone(after, at)) for at in own)
+            if helped and not works and (new := after.errors() - state.errors()):
+                code, _, at = min(new)
+                yield f'"{fix.title}" would give {state.tables[at].release} the error `{code}`'
+
+    def _tried(self, state: State, found: Finding) -> Iterator[tuple[Fix, State, bool]]:
         tried = set()
-        for fix in candidates(Case(state.table, found, self.reference is not None)):
+        readers = [[table.engine.name, table.report.version] for table in state.tables]
+        for fix in candidates(Case(state.table_for(found), found, self.reference is not None, readers)):
             if fix.action in tried:
                 continue
             try:
-                edited = apply_fix(state.checkpoint, fix, self.engine, self.reference)
+                edited = apply_fix(state.checkpoint, fix, self.engines[0], self.reference)
             except WorkbenchError:
                 continue
             after = self.state(edited)
-            if _clears(found, fix, state, after):
+            if works := _clears(found, fix, state, after):
                 tried.add(fix.action)
-                yield fix, after
+            yield fix, after, works
 
     def choose(self, checkpoint: Checkpoint, measured: list[Finding]) -> tuple[list[Fix], Checkpoint]:
         """The first working fix for each finding still standing. `measured` findings came from reading values."""
@@ -81,6 +106,10 @@ class Search:
         return fixes, state.checkpoint
 
 
+def _alone(state: State, at: int) -> State:
+    return State([state.tables[at]], [state.by_engine[at]])
+
+
 def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     same = [f for f in after.findings if (f.code, f.severity) == (found.code, found.severity)]
     if fields := found.details.get("fields"):
@@ -92,8 +121,8 @@ def _clears(found: Finding, fix: Fix, before: State, after: State) -> bool:
     if fix.action in _UNCOVERING:
         touched = {group_of(name) for name in found.modules}
         if fix.action == "rename-prefix":
-            touched = {group_of(name) for _, name in new if name.startswith(fix.options["new"])}
+            touched = {group_of(name) for _, name, _ in new if name.startswith(fix.options["new"])}
         return not any(
-            code in ("engine-refuses", "tensor-not-loaded") and group_of(name) in touched for code, name in new
+            code in ("engine-refuses", "tensor-not-loaded") and group_of(name) in touched for code, name, _ in new
         )
     return not new

@@ -25,6 +25,7 @@ class Case:
     table: ModuleTable
     finding: Finding
     has_reference: bool
+    readers: list[list[str]]  # the name and version of each engine that must load the result
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -45,13 +46,15 @@ class Case:
 
     def listing(self, action: str, title: str, modules: list[str] | None = None, **options: Any) -> Iterator[Fix]:
         """A fix that also rewrites the ignore list: under the keys in use, or else under every key."""
-        yield self.fix(action, title, modules, version=self.table.report.version, **options)
+        options |= {"version": self.table.report.version, "engines": self.readers}
+        yield self.fix(action, title, modules, **options)
         if self.table.intent.dialect == "fp8":
-            yield self.fix(action, title, modules, version=self.table.report.version, every_key=True, **options)
+            yield self.fix(action, title, modules, every_key=True, **options)
 
 
 def _relist(case: Case) -> Iterator[Fix]:
-    title = f"Rewrite the ignore list with the names that {case.table.engine.title} reads"
+    readers = "every engine" if case.readers[1:] else case.table.engine.title
+    title = f"Rewrite the ignore list with the names that {readers} reads"
     yield from case.listing("rewrite-ignore-list", title, [])
 
 
@@ -134,6 +137,8 @@ def _repair_scales(case: Case) -> Iterator[Fix]:
         if all(module.global_scale and module.place.projection for module in case.modules):
             yield case.fix("fill-input-scales", "Give {} the largest input scale of the layer's other experts")
         yield from _dynamic(case)
+    elif fault == "misread":
+        yield from _unquantize(case)
     elif fault == "cache":
         yield from _unquantize_cache(case)
     elif fault == "spelling":

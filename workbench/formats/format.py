@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from workbench.checkpoint.packing import Packing
-from workbench.checkpoint.tensors import LazyTensor
+from workbench.checkpoint.tensors import LazyTensor, Shape
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from workbench.formats.packed import Codes
+
+class Codes(Protocol):
+    """A lazy tensor with one code for each weight."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def expert(self, index: int) -> Codes: ...
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor: ...
+
+    def chunks(self) -> Iterator[Any]: ...
 
 
 class Format:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from workbench.formats.packed import Codes
+    from workbench.formats.format import Codes
 
 _NAN = 0x7F
 SMALLEST_E4M3 = 2**-9

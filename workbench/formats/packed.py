@@ -14,6 +14,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.tensors import Computed, LazyTensor, Shape
+from workbench.formats.format import Codes
 from workbench.formats.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -68,9 +69,6 @@ class Unpacked:
         table = tuple((nibble + offset) % 16 - _MIDDLE for nibble in range(16))
         shifts = _split(words if self.packing.inputs_first else words.T, table)
         return (_reordered(shifts, _AWQ_ORDER) if self.packing is Packing.AWQ else shifts).T[: self.shape[0]]
-
-
-Codes = LazyTensor | Unpacked
 
 
 def codes_of(checkpoint: Checkpoint, module: Module, scheme: Scheme) -> Codes:

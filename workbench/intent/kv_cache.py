@@ -31,3 +31,8 @@ def cache_scales(checkpoint: Checkpoint) -> dict[int, dict[str, str]]:
             if place.tower == "text" and place.layer is not None:
                 scales[place.layer].update(dict.fromkeys(match[1], name))
     return dict(scales)
+
+
+def cache_dtype(name: str) -> str:
+    """From an engine's option. Empty where the cache is not quantized."""
+    return "" if name in ("auto", "bfloat16", "bf16", "float16") else FP8_CACHE if name == "fp8" else name

@@ -13,6 +13,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.coverage import Gap, open_questions
 from workbench.diagnosis.deployed import as_deployed, weights_too_large
+from workbench.diagnosis.disagreements import Disagreement, disagreements, merged
 from workbench.diagnosis.files import unread_files
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.headers import check_headers, module_rows
@@ -31,41 +32,45 @@ _NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked 
 
 @dataclass(frozen=True)
 class Audit:
-    table: ModuleTable  # from the first engine
+    tables: list[ModuleTable]  # one for each engine
     findings: list[Finding]
-    verdicts: list[EngineVerdict]
+    verdicts: list[EngineVerdict]  # where there are several
+
+    @property
+    def table(self) -> ModuleTable:
+        return self.tables[0]
+
+    @property
+    def disagreements(self) -> list[Disagreement]:
+        return disagreements(self.tables) if self.verdicts else []
 
     @staticmethod
     def of(checkpoint: Checkpoint, options: Options, progress: Progress) -> Audit:
-        every = [ModuleTable.load(checkpoint, engine, progress) for engine in options.engines]
-        findings: list[Finding] = []
-        verdicts = []
-        for table in every:
-            found, report = check_headers(table), table.report
-            codes = list(dict.fromkeys(f.code for f in found if f.severity == "error"))
-            loads = False if codes else report.knows_architecture or None
-            verdicts.append(EngineVerdict(report.version, report.basis, loads, codes))
-            known = [(f.code, f.severity, f.modules) for f in findings]
-            findings += [f for f in found if (f.code, f.severity, f.modules) not in known]
-        findings += weights_too_large(every[0]) if options.launch else ()
-        return Audit(every[0], with_launch_lines(every[0], findings, progress), verdicts if len(every) > 1 else [])
+        audits = [Audit.by(engine, checkpoint, progress) for engine in options.engines]
+        audit = Audit.joined([replace(a, findings=with_launch_lines(a.table, a.findings, progress)) for a in audits])
+        return replace(audit, findings=[*audit.findings, *(weights_too_large(audit.table) if options.launch else ())])
+
+    @staticmethod
+    def joined(audits: list[Audit]) -> Audit:
+        """Of one engine each."""
+        tables, found = [audit.table for audit in audits], [audit.findings for audit in audits]
+        return Audit(tables, merged(tables, found), list(map(_verdict, tables, found)) if audits[1:] else [])
 
     @staticmethod
     def by(engine: Engine, checkpoint: Checkpoint, progress: Progress) -> Audit:
         table = ModuleTable.load(checkpoint, engine, progress)
-        return Audit(table, check_headers(table), [])
+        return Audit([table], check_headers(table), [])
 
     def result(self, command: str, more: list[Finding], values: str = "", weights: str = "") -> JobResult:
         """`values` and `weights` say what was read and what was compared with a reference, if anything was."""
-        checkpoint, engine, report = self.table.checkpoint, self.table.engine, self.table.report
+        checkpoint = self.table.checkpoint
         more = with_launch_lines(self.table, [as_deployed(self.table, found) for found in more], silent)
         findings = worst_first([*self.findings, *more])
-        info = EngineInfo(engine.name, report.version, report.basis)
         checked = [f"The config and the headers of {counted(len(checkpoint.tensors), 'tensor')}."]
-        if report.knows_architecture:
-            checked.append(f"What the engine builds and loads: {info}{self._predicted_share()}.")
+        for table in (table for table in self.tables if table.report.knows_architecture):
+            checked.append(f"What the engine builds and loads: {_info(table)}{_predicted_share(table)}.")
         checked += filter(None, (values, weights))
-        gaps = [*open_questions(findings), *self._engine_gaps()]
+        gaps = [*open_questions(findings), *dict.fromkeys(gap for table in self.tables for gap in _engine_gaps(table))]
         gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)) if not done]
         gaps.append(
             Gap(RUNNING_ENGINE, "they leave no trace in a checkpoint (`compare --server URL`, `workbench.verify`)")
@@ -73,41 +78,48 @@ class Audit:
         result = JobResult(
             command,
             checkpoint.name,
-            info,
+            _info(self.table),
             findings,
             module_rows(self.table, findings),
             engines=self.verdicts,
-            notes=[*checkpoint.notes, *report.notes],
+            disagreements=self.disagreements,
+            notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
             versions=dict(_versions()),
             deployment=_described(self.table),
         )
         return covering(result, checked, gaps, "the config, headers and values" if values else "the config and headers")
 
-    def _engine_gaps(self) -> Iterator[Gap]:
-        table, engine = self.table, self.table.engine
-        ask = f"`fp8-workbench engine install VERSION`, then `--engine {engine.name}`"
-        unknown = [row for row in table.rows if row.built.served and not row.built.format.supported]
-        names = [name for row in unknown if not table.unchecked_format(row) for name in row.names]
-        if not table.report.knows_architecture:
-            why = table.report.why_unknown or f"the built-in rules do not know the architecture ({ask})"
-            yield Gap(f"what {engine.title} builds", why, attempted=True)
-        elif names:
-            why = f"neither it nor the rules could say for {abbreviate(names)}"
-            yield Gap(f"what {engine.title} builds for {counted(len(names), 'module')}", why, attempted=True)
-        for verdict in self.verdicts[1:]:
-            if verdict.loads is None and table.report.knows_architecture:
-                yield Gap(
-                    f"what {engine.title} {verdict.version} builds", "the rules do not know the architecture", True
-                )
-        yield from unread_files(table)
-        yield from (Gap(f"the effect of `{flag}`", "it is not followed", True) for flag in table.report.unfollowed)
-        yield from (Gap(what, why) for what, why in table.report.unchecked)
-        if table.report.basis != OBSERVED:
-            yield Gap(f"the real {engine.title}'s loader", f"the built-in rules answered ({ask})")
 
-    def _predicted_share(self) -> str:
-        count = sum(len(row.modules) for row in self.table.rows if row.built.basis != self.table.report.basis)
-        return f", but predicted for {counted(count, 'module')} that it did not build" if count else ""
+def _info(table: ModuleTable) -> EngineInfo:
+    return EngineInfo(table.engine.name, table.report.version, table.report.basis)
+
+
+def _verdict(table: ModuleTable, findings: list[Finding]) -> EngineVerdict:
+    codes, report = list(dict.fromkeys(found.code for found in findings if found.severity == "error")), table.report
+    loads = False if codes else report.knows_architecture or None
+    return EngineVerdict(report.version, report.basis, loads, codes, table.engine.name)
+
+
+def _engine_gaps(table: ModuleTable) -> Iterator[Gap]:
+    engine, report = table.engine, table.report
+    ask = f"`fp8-workbench engine install VERSION`, then `--engine {engine.name}`"
+    unknown = [row for row in table.rows if row.built.served and not row.built.format.supported]
+    if not report.knows_architecture:
+        why = report.why_unknown or f"the built-in rules do not know the architecture ({ask})"
+        yield Gap(f"what {table.release if report.why_unknown else engine.title} builds", why, attempted=True)
+    elif names := [name for row in unknown if not table.unchecked_format(row) for name in row.names]:
+        why = f"that could not be told for {abbreviate(names)}"
+        yield Gap(f"what {engine.title} builds for {counted(len(names), 'module')}", why, attempted=True)
+    yield from unread_files(table)
+    yield from (Gap(f"the effect of `{flag}`", "it is not followed", True) for flag in report.unfollowed)
+    yield from (Gap(what, why) for what, why in report.unchecked)
+    if report.basis != OBSERVED:
+        yield Gap(f"the real {engine.title}'s loader", f"the built-in rules answered ({ask})")
+
+
+def _predicted_share(table: ModuleTable) -> str:
+    count = sum(len(row.modules) for row in table.rows if row.built.basis != table.report.basis)
+    return f", but predicted for {counted(count, 'module')} that it did not build" if count else ""
 
 
 def _described(table: ModuleTable) -> DeploymentInfo:

@@ -18,7 +18,7 @@ from workbench.result import JobResult
 def write_broken_model(out: Path) -> Path:
     """The demo model in FP8, with an `ignored_layers` that hides its real ignore list from the engine."""
     engine = choose_engine("rules")
-    healthy = quantized(open_checkpoint(DEMO_MODEL), engine, engine.rules_version)
+    healthy = quantized(open_checkpoint(DEMO_MODEL), engine, engine.package.tested)
     write_checkpoint(with_settings(healthy, {"ignored_layers": ["lm_head"]}), out)
     return out
 

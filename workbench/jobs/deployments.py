@@ -45,7 +45,9 @@ class Starter:
         return replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in kept}, absent={})
 
     def start(self, deployment: Deployment, progress: Progress) -> Start:
-        report = type(self._table.engine)(deployment).load(self.first_layers, progress, self._layer_count)
+        engine, report = self._table.engine, self._table.report
+        if deployment != engine.deployment:
+            report = type(engine)(deployment).load(self.first_layers, progress, self._layer_count)
         refusals = [refusal.message for refusal in report.refusals if refusal.message not in self._known]
         refusals += [found.detail for found in report.misalignments if found.refused]
         return Start(report, refusals, [found.detail for found in report.misalignments if not found.refused])
@@ -80,4 +82,5 @@ def _starts(starter: Starter, deployment: Deployment, progress: Progress) -> boo
         start = starter.start(deployment, progress)
     except WorkbenchError:  # the probe cannot follow this one, so it is not offered
         return False
-    return not start.refusals and not start.risks
+    followed = start.report.knows_architecture
+    return followed and not start.refusals and not start.risks

@@ -64,6 +64,8 @@ def fix_checkpoint(
         notes.append(
             "The fixes' effect on the output was not measured: that takes --reference and layers that can be run."
         )
+    if result.errors and result.engines:
+        notes += session.conflicts(progress)
     if result.errors and session.reference is None:
         notes.append("Lost or damaged values can only be mended from the BF16 original: give it with --reference.")
     if out is not None and (session.applied or result.ok):

@@ -2,14 +2,17 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines import ENGINES
 from workbench.engines.deployment import Deployment
-from workbench.engines.gpus import GPUS, H100, parse_gpu
+from workbench.engines.engine import Engine
+from workbench.engines.gpus import GPUS, H100, Gpu, parse_gpu
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit
 from workbench.jobs.deployments import Starter
@@ -24,26 +27,29 @@ MOST_PROBES = 4  # at once; each is a gigabyte
 def check_matrix(
     checkpoint: Checkpoint, gpus: Sequence[str], sizes: Sequence[int], options: Options, progress: Progress
 ) -> JobResult:
+    """The engines that were asked for get every deployment. By default, each other installed one gets one."""
     cards = list(dict.fromkeys(map(parse_gpu, gpus or GPUS)))
-    first = H100 if H100 in cards else cards[0]
-    given = replace(
-        options.engines[0].deployment, gpu=first, gpu_source="given", tp=1, pp=1, dp=1, expert_parallel=False
-    )
+    plain: dict[str, Any] = {
+        "gpu": H100 if H100 in cards else cards[0],
+        "gpu_source": "given",
+        "tp": 1,
+        "pp": 1,
+        "dp": 1,
+    }
+    asked = [type(engine)(replace(engine.deployment, expert_parallel=False, **plain)) for engine in options.engines]
+    others = list(_other_installed(asked[0])) if options.engine_choices == ["auto"] else []
+    audits = [Audit.by(engine, checkpoint, progress) for engine in (*asked, *others)]
     # Grouped so that the cells which share a probe process are asked in turn.
     groups: dict[object, list[Deployment]] = defaultdict(list)
-    wanted = [
-        replace(given, gpu=card, tp=tp, expert_parallel=spread)
-        for card in cards
-        for spread in (False, True)
-        for tp in sorted(set(sizes or SIZES))
-        if not spread or (tp > 1 and checkpoint.expert_count)
-    ]
-    for deployment in wanted:
-        groups[deployment.gpu.capability].append(deployment)
-
-    audit = Audit.by(type(options.engines[0])(given), checkpoint, progress)
-    own = [found for found in audit.findings if not found.details.get("of_deployment")]
-    base, starter = replace(audit, findings=own).result("matrix", []), Starter(audit.table)
+    wanted: dict[Deployment, tuple[ModuleTable, JobResult, Starter]] = {}
+    for audit in audits:
+        engine, shared = (
+            audit.table.engine,
+            (audit.table, _without_deployment(audit).result("matrix", []), Starter(audit.table)),
+        )
+        for deployment in _grid(engine, checkpoint, cards, sizes) if engine in asked else [engine.deployment]:
+            wanted[deployment] = shared
+            groups[deployment.engine, deployment.version, deployment.gpu.capability].append(deployment)
     cells: dict[Deployment, MatrixCell] = {}
 
     def tick(task: str, done: int, total: int) -> None:
@@ -51,22 +57,50 @@ def check_matrix(
 
     def fill(deployments: list[Deployment]) -> None:
         for deployment in deployments:
-            cells[deployment] = _cell(audit.table, base, starter, deployment, tick)
+            cells[deployment] = _cell(*wanted[deployment], deployment, tick)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROBES)) as pool:
         list(pool.map(fill, groups.values()))
-    if all(cell.status == "broken" for cell in cells.values()):
-        base = audit.result("matrix", [])
+    starts = any(cell.status != "broken" for deployment, cell in cells.items() if wanted[deployment][0].engine in asked)
+    own = Audit.joined([_without_deployment(audit) if starts else audit for audit in audits[: len(asked)]])
     sound = sum(cell.status == "sound" for cell in cells.values())
-    result = covering(base, scope=f"the config and headers; it starts in {sound} of {len(cells)} deployments")
+    scope = f"the config and headers; it starts in {sound} of {len(cells)} deployments"
     more = [word for gpu in gpus for word in ("--gpu", gpu)] + [word for tp in sizes for word in ("--tp", str(tp))]
-    reproduce = " ".join([replace(options, gpu=None).command_line("matrix", checkpoint), *more])
-    return replace(result, matrix=[cells[deployment] for deployment in wanted], deployment=None, reproduce=reproduce)
+    every = Audit.joined(audits)
+    return replace(
+        covering(own.result("matrix", []), scope=scope),
+        matrix=[cells[deployment] for deployment in wanted],
+        engines=every.verdicts,
+        disagreements=every.disagreements,
+        deployment=None,
+        reproduce=" ".join([replace(options, gpu=None).command_line("matrix", checkpoint), *more]),
+    )
+
+
+def _other_installed(first: Engine) -> Iterator[Engine]:
+    for engine in ENGINES.values():
+        for found in engine.package.installed()[isinstance(first, engine) :]:
+            yield engine(Deployment(engine.package.name, str(found.python), first.deployment.gpu, "given"))
+
+
+def _without_deployment(audit: Audit) -> Audit:
+    return replace(audit, findings=[found for found in audit.findings if not found.details.get("of_deployment")])
+
+
+def _grid(engine: Engine, checkpoint: Checkpoint, cards: list[Gpu], sizes: Sequence[int]) -> list[Deployment]:
+    return [
+        replace(engine.deployment, gpu=card, tp=tp, expert_parallel=spread)
+        for card in cards
+        for spread in (False, True)
+        for tp in (sorted(set(sizes or SIZES)) if engine.is_parallel else [1])
+        if not spread or (tp > 1 and checkpoint.expert_count)
+    ]
 
 
 def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Deployment, tick: Progress) -> MatrixCell:
     gpu, size = deployment.gpu, type(table.engine)(deployment).weight_bytes(table.checkpoint, table.report)
     cell = MatrixCell(gpu.name, deployment.tp, deployment.expert_parallel, base.status, size)
+    cell = replace(cell, engine=deployment.engine, version=table.report.version)
     try:
         start = starter.start(deployment, tick)
     except WorkbenchError as error:
@@ -81,6 +115,8 @@ def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Dep
     if size > gpu.memory > 0:
         refusals.append(f"The weights do not fit in {gpu.memory >> 30} GiB.")
     reason = next(iter([*refusals, *(f"Blocks are cut: {risk}." for risk in start.risks)]), "")
-    basis = "predicted" if gpu.amd else start.report.basis
-    status = "broken" if refusals else base.status
+    basis = "predicted" if gpu.amd and table.engine.has_rules else start.report.basis
+    followed = start.report.knows_architecture and not start.report.unfollowed
+    status = "broken" if refusals else base.status if followed else "undecided"
+    reason = reason or start.report.why_unknown
     return replace(cell, status=status, kernel=experts or linears, linear_kernel=linears, reason=reason, basis=basis)

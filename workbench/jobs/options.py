@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.engines import ENGINES, choose_engine, read_launch
+from workbench.engines import DEFAULT_ENGINE, read_choice, read_launch
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.gpus import parse_gpu, present_gpu
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 10_000_000
-KERNELS = ("auto", "torch", *ENGINES)
+_ANY_ENGINES = {"tp", "pp", "expert_parallel"}  # what one engine's launch line says of the others too
+KERNELS = ("auto", "torch", DEFAULT_ENGINE.package.name)
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Options:
         if self.gpu is not None:
             parse_gpu(self.gpu)
         if self.launch is not None:
-            engine, given = read_launch(self.launch)
+            engine, given = read_launch(self.launch, (read_choice(choice)[0] for choice in self.engine_choices))
             if self.tp != 1 and given.get("tp", self.tp) != self.tp:
                 raise WorkbenchError(f"--tp is {self.tp}, but --launch has {given['tp']}. Give only one of them.")
-            object.__setattr__(self, "launch", engine.launch_line(Deployment(engine.name, None, **given), "MODEL"))
+            object.__setattr__(
+                self, "launch", engine.launch_line(Deployment(engine.package.name, None, **given), "MODEL")
+            )
 
     @property
     def engine_choices(self) -> list[str]:
@@ -57,13 +60,19 @@ class Options:
 
     @cached_property
     def engines(self) -> list[Engine]:
-        """Each in its deployment. The first one's answers are used; the others are only compared with it."""
+        """Each in its deployment. All are asked about loading; the first one's weights are run."""
         settings: dict[str, Any] = {"tp": self.tp, "hide_modules_to_not_convert": self.hide_modules_to_not_convert}
-        if self.launch is not None:
-            settings |= read_launch(self.launch)[1]
         if gpu := present_gpu() if self.gpu is None else parse_gpu(self.gpu):
             settings |= {"gpu": gpu, "gpu_source": "present" if self.gpu is None else "given"}
-        return [choose_engine(choice, **settings) for choice in self.engine_choices]
+        launched, given = (DEFAULT_ENGINE, {}) if self.launch is None else read_launch(self.launch)
+        chosen = list(dict.fromkeys(read_choice(choice, launched) for choice in self.engine_choices))
+        if self.launch is not None and all(engine is not launched for engine, _ in chosen):
+            raise WorkbenchError(f"--launch starts {launched.package.title}, and --engine asks for another engine.")
+        shared = {name: given[name] for name in given.keys() & _ANY_ENGINES}
+        return [
+            engine(Deployment(engine.package.name, version, **settings | (given if engine is launched else shared)))
+            for engine, version in chosen
+        ]
 
     def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
         changed = {

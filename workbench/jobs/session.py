@@ -123,8 +123,18 @@ class Session:
         latest = (self.result or self.audit(progress=progress)).findings
         return search.choose(self.checkpoint, [f for f in latest if (f.code, *f.modules) not in from_headers])[0]
 
+    def conflicts(self, progress: Progress = silent) -> list[str]:
+        """With several engines: why each error that is left has no fix that suits them all."""
+        search = self._search(progress)
+        state, notes = search.state(self.checkpoint), []
+        for found in (found for found in state.findings if found.severity == "error"):
+            engines = " and ".join(found.details["engines"])
+            why = "; ".join(dict.fromkeys(search.conflicts(state, found))) or "no edit that is known clears it"
+            notes.append(f"No checkpoint suits every engine. `{found.code}` is left under {engines}: {why}.")
+        return notes
+
     def _search(self, progress: Progress) -> Search:
-        return Search(self.options.engines[0], self.reference, progress)
+        return Search(self.options.engines, self.reference, progress)
 
     def apply(self, fixes: list[Fix]) -> None:
         """As one step, which `undo` takes back whole. Audit or compare next."""

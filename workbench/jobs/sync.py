@@ -39,7 +39,7 @@ def check_sync(
         # Known to the comparison, so that the damage is not blamed a second time.
         known = [replace(found, modules=update.damaged_modules()) for found in faults[:1]]
         table = ModuleTable(update.received(), audit.table.engine, audit.table.report)
-        after = Audit(table, [*audit.findings, *known], [])
+        after = Audit([table], [*audit.findings, *known], [])
         compared = compare_checkpoint(after, trainer, options, progress).result
         measured = [found for found in compared.findings if found not in after.findings]
         figures = {name: getattr(compared, name) for name in ("layers", "output", "coverage", "notes")}

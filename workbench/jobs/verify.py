@@ -12,7 +12,7 @@ from workbench.checkpoint.names import abbreviate
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.diagnosis.coverage import Gap
 from workbench.diagnosis.finding import Finding, about, counted, finding
-from workbench.engines import ENGINES
+from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
@@ -50,7 +50,7 @@ def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
     answers = ((name, held) for name, engine in ENGINES.items() if (held := engine.held_weights(live)))
     name, held = next(answers, ("", None))
     if held is None:
-        known = " or ".join(engine.title for engine in ENGINES.values())
+        known = DEFAULT_ENGINE.package.title
         raise WorkbenchError(f"`verify` takes a live engine of {known}, and not a {type(live).__name__}.")
     check = Verification(_served(held.model), held)
     with torch.no_grad():

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from workbench.engines import title_of
 from workbench.result import JobResult
 from workbench.views.words import number, percent
 
@@ -28,7 +29,9 @@ class Table(NamedTuple):
 
 def summary_tables(result: JobResult) -> list[Table]:
     return [
-        table for make in (_server, _matrix, _kernels, _sync, _engines, _trade_offs) if (table := make(result)).rows
+        table
+        for make in (_server, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
+        if (table := make(result)).rows
     ]
 
 
@@ -61,14 +64,15 @@ def _server(result: JobResult) -> Table:
 
 def _matrix(result: JobResult) -> Table:
     tones = {"broken": "error", "undecided": "warning", "sound": "ok"}
-    rows = []
+    rows, several = [], len({(cell.engine, cell.version) for cell in result.matrix}) > 1
     for cell in result.matrix:
         size = f"TP {cell.tp}" + ", EP" * cell.expert_parallel
         kernels = " / ".join(map(_kernel, filter(None, dict.fromkeys((cell.kernel, cell.linear_kernel)))))
         cells = cell.gpu, size, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
-        rows.append(Row(cells, tones.get(cell.status, "")))
+        rows.append(Row((*[f"{title_of(cell.engine)} {cell.version}"] * several, *cells), tones.get(cell.status, "")))
     columns = Column("GPU"), Column("parallel"), Column("status", "status"), Column("experts' / linears' kernel")
-    return Table("matrix", "Deployments", (*columns, Column("GiB a card", "number"), Column("reason")), rows)
+    last = Column("GiB a card", "number"), Column("reason")
+    return Table("matrix", "Deployments", (*[Column("engine")] * several, *columns, *last), rows)
 
 
 def _kernels(result: JobResult) -> Table:
@@ -94,9 +98,16 @@ def _sync(result: JobResult) -> Table:
 
 def _engines(result: JobResult) -> Table:
     words = {True: ("yes", "ok"), False: ("NO", "error"), None: ("unknown", "warning")}
-    rows = [Row((v.version, v.basis, words[v.loads][0], ", ".join(v.codes)), words[v.loads][1]) for v in result.engines]
-    columns = Column(result.engine.title), Column("basis"), Column("loads properly", "status"), Column("errors")
+    rows = [Row((str(v), v.basis, words[v.loads][0], ", ".join(v.codes)), words[v.loads][1]) for v in result.engines]
+    columns = Column("engine"), Column("basis"), Column("loads properly", "status"), Column("errors")
     return Table("engines", "Engines", columns, rows)
+
+
+def _disagreements(result: JobResult) -> Table:
+    rows = [Row((f"{found.count:,}", found.modules, found.stored, *found.held)) for found in result.disagreements]
+    columns = Column("count", "number"), Column("modules", "code"), Column("stored as")
+    engines = (Column(str(verdict)) for verdict in result.engines)
+    return Table("disagreements", "Where the engines disagree", (*columns, *engines), rows)
 
 
 def _trade_offs(result: JobResult) -> Table:

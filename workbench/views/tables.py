@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.checkpoint.names import PROJECTIONS
+from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
@@ -59,6 +60,7 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "layers": _layers,
     "experts": _experts,
     "matrix": lambda result: _records(MatrixCell, result.matrix),
+    "disagreements": lambda result: _records(Disagreement, result.disagreements),
     "engines": lambda result: _records(EngineVerdict, result.engines),
     "sync": lambda result: _records(SyncRow, result.sync),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),

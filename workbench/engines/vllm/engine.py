@@ -13,47 +13,37 @@ from workbench.checkpoint.tensors import Shape
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import Advice, LoadReport
-from workbench.engines.process import ProbeError
-from workbench.engines.vllm import TITLE, engine_names, installs, launch, options, rules, tensor_parallel, transforms
-from workbench.engines.vllm.choice import choose_python
+from workbench.engines.process import CannotDrive, ProbeError
+from workbench.engines.vllm import PACKAGE, engine_names, launch, options, rules, transforms
 from workbench.engines.vllm.families import VERSION, family_of
-from workbench.engines.vllm.probe import Probe
-from workbench.intent import read_intent, with_settings
-from workbench.progress import Progress, silent
+from workbench.engines.vllm.probe import VllmProbe
+from workbench.intent import read_intent
+from workbench.progress import Progress
 
 if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
     from workbench.engines.loaded_weights import LoadedWeights
     from workbench.engines.moe_kernel import MoeKernel
 
-_WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as vLLM before 0.10.1 never read it."
 _FLOAT16 = "overflow under `--dtype float16`", "activations are emulated in BF16"
 _AMD = "the real choice of kernels on an AMD card", "it is predicted from vLLM's source"
 
 
 class Vllm(Engine):
-    name = "vllm"
-    title = TITLE
-    rules_version = VERSION
-    file_failures = {
-        "stale-index": "it trusts the index, and raises FileNotFoundError",
-        "stray-weights": "with no index it loads every .safetensors file in the folder",
-        "shard-layout": "the safetensors library refuses such a file",
-        "encoding": "it and transformers read only plain UTF-8",
-    }
+    package = PACKAGE
+    has_rules = True
 
-    install = staticmethod(installs.install_engine)
-    installed = staticmethod(installs.list_engines)
     read_launch = staticmethod(launch.read_launch)
     launch_line = staticmethod(launch.launch_line)
-    unloaded_scale = staticmethod(rules.unloaded_scale)
     ignore_entries = staticmethod(engine_names.ignore_entries)
     expert_layout = staticmethod(engine_names.expert_layout)
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
-        self._python = choose_python(deployment.version)
-        self._probe = Probe(self._python, deployment) if self._python else None
+        choice = deployment.version
+        by_rules = choice == "rules" or (choice == "auto" and not PACKAGE.installed())
+        self._python = None if by_rules else PACKAGE.python_for(None if choice == "auto" else choice)
+        self._probe = VllmProbe(PACKAGE, self._python, deployment) if self._python else None
 
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)
@@ -67,29 +57,23 @@ class Vllm(Engine):
 
         return held_weights(live)
 
-    def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:
-        return tensor_parallel.weight_bytes(checkpoint, report, self.deployment)
-
-    def load(self, checkpoint: Checkpoint, progress: Progress = silent, first_layers: int = 0) -> LoadReport:
-        intent, deployment = read_intent(checkpoint), self.deployment
-        hidden = deployment.hide_modules_to_not_convert and intent.dialect != "none"
-        shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
-        report = transforms.with_rotations(shown, self._load(shown, progress, first_layers), deployment)
-        notes = [*report.notes, *[_WHAT_IF] * hidden]
+    def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
+        deployment = self.deployment
+        report = transforms.with_rotations(checkpoint, self._ask(checkpoint, progress, first_layers), deployment)
         unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
         unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))
-        unfollowed = [*deployment.unfollowed]
-        if not options.is_followed(intent, deployment):
-            unfollowed.append(f"--quantization {deployment.quantization}")
-        return replace(report, notes=tuple(notes), unchecked=tuple(unchecked), unfollowed=tuple(unfollowed))
+        followed = options.is_followed(read_intent(checkpoint), deployment)
+        unfollowed = () if followed else (f"--quantization {deployment.quantization}",)
+        return replace(report, unchecked=tuple(unchecked), unfollowed=unfollowed)
 
-    def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
+    def _ask(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         if self._probe is None:
             return self.predict(checkpoint)
         try:
             return self._probe.load(checkpoint, progress, first_layers)
         except ProbeError as error:
-            if self.deployment.version != "auto":
+            another_release = isinstance(error, CannotDrive) and error.version.partition("+")[0] != VERSION
+            if self.deployment.version != "auto" or another_release:
                 raise
             report = self.predict(checkpoint)
             return replace(report, notes=(*report.notes, f"{error} The built-in rules answered instead."))
@@ -108,7 +92,7 @@ class Vllm(Engine):
     def moe_kernel(self, device: str, required: bool) -> MoeKernel | None:
         from workbench.engines.vllm.fused_moe import TritonKernel
 
-        python = self._python or (choose_python(None) if required else None)
+        python = self._python or (PACKAGE.python_for(None) if required else None)
         return TritonKernel(python, device, required) if python else None
 
     def finds_module(self, tensor_name: str, shape: Shape) -> bool:

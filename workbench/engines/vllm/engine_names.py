@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import FUSED_PARTS
+from workbench.engines.engine import Engine
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.intent import read_intent
 
@@ -48,8 +49,7 @@ def expert_layout(checkpoint: Checkpoint, version: str) -> str:
         return "w1" if _before(version, _GRANITE_RENAMED) else "gate_proj"
     if family := family_of(checkpoint):
         return family.expert_names[0]
-    stored = {place.pattern.rpartition(".")[2] for place in checkpoint.places if place.role == "expert"}
-    return "w1" if "w1" in stored else "gate_proj"
+    return Engine.expert_layout(checkpoint, version)
 
 
 def _before(version: str, release: str) -> bool:

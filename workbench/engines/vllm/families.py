@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, FUSED_PARTS, Place
+from workbench.engines.vllm import PACKAGE
 
-VERSION = "0.35.0"
+VERSION = PACKAGE.tested
 _PROJ, _W = EXPERT_NAMES["gate_proj"], EXPERT_NAMES["w1"]
 
 

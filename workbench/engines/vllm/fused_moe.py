@@ -11,7 +11,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import PROJECTIONS
 from workbench.engines.moe_kernel import ExpertWeights
 from workbench.engines.process import ProbeError, Transfer, process_for
-from workbench.engines.vllm import TITLE, WORKER
+from workbench.engines.vllm import PACKAGE
 from workbench.engines.vllm.worker.tensor_stream import receive_tensors, send_tensors
 from workbench.intent.weights import Weights
 from workbench.progress import silent
@@ -22,11 +22,11 @@ _INPUT_SCALES = {"block": ("group",), "channel": ("token",), "tensor": ("tensor"
 
 
 class TritonKernel:
-    title = TITLE
+    title = PACKAGE.title
 
     def __init__(self, python: Path, device: str, required: bool) -> None:
         self.notes: list[str] = []
-        self.process = process_for(WORKER, python, "kernel", device)
+        self.process = process_for(PACKAGE, python, "kernel", device)
         self._where = "on a CPU, under Triton's interpreter" if device == "cpu" else f"on {device}"
         self._required, self._given_up = required, False
 

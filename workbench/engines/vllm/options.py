@@ -4,7 +4,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.formats import SCHEMES
 from workbench.formats.scheme import Scheme
-from workbench.intent.kv_cache import FP8_CACHE, declared_cache
+from workbench.intent.kv_cache import cache_dtype, declared_cache
 from workbench.intent.modelopt import algorithm_scheme
 from workbench.intent.record import Intent
 
@@ -14,7 +14,6 @@ _AT_LOAD = {
     **{f"fp8_per_{name}": SCHEMES[name] for name in ("tensor", "block", "channel")},
 }
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
-_UNQUANTIZED_CACHES = ("auto", "bfloat16", "float16")
 
 
 def scheme_at_load(intent: Intent, deployment: Deployment) -> Scheme | None:
@@ -27,10 +26,6 @@ def is_followed(intent: Intent, deployment: Deployment) -> bool:
     if intent.dialect == "none":
         return not asked or asked in _AT_LOAD
     return not asked or asked.startswith((intent.dialect, *_METHODS)) and not asked.startswith("fp8_per")
-
-
-def cache_dtype(name: str) -> str:
-    return "" if name in _UNQUANTIZED_CACHES else FP8_CACHE if name == "fp8" else name
 
 
 def predicted_cache(intent: Intent, deployment: Deployment) -> str:

@@ -1,119 +1,68 @@
-"""Asks the real vLLM, in whichever Python has it."""
+"""The questions for vLLM's worker, and what only vLLM's answers hold."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+
+from packaging.version import Version
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
-from workbench.checkpoint.tensors import DTYPES
 from workbench.engines.deployment import Deployment
-from workbench.engines.gpus import H100, Gpu
-from workbench.engines.load_report import LoadReport
-from workbench.engines.process import EngineProcess, process_for
-from workbench.engines.vllm import WORKER
+from workbench.engines.load_report import OBSERVED, Advice, LoadReport, unknown_report
+from workbench.engines.observed import Observation, refused_whole
+from workbench.engines.probe import Probe
+from workbench.engines.vllm import PACKAGE, options
+from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.launch import arguments_of
-from workbench.engines.vllm.observed import read_answer
+from workbench.engines.vllm.quant_methods import DEPRECATED
 from workbench.engines.vllm.rules import predict
+from workbench.engines.vllm.selectors import selector_for
 from workbench.intent import read_intent
+from workbench.intent.kv_cache import cache_dtype
 from workbench.progress import Progress
 
-REMEMBERED = 4  # a fix is tried, chosen and checked, and asking about a large model takes most of a minute
-_UNLOADED: Json = {"writes": {}, "refusals": []}
+_UNKNOWN_MODEL_TYPE = Advice("This release does not know the config's `model_type`. Try a newer vLLM.")
+_MISTRAL_FORMAT = (
+    "it finds no class for the text model in config.json, and serves this model only from the files in Mistral's own "
+    "format (params.json and consolidated.safetensors), which are not read here"
+)
 
 
-def probe_process(python: Path, gpu: Gpu) -> EngineProcess:
-    """One for each capability, since vLLM asks about the card while it is imported. Its wheel knows no AMD card."""
-    return process_for(WORKER, python, "probe", json.dumps((H100 if gpu.amd else gpu).capability))
-
-
-class Probe:
-    def __init__(self, python: Path, deployment: Deployment) -> None:
-        self.process, self._deployment = probe_process(python, deployment.gpu), deployment
-        self._answers: dict[tuple[bytes, ...], Json] = {}
-
+class VllmProbe(Probe):
     def load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int = 0) -> LoadReport:
-        """Raises ProbeError if the probe fails. What vLLM refuses is part of the report."""
-        given = self._deployment
-        predicted = predict(checkpoint, given)  # first, since it rejects a runaway pattern at once
-        posed = replace(given, flags=(), variables=()) if given.gpu.amd else given
-        plain = Deployment(given.engine, given.version, given.gpu)
-        at_load = bool(given.quantization) and read_intent(checkpoint).dialect == "none"
-        answer = self._answer(checkpoint, posed, progress, first_layers, load=not at_load)
-        names = sorted(checkpoint.tensors)
-        if first_layers or not (answer["refusal"] or at_load or given.expert_parallel):
-            report = read_answer(checkpoint, names, posed, _UNLOADED | answer, predicted)
-        else:
-            # A plain start shows every tensor's way, which one rank's experts or a refused flag would hide.
-            whole = self._answer(checkpoint, plain, progress)
-            report = read_answer(checkpoint, names, plain, whole, predict(checkpoint, plain))
-            if not whole["refusal"]:
-                answer = _UNLOADED | {"writes": whole["writes"]} | answer
-                report = _as_deployed(report, read_answer(checkpoint, names, posed, answer, predicted), answer)
-        return _with_predicted_kernels(report, predicted) if given.gpu.amd else report
+        selector_for(checkpoint, Family())  # rejects a runaway pattern at once
+        report = super().load(checkpoint, progress, first_layers)
+        if not self._deployment.gpu.amd:
+            return report
+        predicted = predict(checkpoint, self._deployment)
+        refusals = [refusal for refusal in report.refusals if not (refusal.of_deployment and refusal.tensors)]
+        refusals += [refusal for refusal in predicted.refusals if refusal.of_deployment and refusal.tensors]
+        built = {name: module._replace(kernel=predicted.built[name].kernel) for name, module in report.built.items()}
+        return replace(report, built=built, refusals=tuple(refusals))
 
-    def _answer(
-        self, checkpoint: Checkpoint, deployment: Deployment, progress: Progress, layers: int = 0, load: bool = True
-    ) -> Json:
-        question = {
-            "arguments": arguments_of(replace(deployment, pp=1)),  # a pipeline's stages hold whole layers
-            "variables": dict(deployment.variables),
-            "layers": layers,
-            "load": load,
-            "dtypes": {name: torch_name for name, (_, torch_name) in DTYPES.items()},
-            "has_code": "auto_map" in checkpoint.config,
-        }
-        documents = {
-            "question.json": question,
-            "model/config.json": _without_code(checkpoint.config),
-            "model/hf_quant_config.json": checkpoint.side_config,
-        }
-        files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
-        return self._ask(files | {"model/model.safetensors": _header(checkpoint, sorted(checkpoint.tensors))}, progress)
+    def _arguments(self, deployment: Deployment) -> list[str]:
+        return arguments_of(deployment)
 
-    def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
-        question = tuple(files.values())
-        answer = self._answers.get(question) or self.process.ask(files, progress)
-        others = [pair for pair in self._answers.items() if pair[0] != question]
-        self._answers = dict([*others, (question, answer)][-REMEMBERED:])
-        return answer
+    def _read(self, checkpoint: Checkpoint, deployment: Deployment, answer: Json) -> LoadReport:
+        predicted, version = predict(checkpoint, deployment), answer["version"]
+        if answer["lacks_text_class"] and checkpoint.model_type == "mistral3":
+            return unknown_report(checkpoint, version, OBSERVED, _MISTRAL_FORMAT)
+        if answer["refusal"]:
+            advice = _UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None
+            return refused_whole(answer, predicted, PACKAGE.title, advice)
+        seen = Observation(checkpoint, answer, predicted, (family_of(checkpoint) or Family()).fuses)
+        return replace(
+            seen.report(deployment, options.scheme_at_load(read_intent(checkpoint), deployment)),
+            ignore_key=selector_for(checkpoint, Family()).key if answer["quantization"] else "",
+            mtp_modules=predicted.mtp_modules if version.partition("+")[0] == VERSION else {},
+            notes=tuple(_notes(answer)),
+            kv_cache=cache_dtype(answer["kv_cache_dtype"]),
+            floors_tiny_scales=Version(version) >= Version(VERSION),
+        )
 
 
-def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadReport:
-    """Where tensors go comes from `whole`, and all that depends on the deployment from `deployed`."""
-    own = [refusal for refusal in whole.refusals if not refusal.of_deployment]
-    known = {refusal.message for refusal in own}
-    new = [refusal._replace(of_deployment=True) for refusal in deployed.refusals if refusal.message not in known]
-    report = replace(whole, refusals=(*new, *own))
-    if answer["refusal"]:
-        return report
-    built = {
-        name: module._replace(kernel=other.kernel, at_load=other.at_load, method=other.method or module.method)
-        for name, module in whole.built.items()
-        for other in [deployed.built[name]]
-    }
-    taken = {name: getattr(deployed, name) for name in ("misalignments", "unchecked", "kv_cache")}
-    return replace(report, built=built, **taken)
-
-
-def _with_predicted_kernels(report: LoadReport, predicted: LoadReport) -> LoadReport:
-    refusals = [refusal for refusal in report.refusals if not (refusal.of_deployment and refusal.tensors)]
-    refusals += [refusal for refusal in predicted.refusals if refusal.of_deployment and refusal.tensors]
-    built = {name: module._replace(kernel=predicted.built[name].kernel) for name, module in report.built.items()}
-    return replace(report, built=built, refusals=tuple(refusals))
-
-
-def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:
-    """A safetensors file with no data. vLLM reads it too, for instance to see whether there is a head."""
-    tensors = zip(names, map(checkpoint.tensors.__getitem__, names), strict=True)
-    entries = {name: {"dtype": t.dtype, "shape": t.shape, "data_offsets": (0, 0)} for name, t in tensors}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    return len(text).to_bytes(8, "little") + text
-
-
-def _without_code(config: Any) -> Any:
-    """With no `auto_map`, nothing in a config can point at code."""
-    if not isinstance(config, dict):
-        return config
-    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}
+def _notes(answer: Json) -> Iterator[str]:
+    if answer["deprecated"]:
+        yield DEPRECATED.format(answer["version"], answer["quantization"])
+    if any(layer["refusal"] and not layer["method"] for layer in answer["layers"].values()):
+        yield "vLLM refused to build some modules, so what it would make of them is predicted by the rules."

@@ -12,9 +12,18 @@ from workbench.checkpoint.catalog import weight_shape
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, companion_name, owner_of
 from workbench.checkpoint.names import FUSED_PARTS, GRANITE_EXPERT_NAMES, REPEATED_PREFIX, Place, locate
+from workbench.engines import tensor_parallel
 from workbench.engines.deployment import Deployment
-from workbench.engines.load_report import PREDICTED, UNKNOWN_MODULE, EngineModule, LoadReport, Refusal, is_cast
-from workbench.engines.vllm import options, tensor_parallel
+from workbench.engines.load_report import (
+    DRAFT_SKIPPED,
+    PREDICTED,
+    EngineModule,
+    LoadReport,
+    Refusal,
+    is_cast,
+    unknown_report,
+)
+from workbench.engines.vllm import options
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.kernels import Kernel, KernelRules
 from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, unquantized
@@ -24,28 +33,20 @@ from workbench.formats.format import UNKNOWN
 from workbench.formats.unquantized import PLAIN
 from workbench.intent import read_intent
 
-MTP_SKIPPED = EngineModule(served=False, reason="the main model leaves out the draft layers")
 _FOREIGN = EngineModule(served=False, reason="it has no module of this name")
 _UNRECOGNISED = EngineModule(reason="the rules know no module of this name")
-_FLOAT32_MIN = -3.4028234663852886e38
 _NAME, _WEIGHT, _SCALE, _INPUT_SCALE, _DTYPE = map(attrgetter, ("name", "weight", "scale", "input_scale", "dtype"))
 
 
 def predict(checkpoint: Checkpoint, deployment: Deployment) -> LoadReport:
     family = family_of(checkpoint)
     if family is None:
-        built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
-        report = LoadReport(VERSION, PREDICTED, built, knows_architecture=False)
+        report = unknown_report(checkpoint, VERSION, PREDICTED)
     else:
         report = _Prediction(checkpoint, family, deployment).report()
     return replace(
         report, kv_cache=options.predicted_cache(read_intent(checkpoint), deployment), floors_tiny_scales=True
     )
-
-
-def unloaded_scale(place: Place) -> float:
-    """What vLLM fills a scale parameter with when it makes one."""
-    return 1.0 if place.role == "expert" else _FLOAT32_MIN
 
 
 class _Prediction:
@@ -102,7 +103,7 @@ class _Prediction:
     def _follow(self, place: Place, modules: list[Module]) -> None:
         names, prefix = map(_NAME, modules), self.family.prefix_of(place)
         if self.family.is_mtp(self.checkpoint, place.pattern, place.layer):
-            self.built.update(dict.fromkeys(names, MTP_SKIPPED))
+            self.built.update(dict.fromkeys(names, DRAFT_SKIPPED))
             if self.family.serves_mtp and place.role not in ("head", "embedding"):
                 built = _built(self._method(place, prefix)[0], prefix)
                 self.mtp_modules.update(dict.fromkeys(map(_NAME, modules), built))

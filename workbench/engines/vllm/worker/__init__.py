@@ -1,4 +1,4 @@
-"""What runs in the engine's own Python: `probe` and `kernel`. It imports nothing from the rest of `workbench`.
+"""What runs in the engine's own Python: `probe` and `kernel`. Of `workbench` it imports only `engines.worker`.
 
 The probe reports plain observations: which layers were built, and which tensor was written where. `observed.py` reads
 them.

@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 import vllm
-from torch.overrides import TorchFunctionMode
 from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.model_executor.layers import fused_moe, linear, quantization
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -21,9 +19,12 @@ from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.transformers_utils.config import get_config
 
+from workbench.engines.worker.exchange import Unsupported, summary
+from workbench.engines.worker.layers import Layers
+from workbench.engines.worker.no_gpu import is_our_failure
+
 from . import fake_gpu
 from .arguments import engine_config, parse_arguments
-from .exchange import Unsupported, summary
 from .kernel_choice import is_kernel_refusal, kernel_of
 
 _BAD_CONFIG = re.compile(
@@ -36,71 +37,48 @@ _UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def targets_of(model: torch.nn.Module) -> dict[tuple[int, int], str]:
-    """Names by storage and byte offset. A parameter that layers share, such as a tied head, goes by its first."""
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {(storage_of(tensor), offset_of(tensor)): name for name, tensor in reversed(tensors)}
-
-
-def offset_of(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
-
-
 @dataclass
-class Build:
-    model: Any = None
+class Build(Layers):
     config: Any = None
-    refusal: str = ""  # of the whole model
     unknown_model_type: bool = False  # whether that is why it was refused
     lacks_text_class: bool = False  # or it is that the config names no class for its text model
-    refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
-    wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
-    without_kernel: set[Any] = field(default_factory=set)  # those refused since no kernel runs their scheme
-    fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps
+    without_kernel: set[Any] = field(default_factory=set)  # layers refused since no kernel runs their scheme
 
     def describe(self) -> dict[str, Any]:
-        layers = {}
-        if self.model is not None:
-            names = set(targets_of(self.model).values())
-            for path, layer in self.model.named_modules():
-                own = {k: v for k, v in layer.named_parameters(recurse=False) if f"{path}.{k}".lstrip(".") in names}
-                if own:
-                    layers[path] = self._layer(layer, own)
         method = self.config.model_config.quantization if self.config else None
-        return {
+        return super().describe() | {
             "version": vllm.__version__,
-            "refusal": self.refusal,
             "unknown_model_type": self.unknown_model_type,
-            "layers": layers,
             "lacks_text_class": self.lacks_text_class,
             "kv_cache_dtype": self.config.cache_config.cache_dtype if self.config else "auto",
             "quantization": method,
             "deprecated": method in getattr(quantization, "DEPRECATED_QUANTIZATION_METHODS", ()),
         }
 
-    def _layer(self, layer: Any, parameters: dict[str, Any]) -> dict[str, Any]:
-        method: Any = self.wanted.get(layer, getattr(layer, "quant_method", None))
+    def _details(self, layer: Any, method: Any) -> dict[str, Any]:
         moe = getattr(layer, "moe_config", None)
         return {
             "prefix": getattr(layer, "layer_name" if moe else "prefix", ""),
-            "method": type(method).__name__ if method else "",
             "kernel": "" if layer in self.refused_layers else kernel_of(layer),
             "without_kernel": layer in self.without_kernel,
             "split": _split(layer),
-            "block": _block(method, layer),
             "refined": getattr(method, "weight_scale_refine", None) and method.moe_block_shape,
             "padded": isinstance(layer, VocabParallelEmbedding) or _is_padded(moe),
             "transposed": getattr(layer, "is_fused_checkpoint_transposed", False),
-            "refusal": self.refused_layers.get(layer, ""),
-            "parameters": {
-                leaf: [str(tensor.dtype), tensor.shape, self.fills.get(storage_of(tensor), (None, None))[1]]
-                for leaf, tensor in parameters.items()
-            },
         }
+
+    def _unquantized(self, layer: Any, error: Exception) -> Any:
+        refused = is_kernel_refusal(error) or (isinstance(error, ValueError) and not is_our_failure(error))
+        if not refused or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
+            raise error
+        if is_kernel_refusal(error):
+            self.without_kernel.add(layer)
+        if isinstance(layer, linear.LinearBase):
+            return linear.UnquantizedLinearMethod()
+        owner = fused_moe if hasattr(fused_moe, "UnquantizedFusedMoEMethod") else fused_moe.layer
+        if hasattr(layer.moe_config, "moe_backend"):  # the one asked for may be what was refused
+            layer.moe_config.moe_backend = "triton"
+        return owner.UnquantizedFusedMoEMethod(layer.moe_config)
 
 
 def _split(layer: Any) -> str:
@@ -110,11 +88,6 @@ def _split(layer: Any) -> str:
         return ""
     sides = ((linear.RowParallelLinear, "input"), (linear.ColumnParallelLinear, "output"))
     return next((side for kind, side in sides if isinstance(layer, kind)), "")
-
-
-def _block(method: Any, layer: Any) -> list[int] | None:
-    owners = (method, getattr(layer, "scheme", None), layer)
-    return next(filter(None, (getattr(owner, "weight_block_size", None) for owner in owners)), None)
 
 
 def _is_padded(moe: Any) -> bool:
@@ -140,7 +113,7 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
         model_config = arguments.create_model_config()
         if model_config.quantization:
             reading_quantization = True
-            _go_on_past_refusals(type(get_quant_config(model_config, LoadConfig())), result)
+            result.go_on_past_refusals(type(get_quant_config(model_config, LoadConfig())))
             reading_quantization = False
         result.config = engine_config(arguments, model_config)
         with set_current_vllm_config(result.config), fake_gpu.on_meta_device(result.config):
@@ -157,7 +130,7 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
         # Any other failure to build may be the probe's own, so only these count as refusals.
         said = summary(error)
         refused = reading_quantization or _BAD_CONFIG.search(said) or (tp * dp > 1 and _UNEVEN.search(said))
-        if not is_kernel_refusal(error) and (not refused or fake_gpu.is_our_failure(error)):
+        if not is_kernel_refusal(error) and (not refused or is_our_failure(error)):
             raise
         traceback.print_exc()
         result.refusal = said
@@ -185,63 +158,3 @@ def _register(folder: Path) -> None:
     # vLLM may serve transformers' own class instead.
     if not (isinstance(name, str) and hasattr(transformers, name) and fake_gpu.has_kernel_libraries()):
         raise Unsupported(f"vLLM {vllm.__version__} has no model class for the architecture {name!r}")
-
-
-def _go_on_past_refusals(config_class: Any, result: Build) -> None:
-    choose = config_class.get_quant_method
-
-    def substitute(layer: Any, error: Exception) -> Any:
-        refused = is_kernel_refusal(error) or (isinstance(error, ValueError) and not fake_gpu.is_our_failure(error))
-        if not refused or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
-            raise error
-        if is_kernel_refusal(error):
-            result.without_kernel.add(layer)
-        result.refused_layers[layer] = summary(error)
-        if isinstance(layer, linear.LinearBase):
-            return linear.UnquantizedLinearMethod()
-        owner = fused_moe if hasattr(fused_moe, "UnquantizedFusedMoEMethod") else fused_moe.layer
-        if hasattr(layer.moe_config, "moe_backend"):  # the one asked for may be what was refused
-            layer.moe_config.moe_backend = "triton"
-        return owner.UnquantizedFusedMoEMethod(layer.moe_config)
-
-    def get_quant_method(self: Any, layer: Any, prefix: str) -> Any:
-        try:
-            method = choose(self, layer, prefix)
-        except Exception as error:
-            result.wanted[layer] = None
-            return substitute(layer, error)
-        if method is None or "create_weights" in vars(method):
-            return method
-        create = method.create_weights
-
-        def create_weights(*args: Any, **kwargs: Any) -> None:
-            try:
-                with _Fills(result.fills):
-                    create(*args, **kwargs)
-            except Exception as error:
-                result.wanted[layer], layer.quant_method = method, substitute(layer, error)
-                layer._parameters.clear()
-                layer.quant_method.create_weights(*args, **kwargs)
-
-        method.create_weights = create_weights
-        return method
-
-    config_class.get_quant_method = get_quant_method
-
-
-class _Fills(TorchFunctionMode):
-    """Notes the constant that a new tensor is filled with, since a meta tensor keeps no values."""
-
-    def __init__(self, fills: dict[int, tuple[torch.Tensor, float]]) -> None:
-        super().__init__()
-        self.fills = fills
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in ("ones", "zeros", "full", "fill_", "__setitem__"):
-            tensor = args[0] if name == "__setitem__" else made
-            value = {"ones": 1.0, "zeros": 0.0}.get(name, (kwargs or {}).get("fill_value", args and args[-1]))
-            if isinstance(value, (int, float)):
-                self.fills[storage_of(tensor)] = (tensor, float(value))
-        return made

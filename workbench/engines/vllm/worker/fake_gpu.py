@@ -8,21 +8,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import re
 import sys
-import traceback
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import MagicMock
 
+from workbench.engines.worker.no_gpu import answer_driver_queries, card_of
+
 from .offline import go_offline
 
-_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",  # a real card stays untouched, and vLLM keeps the real Triton
-    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
-    "OMP_NUM_THREADS": "1",  # a pool of threads would not survive the fork
-}
 _EXTENSIONS = ("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch")
 _FLASH_ATTENTION = ("", ".layers", ".layers.rotary", ".flash_attn_interface")
 _ACTIVATION_KERNELS = (
@@ -37,29 +32,12 @@ _CUTLASS_SINCE = {
     "scaled_mm_supports_fp4": 100,
     "blockwise_scaled_grouped_mm_supported": 100,
 }
-_NEEDS_GPU = re.compile(
-    r"\b(CUDA|NVIDIA|NVML|driver|GPUs?|[Mm]eta (tensors?|device)|Meta|kernels?|backends?|capability)\b"
-    r"|_OpNamespace|MagicMock|device meta"
-)
-_GPU_CODE = re.compile(r"/torch/(cuda|accelerator|distributed)/|/triton/|/flashinfer/|fake_gpu\.py")
-
-
-def is_our_failure(error: BaseException) -> bool:
-    """Whether an error may come from the lack of a GPU, and so says nothing about the checkpoint."""
-    if not isinstance(error, (ValueError, LookupError, AssertionError, AttributeError, RuntimeError, TypeError)):
-        return True
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-    unquoted = re.sub(r"[\w.]*\.[\w.]+", "", str(error)[:1000])  # a tensor's name is no evidence
-    return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(raised_in))
 
 
 def install(capability: Sequence[int]) -> None:
     """Call before anything imports torch or vLLM."""
-    major, minor = capability
-    card = types.SimpleNamespace(
-        name="none", major=major, minor=minor, total_memory=80 << 30, multi_processor_count=132
-    )
-    os.environ.update(_ENVIRONMENT)
+    card = card_of(capability)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")  # a real card stays untouched
     go_offline()
     import torch
 
@@ -71,7 +49,7 @@ def install(capability: Sequence[int]) -> None:
     _answer_kernel_queries(torch)
     _fake_platform(torch, card)
     importlib.import_module("vllm.model_executor.model_loader.utils")
-    _answer_driver_queries(torch, card)
+    answer_driver_queries(torch, card)
     with contextlib.suppress(ImportError):
         importlib.import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("meta"))
 
@@ -110,18 +88,6 @@ def add_kernel_libraries() -> None:
                 setattr(module, name, lambda *args, has=hopper or "blockscale_gemm" not in name: has)
             elif module in (deep_gemm, flashinfer) and hasattr(type(value), "cache_clear"):
                 value.cache_clear()
-
-
-def _answer_driver_queries(torch: Any, card: Any) -> None:
-    torch.cuda.Stream = torch.cuda.Event = MagicMock
-    torch.cuda.current_stream = lambda device=None: MagicMock()
-    torch.cuda.get_device_properties = lambda device=None: card
-    torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
-    torch.cuda.current_device = lambda: torch.device("meta")
-    if hasattr(torch, "accelerator"):
-        torch.accelerator.current_device_index = torch.cuda.current_device
-    with contextlib.suppress(ImportError):  # older Tritons ask for the driver as soon as a tuned kernel is defined
-        importlib.import_module("triton.runtime").driver.set_active(MagicMock())
 
 
 def _fake_platform(torch: Any, card: Any) -> None:

@@ -14,8 +14,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from workbench.engines.worker.exchange import publish, questions, reporter, summary
+
 from . import triton_interpreter
-from .exchange import publish, questions, reporter, summary
 from .offline import go_offline
 from .tensor_stream import receive_tensors, send_tensors
 

@@ -11,9 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import set_current_vllm_config
 
+from workbench.engines.worker.exchange import summary
+from workbench.engines.worker.layers import storage_of
+from workbench.engines.worker.no_gpu import is_our_failure
+
 from . import fake_gpu
-from .building import Build, storage_of
-from .exchange import summary
+from .building import Build
 from .kernel_choice import kernel_of
 
 _ABOUT_WEIGHTS = re.compile(r"/vllm/model_executor/(?:kernels|layers/quantization)/")
@@ -80,7 +83,7 @@ def _is_refusal(error: Exception) -> bool:
     if isinstance(error, AttributeError):
         return "Linear' object has no attribute" in str(error)
     in_vllm = bool(_ABOUT_WEIGHTS.search(traceback.extract_tb(error.__traceback__)[-1].filename))
-    return in_vllm and isinstance(error, (ValueError, AssertionError)) and not fake_gpu.is_our_failure(error)
+    return in_vllm and isinstance(error, (ValueError, AssertionError)) and not is_our_failure(error)
 
 
 def _replace_repacking() -> None:

@@ -19,12 +19,12 @@ REPORT_SECONDS = 0.2
 
 
 class Unsupported(Exception):
-    """This vLLM cannot be asked about this model."""
+    """This release cannot be asked about this model."""
 
 
 def summary(error: BaseException) -> str:
     text = str(error)
-    if hasattr(error, "errors"):  # pydantic wraps what vLLM's configs raise
+    if hasattr(error, "errors"):  # pydantic wraps what an engine's configs raise
         said = ((*map(str, item["loc"][-1:]), item["msg"].removeprefix("Value error, ")) for item in error.errors())
         text = "; ".join(": ".join(parts) for parts in said)
     text = " ".join(text.partition(" The available parameters")[0].split())[:MAX_MESSAGE]

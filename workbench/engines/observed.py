@@ -3,21 +3,21 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
-
-from packaging.version import Version
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, companion_name, owner_of
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_PARTS, PROJECTIONS, Place, locate
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import dtype_name
+from workbench.engines import tensor_parallel
 from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import (
+    DEQUANTIZED,
+    DRAFT_SKIPPED,
     OBSERVED,
-    UNKNOWN_MODULE,
     Advice,
     EngineModule,
     LoadReport,
@@ -26,13 +26,9 @@ from workbench.engines.load_report import (
     Unloaded,
     is_cast,
 )
-from workbench.engines.vllm import options, tensor_parallel
-from workbench.engines.vllm.families import VERSION, Family, family_of
-from workbench.engines.vllm.quant_methods import DEPRECATED
-from workbench.engines.vllm.rules import MTP_SKIPPED
-from workbench.engines.vllm.selectors import selector_for
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN, UNSUPPORTED, Format
+from workbench.formats.scheme import Scheme
 from workbench.intent import read_intent
 from workbench.intent.transforms import matrix_suffixes
 
@@ -43,28 +39,24 @@ _WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
 _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible|input size is not aligned")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
-_UNKNOWN_MODEL_TYPE = Advice("This release does not know the config's `model_type`. Try a newer vLLM.")
-_MISTRAL_FORMAT = (
-    "it finds no class for the text model in config.json, and serves this model only from the files in Mistral's own "
-    "format (params.json and consolidated.safetensors), which are not read here"
-)
-_NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"
-_TIED = EngineModule(served=False, basis=OBSERVED, reason="the head is tied to the embedding")
-_NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its tensors reaches the model")
+NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"
+DEQUANTIZES = "it dequantizes this module while loading"
+TIED = EngineModule(served=False, basis=OBSERVED, reason="the head is tied to the embedding")
+NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its tensors reaches the model")
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     prefix: str  # the name that ignore lists are matched against
     method: str
-    kernel: str
-    without_kernel: bool  # whether that is why it was refused
     split: str
     block: list[int] | None
-    refined: list[int] | None
     padded: bool
-    transposed: bool
     refusal: str
     parameters: dict[str, tuple[str, list[int], float | None]]  # dtype, shape, fill
+    kernel: str = ""
+    without_kernel: bool = False  # whether that is why it was refused
+    refined: list[int] | None = None
+    transposed: bool = False
     in_groups: bool = False
 
     @property
@@ -83,27 +75,40 @@ class _Layer(NamedTuple):
         return format_of_dtype(dtype_name(self.parameters[leaf][0] if leaf in self.parameters else ""))
 
 
-def read_answer(
-    checkpoint: Checkpoint, names: list[str], deployment: Deployment, answer: Json, predicted: LoadReport
-) -> LoadReport:
-    if not answer["refusal"]:
-        return _Observation(checkpoint, names, answer, predicted).report(deployment)
-    if answer["lacks_text_class"] and checkpoint.model_type == "mistral3":
-        built = dict.fromkeys(checkpoint.modules, UNKNOWN_MODULE)
-        return LoadReport(answer["version"], OBSERVED, built, knows_architecture=False, why_unknown=_MISTRAL_FORMAT)
+def refused_whole(answer: Json, predicted: LoadReport, title: str, advice: Advice | None = None) -> LoadReport:
     known = predicted.knows_architecture
-    source = f"predicted by the rules for vLLM {VERSION}" if known else "not known"
-    note = f"vLLM {answer['version']} refused to build the model, so what it would make of each module is {source}."
-    refusal = Refusal(answer["refusal"], advice=_UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None)
-    return LoadReport(answer["version"], OBSERVED, predicted.built, known, refusals=(refusal,), notes=(note,))
+    source = f"predicted by the rules for {title} {predicted.version}" if known else "not known"
+    note = f"{title} {answer['version']} refused to build the model, so what it would make of each module is {source}."
+    refusals, why = (Refusal(answer["refusal"], advice=advice),), "" if known else "it refused to build the model"
+    return LoadReport(answer["version"], OBSERVED, predicted.built, known, why, refusals=refusals, notes=(note,))
 
 
-class _Observation:
-    def __init__(self, checkpoint: Checkpoint, names: list[str], answer: Json, predicted: LoadReport) -> None:
+def merged_refusals(found: Iterable[tuple[str, list[str]]]) -> tuple[Refusal, ...]:
+    """Those whose messages differ only in names and numbers are one, with the first one's words."""
+    merged: dict[str, tuple[str, list[str]]] = {}
+    for message, tensors in found:
+        merged.setdefault(re.sub(r"[\w.]*\.\w+|\d+", "", message), (message, []))[1].extend(tensors)
+    return tuple(Refusal(message, tuple(tensors)) for message, tensors in merged.values())
+
+
+def is_harmless_drop(checkpoint: Checkpoint, name: str) -> bool:
+    module = checkpoint.modules.get(owner_of(name))
+    if module and name == module.zero_point:  # GPTQ stores them for a symmetric scheme too
+        return read_intent(checkpoint).quantized_scheme(module).symmetric
+    return bool(_HARMLESS_DROP.search(name)) or locate(name, checkpoint.layer_count)[0].tower == "draft"
+
+
+class Observation:
+    """Of an engine that fuses q/k/v, gate/up and a layer's experts, and whose layers each have a quant method."""
+
+    def __init__(self, checkpoint: Checkpoint, answer: Json, predicted: LoadReport, fuses: Collection[str]) -> None:
+        """`fuses` are the engine's modules that the checkpoint holds in parts."""
+        names = sorted(checkpoint.tensors)
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
+        self.fuses = fuses
         self.intent = read_intent(checkpoint)
         self.lacks_quant_method = not answer["quantization"] and self.intent.dialect != "none"
-        self.layers = {path: _Layer(**layer) for path, layer in answer["layers"].items()}
+        self.layers = {path: Layer(**layer) for path, layer in answer["layers"].items()}
         self.prefixes = {path: layer.prefix or path for path, layer in self.layers.items()}
         self.by_prefix = {name: path for path, prefix in self.prefixes.items() for name in (prefix, _bare(path))}
         self.went_to: dict[str, str] = {}  # tensor to parameter
@@ -122,21 +127,21 @@ class _Observation:
         for place, path in self.paths.items():
             if path is not None:
                 self.held[path] += checkpoint.places[place]
-        for path, (first, *_) in self.held.items():  # vLLM's packed layers do not state their groups
+        for path, (first, *_) in self.held.items():  # the engine's packed layers do not state their groups
             if first.packing and path in self.layers:
                 groups = tensor_parallel.uncut_block(self.intent.quantized_scheme(first))
                 self.layers[path] = self.layers[path]._replace(block=groups and list(groups), in_groups=bool(groups))
 
-    def report(self, deployment: Deployment) -> LoadReport:
+    def report(self, deployment: Deployment, at_load: Scheme | None = None) -> LoadReport:
         built: dict[str, EngineModule] = {}
-        at_load = options.scheme_at_load(self.intent, deployment)
         for place, modules in self.checkpoint.places.items():
             module, path = self._built(place, modules[0]), self.paths[place] or ""
             kernel = self.layers[path].kernel if path in self.layers and path not in self.not_started else ""
             quantized = module.method and not module.method.startswith("Unquantized")
-            module = module._replace(kernel=kernel, at_load=at_load if quantized else None)
+            module = module._replace(
+                kernel=module.kernel if module.kernel == DEQUANTIZED else kernel, at_load=at_load if quantized else None
+            )
             built.update(dict.fromkeys((module.name for module in modules), module))
-        same_version = self.answer["version"].partition("+")[0] == VERSION
         slices = self._misalignments(deployment)
         return LoadReport(
             self.answer["version"],
@@ -149,19 +154,8 @@ class _Observation:
             refusals=(*self._refusals(slices), *self._kernel_refusals()),
             misalignments=slices,
             lacks_quant_method=self.lacks_quant_method,
-            ignore_key=selector_for(self.checkpoint, Family()).key if self.answer["quantization"] else "",
-            mtp_modules=self.predicted.mtp_modules if same_version else {},
-            notes=tuple(self._notes()),
             unchecked=tuple(self._unchecked()),
-            kv_cache=options.cache_dtype(self.answer["kv_cache_dtype"]),
-            floors_tiny_scales=Version(self.answer["version"]) >= Version(VERSION),
         )
-
-    def _notes(self) -> Iterator[str]:
-        if self.answer["deprecated"]:
-            yield DEPRECATED.format(self.answer["version"], self.answer["quantization"])
-        if any(layer.refusal and not layer.method for layer in self.layers.values()):
-            yield "vLLM refused to build some modules, so what it would make of them is predicted by the rules."
 
     def _unchecked(self) -> Iterator[tuple[str, str]]:
         if failed := self.answer["post_load"]["failed"]:
@@ -207,11 +201,11 @@ class _Observation:
     def _built(self, place: Place, module: Module) -> EngineModule:
         path, predicted = self.paths[place], self.predicted.built[module.name]
         if self._is_tied(module.weight):
-            return _TIED
+            return TIED
         if place.tower == "draft" and module.weight not in self.went_to and module.weight not in self.refused:
-            return MTP_SKIPPED._replace(basis=OBSERVED)
+            return DRAFT_SKIPPED._replace(basis=OBSERVED)
         if path is None or path not in self.layers:
-            return _NOT_REACHED if predicted.served else predicted._replace(basis=OBSERVED)
+            return NOT_REACHED if predicted.served else predicted._replace(basis=OBSERVED)
         layer, prefix = self.layers[path], self.prefixes[path]
         if layer.refusal:  # never built, so it stays a prediction
             if not layer.method and predicted.served:
@@ -228,12 +222,12 @@ class _Observation:
         seen = EngineModule(format, prefix, layer.method, basis=OBSERVED)
         if format.plain and stored.quantized and module.weight in self.blended:
             leaf = (module.scale or "").rpartition(".")[2]
-            return seen._replace(format=stored, scale_leaf=leaf, reason="it dequantizes this module while loading")
+            return seen._replace(format=stored, scale_leaf=leaf, reason=DEQUANTIZES, kernel=DEQUANTIZED)
         if format.quantized and not (layer.is_packed and module.fused_experts):
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
             seen = seen._replace(scale_leaf=next(leaves, ""))
         if self.lacks_quant_method:
-            return seen._replace(reason=_NO_QUANT_METHOD)
+            return seen._replace(reason=NO_QUANT_METHOD)
         if predicted.format is format:
             return seen._replace(reason=predicted.reason, ignore_entry=predicted.ignore_entry)
         return seen
@@ -250,14 +244,6 @@ class _Observation:
                 name in self.blended or count * tp >= math.prod(self.checkpoint.tensors[name].shape)
             ):
                 yield name
-
-    def _is_middle(self, name: str) -> bool:
-        """GPTQ stores zero points for a symmetric scheme too."""
-        module = self.checkpoint.modules.get(owner_of(name))
-        return module is not None and name == module.zero_point and self.intent.quantized_scheme(module).symmetric
-
-    def _is_mtp(self, name: str) -> bool:
-        return locate(name, self.checkpoint.layer_count)[0].tower == "draft"
 
     def _is_tied(self, name: str) -> bool:
         """Told by the head having no weight of its own, since a silent config takes its class's default."""
@@ -281,19 +267,16 @@ class _Observation:
         return cast
 
     def _dropped(self) -> list[str]:
-        shared = matrix_suffixes(self.checkpoint)  # vLLM keeps these outside its parameters, where we cannot watch
+        shared = matrix_suffixes(self.checkpoint)  # these are kept outside the parameters, where we cannot watch
         unused = (name for name in self.names if name not in self.went_to and name not in self.refused)
-        unused = (name for name in unused if not owner_of(name).endswith(shared) and not self._is_middle(name))
         return [
             name
             for name in unused
-            if not (
-                self._is_mtp(name) or _HARMLESS_DROP.search(name) or self._is_tied(name) or self._in_refused_layer(name)
-            )
+            if not (owner_of(name).endswith(shared) or is_harmless_drop(self.checkpoint, name))
+            if not (self._is_tied(name) or self._in_refused_layer(name))
         ]
 
     def _refusals(self, slices: tuple[TpMisalignment, ...]) -> list[Refusal]:
-        """Those whose messages differ only in names and numbers are one, with the first one's words."""
         found = [
             (layer.refusal, [module.weight for module in self.held.get(path, ())])
             for path, layer in self.layers.items()
@@ -305,10 +288,7 @@ class _Observation:
             overruns = tensors and owner_of(tensors[0]) in sliced and _OVERRUN.search(message)
             if not (overruns or tensors and self._in_refused_layer(tensors[0])):
                 found.append((message, tensors))
-        merged: dict[str, tuple[str, list[str]]] = {}
-        for message, tensors in found:
-            merged.setdefault(re.sub(r"[\w.]*\.\w+|\d+", "", message), (message, []))[1].extend(tensors)
-        return [Refusal(message, tuple(tensors)) for message, tensors in merged.values()]
+        return list(merged_refusals(found))
 
     def _unloaded(self) -> list[Unloaded]:
         gaps = []
@@ -360,7 +340,7 @@ class _Observation:
         if owners and any(owner.rpartition(".")[2] in FUSED_PARTS.get(fused, ()) for owner in owners):
             owners = [f"{owners[0].rpartition('.')[0]}.{part}" for part in FUSED_PARTS[fused]]
         elif not owners:
-            parts = FUSED_PARTS.get(fused, ()) if fused in (family_of(self.checkpoint) or Family()).fuses else ()
+            parts = FUSED_PARTS.get(fused, ()) if fused in self.fuses else ()
             owners = [f"{parent}.{part}".lstrip(".") for part in parts or (fused,)]
         return [f"{owner}.{wanted}" for owner in owners]
 
@@ -409,12 +389,12 @@ class _Observation:
         return tensor_parallel.gather(self.checkpoint, partitions, verdicts)
 
 
-def _refuses_blocks(layer: _Layer) -> bool:
+def _refuses_blocks(layer: Layer) -> bool:
     return bool(layer.uncut_block and _ABOUT_BLOCKS.search(layer.refusal))
 
 
 def _bare(path: str) -> str:
-    """A layer's path, less the wrappers that vLLM puts around experts."""
+    """A layer's path, less the wrappers that are put around experts."""
     return path.removesuffix(".routed_experts")
 
 

@@ -91,7 +91,7 @@ def uneven_heads(checkpoint: Checkpoint, tp: int) -> str:
 
 
 def refined_block(partition: Partition, tp: int, hidden_size: int) -> int | None:
-    """The side of the smaller blocks that vLLM 0.35.0 can turn the experts' scales into."""
+    """The side of the smaller blocks that an engine could turn the experts' scales into."""
     side = math.gcd(*(side for side in partition.block if side > 1), partition.slices(tp)[0], hidden_size)
     return side if partition.split == "experts" and side >= _SMALLEST_REFINED_BLOCK else None
 

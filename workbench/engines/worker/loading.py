@@ -5,23 +5,21 @@ from __future__ import annotations
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm.config import set_current_vllm_config
 
-from . import fake_gpu
-from .building import Build, offset_of, storage_of, targets_of
 from .exchange import summary
+from .forking import Question
+from .layers import offset_of, storage_of, targets_of
+from .no_gpu import is_our_failure
 
 MAX_LOGGED_REFUSALS = 20
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 _ops = torch.ops.aten
 _WRITES = (_ops.copy_.default, _ops.fill_.Scalar, _ops.fill_.Tensor)
-
-Header = tuple[str, str, list[int]]  # name, torch's name for the dtype, shape
 
 
 class _Watch(TorchDispatchMode):
@@ -81,12 +79,13 @@ class _Watch(TorchDispatchMode):
             self.used |= origins
 
 
-def load(build: Build, headers: list[Header], report: Callable[[str, int, int], None]) -> dict[str, Any]:
-    watch = _Watch(build.model)
-    tensors = [
-        watch.adopt(torch.empty(shape, dtype=_dtype(dtype), device="meta"), frozenset([at]))
-        for at, (_, dtype, shape) in enumerate(headers)
-    ]
+def meta_tensors(question: Question) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=_dtype(dtype), device="meta") for _, dtype, shape in question.headers]
+
+
+def load(model: Any, question: Question) -> dict[str, Any]:
+    watch, headers, report = _Watch(model), question.headers, question.report
+    tensors = [watch.adopt(tensor, frozenset([at])) for at, tensor in enumerate(meta_tensors(question))]
     # One layer's experts are refused alike, and starting the loader again for each would take minutes.
     kinds = [(_EXPERT_NUMBER.sub("", name), dtype, *shape) for name, dtype, shape in headers]
     first_of_kind = {kind: at for at, kind in reversed(list(enumerate(kinds)))}
@@ -108,11 +107,11 @@ def load(build: Build, headers: list[Header], report: Callable[[str, int, int], 
     while waiting:
         position = 0
         try:
-            with set_current_vllm_config(build.config), torch.no_grad(), watch:
-                build.model.load_weights(named_tensors())
+            with torch.no_grad(), watch:
+                model.load_weights(named_tensors())
             break
         except Exception as error:
-            if fake_gpu.is_our_failure(error):
+            if is_our_failure(error):
                 raise
             if len(refusals) < MAX_LOGGED_REFUSALS:
                 traceback.print_exc()
@@ -141,6 +140,7 @@ def _dtype(name: str) -> torch.dtype:
 def _in_hand(error: Exception, watch: _Watch) -> int:
     """The tensor that the innermost frame holds, or -1."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if "/vllm/" in frame.f_code.co_filename and (origins := watch.origins_of(frame.f_locals.values())):
+        in_engine = frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "workbench")
+        if in_engine and (origins := watch.origins_of(frame.f_locals.values())):
             return min(origins - watch.used or origins)
     return -1

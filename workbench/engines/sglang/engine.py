@@ -1,0 +1,70 @@
+"""SGLang as an `Engine`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.parsing import Json
+from workbench.engines.deployment import Deployment
+from workbench.engines.engine import Engine
+from workbench.engines.load_report import OBSERVED, LoadReport, unknown_report
+from workbench.engines.observed import Observation, refused_whole
+from workbench.engines.probe import Probe
+from workbench.engines.sglang import PACKAGE, launch
+from workbench.intent import read_intent
+from workbench.intent.kv_cache import cache_dtype, declared_cache
+from workbench.progress import Progress
+
+if TYPE_CHECKING:
+    from workbench.engines.loaded_weights import LoadedWeights
+
+_KERNELS = "SGLang's choice of kernels, and its step after loading", "the probe stops once the weights are loaded"
+
+
+class _Probe(Probe):
+    def _arguments(self, deployment: Deployment) -> Json:
+        spread = deployment.tp if deployment.expert_parallel else 1
+        return {"tp_size": deployment.tp, "ep_size": spread, "quantization": deployment.quantization or None}
+
+    def _read(self, checkpoint: Checkpoint, deployment: Deployment, answer: Json) -> LoadReport:
+        unknown = unknown_report(checkpoint, answer["version"], OBSERVED)
+        if answer["refusal"]:
+            return refused_whole(answer, unknown, PACKAGE.title)
+        report = Observation(checkpoint, answer, unknown, ("qkv_proj", "gate_up_proj")).report(deployment)
+        intent = read_intent(checkpoint)
+        lists = (key for key in ("ignored_layers", "modules_to_not_convert") if key in intent.settings)
+        return replace(report, ignore_key=next(lists, "") if intent.dialect == "fp8" else "")
+
+
+class Sglang(Engine):
+    package = PACKAGE
+
+    read_launch = staticmethod(launch.read_launch)
+    launch_line = staticmethod(launch.launch_line)
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        self._probe = _Probe(PACKAGE, PACKAGE.python_for(deployment.version), deployment)
+
+    def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
+        given, intent = self.deployment, read_intent(checkpoint)
+        unfollowed = [f"--gpu {given.gpu.name}"] * given.gpu.amd
+        unfollowed += [f"--quantization {given.quantization}"] * bool(given.quantization and intent.dialect == "none")
+        declared = declared_cache(intent) if given.kv_cache_dtype == "auto" and intent.dialect == "modelopt" else ""
+        report = self._probe.load(checkpoint, progress, first_layers)
+        cache = declared or cache_dtype(given.kv_cache_dtype)
+        return replace(report, unchecked=(_KERNELS,), unfollowed=tuple(unfollowed), kv_cache=cache)
+
+    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
+        from workbench.engines.sglang.loader import SglangWeights
+
+        return SglangWeights(checkpoint, report, self.deployment)
+
+    def other_deployments(self) -> Iterator[Deployment]:
+        return launch.other_deployments(self.deployment)
+
+    def next_launches(self, model: str, decoding: bool) -> list[str]:
+        return [launch.launch_line(safer, model) for safer in launch.safer_deployments(self.deployment, decoding)]

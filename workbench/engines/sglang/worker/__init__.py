@@ -1,0 +1,1 @@
+"""What runs in SGLang's own Python. Of `workbench` it imports only `engines.worker`."""

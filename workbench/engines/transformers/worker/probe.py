@@ -1,0 +1,117 @@
+"""Runs `from_pretrained` over meta tensors, and notes which tensors each parameter is made from."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import traceback
+from collections import defaultdict
+from typing import Any
+
+from workbench.engines.worker import forking
+from workbench.engines.worker.exchange import Unsupported, summary
+from workbench.engines.worker.no_gpu import card_of, is_our_failure
+
+_ABOUT_QUANTIZATION = re.compile(r"/quantizers/|/quantization_config|/compressed_tensors/")
+_NEEDS_VALUES = re.compile(r"[Mm]eta (?:tensor|device|kernel)|device meta|Meta")
+
+
+def serve(capability: str) -> None:
+    forking.serve("transformers", lambda: _prepare(json.loads(capability)))
+
+
+def _prepare(capability: list[int]) -> forking.Answerer:
+    os.environ.update(HF_DEACTIVATE_ASYNC_LOAD="1", HF_HUB_DISABLE_PROGRESS_BARS="1", USE_HUB_KERNELS="0")
+    import torch
+    import transformers.core_model_loading
+    import transformers.modeling_utils  # noqa: F401
+
+    card = card_of(capability)
+    torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
+    return _answer
+
+
+def _answer(question: forking.Question) -> dict[str, Any]:
+    import torch
+    import transformers
+    from transformers import core_model_loading, modeling_utils
+
+    from workbench.engines.worker.loading import meta_tensors
+
+    names = [name for name, _, _ in question.headers]
+    sources: dict[str, list[str]] = defaultdict(list)
+    reports: list[Any] = []
+    _watch(core_model_loading, sources)
+    modeling_utils.log_state_dict_report = lambda **given: reports.append(given["loading_info"])
+    modeling_utils.caching_allocator_warmup = lambda *args: None
+    _choose_quantizer_as_on_a_card(modeling_utils, torch)
+    config = transformers.AutoConfig.from_pretrained(question.model, trust_remote_code=False)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    state = dict(zip(names, meta_tensors(question)))  # noqa: B905
+    try:
+        model = kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.bfloat16, device_map="meta")
+    except Exception as error:
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        if is_our_failure(error) or not _ABOUT_QUANTIZATION.search(raised_in):
+            raise
+        return {"refusal": summary(error)}
+    (report,) = reports
+    refused = {name: _last_error(text) for name, text in report.conversion_errors.items()}
+    if unknown := next(filter(_NEEDS_VALUES.search, refused.values()), None):
+        raise Unsupported(f"its conversion of these tensors needs their values ({unknown})")
+    refused |= {
+        name: f"Size mismatch for {name}: {list(stored)} in the checkpoint, {list(built)} in the model."
+        for name, stored, built in report.mismatched_keys
+    }
+    parameters = model.state_dict()
+    return {
+        "refusal": "",
+        "quantized": getattr(model, "hf_quantizer", None) is not None,
+        "parameters": {
+            name: [str(tensor.dtype), type(model.get_submodule(name.rpartition(".")[0])).__name__, sources[name]]
+            for name, tensor in parameters.items()
+        },
+        "refused": refused,
+        "missing": {
+            name: _names_on_disk(model, name, parameters[name]) for name in report.missing_keys - refused.keys()
+        },
+    }
+
+
+def _watch(loading: Any, sources: dict[str, list[str]]) -> None:
+    add = loading.WeightTransform.add_tensor
+
+    def add_tensor(self: Any, target_key: str, source_key: str, *args: Any) -> None:
+        sources[target_key].append(source_key)
+        add(self, target_key, source_key, *args)
+
+    loading.WeightTransform.add_tensor = add_tensor
+
+
+def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> None:
+    choose, has_card = modeling_utils.get_hf_quantizer, torch.cuda.is_available
+
+    def get_hf_quantizer(*args: Any, **kwargs: Any) -> Any:
+        torch.cuda.is_available = lambda: True
+        try:
+            return choose(*args, **kwargs)
+        finally:
+            torch.cuda.is_available = has_card
+
+    modeling_utils.get_hf_quantizer = get_hf_quantizer
+
+
+def _last_error(text: str) -> str:
+    """From a traceback that has other lines after it."""
+    return [text[-300:], *re.findall(r"^\w+(?:Error|Exception): .*", text, re.MULTILINE)][-1]
+
+
+def _names_on_disk(model: Any, name: str, tensor: Any) -> list[str]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    try:
+        return list(revert_weight_conversion(model, {name: tensor}))
+    except Exception:  # a conversion need not have an inverse
+        return [name]
