@@ -62,7 +62,8 @@ def misread_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
 def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[str]) -> list[Finding]:
     """Adds each refusal to the finding that explains it, and makes findings of what is left."""
     report, findings = table.report, list(findings)
-    explained = {group_of(name) for name in blamed}
+    at_fault = {group_of(name) for name in blamed}
+    explained = set(at_fault)
     for refusal in report.refusals:
         owners = set(map(owner_of, refusal.tensors))
         groups = set(map(group_of, owners))
@@ -74,6 +75,7 @@ def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[
             ):
                 findings[at] = extended(found, _refusal_claim(table, refusal).text, refusal=refusal.message)
         rest = [name for name in refusal.tensors if owner_of(name) not in blamed]
+        rest = [name for name in rest if not (refusal.jointly and group_of(owner_of(name)) in at_fault)]
         if rest or not refusal.tensors:
             findings.append(_refused(table, refusal._replace(tensors=tuple(rest))))
         explained |= groups
@@ -135,7 +137,9 @@ def _dropped(table: ModuleTable, tensors: list[str]) -> Iterator[Finding]:
                 severity,
                 names,
                 claim(f"{table.release} silently drops {counted(len(some), 'tensor')} of {abbreviate(names)}"),
-                "The model runs on whatever that memory held." if severity == "error" else "It has no use for them.",
+                "The model runs without them, so its output is wrong."
+                if severity == "error"
+                else "It has no use for them.",
                 advice.explanation,
                 fix=advice.fix,
                 tensors=some,

@@ -45,6 +45,7 @@ class Refusal(NamedTuple):
     tensors: tuple[str, ...] = ()  # by checkpoint name: first the one being loaded; empty if none can be named
     advice: Advice | None = None  # where the engine knows the cause
     of_deployment: bool = False  # another card or other flags may do
+    jointly: bool = False  # a fused module's tensors are all named, though a fault in one is enough
 
 
 class Unloaded(NamedTuple):

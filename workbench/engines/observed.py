@@ -33,7 +33,7 @@ from workbench.intent import read_intent
 from workbench.intent.transforms import matrix_suffixes
 
 _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
-_HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|g_idx$|(?:cos|sin)_cached$")
+_HARMLESS_DROP = re.compile(rf"{_CACHE_SCALE}|inv_freq$|g_idx$|weight_shape$|(?:cos|sin)_cached$")
 _HARMLESS_GAP = re.compile(rf"{_CACHE_SCALE}|input_scale_ub|g_idx|weight_shape")  # the last are made from the config
 _WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
 _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible|input size is not aligned")

@@ -1,5 +1,6 @@
 """The device, the memory budget, and reading ahead of the arithmetic."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -131,6 +132,9 @@ def _use_cores(count: int) -> None:
 
 
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
+    # oneDNN keeps the code that it compiles for a thousand shapes, and each expert's rows are another shape.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     chosen = _device(device)
     budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
     if chosen.type == "cuda":

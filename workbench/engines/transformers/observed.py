@@ -19,6 +19,7 @@ from workbench.engines.load_report import (
 )
 from workbench.engines.observed import DEQUANTIZES, NOT_REACHED, is_harmless_drop, merged_refusals
 from workbench.formats import format_of, format_of_dtype
+from workbench.formats.format import UNKNOWN
 from workbench.intent import read_intent
 
 _NO_QUANTIZER = "it has no loader for this `quant_method`, so it quantizes nothing"
@@ -35,7 +36,8 @@ class Observation:
     def report(self) -> LoadReport:
         checkpoint, answer = self.checkpoint, self.answer
         built = {name: self._built(module) for name, module in checkpoint.modules.items()}
-        unused = (name for name in checkpoint.tensors if name not in self.went_to)
+        needless = {m.input_scale for m in checkpoint.modules.values() if built[m.name].kernel == DEQUANTIZED}
+        unused = (name for name in checkpoint.tensors if name not in self.went_to and name not in needless)
         refused = ((message, answer["parameters"][name][2]) for name, message in sorted(answer["refused"].items()))
         return LoadReport(
             answer["version"],
@@ -44,7 +46,7 @@ class Observation:
             cast=tuple(m.weight for m in checkpoint.modules.values() if is_cast(format_of(m), built[m.name].format)),
             dropped=tuple(name for name in unused if not is_harmless_drop(checkpoint, name)),
             unloaded=tuple(self._unloaded()),
-            refusals=merged_refusals(refused),
+            refusals=tuple(refusal._replace(jointly=True) for refusal in merged_refusals(refused)),
             misread=frozenset(m.name for m in checkpoint.modules.values() if self._is_misread(m, built[m.name])),
         )
 
@@ -54,6 +56,8 @@ class Observation:
         dtype, method, _ = self.answer["parameters"][name]
         path, stored = name.rpartition(".")[0], self.intent.stored_format(module)
         seen = EngineModule(format_of_dtype(dtype_name(dtype)), path, method, basis=OBSERVED)
+        if name in self.answer["unseen"] and (module.zero_point or module.global_scale):
+            return seen._replace(format=UNKNOWN, reason="its use of the zero points or global scale cannot be seen")
         if module.scale and self.went_to.get(module.scale) == name:
             return seen._replace(format=stored, kernel=DEQUANTIZED, reason=DEQUANTIZES)
         if module.packing and not seen.format.plain:

@@ -9,66 +9,44 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .exchange import summary
 from .forking import Question
 from .layers import offset_of, storage_of, targets_of
 from .no_gpu import is_our_failure
+from .origins import Origins
 
 MAX_LOGGED_REFUSALS = 20
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 _ops = torch.ops.aten
-_WRITES = (_ops.copy_.default, _ops.fill_.Scalar, _ops.fill_.Tensor)
+_WRITES = (_ops.copy_.default, _ops.fill_.Tensor)
 
 
-class _Watch(TorchDispatchMode):
-    """Tensors are known by their position among the headers."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
+class _Watch(Origins):
+    def __init__(self, model: torch.nn.Module, question: Question) -> None:
+        super().__init__(question.headers)
         self.targets: dict[int, list[tuple[int, str]]] = defaultdict(list)  # parameters can share a storage
         for (storage, offset), name in targets_of(model).items():
             self.targets[storage].append((offset, name))
-        self.origins: dict[int, frozenset[int]] = {}  # by storage: the tensors that it was made from
-        self.alive: list[torch.Tensor] = []  # so that no storage's address is used twice
         self.last_read: frozenset[int] = frozenset()
         self.writes: dict[str, dict[Any, tuple[frozenset[int], int]]] = defaultdict(dict)
         self.used: set[int] = set()
 
-    def adopt(self, tensor: torch.Tensor, origins: frozenset[int]) -> torch.Tensor:
-        self.origins[storage_of(tensor)] = origins
-        self.alive.append(tensor)
-        return tensor
-
-    def origins_of(self, values: Any) -> frozenset[int]:
-        found: frozenset[int] = frozenset()
-        for value in values:
-            if isinstance(value, torch.Tensor):
-                found |= self.origins.get(storage_of(value), frozenset())
-            elif isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
-                found |= self.origins_of(value)
-        return found
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.is_view:
-            return op(*args, **(kwargs or {}))
         if op is _ops._local_scalar_dense.default and args[0].is_meta:
             # A loader reads a value only to store it, or to check it against another.
             self.last_read = self.origins_of(args)
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
-        fits = op is _ops.copy_.default and args[0].shape == args[1].shape
-        made = args[0] if fits else op(*args, **(kwargs or {}))  # torch's own meta copy is slow
-        origins = self.origins_of(args)
-        if op in _WRITES and storage_of(args[0]) in self.targets:
-            if op is _ops.fill_.Scalar:
-                origins, self.last_read = self.last_read, frozenset()
-            self._note_write(args[0], origins)
-        elif origins:
-            for tensor in made if isinstance(made, (list, tuple)) else (made,):
-                if isinstance(tensor, torch.Tensor) and storage_of(tensor) not in self.targets:
-                    self.adopt(tensor, origins)
-        return made
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _note(self, op: Any, args: Any, made: Any) -> None:
+        if not isinstance(made, torch.Tensor) or storage_of(made) not in self.targets:
+            super()._note(op, args, made)
+        elif op is _ops.fill_.Scalar:
+            origins, self.last_read = self.last_read, frozenset()
+            self._note_write(made, origins)
+        elif op in _WRITES:
+            self._note_write(made, self.origins_of(args))
 
     def _note_write(self, view: torch.Tensor, origins: frozenset[int]) -> None:
         offset = offset_of(view)
@@ -79,13 +57,8 @@ class _Watch(TorchDispatchMode):
             self.used |= origins
 
 
-def meta_tensors(question: Question) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=_dtype(dtype), device="meta") for _, dtype, shape in question.headers]
-
-
 def load(model: Any, question: Question) -> dict[str, Any]:
-    watch, headers, report = _Watch(model), question.headers, question.report
-    tensors = [watch.adopt(tensor, frozenset([at])) for at, tensor in enumerate(meta_tensors(question))]
+    watch, headers, report = _Watch(model, question), question.headers, question.report
     # One layer's experts are refused alike, and starting the loader again for each would take minutes.
     kinds = [(_EXPERT_NUMBER.sub("", name), dtype, *shape) for name, dtype, shape in headers]
     first_of_kind = {kind: at for at, kind in reversed(list(enumerate(kinds)))}
@@ -101,7 +74,7 @@ def load(model: Any, question: Question) -> dict[str, Any]:
                 refused_kinds[kinds[at]].append(at)
             else:
                 report("loading the headers", at, len(headers))
-                yield headers[at][0], tensors[at]
+                yield headers[at][0], watch.tensors[at]
         position = len(waiting)
 
     while waiting:
@@ -131,10 +104,6 @@ def load(model: Any, question: Question) -> dict[str, Any]:
         for name, seen in watch.writes.items()
     }
     return {"writes": writes, "refusals": refusals}
-
-
-def _dtype(name: str) -> torch.dtype:
-    return getattr(torch, name or "uint8", torch.uint8)
 
 
 def _in_hand(error: Exception, watch: _Watch) -> int:

@@ -15,6 +15,7 @@ from sglang.srt.layers import linear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization import unquant
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from sglang.srt.model_executor.model_runner_components.moe_ep_setup import check_quantized_moe_compatibility
 from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry
 
@@ -67,11 +68,13 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
         if not ModelRegistry.is_arch_supported(name := config.hf_config.architectures[0]):
             raise Unsupported(f"it has no model class of its own for {name!r}")
         result.quantization, reading_quantization = config.quantization, True
+        sizes = {"tp_size": arguments["tp_size"], "moe_ep_size": arguments["ep_size"], "moe_dp_size": 1}
+        check_quantized_moe_compatibility(model_config=config, **sizes)
         if quantization := loader._get_quantization_config(config, loading):
             result.go_on_past_refusals(type(quantization))
         reading_quantization = False
         torch.set_default_dtype(torch.bfloat16)
-        with torch.device("meta"):
+        with torch.device("meta"), fake_gpu.cuda_as_meta():
             result.model = loader._initialize_model(config, loading, quantization)
     except Exception as error:
         # Any other failure to build may be the probe's own.

@@ -40,7 +40,25 @@ def install(capability: Sequence[int]) -> None:
     answer_driver_queries(torch, card_of(capability))
     torch.cuda.is_available = torch.cuda.is_initialized = lambda: True
     torch.cuda.device_count, torch.cuda.get_device_name = lambda: 1, lambda device=None: "none"
+    importlib.import_module("triton.runtime").driver.active.get_current_target().backend = "cuda"
     torch.version.cuda = torch.version.cuda or "13.0"
+
+
+def cuda_as_meta() -> Any:
+    """A mode for what SGLang makes on the card by name, such as rotary caches."""
+    import torch
+
+    def moved(value: Any) -> Any:
+        return "meta" if isinstance(value, (str, torch.device)) and str(value).startswith("cuda") else value
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.Tensor.cuda:
+                return args[0].to("meta")
+            args = tuple(map(moved, args)) if func is torch.Tensor.to else args
+            return func(*args, **{key: moved(value) for key, value in (kwargs or {}).items()})
+
+    return Mode()
 
 
 def pose_as_last_rank(folder: str, arguments: dict[str, Any]) -> None:

@@ -37,21 +37,22 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     import transformers
     from transformers import core_model_loading, modeling_utils
 
-    from workbench.engines.worker.loading import meta_tensors
+    from workbench.engines.worker.origins import Origins
 
     names = [name for name, _, _ in question.headers]
-    sources: dict[str, list[str]] = defaultdict(list)
+    origins = Origins(question.headers)
     reports: list[Any] = []
-    _watch(core_model_loading, sources)
+    offered, used = _watch(core_model_loading, origins, question)
     modeling_utils.log_state_dict_report = lambda **given: reports.append(given["loading_info"])
     modeling_utils.caching_allocator_warmup = lambda *args: None
     _choose_quantizer_as_on_a_card(modeling_utils, torch)
     config = transformers.AutoConfig.from_pretrained(question.model, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    state = dict(zip(names, meta_tensors(question)))  # noqa: B905
+    state = dict(zip(names, origins.tensors))  # noqa: B905
     try:
-        model = kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.bfloat16, device_map="meta")
+        with origins:
+            model = kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.bfloat16, device_map="meta")
     except Exception as error:
         raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
         if is_our_failure(error) or not _ABOUT_QUANTIZATION.search(raised_in):
@@ -66,6 +67,8 @@ def _answer(question: forking.Question) -> dict[str, Any]:
         for name, stored, built in report.mismatched_keys
     }
     parameters = model.state_dict()
+    unseen = [name for name in used if not used[name]]  # a library may skip its arithmetic on meta tensors
+    sources = defaultdict(list, used | {name: offered[name] for name in (*refused, *unseen) if not used.get(name)})
     return {
         "refusal": "",
         "quantized": getattr(model, "hf_quantizer", None) is not None,
@@ -74,20 +77,30 @@ def _answer(question: forking.Question) -> dict[str, Any]:
             for name, tensor in parameters.items()
         },
         "refused": refused,
+        "unseen": unseen,
         "missing": {
             name: _names_on_disk(model, name, parameters[name]) for name in report.missing_keys - refused.keys()
         },
     }
 
 
-def _watch(loading: Any, sources: dict[str, list[str]]) -> None:
-    add = loading.WeightTransform.add_tensor
+def _watch(loading: Any, origins: Any, question: forking.Question) -> tuple[dict[str, list[str]], ...]:
+    """By parameter: the tensors that were set aside for it, and those that its value was really made from."""
+    offered, used = defaultdict(list), {}
+    add, assign = loading.WeightTransform.add_tensor, loading.set_param_for_module
 
     def add_tensor(self: Any, target_key: str, source_key: str, *args: Any) -> None:
-        sources[target_key].append(source_key)
+        question.report("matching the names", len(offered), 0)
+        offered[target_key].append(source_key)
         add(self, target_key, source_key, *args)
 
-    loading.WeightTransform.add_tensor = add_tensor
+    def set_param_for_module(model: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        question.report("loading the headers", len(used), len(offered))
+        used[name] = [question.headers[at][0] for at in sorted(origins.origins_of([value]))]
+        assign(model, name, value, *args, **kwargs)
+
+    loading.WeightTransform.add_tensor, loading.set_param_for_module = add_tensor, set_param_for_module
+    return offered, used
 
 
 def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> None:
