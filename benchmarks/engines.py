@@ -32,12 +32,10 @@ def first_layers(model: Checkpoint) -> Checkpoint:
 
 
 def outcome(result: workbench.Result) -> str:
-    if result.status != "sound":
-        print(
-            f"{result.engine}, {result.model}: {[*result.errors, *result.coverage.open_gaps][0]}"[:900], file=sys.stderr
-        )
-    codes = sorted({found.code for found in result.errors})
-    return "refused" if "engine-refuses" in codes else "wrong" if codes else result.status
+    if why := [*(found.message for found in result.errors), *map(str, result.coverage.open_gaps)]:
+        print(f"{result.engine}, {result.model}: {why[0]}", file=sys.stderr)
+    refused = any(found.code == "engine-refuses" for found in result.errors)
+    return "refused" if refused else "wrong" if result.errors else result.status
 
 
 def main(engines: list[str]) -> None:

@@ -52,3 +52,10 @@ def granite():
         return Path(snapshot_download(GRANITE))
     except Exception as error:
         need(False, f"{GRANITE} from the hub ({error})")
+
+
+def sglang():
+    from workbench.engines.sglang import PACKAGE
+
+    need(any(found.version == PACKAGE.tested for found in PACKAGE.installed()), "SGLang: run `make tools`")
+    return PACKAGE.choice(PACKAGE.tested)

@@ -80,6 +80,8 @@ def test_fp8_model_answers(fp8):
 def test_llm_compressors_output_is_healthy(bf16, room, scheme):
     measure(needs.tool("llmcompressor/bin/python"), BASELINES, "llm_compressor", bf16, room / "fp8", scheme)
     assert problems(workbench.audit(room / "fp8", values=True, engine="rules")) == {}
+    ((code, dropped),) = problems(workbench.audit(room / "fp8", engine="transformers")).items()
+    assert code == "tensor-not-loaded" and len(dropped) == 24 * 32 * 3
     result = workbench.compare(room / "fp8", bf16, **QUICK)
     assert problems(result) == {}
     assert HEALTHY_KL[0] < result.output.kl < HEALTHY_KL[1]

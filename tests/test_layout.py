@@ -18,6 +18,7 @@ SOURCES = {
     ("pattern", "homes"),
     [
         (r"(?i)vllm", ("engines/vllm/", "engines/__init__.py")),
+        (r"(?i)sglang", ("engines/sglang/", "engines/__init__.py")),
         (r"E4M3|float8_|\b448\b", ("formats/", "checkpoint/tensors.py", "engines/vllm/")),
         (r"\bw3\b|w\[123\]", ("checkpoint/names.py",)),
         (r"\b1\.7\b", ("numerics/records.py",)),

@@ -14,21 +14,25 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import workbench
 from tests.engines import tiny
 from workbench import WorkbenchError
 from workbench.engines import choose_engine
-from workbench.engines.vllm.choice import choose_python
-from workbench.engines.vllm.installs import install_engine, list_engines
+from workbench.engines.installs import Package
+from workbench.engines.vllm import PACKAGE
 
 VERSIONS = ("9.2.0", "9.10.0")
+choose_python, install_engine, list_engines = PACKAGE.python_for, PACKAGE.install, PACKAGE.installed
 COMMAND = [sys.executable, "-m", "workbench", "engine"]
 
 
-def write_wheel(folder, version):
-    info = f"vllm-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"vllm-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("vllm/__init__.py", f"__version__ = {version!r}")
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+def write_wheel(folder, version, *requires):
+    name = folder.name
+    info, needs = f"{name}-{version}.dist-info", "".join(f"Requires-Dist: {need}\n" for need in requires)
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", f"__version__ = {version!r}")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr(f"{info}/RECORD", "")
 
@@ -92,7 +96,7 @@ def test_the_current_interpreter_s_vllm_comes_first(tmp_path, monkeypatch):
     install_engine("9.10.0")
     monkeypatch.syspath_prepend(tmp_path / "index/vllm/vllm-9.2.0-py3-none-any.whl")
     assert list_engines()[0] == ("9.2.0", Path(sys.executable))
-    assert choose_python("auto") == Path(sys.executable)
+    assert choose_python(None) == Path(sys.executable)
 
 
 def test_with_no_vllm_auto_is_the_rules_and_vllm_fails(monkeypatch):
@@ -105,7 +109,9 @@ def test_with_no_vllm_auto_is_the_rules_and_vllm_fails(monkeypatch):
         choose_engine("vllm")
 
 
-@pytest.mark.parametrize("choice", ["9.9.9", "sglang", "", "/no/such/python", "~nobody-at-all/python", "a\0b/c"])
+@pytest.mark.parametrize(
+    "choice", ["9.9.9", "sglang", "sglang==9.9.9", "tgi", "", "/no/such/python", "~nobody-at-all/python", "a\0b/c"]
+)
 def test_an_engine_that_is_not_there_is_refused(choice):
     with pytest.raises(WorkbenchError, match="not installed|expected auto"):
         choose_engine(choice)
@@ -156,3 +162,19 @@ def test_after_a_kill_the_next_install_waits_for_the_uv_left_behind(index):
     install_engine("9.2.0", progress)
     assert tasks[0].endswith("waiting for another install")
     assert installed() == ["9.2.0"]
+
+
+def test_another_engine_has_its_own_folder_and_leaves_out_its_kernels(tmp_path):
+    write_wheel(tmp_path / "index/sglang", "9.2.0", "vllm==9.10.0", "sgl-kernel", "absent; extra == 'test'")
+    said = subprocess.check_output([*COMMAND, "install", "sglang==9.2.0"], text=True)
+    assert "--engine sglang==9.2.0" in said and installed() == []
+    (found,) = Package("sglang", "", "").installed()
+    subprocess.run([found.python, "-c", "import sglang, vllm"], check=True)
+
+
+def test_a_release_that_cannot_be_driven_is_undecided_and_blames_nothing(demo_fp8):
+    install_engine("9.2.0")
+    for engine in ("9.2.0", "auto"):
+        result = workbench.audit(demo_fp8, engine=engine)
+        assert (result.status, result.engine.version) == ("undecided", "9.2.0")
+        assert "says nothing about the checkpoint" in result.not_checked[0]

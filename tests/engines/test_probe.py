@@ -138,7 +138,13 @@ def test_the_command_prints_one_table_of_the_releases(oldest, newest, tmp_path, 
         cli.main()
     gc.enable()
     rows = [re.findall(r"[\w.-]+", line) for line in capsys.readouterr().out.splitlines()]
-    assert [oldest, "observed", "yes"] in rows and [newest, "observed", "NO", "tensor-not-loaded"] in rows
+    assert ["vLLM", oldest, "observed", "yes"] in rows and [
+        "vLLM",
+        newest,
+        "observed",
+        "NO",
+        "tensor-not-loaded",
+    ] in rows
     assert [row["loads"] for row in json.loads((tmp_path / "out.json").read_text())["engines"]] == [True, False]
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,13 +16,13 @@ import pytest
 import workbench
 from tests import needs
 from tests.engines import tiny
-from workbench.engines import process
+from workbench.engines import probe, process
 from workbench.engines.deployment import H100
-from workbench.engines.engine import Installed
+from workbench.engines.installs import Installed, Package
 from workbench.engines.process import ProbeError
-from workbench.engines.vllm import choice, worker
-from workbench.engines.vllm.probe import probe_process
+from workbench.engines.vllm import PACKAGE, worker
 
+probe_process = partial(probe.probe_process, PACKAGE)
 HEALTHY = tiny.quantized("qwen3_moe")
 
 
@@ -31,7 +32,7 @@ def python(newest, tmp_path, monkeypatch):
     real = needs.vllm(newest)
     (tmp_path / "engine").symlink_to(real.parent.parent)
     python = tmp_path / "engine/bin" / real.name
-    monkeypatch.setattr(choice, "list_engines", lambda: [Installed(newest, python)])
+    monkeypatch.setattr(Package, "installed", lambda _: [Installed(newest, python)])
     yield python
     probe_process(python, H100).close()
 
@@ -72,7 +73,7 @@ def test_a_python_whose_vllm_cannot_be_imported_exits_with_2(demo_fp8, tmp_path)
     ran = subprocess.run([*command, "--json", tmp_path / "out.json"], capture_output=True, text=True)
     assert ran.returncode == 2 and not (tmp_path / "out.json").exists()
     assert "says nothing about the checkpoint" in ran.stderr
-    assert "ModuleNotFoundError" in log_named_in(ran.stderr).read_text()
+    assert "PackageNotFoundError" in log_named_in(ran.stderr).read_text()
 
 
 def shared_probe(version):
@@ -126,8 +127,8 @@ def test_the_probe_holds_no_connection_and_no_card(newest, slow):
 
 
 def test_the_worker_imports_nothing_of_ours():
-    sources = list(Path(worker.__file__).parent.glob("*.py"))
-    ours = re.compile(r"^\s*(from|import) (workbench|\.\.)", re.MULTILINE)
+    sources = list(Path(process.__file__).parent.glob("**/worker/*.py"))
+    ours = re.compile(r"^\s*(from|import) (workbench(?!\.engines\.worker)|\.\.)", re.MULTILINE)
     assert sources and not [source for source in sources if ours.search(source.read_text())]
 
 
@@ -149,5 +150,5 @@ except OSError as error:
 def test_a_model_that_needs_its_own_code_is_not_run_and_not_blamed(newest):
     config = HEALTHY.config | {"architectures": ["HomeMade"], "model_type": "home_made"}
     config["auto_map"] = {"AutoConfig": "configuration.HomeMadeConfig"}
-    with pytest.raises(ProbeError, match="says nothing about the checkpoint.*without the model's code"):
-        workbench.audit(replace(HEALTHY, config=config), engine=newest)
+    result = workbench.audit(replace(HEALTHY, config=config), engine=newest)
+    assert result.status == "undecided" and "without the model's code" in result.not_checked[0]

@@ -115,6 +115,7 @@ def _refused(table: ModuleTable, refusal: Refusal) -> Finding:
         refusal=refusal.message,
         tensors=list(refusal.tensors),
         of_deployment=refusal.of_deployment,
+        config=dict(advice.config),
     )
 
 

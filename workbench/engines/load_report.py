@@ -38,6 +38,7 @@ DEQUANTIZED = "dequantized"  # in place of a kernel, for a module that is turned
 class Advice(NamedTuple):
     explanation: str
     fix: str = ""
+    config: Mapping[str, object] = {}  # the fields that the fix sets
 
 
 class Refusal(NamedTuple):

@@ -74,7 +74,9 @@ class Edit:
         options = self.fix.options
         named = options.get("engines") or [(self._engine.name, options["version"])]
         readers = [(ENGINES[name], version) for name, version in named]
-        return config_edits.with_true_ignore_list(checkpoint, readers, options.get("every_key", False))
+        return config_edits.with_true_ignore_list(
+            checkpoint, readers, options.get("every_key", False), options.get("only_needed", False)
+        )
 
 
 def _convert(edit: Edit, quantize: bool) -> Checkpoint:

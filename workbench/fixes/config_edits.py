@@ -15,14 +15,17 @@ from workbench.intent.transforms import online_rotations
 
 
 def with_true_ignore_list(
-    checkpoint: Checkpoint, readers: Iterable[tuple[type[Engine], str]], every_key: bool = False
+    checkpoint: Checkpoint,
+    readers: Iterable[tuple[type[Engine], str]],
+    every_key: bool = False,
+    only_needed: bool = False,
 ) -> Checkpoint:
     """One list under every key in use: all that is stored unquantized, by each engine's names, and nothing else."""
     intent = read_intent(checkpoint)
     if intent.dialect == "none":
         return checkpoint
     quantized = [module for module in checkpoint.modules.values() if format_of(module).quantized]
-    kept = [entry for names in intent.ignore_lists for entry in _harmless(names, quantized)]
+    kept = [entry for names in intent.ignore_lists for entry in _harmless(names, quantized) if not only_needed]
     quantized_groups = {module.place.group for module in quantized}
     plain = [
         modules[0]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import group_of
 from workbench.diagnosis.disagreements import merged
 from workbench.diagnosis.finding import Finding, worst_first
@@ -49,7 +50,11 @@ class State:
     def errors(self) -> set[tuple[str, str, int]]:
         """Each as its code, a module, and the engine's position."""
         every = ((at, found) for at, own in enumerate(self.by_engine) for found in own if found.severity == "error")
-        return {(found.code, name, at) for at, found in every for name in found.modules or [""]}
+        errors = {(found.code, name, at) for at, found in every for name in found.modules or [""]}
+        for at, table in enumerate(self.tables):  # another finding may be telling of a refusal that has its own cause
+            refused = (name for refusal in table.report.refusals for name in refusal.tensors)
+            errors.update(("engine-refuses", owner_of(name), at) for name in refused)
+        return errors
 
 
 @dataclass(frozen=True)

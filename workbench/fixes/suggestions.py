@@ -56,6 +56,8 @@ def _relist(case: Case) -> Iterator[Fix]:
     readers = "every engine" if case.readers[1:] else case.table.engine.title
     title = f"Rewrite the ignore list with the names that {readers} reads"
     yield from case.listing("rewrite-ignore-list", title, [])
+    # An entry that is harmless as its producer meant it may be a pattern to an engine.
+    yield from case.listing("rewrite-ignore-list", f"{title}, and no others", [], only_needed=True)
 
 
 def _quantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
@@ -169,6 +171,8 @@ def _repair_names(case: Case) -> Iterator[Fix]:
         settings = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
         title = f"Add the config keys that {case.table.engine.title} requires"
         yield from case.listing("set-config", title, [], settings=settings)
+    if fields := case.finding.details.get("config"):
+        yield case.fix("set-model-config", f"Add `{'`, `'.join(fields)}` to the config", [], fields=fields)
     if any(map(REPEATED_PREFIX.search, tensors)):
         yield case.fix("drop-repeated-prefix", "Write the repeated prefix of the tensor names once", [])
     if any(map(TRAINING_WRAPPERS.search, tensors)):

@@ -133,8 +133,8 @@ def _use_cores(count: int) -> None:
 
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
     # oneDNN keeps the code that it compiles for a thousand shapes, and each expert's rows are another shape.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     chosen = _device(device)
     budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
     if chosen.type == "cuda":

@@ -107,5 +107,6 @@ class Vllm(Engine):
                 "The config counts its experts in `num_local_experts`, as transformers 5 writes it, and a vLLM built "
                 "on transformers 4 reads `num_experts`.",
                 "add that key to config.json.",
+                {"num_experts": config["num_local_experts"]},
             )
         return None

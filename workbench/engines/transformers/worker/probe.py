@@ -86,7 +86,8 @@ def _answer(question: forking.Question) -> dict[str, Any]:
 
 def _watch(loading: Any, origins: Any, question: forking.Question) -> tuple[dict[str, list[str]], ...]:
     """By parameter: the tensors that were set aside for it, and those that its value was really made from."""
-    offered, used = defaultdict(list), {}
+    offered: dict[str, list[str]] = defaultdict(list)
+    used: dict[str, list[str]] = {}
     add, assign = loading.WeightTransform.add_tensor, loading.set_param_for_module
 
     def add_tensor(self: Any, target_key: str, source_key: str, *args: Any) -> None:

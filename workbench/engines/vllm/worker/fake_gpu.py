@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import os
 import sys
 import types
@@ -96,12 +97,14 @@ def _fake_platform(torch: Any, card: Any) -> None:
     from vllm.platforms.interface import DeviceCapability
 
     def attention_backend(*args: Any, **kwargs: Any) -> str:
+        given = inspect.signature(NonNvmlCudaPlatform.get_attn_backend_cls).bind_partial(*args, **kwargs).arguments
+
         def asks_for(flag: str) -> bool:
-            return bool(kwargs.get(flag)) or any(getattr(arg, flag, False) for arg in (*args, *kwargs.values()))
+            return bool(given.get(flag)) or any(getattr(value, flag, False) for value in given.values())
 
         if asks_for("use_sparse"):
             return "vllm.v1.attention.backends.mla.flashmla_sparse.FlashMLASparseBackend"
-        if asks_for("use_mla") or any(arg is True for arg in args[6:7]):  # the oldest pass it by position
+        if asks_for("use_mla"):
             return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
