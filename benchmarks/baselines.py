@@ -46,7 +46,7 @@ def one_pass(folder: str, tokens: str) -> None:
         model(torch.randint(model.config.vocab_size, (1, int(tokens)), generator=torch.Generator().manual_seed(0)))
 
 
-def llm_compressor(source: str, out: str, scheme: str) -> None:
+def llm_compressor(source: str, out: str, scheme: str, *ignore: str) -> None:
     from llmcompressor import oneshot
     from llmcompressor.modeling.moe.linearize import load_quantizable_moe
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -54,7 +54,7 @@ def llm_compressor(source: str, out: str, scheme: str) -> None:
 
     with load_quantizable_moe():
         model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
-    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"])
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=list(ignore or ("lm_head", "re:.*router.*")))
     oneshot(model=model, recipe=recipe)
     model.save_pretrained(out)
 

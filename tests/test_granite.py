@@ -11,11 +11,14 @@ import torch
 
 import workbench
 from benchmarks.accuracy import play_round
+from benchmarks.granite import with_values
 from benchmarks.process import measure
 from benchmarks.speed import BASELINES
 from tests import needs
+from tests.hub import point_at, serving
 from tests.models import decoder, problems
 from workbench.checkpoint.sources import open_checkpoint
+from workbench.checkpoint.writer import write_checkpoint
 
 QUICK = {"engine": "rules", "tokens": 256, "device": "cpu"}
 HEALTHY_KL = (0.01, 0.045)
@@ -57,6 +60,26 @@ def test_quantized_model_is_healthy_and_never_whole_in_memory(compared):
         assert 0.02 < layer.moe_error < 0.06 and 0.04 < layer.routing_changed < 0.3
         assert layer.weight_error == pytest.approx(0.0264, abs=0.002)
     assert HEALTHY_KL[0] < result.output.kl < HEALTHY_KL[1] and 0.9 < result.output.top1_agreement < 0.97
+
+
+def test_a_sample_of_2_percent_through_the_hub_finds_a_layers_experts(fp8, bf16, room, monkeypatch):
+    model = open_checkpoint(fp8)
+    scales = [name for name in model.tensors if ".layers.17." in name and "experts" in name and "scale" in name]
+    write_checkpoint(with_values(model, {name: model.tensors[name].read() * 1.25 for name in scales}), room / "broken")
+    whole = sum(file.stat().st_size for folder in (fp8, bf16) for file in folder.glob("*.safetensors"))
+    for name in ("fp8", "broken"):
+        with serving(fp8, bf16=bf16, broken=room / "broken") as hub:
+            point_at(hub, monkeypatch, room / f"{name}-client")
+            result = workbench.compare(f"org/{name}", "org/bf16", sample="2%", engine="rules")
+        assert result.bytes_read == sum(hub.sent) <= 0.02 * whole
+        blamed = {name.split(".")[2] for names in problems(result).values() for name in names}
+        assert (result.status, blamed) == (("sound", set()) if name == "fp8" else ("broken", {"17"}))
+
+
+def test_a_recording_gives_the_same_kl_and_a_rerun_passes_the_gate(fp8, bf16, compared, room):
+    workbench.record(bf16, room / "reference.kl", tokens=512, device="cpu")
+    result = workbench.compare(fp8, room / "reference.kl", baseline=fp8.with_name("result.json"), **QUICK)
+    assert problems(result) == {} and result.output.kl == pytest.approx(compared[0].output.kl, rel=0.02)
 
 
 def test_no_alarm_without_a_reference(fp8):

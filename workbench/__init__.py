@@ -2,7 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workbench.api import SyncQuantizer, audit, compare, fix, generate, matrix, quantize, sync, verify
+from workbench.api import (
+    SyncQuantizer,
+    audit,
+    compare,
+    diff,
+    fix,
+    generate,
+    matrix,
+    plan,
+    quantize,
+    record,
+    sync,
+    verify,
+)
 from workbench.errors import WorkbenchError
 from workbench.views.result import Result, load_result
 
@@ -16,11 +29,14 @@ __all__ = [
     "WorkbenchError",
     "audit",
     "compare",
+    "diff",
     "fix",
     "generate",
     "load_result",
     "matrix",
+    "plan",
     "quantize",
+    "record",
     "sync",
     "verify",
 ]

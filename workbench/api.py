@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit, audit_checkpoint
@@ -14,7 +17,7 @@ from workbench.jobs.matrix import check_matrix
 from workbench.jobs.options import DEFAULT_TOKENS, Options
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
-from workbench.result import Generation
+from workbench.result import Generation, JobResult
 from workbench.views.result import Result, as_result
 
 if TYPE_CHECKING:
@@ -36,11 +39,21 @@ def audit(
     hide_modules_to_not_convert: bool = False,
     gpu: str | None = None,
     launch: str | None = None,
+    sample: str | int | None = None,
+    layers: str | None = None,
     progress: Progress = silent,
+    on_finding: OnFinding = ignore_finding,
 ) -> Result:
     """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
-    options = Options(engine, tp, hide_modules_to_not_convert, gpu=gpu, launch=launch)
-    return as_result(audit_checkpoint(open_checkpoint(model, values=values), options, values, progress))
+    options = Options(engine, tp, hide_modules_to_not_convert, gpu=gpu, launch=launch, sample=sample, layers=layers)
+    values = values or sample is not None or layers is not None
+    checkpoint = open_checkpoint(model, values=values, stream=True)
+    if sample is None:
+        return _counted(audit_checkpoint(checkpoint, options, values, progress, on_finding), checkpoint)
+    from workbench.jobs.sample import sample_checkpoint
+
+    audited = Audit.of(checkpoint, options, progress)
+    return _counted(sample_checkpoint("audit", audited, None, options, progress), checkpoint)
 
 
 def matrix(
@@ -73,24 +86,109 @@ def compare(
     hide_modules_to_not_convert: bool = False,
     gpu: str | None = None,
     launch: str | None = None,
+    sample: str | int | None = None,
+    layers: str | None = None,
+    max_kl: float | None = None,
+    baseline: Folder | None = None,
     progress: Progress = silent,
+    on_finding: OnFinding = ignore_finding,
 ) -> Result:
     """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong.
 
-    With the URL of a `server`, it also says whether that computes this checkpoint.
+    `reference` may also be a file from `record`. With the URL of a `server`, it also says whether that computes this
+    checkpoint.
     """
     from workbench.engines.server import Server
-    from workbench.jobs.compare import compare_checkpoint
+    from workbench.jobs.compare import compare_checkpoint, open_reference
+    from workbench.jobs.gate import Gate
+    from workbench.jobs.sample import sample_checkpoint
     from workbench.jobs.server import check_server
 
-    options = Options(
-        engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu=gpu, launch=launch
-    )
-    checkpoint, original = open_checkpoint(model), None if reference is None else open_checkpoint(reference)
+    given = engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu, launch
+    options = Options(*given, sample=sample, layers=layers, max_kl=max_kl, baseline=baseline)
+    if server is not None and (sample is not None or layers is not None):
+        raise WorkbenchError("--server is held against the whole model, so it takes no --sample or --layers.")
+    gate = Gate(options, reference is not None)
+    checkpoint = open_checkpoint(model, stream=server is None)  # a server's check runs the layers several times
+    original = None if reference is None else open_reference(reference, checkpoint, options, stream=server is None)
+    weights = original if isinstance(original, Checkpoint) else None
     running = None if server is None else Server(server, checkpoint.name)  # first, so that a wrong URL costs no time
     audited = Audit.of(checkpoint, options, progress)
-    compared = compare_checkpoint(audited, original, options, progress)
-    return as_result(check_server(running, audited.table, compared, progress) if running else compared.result)
+    if sample is not None:
+        return _counted(sample_checkpoint("compare", audited, weights, options, progress), checkpoint, weights)
+    compared = compare_checkpoint(audited, original, options, progress, on_finding=on_finding)
+    result = check_server(running, audited.table, compared, progress) if running else compared.result
+    return _counted(gate.applied(result), checkpoint, weights)
+
+
+def diff(
+    old: Source,
+    new: Source,
+    *,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    engine: str = "auto",
+    gpu: str | None = None,
+    launch: str | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Names what changed between two checkpoints of one model, and measures KL between them as they are served."""
+    from workbench.jobs.diff import diff_checkpoints
+
+    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch)
+    before, after = (open_checkpoint(source, stream=True) for source in (old, new))
+    return _counted(diff_checkpoints(before, after, options, progress), before, after)
+
+
+def record(
+    reference: Source,
+    out: Folder,
+    *,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Saves a reference's token ids and log-probabilities, which `compare` then takes in place of its weights."""
+    from workbench.jobs.record import record_reference
+
+    options = Options(prompts=prompts, tokens=tokens, device=device, memory=memory)
+    checkpoint = open_checkpoint(reference, stream=True)
+    return _counted(record_reference(checkpoint, user_path(out), options, progress), checkpoint)
+
+
+def plan(
+    model: Source,
+    reference: Source,
+    *,
+    extra: str | int = "10%",
+    out: Folder | None = None,
+    scheme: str | Sequence[str] | None = None,
+    prompts: PromptSource = None,
+    tokens: int = DEFAULT_TOKENS,
+    device: str | None = None,
+    memory: str | int | None = None,
+    tp: int = 1,
+    engine: str | Sequence[str] = "auto",
+    gpu: str | None = None,
+    launch: str | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Chooses what to keep in BF16 for `extra` bytes, and measures that on other prompts. `out` writes the result."""
+    from workbench.jobs.plan import plan_precision
+    from workbench.jobs.session import Session
+
+    options = Options(engine, tp, False, prompts, tokens, device, memory, gpu=gpu, launch=launch)
+    session, schemes = Session(model, reference, options), [scheme] if isinstance(scheme, str) else scheme
+    result = plan_precision(session, extra, schemes, None if out is None else user_path(out), progress)
+    return _counted(result, session.original, session.reference)
+
+
+def _counted(result: JobResult, *read: Checkpoint | None) -> Result:
+    return as_result(replace(result, bytes_read=sum(one.bytes for one in {side.traffic for side in read if side})))
 
 
 def generate(

@@ -6,6 +6,8 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,15 +15,17 @@ import typer
 from rich.console import Console
 
 from workbench import api
+from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.engines import DEFAULT_ENGINE, ENGINES, read_choice
 from workbench.engines.gpus import GPUS
 from workbench.errors import WorkbenchError
+from workbench.fixes.plan import plan_document
 from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.outputs import check_outputs
 from workbench.paths import cleaning_up_on_termination, real_path, user_path
 from workbench.result import JobResult
 from workbench.views.result import Result, as_result, load_result
-from workbench.views.terminal import plain, progress_bar, show_result
+from workbench.views.terminal import plain, progress_bar, show_early, show_result
 
 _NAMES = ", ".join(ENGINES)
 _DEFAULT = DEFAULT_ENGINE.package
@@ -37,7 +41,9 @@ app.add_typer(engine_app, name="engine")
 
 _ENGINE_HELP = f"auto, rules, {_NAMES}, NAME==VERSION or NAME=PYTHON. With no name, {_DEFAULT.title} is meant."
 Model = Annotated[str, typer.Argument(help="A folder, or a hub id such as org/model or org/model@revision.")]
-Reference = Annotated[str | None, typer.Option(help="The BF16 original: a folder or a hub id.")]
+Reference = Annotated[
+    str | None, typer.Option(help="The BF16 original: a folder, a hub id, or for `compare` a recording.")
+]
 Engine = Annotated[str, typer.Option(help=_ENGINE_HELP)]
 Engines = Annotated[list[str] | None, typer.Option(help=f"{_ENGINE_HELP} Repeat it to ask several.")]
 Tp = Annotated[int, typer.Option(help="The tensor-parallel size.")]
@@ -54,22 +60,34 @@ Prompts = Annotated[
 Tokens = Annotated[int, typer.Option(help="The most tokens to measure.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default CUDA where there is one.")]
 Memory = Annotated[str | None, typer.Option(help="A budget such as 4GB. By default 80% of what is free.")]
+Sample = Annotated[str | None, typer.Option(help="Read only this much, such as 500MB or 2%, spread over the model.")]
+Layers = Annotated[str | None, typer.Option(help="Read only these layers, such as 0-3,60.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Also exit with 1 if the status is undecided.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the result as JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a report that opens offline.")]
 Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a summary to paste into a bug report.")]
 
 
+def _plan_text(result: Result) -> str:
+    return dumps(plan_document([applied.fix for applied in result.fixes]), indent=2) + "\n"
+
+
+def _ignore_text(result: Result) -> str:
+    return dumps(result.ignore, indent=2) + "\n"
+
+
 def _run(job: Callable[..., JobResult], arguments: dict[str, Any]) -> None:
     """Calls the job with the command's own arguments, which carry the same names, and writes the files asked for."""
-    writers = {"json": Result.to_json, "html": Result.to_html, "markdown": Result.to_markdown}
+    writers: dict[str, Callable[[Result], str]] = {"json": Result.to_json, "html": Result.to_html}
+    writers |= {"markdown": Result.to_markdown, "card": Result.to_card}
+    writers |= {"plan_file": _plan_text, "ignore_list": _ignore_text}
     given = {name: value for name, value in arguments.items() if value is not None}
     files = [(user_path(given.pop(name)), writer) for name, writer in writers.items() if name in given]
     strict = given.pop("strict", False)
     check_outputs(
         [path for path, _ in files],
-        sources=(given[name] for name in ("model", "reference", "trainer") if name in given and files),
-        inputs=(user_path(given[name]) for name in ("prompts", "plan", "path") if name in given),
+        sources=(given[name] for name in ("model", "reference", "trainer", "old", "new") if name in given and files),
+        inputs=(user_path(given[name]) for name in ("prompts", "plan", "path", "baseline") if name in given),
         export=user_path(given["out"]) if "out" in given else None,
     )
     with progress_bar() as progress:
@@ -122,11 +140,13 @@ def audit(
     html: Html = None,
     markdown: Markdown = None,
     strict: Strict = False,
+    sample: Sample = None,
+    layers: Layers = None,
 ) -> None:
     """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
     arguments = dict(locals())
     gc.disable()  # a million small objects and no cycles: collecting would double the time
-    _run(api.audit, arguments)
+    _run(partial(api.audit, on_finding=_early(model)), arguments)
 
 
 @app.command()
@@ -167,9 +187,79 @@ def compare(
     html: Html = None,
     markdown: Markdown = None,
     strict: Strict = False,
+    sample: Sample = None,
+    layers: Layers = None,
+    max_kl: Annotated[float | None, typer.Option(help="Fail if KL is above this.")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="Fail if KL has risen since this --json result.")] = None,
+    card: Annotated[Path | None, typer.Option(help="Also write a section for a model card.")] = None,
 ) -> None:
     """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
-    _run(api.compare, dict(locals()))
+    _run(partial(api.compare, on_finding=_early(model, reference)), dict(locals()))
+
+
+def _early(*sources: str | None) -> OnFinding:
+    """Findings are shown as they come on a terminal, and wherever a download may take hours."""
+    remote = any(source and not os.path.exists(os.path.expanduser(source)) for source in sources)  # noqa: PTH110, PTH111
+    return show_early if remote or sys.stderr.isatty() else ignore_finding
+
+
+@app.command()
+def diff(
+    old: Model,
+    new: Model,
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    engine: Engine = "auto",
+    gpu: Gpu = None,
+    launch: Launch = None,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Name what changed between two checkpoints of one model, and measure KL between them."""
+    _run(api.diff, dict(locals()))
+
+
+@app.command()
+def record(
+    reference: Model,
+    out: Annotated[Path, typer.Option(help="A new file, for --reference.")],
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    json: Json = None,
+    html: Html = None,
+) -> None:
+    """Save a reference's token ids and log-probabilities, so that later comparisons need no BF16 weights."""
+    _run(api.record, dict(locals()))
+
+
+@app.command()
+def plan(
+    model: Model,
+    reference: Annotated[str, typer.Option(help="The BF16 original: a folder or a hub id.")],
+    extra: Annotated[str, typer.Option(help="The bytes to add, such as 10% or 2GB.")] = "10%",
+    out: Annotated[Path | None, typer.Option(help="A new folder for the planned checkpoint.")] = None,
+    plan_file: Annotated[Path | None, typer.Option("--plan", help="Write the plan, for `fix --plan`.")] = None,
+    ignore_list: Annotated[Path | None, typer.Option(help="Write llm-compressor's `ignore`, as JSON.")] = None,
+    scheme: Annotated[list[str] | None, typer.Option(help="A scheme to measure beside it. Repeat it.")] = None,
+    prompts: Prompts = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    device: Device = None,
+    memory: Memory = None,
+    tp: Tp = 1,
+    engine: Engines = None,
+    gpu: Gpu = None,
+    launch: Launch = None,
+    json: Json = None,
+    html: Html = None,
+    markdown: Markdown = None,
+) -> None:
+    """Choose what to keep in BF16 by KL saved per byte, and measure that on prompts that did not choose it."""
+    _run(api.plan, dict(locals()))
 
 
 @app.command()

@@ -23,6 +23,10 @@ from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
 
 SCHEMA_VERSION = 1
+DIFFERENCES = {f"{what}-changed" for what in ("tensor", "config", "scheme", "tokenizer")} | {
+    "tensor-added",
+    "tensor-dropped",
+}
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,16 @@ class ServerInfo:
     decode_kl: Figure = None
     decode_tokens: int = 0
     false_alarm_rate: Figure = None
+    reference_kl: Figure = None  # from a recording to the server, over the ids that both give
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Equal ones mean that two results measured the same thing. Empty where that is not known."""
+
+    tokens: str
+    reference: str
+    weights: str
 
 
 @dataclass(frozen=True)
@@ -117,11 +131,14 @@ class AppliedFix:
 
 @dataclass(frozen=True)
 class TradeOff:
-    """The output's KL with these layers kept in BF16."""
+    """The output's KL with these layers, or these modules of them, kept in BF16."""
 
     layers: list[int]
     added_bytes: int
     kl: Figure
+    label: str = ""
+    kl_standard_error: Figure = None
+    modules: list[str] = field(default_factory=list)  # by the engine's fused modules, the most worthwhile first
 
 
 @dataclass(frozen=True)
@@ -137,7 +154,7 @@ class Generation:
 
 @dataclass(frozen=True, repr=False)
 class JobResult:
-    command: str  # audit, compare, fix, matrix, quantize, sync or verify
+    command: str  # such as audit or compare
     model: str
     engine: EngineInfo
     findings: list[Finding]  # worst first
@@ -163,6 +180,12 @@ class JobResult:
     matrix: list[MatrixCell] = field(default_factory=list)
     server: ServerInfo | None = None
     disagreements: list[Disagreement] = field(default_factory=list)  # among `engines`
+    digests: Digests | None = None  # where KL was measured
+    bytes_read: int = 0
+    stored_bytes: int = 0  # of the model's tensors
+    identical: bool | None = None  # from `diff`
+    alternatives: list[TradeOff] = field(default_factory=list)  # from `plan`: simpler choices, and other schemes
+    ignore: list[str] = field(default_factory=list)  # from `plan`, for llm-compressor
 
     @property
     def errors(self) -> list[Finding]:
@@ -179,6 +202,13 @@ class JobResult:
 
     @property
     def verdict(self) -> str:
+        if self.identical is None:
+            return self._verdict
+        codes = ", ".join(dict.fromkeys(found.code for found in self.findings if found.code in DIFFERENCES))
+        return f"The two checkpoints {'are identical' if self.identical else f'differ: {codes}'}. {self._verdict}"
+
+    @property
+    def _verdict(self) -> str:
         if self.errors:
             codes = ", ".join(dict.fromkeys(found.code for found in self.errors))
             return f"{counted(len(self.errors), 'error')}{' left' if self.fixes else ''}: {codes}."

@@ -1,11 +1,6 @@
 """Hub ids, through the real client: against a server on this machine, and for Granite against the hub."""
 
-import json
-import re
-import threading
 import time
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -15,54 +10,8 @@ from huggingface_hub.utils import _http, get_session
 import workbench
 from tests import needs
 from tests.checkpoint.listings import error, fp8_moe, problems
-
-COMMIT, TOKEN = "1" * 40, "hf_" + "t" * 34
-REFUSALS = {
-    "org/gated": (401, "GatedRepo"),
-    "org/absent": (404, "RepoNotFound"),
-    "org/busy": (429, ""),
-    "org/forbidden": (403, ""),
-}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        asked = re.match(r"(?:/api/models)?/(org/\w+)(?:/(?:revision|resolve|tree)/(\w+))?/?([^?]*)", self.path)
-        repo, revision, file = asked.groups()
-        folder = self.server.folder
-        request = self.command, self.path
-        if self.server.hiccup and request not in self.server.failed:
-            self.server.failed.add(request)
-            return self.answer(self.server.hiccup, b"{}")
-        if repo in REFUSALS and self.headers.get("authorization") != f"Bearer {TOKEN}":
-            return self.answer(REFUSALS[repo][0], b"{}", {"X-Error-Code": REFUSALS[repo][1]})
-        if revision not in (None, "main", "v2", COMMIT):
-            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        files = sorted(folder.iterdir())
-        if "/tree/" in self.path:
-            tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT} for f in files]
-            return self.answer(200, json.dumps(tree).encode())
-        if not file:
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
-            return self.answer(200, json.dumps(info).encode())
-        whole = (folder / file).read_bytes()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(whole).hexdigest()}"'}
-        if self.server.ranges and (wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("range", ""))):
-            part = whole[: int(wanted[1]) + 1]
-            return self.answer(206, part, headers | {"Content-Range": f"bytes 0-{len(part) - 1}/{len(whole)}"})
-        return self.answer(200, whole, headers)
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
+from tests.hub import TOKEN, point_at, serving
+from workbench.checkpoint.sources import open_checkpoint
 
 
 @pytest.fixture
@@ -78,21 +27,10 @@ def moved(monkeypatch, tmp_path):
 def hub(monkeypatch, tmp_path, moved):
     listing = fp8_moe()
     listing.ignore_list().remove("model.layers.1.mlp.gate")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.ranges = listing.write(tmp_path / "served", shards=2, filled=True), True
-        server.hiccup, server.failed = None, set()  # a status that each request gets once
-        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-        server.handle_error = lambda *arguments: None  # the client hangs up on a whole shard
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    with serving(listing.write(tmp_path / "served", shards=2, filled=True)) as server:
+        point_at(server, monkeypatch, tmp_path)
         yield server
-        server.shutdown()
 
 
 def finds_the_router(source, **options):
@@ -144,7 +82,7 @@ def test_a_shard_that_was_uploaded_in_part_is_named(hub):
 
 
 def test_offline_only_a_whole_cached_copy_is_used(hub):
-    assert finds_the_router("org/headers") and finds_the_router("org/whole", values=True)
+    assert finds_the_router("org/headers") and finds_the_router(open_checkpoint("org/whole"))
     hub.shutdown()
     hub.server_close()
     assert finds_the_router("org/whole")

@@ -115,6 +115,9 @@ def assemble(
     checkpoint = Checkpoint(name, config, tensors, side_config, folder, absent, tuple(notes), tuple(defects))
     if checkpoint.layer_count > MAX_LAYERS or checkpoint.expert_count > MAX_EXPERTS:
         raise WorkbenchError(f"{folder / CONFIG} is past the limit of {MAX_LAYERS} layers or {MAX_EXPERTS} experts.")
+    for shard in (next(iter(header.values())).shard for header in headers.values() if header):
+        shard.traffic = checkpoint.traffic
+        shard.traffic.bytes += shard.data_start if shard.path else 0
     return checkpoint
 
 

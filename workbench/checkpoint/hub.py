@@ -1,14 +1,15 @@
-"""Checkpoints on the Hugging Face hub: headers alone by range requests, or a full download."""
+"""Checkpoints on the Hugging Face hub: by range requests, or a full download."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import (
     build_hf_headers,
     filter_repo_objects,
@@ -29,10 +30,13 @@ from workbench.checkpoint.folder import (
 )
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import UNKNOWN_SIZE, Json, parse_header, read_header
-from workbench.checkpoint.tensors import Stored
+from workbench.checkpoint.ranges import RemoteShard
+from workbench.checkpoint.tensors import Stored, Traffic
 from workbench.errors import WorkbenchError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.md", "LICENSE*"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.*", "generation_config.json"]
+_TRIES = 3
 _FIRST_READ = 1 << 17  # most headers fit, and then take one request
 _TIMEOUT_SECONDS = 30
 _RETRIED = (408, 429, *range(500, 600))
@@ -46,57 +50,67 @@ class _Listing(NamedTuple):
     shards: list[str]
 
 
-def fetch_headers(repo: str, revision: str | None) -> Checkpoint:
-    name = f"{repo}@{revision}" if revision else repo
+def open_hub(repo: str, revision: str | None, access: str) -> Checkpoint:
+    """`access` is headers, stream (values are fetched when they are read) or download."""
+    name, traffic = f"{repo}@{revision}" if revision else repo, Traffic()
     try:
         with _explained(name):
-            folder, commit, files, index, shards = _fetch_listing(name, repo, revision)
-            with ThreadPoolExecutor(8) as pool:
-                fetched = pool.map(lambda shard: _fetch_header(repo, commit or revision, shard), shards)
-                headers = dict(zip(shards, fetched, strict=True))
-    except _Offline as offline:
-        return _from_cache(name, repo, revision, offline)
-    return assemble(name, folder, files, index, headers)
-
-
-def download(repo: str, revision: str | None) -> Checkpoint:
-    name = f"{repo}@{revision}" if revision else repo
-    try:
-        with _explained(name):
-            listing = _fetch_listing(name, repo, revision)
-            wanted = filter_repo_objects(listing.files, allow_patterns=[*listing.shards, *_SMALL_FILES])
+            folder, commit, files, index, shards = _fetch_listing(name, repo, revision, traffic)
+            version = commit or revision
+            links = {shard: _Link(name, hf_hub_url(repo, shard, revision=version), traffic) for shard in shards}
+            small = {"headers": [], "stream": _TOKENIZER_FILES, "download": _SMALL_FILES}[access]
             with ThreadPoolExecutor(8) as pool:  # file by file, since only those requests are retried
-                list(pool.map(lambda file: _download(repo, file, listing.commit or revision), wanted))
+
+                def download(wanted: Iterable[str]) -> None:
+                    list(pool.map(lambda file: _download(repo, file, version, traffic), wanted))
+
+                download(filter_repo_objects(files, allow_patterns=small) if small else ())
+                absent = [] if access == "download" else [s for s in shards if not (folder / s).exists()]
+                headers = dict(zip(absent, pool.map(lambda s: links[s].header(repo, s), absent), strict=True))
+                if access == "stream" and not all(link.serves_ranges for link in links.values()):
+                    headers = {}
+                download(shard for shard in shards if shard not in headers)
     except _Offline as offline:
         return _from_cache(name, repo, revision, offline)
-    headers = {shard: read_header(listing.folder / shard) for shard in listing.shards}
-    return assemble(name, listing.folder, listing.files, listing.weight_map, headers)
+    for shard, header in headers.items() if access == "stream" else ():
+        for tensor in islice(header.values(), 1):
+            tensor.shard.remote = RemoteShard(links[shard].fetch)
+    every = {shard: headers[shard] if shard in headers else read_header(folder / shard) for shard in shards}
+    checkpoint = replace(assemble(name, folder, files, index, every), commit=commit or "")
+    checkpoint.traffic.bytes += traffic.bytes
+    for link in links.values():
+        link.traffic = checkpoint.traffic
+    return checkpoint
 
 
-def _fetch_listing(name: str, repo: str, revision: str | None) -> _Listing:
-    info = _model_info(repo, revision)
+def _fetch_listing(name: str, repo: str, revision: str | None, traffic: Traffic) -> _Listing:
+    info = _model_info(repo, revision, traffic)
     files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
     if CONFIG not in files:
         choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
         raise WorkbenchError(f"{name} has no {CONFIG}.")
-    fetched = [_download(repo, file, revision) for file in files & {CONFIG, SIDE_CONFIG, index_name(files)}]
+    fetched = [_download(repo, file, revision, traffic) for file in files & {CONFIG, SIDE_CONFIG, index_name(files)}]
     folder = Path(fetched[0]).parent
     index = read_index(folder, files)
     return _Listing(folder, info.get("sha"), files, index, choose_shards(name, files, index))
 
 
-def _download(repo: str, file: str, revision: str | None) -> str:
+def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> str:
+    cached = try_to_load_from_cache(repo, file, revision=revision)
     try:
-        return hf_hub_download(repo, file, revision=revision)
+        path = hf_hub_download(repo, file, revision=revision)
     except errors.HfHubHTTPError as error:
         if error.response.status_code < 500:
             raise
-    # The client gives up on a download's first 5xx. Its own backoff waits until the file is served again.
-    _fetch_start(hf_hub_url(repo, file, revision=revision), 1)
-    return hf_hub_download(repo, file, revision=revision)
+        # The client gives up on a download's first 5xx. Its own backoff waits until the file is served again.
+        _Link(repo, hf_hub_url(repo, file, revision=revision), traffic).fetch(0, 1)
+        path = hf_hub_download(repo, file, revision=revision)
+    if path != cached and not file.endswith(".safetensors"):  # a shard's bytes count as they are read
+        traffic.bytes += Path(path).stat().st_size
+    return path
 
 
-def _model_info(repo: str, revision: str | None) -> Json:
+def _model_info(repo: str, revision: str | None, traffic: Traffic) -> Json:
     """The client's `model_info` never retries. A lost connection is not retried here either: the cache answers."""
     validate_repo_id(repo)
     url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
@@ -109,6 +123,7 @@ def _model_info(repo: str, revision: str | None) -> Json:
         retry_on_status_codes=_RETRIED,
     )
     hf_raise_for_status(response)
+    traffic.bytes += len(response.content)
     return response.json()
 
 
@@ -116,34 +131,60 @@ def cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
-def _fetch_header(repo: str, revision: str | None, shard: str) -> dict[str, Stored]:
-    # The client's own header reader misses a cut file, and takes in a whole shard from a mirror that ignores ranges.
-    url = hf_hub_url(repo, shard, revision=revision)
-    first, size = _fetch_start(url, _FIRST_READ)
+class _Link:
+    """One file, read by range requests."""
 
-    def read(start: int, count: int) -> bytes:
-        held = min(start + count, size) <= len(first)
-        return (first if held else _fetch_start(url, start + count)[0])[start : start + count]
+    def __init__(self, name: str, url: str, traffic: Traffic) -> None:
+        self._name, self._url, self.traffic = name, url, traffic
+        self._signed = ""  # where the hub sends us. Going straight there spares its rate limit
+        self._size, self.serves_ranges = UNKNOWN_SIZE, True
 
-    return parse_header(read, size, f"{repo}/{shard}", shard)
+    def header(self, repo: str, shard: str) -> dict[str, Stored]:
+        # The client's header reader misses a cut file, and takes a whole shard from a mirror that ignores ranges.
+        first = self._request(0, _FIRST_READ)
 
+        def read(start: int, count: int) -> bytes:
+            held = min(start + count, self._size) <= len(first)
+            return (first if held else self._request(0, start + count))[start : start + count]
 
-def _fetch_start(url: str, count: int) -> tuple[bytes, int]:
-    """A file's first bytes, and its whole size."""
-    headers = build_hf_headers() | {"range": f"bytes=0-{count - 1}", "accept-encoding": "identity"}
-    with http_stream_backoff(
-        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_status_codes=_RETRIED
-    ) as response:
-        if response.status_code == 416:  # no range fits an empty file
-            return b"", 0
-        hf_raise_for_status(response)
-        received = bytearray()
-        for piece in response.iter_bytes():
-            received += piece
-            if len(received) > count:
-                break
-        size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
-    return bytes(received[:count]), int(size) if size.isdecimal() else UNKNOWN_SIZE
+        return parse_header(read, self._size, f"{repo}/{shard}", shard)
+
+    def fetch(self, start: int, count: int) -> bytes:
+        with _explained(self._name):
+            for _ in range(_TRIES - 1):
+                try:
+                    return self._whole(start, count)
+                except Exception:  # a connection that breaks off, or a signed address that has expired
+                    self._signed = ""
+            return self._whole(start, count)
+
+    def _whole(self, start: int, count: int) -> bytes:
+        received = self._request(start, count)
+        if len(received) < count or (start and not self.serves_ranges):
+            raise WorkbenchError(f"{self._name}: the hub did not send the part of a file that was asked for.")
+        return received
+
+    def _request(self, start: int, count: int) -> bytes:
+        url = self._signed or self._url
+        headers = {"range": f"bytes={start}-{start + count - 1}", "accept-encoding": "identity"}
+        headers |= build_hf_headers() if url == self._url else {}
+        with http_stream_backoff(
+            "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_status_codes=_RETRIED
+        ) as response:
+            if response.status_code == 416:  # no range fits an empty file
+                self._size = 0
+                return b""
+            hf_raise_for_status(response)
+            received = bytearray()
+            for piece in response.iter_bytes():
+                received += piece
+                if len(received) > count:
+                    break
+            size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
+        self.traffic.bytes += len(received)
+        self._size, self.serves_ranges = int(size) if size.isdecimal() else UNKNOWN_SIZE, response.status_code == 206
+        self._signed = str(response.url) if urlsplit(str(response.url)).netloc != urlsplit(self._url).netloc else ""
+        return bytes(received[:count])
 
 
 class _Offline(WorkbenchError):

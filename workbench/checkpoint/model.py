@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workbench.checkpoint.modules import Module, find_modules
-from workbench.checkpoint.names import Place
+from workbench.checkpoint.names import Place, locate
 from workbench.checkpoint.parsing import Json, parse_config, read_limited
-from workbench.checkpoint.tensors import LazyTensor
+from workbench.checkpoint.tensors import LazyTensor, Traffic
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _ZERO_CENTRED = re.compile(r"gemma(?!3n|4)|qwen3_next|qwen3_5|qwen4|minimax_m3|muse_|nemotron$|step3p")
@@ -40,6 +40,8 @@ class Checkpoint:
     files: Mapping[str, bytes | None] = field(
         default_factory=dict, repr=False
     )  # in place of the folder's; None removes
+    commit: str = ""  # on the hub
+    traffic: Traffic = field(default_factory=Traffic, repr=False)
 
     def read_file(self, name: str) -> bytes | None:
         """A file beside the weights, such as the tokenizer's. None if there is none."""
@@ -97,6 +99,15 @@ class Checkpoint:
     def outside_experts(self) -> list[str]:
         """The names of all tensors but the routed experts': a few thousand at most."""
         return [name for name in self.tensors if ".experts." not in name]
+
+    @cached_property
+    def layer_tensors(self) -> dict[int | None, list[str]]:
+        """The text model's tensor names by layer; None has those outside the layers."""
+        layers = defaultdict(list)
+        for name in self.tensors:
+            if (place := locate(name, self.layer_count)[0]).tower == "text":
+                layers[place.layer].append(name)
+        return dict(layers)
 
     @cached_property
     def places(self) -> dict[Place, list[Module]]:

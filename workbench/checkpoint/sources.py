@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from workbench.checkpoint.folder import open_folder
+from workbench.checkpoint.folder import CONFIG, open_folder
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
 
@@ -13,8 +13,11 @@ Source = str | os.PathLike[str] | Checkpoint
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 
 
-def open_checkpoint(source: Source, *, values: bool = True) -> Checkpoint:
-    """Opens a folder, a file in one, or `org/model[@revision]`. Without `values`, the hub gives headers only."""
+def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False) -> Checkpoint:
+    """Opens a folder, a file in one, or `org/model[@revision]`.
+
+    Without `values`, the hub gives headers only. With `stream`, values are fetched when they are read, and not kept.
+    """
     if isinstance(source, Checkpoint):
         return source
     text = os.fspath(source)
@@ -28,15 +31,15 @@ def open_checkpoint(source: Source, *, values: bool = True) -> Checkpoint:
     if isinstance(source, str) and (match := _HUB_ID.fullmatch(text)):
         from workbench.checkpoint import hub
 
-        return (hub.download if values else hub.fetch_headers)(match[1], match[2])
+        return hub.open_hub(match[1], match[2], "headers" if not values else "stream" if stream else "download")
     raise WorkbenchError(f"{text!r}: no such folder or file, and not a hub id of the form org/model.")
 
 
 def folder_of(source: str) -> Path | None:
-    """Where a source's files are or will be: its folder, or a hub id's place in the cache."""
+    """Where a source's files are or will be: its folder, a recording, or a hub id's place in the cache."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (never raises)
-        return path if path.is_dir() else path.parent
+        return path.parent if not path.is_dir() and (path.parent / CONFIG).exists() else path
     if match := _HUB_ID.fullmatch(source):
         from workbench.checkpoint.hub import cache_folder
 

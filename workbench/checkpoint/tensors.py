@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from workbench.errors import WorkbenchError
 
@@ -60,12 +60,26 @@ def byte_size(dtype: str, shape: Shape) -> int:
 
 
 @dataclass(eq=False)
+class Traffic:
+    """What has been read of one checkpoint, from a disk or from the hub."""
+
+    bytes: int = 0
+
+
+class Remote(Protocol):
+    def fill(self, buffer: memoryview, offset: int) -> None: ...
+
+
+@dataclass(eq=False)
 class Shard:
     name: str
-    path: Path | None  # None when only the header was fetched from the hub
+    path: Path | None  # None for one that is on the hub
     data_start: int
     tensor_count: int
     defect: str = ""  # why the safetensors library would refuse it, as a clause
+    remote: Remote | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    counted: set[tuple[int, int]] = field(default_factory=set, repr=False)  # reading the same bytes again is free
 
 
 class Stored(NamedTuple):
@@ -91,6 +105,9 @@ class Stored(NamedTuple):
         shape = self.shape[1:]
         return Stored(self.dtype, shape, self.shard, self.offset + index * byte_size(self.dtype, shape))
 
+    def rows(self, start: int, stop: int) -> Stored:
+        return self.expert(start)._replace(shape=(stop - start, *self.shape[1:]))
+
     def chunks(self) -> Iterator[memoryview]:
         """The bytes in pieces, without torch. A piece is valid until the next is asked for."""
         size = byte_size(self.dtype, self.shape)
@@ -100,12 +117,17 @@ class Stored(NamedTuple):
             yield buffer[: size - start]
 
     def _fill(self, buffer: memoryview, start: int) -> None:
-        path = self.shard.path
+        shard, path, offset = self.shard, self.shard.path, self.shard.data_start + self.offset + start
         if path is None:
-            raise WorkbenchError(f"{self.shard.name}: only the header was fetched, so its values cannot be read.")
+            if shard.remote is None:
+                raise WorkbenchError(f"{shard.name}: only the header was fetched, so its values cannot be read.")
+            return shard.remote.fill(buffer, offset)
+        if (offset, len(buffer)) not in shard.counted:
+            shard.counted.add((offset, len(buffer)))
+            shard.traffic.bytes += len(buffer)
         try:
             with path.open("rb") as file:
-                file.seek(self.shard.data_start + self.offset + start)
+                file.seek(offset)
                 if file.readinto(buffer) != len(buffer):
                     raise WorkbenchError(f"{path}: the file became shorter while it was being read.")
         except OSError as error:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -43,9 +44,14 @@ class Cause(NamedTuple):
     belongs_at: int | None = None  # the expert that these weights are, for experts-permuted
 
 
+# Found while a layer is at hand, so that a model on the hub is not fetched again.
+_CAUSES: WeakKeyDictionary[ModelPair, dict[Key, Cause]] = WeakKeyDictionary()
+
+
 class Explainer:
     def __init__(self, pair: ModelPair) -> None:
         self._pair = pair
+        self._known = _CAUSES.setdefault(pair, {})
         self._sketches: tuple[Key, list[int], Tensor] | None = None
 
     def explain_all(self, errors: dict[Key, float], progress: Progress) -> dict[Key, Cause]:
@@ -56,6 +62,11 @@ class Explainer:
         return causes
 
     def explain(self, key: Key, before: float) -> Cause:
+        if key not in self._known:
+            self._known[key] = self._explain(key, before)
+        return self._known[key]
+
+    def _explain(self, key: Key, before: float) -> Cause:
         model, reference = self._pair.model, self._pair.reference
         weight, wanted = model.stored(key), reference.read(key).values()
         values, scheme = weight.values(), weight.scheme

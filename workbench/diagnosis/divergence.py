@@ -17,6 +17,8 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
     if (output := measured.output) is None:
         return
     kl, expected = output.kl, output.kl_expected or 0
+    if output.kl_expected is None and pair.self_referenced and not measured.suspects:  # against a recording
+        expected = KL_CEILING
     limit = min(KL_MARGIN * expected + 2 * (output.kl_standard_error or 0) + KL_FLOOR, KL_CEILING)
     names = pair.model.catalog.labels(measured.suspects)
     lead = f"{subject(names, 'is', 'are')} off by more than usual, each within its own limit." if names else ""

@@ -1,6 +1,6 @@
 """Findings, and the words that they share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,9 @@ class Finding:
     summary: str = ""  # one clause, with no list of names
     explanation: str = ""  # what, where, why, and what follows
     fix: str = ""  # what to do
+
+
+OnFinding = Callable[[Finding], None]  # is told of each as it comes. The result has the last word
 
 
 class Claim(NamedTuple):
@@ -104,3 +107,7 @@ def it_or_them(names: Collection[str]) -> str:
 def quoted(text: str, most: int = 300) -> str:
     text = " ".join(text.split())
     return f'"{text[:most]}{"..." if len(text) > most else ""}"'
+
+
+def ignore_finding(found: Finding) -> None:
+    """The callback for callers who wait for the result."""

@@ -23,9 +23,9 @@ class Mismatch(NamedTuple):
     draft: bool
 
 
-def find_mismatches(checkpoint: Checkpoint) -> list[Mismatch]:
+def find_mismatches(checkpoint: Checkpoint, among: list[Module]) -> list[Mismatch]:
     fused: dict[tuple[str, int | None], list[Module]] = defaultdict(list)
-    for module in checkpoint.modules.values():
+    for module in among:
         if module.global_scale and module.place.projection != "down":
             fused[module.place.group, module.expert].append(module)
     found = []

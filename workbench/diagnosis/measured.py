@@ -9,8 +9,8 @@ from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
 from workbench.diagnosis.finding import Finding, about, claim, finding
-from workbench.diagnosis.global_scales import Mismatch, find_mismatches
-from workbench.diagnosis.values import check_values
+from workbench.diagnosis.global_scales import Mismatch
+from workbench.diagnosis.values import ValueScan
 from workbench.formats import format_of
 from workbench.numerics.comparison import Measurement
 from workbench.numerics.engine_kernel import gap_limit
@@ -28,19 +28,21 @@ _SAMPLE = 48
 
 
 def check_measurement(
-    pair: ModelPair, measured: Measurement, known: list[Finding], progress: Progress
+    pair: ModelPair, measured: Measurement, known: list[Finding], scan: ValueScan, progress: Progress
 ) -> list[Finding]:
     """`known` findings' modules are not blamed again."""
     model = pair.model
     faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
-    mismatches, misstored = _less_misstored(pair, find_mismatches(model.checkpoint))
-    findings = check_values(model.checkpoint, progress, {model.slots[key].module.name for key in faulty}, mismatches)
+    mismatches, misstored = _less_misstored(pair, scan.mismatches)
+    scan.scales()
+    scan.weights({model.slots[key].module.name for key, error in faulty.items() if not math.isfinite(error)})
+    findings = scan.findings(mismatches)
     blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
     faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
 
     faulty = _less_moved_error(pair, measured, faulty) | {k: e for k, e in misstored.items() if k not in blamed}
     if pair.self_referenced:
-        findings += _standing_out(pair, measured, blamed)
+        findings += () if measured.sampled else _standing_out(pair, measured, blamed)
     elif mismatch := _wrong_reference(pair, measured, faulty):
         return [*findings, mismatch]
     else:

@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,8 @@ from workbench.checkpoint.catalog import is_transposed
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import locate
-from workbench.checkpoint.tensors import DTYPES, LazyTensor, byte_size, total_bytes
+from workbench.checkpoint.ranges import prefetched
+from workbench.checkpoint.tensors import DTYPES, LazyTensor, Stored, byte_size, total_bytes
 from workbench.diagnosis.finding import Finding, about, finding
 from workbench.diagnosis.global_scales import Mismatch, find_mismatches, mismatch_findings
 from workbench.diagnosis.scales import INPUT_SCALE_FIX
@@ -32,6 +35,7 @@ TINY_SCALE = 1e-19  # its square is the smallest normal float32
 # Other loose tensors, such as masks and clipping bounds, may be infinite by design.
 _LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
 _REPORT_EVERY = 1 << 25  # bytes
+_BATCH_BYTES = 1 << 30  # of a hub model, on disk at once
 _AGAIN = "quantize again from the BF16 original (`--reference`)."
 
 
@@ -78,35 +82,71 @@ _FAULTS = {
 }
 
 
-def check_values(
-    checkpoint: Checkpoint,
-    progress: Progress,
-    weights_of: Collection[str] | None = None,
-    mismatches: list[Mismatch] | None = None,
-) -> list[Finding]:
-    """Reads every scale, and the weights of all modules or only of those named.
+class ValueScan:
+    """Reads each tensor at most once, in any order."""
 
-    `mismatches` are the unequal global scales to report, where a reference has explained the others.
-    """
-    intent = read_intent(checkpoint)
-    found: dict[tuple[str, bool], list[str]] = defaultdict(list)
-    total, done, due = total_bytes(checkpoint.tensors), 0, 0
-    for name, tensor in checkpoint.tensors.items():
-        if done >= due:
-            progress("Reading values", done, total)
-            due = done + _REPORT_EVERY
-        done += byte_size(tensor.dtype, tensor.shape)
-        for fault, labels in _faults(checkpoint, intent, name, weights_of):
-            found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
-    found["zeros", False] = _erased(checkpoint)
-    progress("Reading values", total, total)
-    findings = [
-        _finding(fault, in_mtp, found[fault, in_mtp])
-        for fault in _FAULTS
-        for in_mtp in (False, True)
-        if found[fault, in_mtp]
-    ]
-    return [*findings, *mismatch_findings(find_mismatches(checkpoint) if mismatches is None else mismatches)]
+    def __init__(self, checkpoint: Checkpoint, progress: Progress, within: Iterable[str] | None = None) -> None:
+        """`within` limits it to those tensors."""
+        self._checkpoint, self._intent, self._progress = checkpoint, read_intent(checkpoint), progress
+        self._left = dict.fromkeys(checkpoint.tensors if within is None else within)
+        self._within = set(self._left)
+        self._found: dict[tuple[str, bool], list[str]] = defaultdict(list)
+
+    def scales(self, names: Iterable[str] | None = None) -> None:
+        """Of these tensors or of all, those that are no weights."""
+        self._read(
+            "Reading scales", [name for name in (self._left if names is None else names) if not self._is_weight(name)]
+        )
+
+    def weights(self, modules: Collection[str] | None = None) -> None:
+        names = filter(self._is_weight, self._left)
+        self._read("Reading values", [name for name in names if modules is None or owner_of(name) in modules])
+
+    def findings(self, mismatches: list[Mismatch] | None = None) -> list[Finding]:
+        """So far. `mismatches` are the unequal global scales to report, where a reference has explained the others."""
+        found = self._found | {("zeros", False): self._erased}
+        every = ((fault, in_mtp) for fault in _FAULTS for in_mtp in (False, True))
+        findings = [_finding(*kind, found[kind]) for kind in every if found.get(kind)]
+        return [*findings, *mismatch_findings(self.mismatches if mismatches is None else mismatches)]
+
+    @cached_property
+    def _erased(self) -> list[str]:
+        tensors = {name: self._checkpoint.tensors[name] for name in _never_zero(self._checkpoint, self._within)}
+        # One row nearly always settles it, and the rest of a head is gigabytes on the hub.
+        starts = {name: _first_row(tensor) for name, tensor in tensors.items()}
+        with prefetched(starts.values(), self._progress):
+            return [owner_of(name) for name in tensors if _is_zero(starts[name]) and _is_zero(tensors[name])]
+
+    @cached_property
+    def mismatches(self) -> list[Mismatch]:
+        modules = [module for module in self._checkpoint.modules.values() if module.global_scale in self._within]
+        with prefetched((self._checkpoint.tensors[module.global_scale or ""] for module in modules), self._progress):
+            return find_mismatches(self._checkpoint, modules)
+
+    def _is_weight(self, name: str) -> bool:
+        module = self._checkpoint.modules.get(owner_of(name))
+        return name == module.weight if module else bool(_LEARNT.search(name))
+
+    def _read(self, task: str, names: list[str]) -> None:
+        checkpoint = self._checkpoint
+        tensors = {name: checkpoint.tensors[name] for name in names if name in self._left}
+        total, done, due = total_bytes(tensors), 0, 0
+        for batch in _batches(tensors):
+            with prefetched(map(tensors.__getitem__, batch), self._progress):
+                for name in batch:
+                    if done >= due and total > _REPORT_EVERY:
+                        self._progress(task, done, total)
+                        due = done + _REPORT_EVERY
+                    done += byte_size(tensors[name].dtype, tensors[name].shape)
+                    for fault, labels in _faults(checkpoint, self._intent, name, self._is_weight(name)):
+                        self._found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
+                    del self._left[name]
+
+
+def _batches(tensors: dict[str, LazyTensor]) -> Iterator[list[str]]:
+    ends = accumulate(byte_size(tensor.dtype, tensor.shape) for tensor in tensors.values())
+    for _, batch in groupby(zip(tensors, ends, strict=True), lambda pair: pair[1] // _BATCH_BYTES):
+        yield [name for name, _ in batch]
 
 
 def _finding(fault: str, in_mtp: bool, labels: list[str]) -> Finding:
@@ -116,11 +156,11 @@ def _finding(fault: str, in_mtp: bool, labels: list[str]) -> Finding:
     return finding(code, severity, labels, about(labels, "has", "have", what, consequence), where, fix=fix, fault=fault)
 
 
-def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Collection[str] | None) -> Faults:
+def _faults(checkpoint: Checkpoint, intent: Intent, name: str, is_weight: bool) -> Faults:
     owner, tensor = owner_of(name), checkpoint.tensors[name]
     module = checkpoint.modules.get(owner)
-    if name == module.weight if module else _LEARNT.search(name):
-        if (weights_of is None or owner in weights_of) and _has_non_finite(tensor):
+    if is_weight:
+        if _has_non_finite(tensor):
             experts = range(tensor.shape[0] if module and _holds_experts(module, tensor) else 0)
             yield "nan-weight", _labels(owner, [e for e in experts if _has_non_finite(tensor.expert(e))], tensor)
     elif module is None:
@@ -142,10 +182,10 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, weights_of: Colle
                 yield "uncalibrated", _labels(owner, faulty, weight)
 
 
-def _erased(checkpoint: Checkpoint) -> list[str]:
-    """The text model's norms, head and embedding, where they are all zero."""
+def _never_zero(checkpoint: Checkpoint, within: set[str]) -> list[str]:
+    """The text model's norms, head and embedding."""
     norms, matrices = [], []
-    for name in checkpoint.outside_experts:
+    for name in filter(within.__contains__, checkpoint.outside_experts):
         place = locate(name.removesuffix(".weight"), checkpoint.layer_count)[0]
         if (
             name.endswith(".weight")
@@ -156,9 +196,11 @@ def _erased(checkpoint: Checkpoint) -> list[str]:
                 norms.append(name)
             elif place.role in ("head", "embedding") and place.layer is None:
                 matrices.append(name)
-    if checkpoint.has_zero_centred_norms:
-        norms = []
-    return [owner_of(name) for name in (*norms, *matrices) if _is_zero(checkpoint.tensors[name])]
+    return matrices if checkpoint.has_zero_centred_norms else norms + matrices
+
+
+def _first_row(tensor: LazyTensor) -> LazyTensor:
+    return tensor.rows(0, 1) if isinstance(tensor, Stored) and tensor.shape[1:] and tensor.shape[0] else tensor
 
 
 def _is_zero(tensor: LazyTensor) -> bool:

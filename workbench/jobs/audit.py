@@ -10,12 +10,13 @@ from functools import cache
 from importlib import metadata
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.names import abbreviate
+from workbench.checkpoint.names import abbreviate, number_ranges
+from workbench.checkpoint.tensors import total_bytes
 from workbench.diagnosis.coverage import Gap, open_questions
 from workbench.diagnosis.deployed import as_deployed, weights_too_large
 from workbench.diagnosis.disagreements import Disagreement, disagreements, merged
 from workbench.diagnosis.files import unread_files
-from workbench.diagnosis.finding import Finding, counted, worst_first
+from workbench.diagnosis.finding import Finding, OnFinding, counted, ignore_finding, worst_first
 from workbench.diagnosis.headers import check_headers, module_rows
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.engine import Engine
@@ -26,6 +27,7 @@ from workbench.progress import Progress, silent
 from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, covering
 
 RUNNING_ENGINE = "kernels, CUDA graphs and weight updates in a running engine"
+OTHER_LAYERS = Gap("the values of all other layers, the embedding and the head", "not asked for (`--layers`)")
 _VALUES_UNREAD = Gap("the stored values, for NaN weights and bad scales", "not asked for (`--values`)")
 _NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
 
@@ -86,6 +88,7 @@ class Audit:
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
             versions=dict(_versions()),
             deployment=_described(self.table),
+            stored_bytes=total_bytes(checkpoint.tensors),
         )
         return covering(result, checked, gaps, "the config, headers and values" if values else "the config and headers")
 
@@ -139,16 +142,34 @@ def _described(table: ModuleTable) -> DeploymentInfo:
     )
 
 
-def audit_checkpoint(checkpoint: Checkpoint, options: Options, values: bool, progress: Progress) -> JobResult:
-    audit = Audit.of(checkpoint, options, progress)
+def audit_checkpoint(
+    checkpoint: Checkpoint, options: Options, values: bool, progress: Progress, on_finding: OnFinding = ignore_finding
+) -> JobResult:
+    layers, audit = options.chosen_layers(checkpoint), Audit.of(checkpoint, options, progress)
     if values:
-        from workbench.diagnosis.values import check_values
+        from workbench.diagnosis.values import ValueScan
 
-        read = "Every stored value, for NaN weights, bad scales, and norms or a head of zeros."
-        result = audit.result("audit", check_values(checkpoint, progress), read)
+        scan = ValueScan(checkpoint, progress, tensors_in(checkpoint, layers))
+        scan.scales()
+        for found in (*audit.findings, *scan.findings()):
+            on_finding(found)
+        scan.weights()
+        where = f" of {layer_words(layers)}" if layers else ""
+        read = f"Every stored value{where}, for NaN weights, bad scales, and norms or a head of zeros."
+        result = audit.result("audit", scan.findings(), read)
+        if layers:
+            result = covering(result, gaps=[OTHER_LAYERS], scope=f"the config, headers, and values{where}")
     else:
         result = audit.result("audit", [])
     return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))
+
+
+def tensors_in(checkpoint: Checkpoint, layers: set[int] | None) -> list[str] | None:
+    return None if layers is None else [name for layer in layers for name in checkpoint.layer_tensors.get(layer, ())]
+
+
+def layer_words(layers: set[int]) -> str:
+    return f"layer{'s' * (len(layers) > 1)} {number_ranges(layers).strip('{}')}"
 
 
 @cache

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from workbench.checkpoint.catalog import EMBEDDING
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import layer_of, prefetched
+from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of
 from workbench.diagnosis.divergence import kl_out_of_range
-from workbench.diagnosis.finding import Finding, counted
+from workbench.diagnosis.finding import Finding, OnFinding, counted, ignore_finding
 from workbench.diagnosis.kv_cache import clipped_cache
 from workbench.diagnosis.measured import check_kernel, check_measurement, different_model
 from workbench.diagnosis.settings import changed_config
 from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.diagnosis.values import ValueScan
 from workbench.engines.engine import Engine
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
-from workbench.jobs.audit import Audit
+from workbench.jobs.audit import Audit, layer_words, tensors_in
 from workbench.jobs.compare_coverage import with_coverage
-from workbench.jobs.compare_setup import Setup, cannot_be_run, set_up
+from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, tokens_for
 from workbench.jobs.options import Options
 from workbench.numerics.calls import NotRunnable
 from workbench.numerics.comparison import Comparison, Measurement, compare_weights
+from workbench.numerics.expected_error import WeightCheck
 from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.meta_model import needs_remote_code
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.prompts import read_prompts
-from workbench.numerics.requirements import least_memory, needed_shapes
+from workbench.numerics.recording import Recording, is_recording, read_recording
 from workbench.numerics.runtime import make_runtime
-from workbench.numerics.text import Tokenizer, tokenize
-from workbench.progress import Progress
-from workbench.result import JobResult
+from workbench.numerics.text import Tokenizer
+from workbench.progress import Progress, silent
+from workbench.result import Digests, JobResult
 
 
 @dataclass(frozen=True)
@@ -39,55 +47,132 @@ class Compared:
     comparison: Comparison | None = None  # None where the layers could not be run
 
 
+def open_reference(source: Source, model: Checkpoint, options: Options, stream: bool) -> Checkpoint | Recording:
+    if isinstance(source, Checkpoint) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
+        return open_checkpoint(source, stream=stream)
+    if any(option is not None for option in (options.prompts, options.sample, options.layers)):
+        raise WorkbenchError(f"{path} is a recording, so it takes no --prompts, --sample or --layers.")
+    return read_recording(path, Tokenizer.find(model))
+
+
 def compare_checkpoint(
     audit: Audit,
-    reference: Checkpoint | None,
+    reference: Checkpoint | Recording | None,
     options: Options,
     progress: Progress,
     layer_cache: LayerCache | None = None,
+    on_finding: OnFinding = ignore_finding,
 ) -> Compared:
-    checkpoint = audit.table.checkpoint
-    pair = ModelPair.of(audit.table.loaded_weights(), reference)
-    runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
-    setup = set_up(pair, audit.findings, runtime.device)
-    if setup.other_model:
-        return Compared(_result(audit, pair, options, [different_model(pair, setup.other_model)]), pair)
-    if pair.self_referenced and needs_remote_code(checkpoint):
-        raise WorkbenchError(
-            f"{setup.obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
-        )
-    comparison = None
-    if setup.meta_models:
-        meta_model, shapes = setup.meta_models[0], needed_shapes(setup.meta_models[0])
-        tokenizer = Tokenizer.find(pair.reference.checkpoint, checkpoint)
-        window = pair.reference.checkpoint.size("max_position_embeddings")
-        tokens = tokenize(prompts, options.tokens, tokenizer, shapes[EMBEDDING][0], window)
-        runtime.require(least_memory(meta_model, shapes, tokens.count), f"One layer with {tokens.count:,} tokens")
-        kernel = choose_kernel(options.kernel, audit.table.engine, str(runtime.device))
-        comparison = Comparison(pair, *setup.meta_models, tokens, replace(runtime, kernel=kernel), layer_cache)
+    recording, original = (reference, None) if isinstance(reference, Recording) else (None, reference)
+    model, layers = audit.table.checkpoint, options.chosen_layers(audit.table.checkpoint)
+    pair = ModelPair.of(audit.table.loaded_weights(), original)
+    scan = ValueScan(model, progress, tensors_in(model, layers))
+    small = {side: _small_tensors(side, layers) for side in pair.checkpoints}
+    with prefetched((side.tensors[name] for side in small for name in small[side]), progress, "Downloading scales"):
+        scan.scales(small[model])
+        for found in (*audit.findings, *scan.findings([])):
+            on_finding(found)
+        with prefetched(layer_of(None, *pair.checkpoints) if layers is None or 0 in layers else (), progress):
+            return _Job(audit, pair, recording, options, progress, on_finding, scan).run(layers, layer_cache)
 
-    with runtime.computing():
-        try:
-            measured = comparison.measure(progress) if comparison else compare_weights(pair, progress)
-        except NotRunnable as error:
-            setup, comparison = replace(setup, obstacle=cannot_be_run(checkpoint.name, error)), None
-            measured = compare_weights(pair, progress)
-        if not measured.checks:
+
+def _small_tensors(checkpoint: Checkpoint, layers: set[int] | None) -> list[str]:
+    """Vectors, and scales that are a small share of their weights."""
+    names = tensors_in(checkpoint, layers) or checkpoint.tensors
+    sizes = {name: math.prod(checkpoint.tensors[name].shape) for name in names}
+    weights = {name: module.weight for module in checkpoint.modules.values() for name in module.tensor_names}
+    return [name for name, size in sizes.items() if name not in weights or 100 * size < sizes.get(weights[name], 0)]
+
+
+@dataclass(frozen=True)
+class _Job:
+    audit: Audit
+    pair: ModelPair
+    recording: Recording | None
+    options: Options
+    progress: Progress
+    on_finding: OnFinding
+    scan: ValueScan
+
+    def run(self, layers: set[int] | None, layer_cache: LayerCache | None) -> Compared:
+        audit, pair, options, model = self.audit, self.pair, self.options, self.pair.model.checkpoint
+        runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
+        setup = set_up(pair, audit.findings, runtime.device)
+        if setup.other_model:
+            return Compared(self._result([different_model(pair, setup.other_model)]), pair)
+        if pair.self_referenced and needs_remote_code(model):
             raise WorkbenchError(
-                f"{pair.reference.checkpoint.name} has no weight that matches one of {checkpoint.name}."
+                f"{setup.obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
             )
-        findings = _findings(audit, pair, setup, measured, progress)
-    count = counted(len(measured.checks), "weight")
-    values = "Every scale, and the text model's weights for NaN."
-    weights = f"{count} against the reference, each against what {pair.model.format_name} rounding explains."
-    result = _result(audit, pair, options, findings, values, "" if pair.self_referenced else weights)
-    result = replace(result, layers=measured.layers, output=measured.output)
-    return Compared(with_coverage(result, pair, setup, measured, comparison), pair, comparison)
+        comparison, saved, notes = None, None, []
+        if setup.meta_models and (layers is None or 0 in layers):
+            meta_model = setup.meta_models[0]
+            tokens = tokens_for(meta_model, prompts, options, runtime, pair.reference.checkpoint, model, self.recording)
+            runtime = replace(runtime, kernel=choose_kernel(options.kernel, audit.table.engine, str(runtime.device)))
+            saved = None if layer_cache else saved_run(audit.table, pair, tokens, options, runtime)
+            if saved and saved.layers:
+                notes.append(f"An interrupted run was resumed at layer {len(saved.layers)}.")
+            comparison = Comparison(pair, *setup.meta_models, tokens, runtime, layer_cache or saved, self.recording)
+
+        with runtime.computing():
+            try:
+                measured = self._measure(comparison, layers)
+            except NotRunnable as error:
+                setup, comparison = replace(setup, obstacle=cannot_be_run(model.name, error)), None
+                measured = self._measure(None, layers)
+            if not measured.checks:
+                raise WorkbenchError(
+                    f"{pair.reference.checkpoint.name} has no weight that matches one of {model.name}."
+                )
+            findings = _findings(audit, pair, setup, measured, self.scan, self.progress)
+        if saved:
+            saved.discard()
+        count, where = counted(len(measured.checks), "weight"), f" of {layer_words(layers)}" if layers else ""
+        values = f"Every scale{where}, and the text model's weights{' there' * bool(layers)} for NaN."
+        weights = f"{count} against the reference, each against what {pair.model.format_name} rounding explains."
+        result = self._result(findings, values, "" if pair.self_referenced else weights)
+        result = replace(result, layers=measured.layers, output=measured.output, notes=[*result.notes, *notes])
+        if comparison and measured.output:
+            reference = self.recording.digest if self.recording else measured.digests[1]
+            result = replace(result, digests=Digests(comparison.tokens.digest, reference, measured.digests[0]))
+        return Compared(with_coverage(result, pair, setup, measured, comparison, layers), pair, comparison)
+
+    def _measure(self, comparison: Comparison | None, layers: set[int] | None) -> Measurement:
+        """A layer's input comes from all those before it, so of chosen layers only the leading ones are run."""
+        if comparison is None:
+            return compare_weights(self.pair, self.progress, self._after_layer, layers)
+        if layers is None or len(layers) == len(comparison.meta_model):
+            return comparison.measure(self.progress, self._after_layer)
+        leading = min(set(range(len(layers) + 1)) - layers)
+        run = comparison.measure(self.progress, self._after_layer, leading)
+        rest = compare_weights(self.pair, self.progress, self._after_layer, layers - set(range(leading)))
+        return replace(run, checks=run.checks | rest.checks, layers=run.layers + rest.layers)
+
+    def _after_layer(self, layer: int | None, checks: dict[Key, WeightCheck]) -> None:
+        """Tells of the faults that have a known cause. Whether the others are faults depends on the whole model."""
+        pair = self.pair
+        self.scan.scales(pair.model.checkpoint.layer_tensors.get(layer, []))
+        faulty = {
+            k: c.error for k, c in checks.items() if c.faulty and math.isfinite(c.error) and pair.model.faithful(k)
+        }
+        if not pair.self_referenced:
+            for found in findings_of(pair, Explainer(pair).explain_all(faulty, silent)):
+                if found.code != UNEXPLAINED:
+                    self.on_finding(found)
+
+    def _result(self, findings: list[Finding], *checked: str) -> JobResult:
+        pair = self.pair
+        reference = self.recording or (None if pair.self_referenced else pair.reference.checkpoint)
+        name = reference.name if reference else None
+        line = self.options.command_line("compare", pair.model.checkpoint, reference=name)
+        return replace(self.audit.result("compare", findings, *checked), reference=name, reproduce=line)
 
 
-def _findings(audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement, progress: Progress) -> list[Finding]:
+def _findings(
+    audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement, scan: ValueScan, progress: Progress
+) -> list[Finding]:
     config = list(changed_config(setup.changes))
-    findings = check_measurement(pair, measured, [*audit.findings, *config], progress)
+    findings = check_measurement(pair, measured, [*audit.findings, *config], scan, progress)
     if not any(found.code == "wrong-reference" for found in findings):
         findings += config
         findings += clipped_cache(pair.model.checkpoint, measured, [*audit.findings, *findings])
@@ -106,12 +191,3 @@ def choose_kernel(choice: str, engine: Engine, device: str) -> MoeKernel | None:
     if choice == "torch" or (choice == "auto" and not device.startswith("cuda")):
         return None
     return engine.moe_kernel(device, required=choice != "auto")
-
-
-def _result(audit: Audit, pair: ModelPair, options: Options, findings: list[Finding], *checked: str) -> JobResult:
-    reference = None if pair.self_referenced else pair.reference.checkpoint
-    return replace(
-        audit.result("compare", findings, *checked),
-        reference=reference.name if reference else None,
-        reproduce=options.command_line("compare", pair.model.checkpoint, reference=reference),
-    )

@@ -11,6 +11,7 @@ from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import moves_rounding_error
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
+from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
 from workbench.numerics.comparison import Comparison, Measurement
 from workbench.numerics.pair import ModelPair
@@ -20,6 +21,10 @@ _NO_REFERENCE = (
     "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
     "of {} activations. It cannot show wrong scales, misplaced weights, or the cost of rounding the weights."
 )
+_RECORDED = (
+    "KL and perplexity are against the recording, on its tokens. It holds no weights, so the layers' figures are only "
+    "against the model's own weights, dequantized, and a wrong scale shows only in KL."
+)
 _ROUNDED_TWICE = (
     "This deployment's kernel quantizes block weights a second time, to scales that are powers of two, and the figures "
     "include that. `quantize --pow2-scales` writes weights that it leaves as they are."
@@ -28,11 +33,20 @@ _AGAINST_ORIGINAL = "the weights against the BF16 original"
 
 
 def with_coverage(
-    result: JobResult, pair: ModelPair, setup: Setup, measured: Measurement, comparison: Comparison | None
+    result: JobResult,
+    pair: ModelPair,
+    setup: Setup,
+    measured: Measurement,
+    comparison: Comparison | None,
+    layers: set[int] | None,
 ) -> JobResult:
-    notes, checked, gaps = list(result.notes), [], list(_unmatched(pair, measured, comparison))
+    partial, recording = layers is not None and measured.output is None, comparison and comparison.recording
+    notes, checked = list(result.notes), []
+    gaps = [OTHER_LAYERS] if partial else list(_unmatched(pair, measured, comparison))
     at_load = any(map(pair.model.is_quantized_at_load, measured.checks))
-    if pair.self_referenced and at_load:
+    if recording:
+        notes.append(_RECORDED)
+    elif pair.self_referenced and at_load:
         notes.append("The engine quantizes this model while loading, so its stored weights were the reference.")
     elif pair.self_referenced:
         notes.append(_NO_REFERENCE.format(pair.model.format_name))
@@ -42,6 +56,13 @@ def with_coverage(
         checked += ["The config against the reference's."] if setup.configs_compared else []
         if _has_tokenizer(pair.model.checkpoint) and _has_tokenizer(pair.reference.checkpoint):
             checked.append("The vocabulary, chat template and stop tokens against the reference's.")
+    if partial and layers:
+        run = {layer.index for layer in measured.layers if layer.parts}
+        checked += [f"The outputs of {layer_words(run)}."] if run else []
+        gaps.append(Gap("the outputs of the other layers, and KL", "a layer's input comes from all those before it"))
+        return covering(
+            replace(result, notes=notes), checked, gaps, f"loading, and the weights of {layer_words(layers)}"
+        )
     if comparison is None:
         notes.append(f"{setup.obstacle}. Only weights were compared.")
         gaps.insert(0, Gap("layer outputs and KL", setup.obstacle, attempted=True))
@@ -65,7 +86,9 @@ def with_coverage(
     count = counted(tokens.count, "token")
     checked.append(f"Every layer and every expert on {count}, on {runtime.device.type}, with {how}.")
     scope = f"loading, and outputs on {count} with no reference"
-    if at_load or not pair.self_referenced:
+    if recording:
+        scope = f"loading, and outputs on {count} against a recording"
+    elif at_load or not pair.self_referenced:
         scope = f"loading, weights, and outputs on {count} against the reference"
     return covering(replace(result, notes=notes), checked, gaps, scope)
 

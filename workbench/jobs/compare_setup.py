@@ -1,19 +1,34 @@
 """Whether a model and its reference can be run side by side, each with its own config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from workbench.checkpoint.architecture import family_of
+from workbench.checkpoint.catalog import EMBEDDING
+from workbench.checkpoint.digest import joined
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.tensors import Stored
 from workbench.diagnosis.finding import Finding
+from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import wrongly_tied
+from workbench.engines.installs import home
 from workbench.errors import WorkbenchError
+from workbench.jobs.options import Options
 from workbench.numerics.calls import NotRunnable
 from workbench.numerics.configs import FieldChange, config_changes
 from workbench.numerics.experts_module import require_same_experts
 from workbench.numerics.meta_model import MetaModel, why_not_runnable
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.requirements import first_misfit, needed_shapes
+from workbench.numerics.prompts import Prompt
+from workbench.numerics.recording import Recording
+from workbench.numerics.requirements import first_misfit, least_memory, needed_shapes
+from workbench.numerics.runtime import Runtime
+from workbench.numerics.saved_run import SavedRun
+from workbench.numerics.text import Tokenizer, Tokens, tokenize
 
 
 @dataclass(frozen=True)
@@ -74,3 +89,50 @@ def _set_up(pair: ModelPair, known: list[Finding], device: torch.device) -> Setu
     if not obstacle:
         require_same_experts(theirs, pair.original)
     return Setup(None if obstacle else (own, theirs), obstacle or "", changes, not pair.self_referenced)
+
+
+@contextmanager
+def naming(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except NotRunnable as error:
+        raise WorkbenchError(f"{cannot_be_run(checkpoint.name, error)}.") from None
+
+
+def tokens_for(
+    meta_model: MetaModel,
+    prompts: list[Prompt],
+    options: Options,
+    runtime: Runtime,
+    reference: Checkpoint,
+    model: Checkpoint,
+    recording: Recording | None = None,
+) -> Tokens:
+    """By the reference's tokenizer, or else the model's. Raises if a layer would not fit in memory with them."""
+    shapes = needed_shapes(meta_model)
+    if recording is None:
+        tokenizer, window = Tokenizer.find(reference, model), reference.size("max_position_embeddings")
+        tokens = tokenize(prompts, options.tokens, tokenizer, shapes[EMBEDDING][0], window)
+    elif recording.vocabulary != meta_model.vocabulary:
+        sizes = f"{recording.vocabulary:,} tokens, and {model.name} has {meta_model.vocabulary:,}"
+        raise WorkbenchError(f"{recording.name} was recorded from another model: its vocabulary has {sizes}.")
+    else:
+        tokens = recording.tokens
+    runtime.require(least_memory(meta_model, shapes, tokens.count), f"One layer with {tokens.count:,} tokens")
+    return tokens
+
+
+def saved_run(
+    table: ModuleTable, pair: ModelPair, tokens: Tokens, options: Options, runtime: Runtime
+) -> SavedRun | None:
+    """Only where something is streamed from the hub, since that is what takes hours."""
+    shards = [{t.shard for t in side.tensors.values() if isinstance(t, Stored)} for side in pair.checkpoints]
+    if not any(shard.remote for own in shards for shard in own):
+        return None
+    states = [
+        (side.name, side.commit, side.config, sorted((s.name, s.path.stat().st_mtime_ns) for s in own if s.path))
+        for side, own in zip(pair.checkpoints, shards, strict=True)
+    ]
+    code = sorted(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))[-1]
+    facts = states, tokens.digest, table.engine.deployment, table.report.version, options.kernel, options.layers
+    return SavedRun(home() / "runs" / joined([repr((facts, runtime.device, code))]))

@@ -1,22 +1,18 @@
 """`generate`: greedy decoding from a model as the engine would load it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
-from workbench.jobs.compare_setup import cannot_be_run, size_obstacle
+from workbench.jobs.compare_setup import naming, size_obstacle
 from workbench.jobs.options import Options
-from workbench.numerics.calls import NotRunnable
-from workbench.numerics.experts_module import require_same_experts
 from workbench.numerics.generation import Decoder
-from workbench.numerics.meta_model import MetaModel, why_not_runnable
+from workbench.numerics.meta_model import why_not_runnable
 from workbench.numerics.prompts import Chat
-from workbench.numerics.requirements import first_misfit, needed_shapes
 from workbench.numerics.runtime import make_runtime
+from workbench.numerics.served import runnable
 from workbench.numerics.text import Tokenizer, stop_tokens, tokenize
 from workbench.progress import Progress
 from workbench.result import Generation
@@ -44,11 +40,8 @@ def generate_text(
         raise WorkbenchError(f"--max-tokens must be at least 1, not {max_tokens}.")
     if obstacle := why_not_runnable(checkpoint):
         raise WorkbenchError(f"{obstacle}.")
-    with _naming(checkpoint):
-        meta_model = MetaModel(weights, runtime.device)
-        if misfit := first_misfit(weights, meta_model, needed_shapes(meta_model)):
-            raise NotRunnable(misfit)
-        require_same_experts(meta_model, weights)
+    with naming(checkpoint):
+        meta_model = runnable(weights, runtime)
     tokenizer, vocabulary = Tokenizer.find(checkpoint, *others), meta_model.config.vocab_size
     if tokenizer is None:
         ids, notes = (
@@ -60,16 +53,8 @@ def generate_text(
         ids, notes = tokenizer.encode(Chat([{"role": "user", "content": prompt}]) if chat else prompt, ask=True), []
     if not ids or max(ids) >= vocabulary:
         raise WorkbenchError("The prompt is empty, or tokenizer.json gives it ids beyond the model's vocabulary.")
-    with runtime.computing(), _naming(checkpoint):
+    with runtime.computing(), naming(checkpoint):
         made = Decoder(weights, meta_model, runtime).generate(
             ids, max_tokens, stop_tokens(checkpoint, tokenizer), progress
         )
     return Generation(prompt, tokenizer.decode(made) if tokenizer else " ".join(map(str, made)), notes=notes)
-
-
-@contextmanager
-def _naming(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except NotRunnable as error:
-        raise WorkbenchError(f"{cannot_be_run(checkpoint.name, error)}.") from None

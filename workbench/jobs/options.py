@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.gpus import parse_gpu, present_gpu
 from workbench.errors import WorkbenchError
+from workbench.sizes import parse_layers
 
 if TYPE_CHECKING:
     from workbench.numerics.prompts import PromptSource
@@ -37,12 +39,18 @@ class Options:
     kernel: str = "auto"
     gpu: str | None = None
     launch: str | None = None  # rewritten at once with only what matters, so that no secret is kept
+    sample: str | int | None = None
+    layers: str | None = None
+    max_kl: float | None = None
+    baseline: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.tokens <= MAX_TOKENS:
             raise WorkbenchError(f"--tokens must be from 1 to {MAX_TOKENS:,}, not {self.tokens}.")
         if self.kernel not in KERNELS:
             raise WorkbenchError(f"--kernel {self.kernel!r} is not known. Choose from {', '.join(KERNELS)}.")
+        if self.max_kl is not None and not 0 <= self.max_kl < math.inf:
+            raise WorkbenchError(f"--max-kl must be a number of nats, such as 0.05, not {self.max_kl}.")
         if self.gpu is not None:
             parse_gpu(self.gpu)
         if self.launch is not None:
@@ -74,7 +82,11 @@ class Options:
             for engine, version in chosen
         ]
 
-    def command_line(self, command: str, model: Checkpoint, **more: object) -> str:
+    def chosen_layers(self, model: Checkpoint) -> set[int] | None:
+        count = model.layer_count or 1 + max((layer or 0 for layer in model.layer_tensors), default=0)
+        return None if self.layers is None else parse_layers(str(self.layers), count)
+
+    def command_line(self, command: str, *models: Checkpoint, **more: object) -> str:
         changed = {
             field.name: getattr(self, field.name)
             for field in fields(self)
@@ -82,17 +94,18 @@ class Options:
         }
         if command == "audit":
             changed = {
-                name: changed[name] for name in changed.keys() & {"tp", "hide_modules_to_not_convert", "gpu", "launch"}
+                name: changed[name]
+                for name in changed.keys() & {"tp", "hide_modules_to_not_convert", "gpu", "launch", "sample", "layers"}
             }
         if self.engines[0].deployment.gpu_source == "present":  # another machine may have another
             changed["gpu"] = self.engines[0].deployment.gpu.name
         changed.pop("engine", None)
-        words = ["fp8-workbench", command, model.name]
+        words = ["fp8-workbench", command, *(model.name for model in models)]
         engines = [("engine", engine) for engine in self.engine_choices if self.engine_choices != ["auto"]]
         for name, value in (*more.items(), *engines, *sorted(changed.items())):
             flag = f"--{name.replace('_', '-')}"
             if value is True:
                 words.append(flag)
-            elif value and isinstance(value, str | int | os.PathLike | Checkpoint):
+            elif isinstance(value, float) or (value and isinstance(value, str | int | os.PathLike | Checkpoint)):
                 words += [flag, value.name if isinstance(value, Checkpoint) else str(value)]
         return shlex.join(words)

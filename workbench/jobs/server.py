@@ -1,10 +1,13 @@
 """`compare --server`: does a running server compute this checkpoint?"""
 
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
@@ -21,7 +24,9 @@ from workbench.jobs.compare import Compared
 from workbench.numerics import engine_faults
 from workbench.numerics.agreement import FALSE_ALARM_RATE, Agreement, Answers
 from workbench.numerics.comparison import Comparison
-from workbench.numerics.records import figure
+from workbench.numerics.recording import Recording
+from workbench.numerics.records import Figure, figure
+from workbench.numerics.scorer import partial_kl
 from workbench.numerics.text import Tokens
 from workbench.numerics.variants import Variant, variant_logprobs
 from workbench.progress import Progress
@@ -96,6 +101,7 @@ def check_server(server: Server, table: ModuleTable, compared: Compared, progres
         decode_kl=figure(decoding.kl) if decoding else None,
         decode_tokens=counts["decoding"],
         false_alarm_rate=FALSE_ALARM_RATE,
+        reference_kl=_from_recording(comparison.recording, scored[:-1]) if comparison.recording else None,
     )
     kept = [gap for gap in result.coverage.unchecked if gap.what != RUNNING_ENGINE]
     result = replace(result, coverage=replace(result.coverage, unchecked=kept), notes=[*result.notes, *notes])
@@ -114,6 +120,16 @@ def _ask(server: Server, tokens: Tokens, progress: Progress) -> list[Scored]:
     count = min(max(tokens.count // DECODING_SHARE, FEWEST_DECODED), MOST_DECODED)
     id_of = tokens.tokenizer.single_id if tokens.tokenizer else lambda text: None
     return [*scored, server.decode(sequences[0][:DECODING_PROMPT], count + 1, id_of)]
+
+
+def _from_recording(recording: Recording, prefills: list[Scored]) -> Figure:
+    """Over the ids that both the recording and the server give; the others count as one outcome."""
+    starts = accumulate(map(len, recording.tokens.sequences), initial=0)
+    rows = {
+        start + at: row for start, one in zip(starts, prefills, strict=False) for at, row in enumerate(one.logprobs)
+    }
+    served = torch.tensor([[row.get(id, -math.inf) for id in recording.ids[at].tolist()] for at, row in rows.items()])
+    return figure(partial_kl(recording.logprobs[list(rows)], served, served.isfinite()).mean().item())
 
 
 def _first_tokens(scored: list[Scored]) -> Iterator[Scored]:

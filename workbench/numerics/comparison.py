@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,6 +12,8 @@ import torch
 
 from workbench.checkpoint.architecture import architecture_settings
 from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.checkpoint.digest import joined, layer_digest
+from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
 from workbench.numerics.head import measure_output
@@ -18,6 +21,7 @@ from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
 from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.pair import ModelPair
+from workbench.numerics.recording import Recording
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures, TokenError, figure
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.streaming import Side
@@ -34,6 +38,11 @@ class Measurement:
     suspects: set[Key] = field(default_factory=set)  # what the control has in place of the model's
     transform_kl: Figure = 0  # of the reference as smoothed or rotated, from the original
     cache_clipping: dict[tuple[int, str], Clipping] = field(default_factory=dict)  # by layer, and `k` or `v`
+    digests: tuple[str, ...] = ("", "")  # of the model's weights and the reference's, where all were read
+    sampled: bool = False
+
+
+AfterLayer = Callable[[int | None, dict[Key, WeightCheck]], None]  # is called while the layer's tensors are at hand
 
 
 @dataclass(frozen=True)
@@ -44,29 +53,44 @@ class Comparison:
     tokens: Tokens
     runtime: Runtime
     layer_cache: LayerCache | None = None
+    recording: Recording | None = None  # in place of a reference
 
-    def measure(self, progress: Progress) -> Measurement:
-        count = len(self.meta_model)
-        outcomes = self._unchanged_outcomes()
+    def measure(self, progress: Progress, after_layer: AfterLayer, first_layers: int | None = None) -> Measurement:
+        """With `first_layers` it stops after those, and there is no output."""
+        count = len(self.meta_model) if first_layers is None else first_layers
+        outcomes = self.layer_cache.outcomes(self._fingerprint) if self.layer_cache else []
         sides, streams = self._enter(len(outcomes))
         for index in range(len(outcomes), count):
             tick = partial(progress, "Comparing layers", index, count + 1)
-            tick()
-            outcome, streams = self._layer(index, sides, tick).run(streams)
-            outcomes.append(outcome)
+            with prefetched(layer_of(index, *self.pair.checkpoints), progress, f"Downloading layer {index}"):
+                tick()
+                outcome, streams = self._layer(index, sides, tick).run(streams)
+                outcomes.append(replace(outcome, digests=self._digests(index)))
+                after_layer(index, outcome.checks)
             if self.layer_cache is not None:
-                self.layer_cache.record(index, self._fingerprint(index), outcome, streams)
+                self.layer_cache.record(index, self._fingerprint(index), outcomes[-1], streams)
         progress("Comparing layers", count, count + 1)
+        layers = _with_costs(outcomes)
+        measured = Measurement(
+            {key: check for outcome in outcomes for key, check in outcome.checks.items()},
+            layers,
+            clipping={key: clip for outcome in outcomes for key, clip in outcome.clipping.items()},
+            suspects={key for outcome in outcomes for key in outcome.suspects},
+            cache_clipping={(o.figures.index, kind): clip for o in outcomes for kind, clip in o.cache_clipping.items()},
+        )
+        if first_layers is not None:
+            return measured
 
         weight_errors = WeightErrors()
-        output, transform_kl = measure_output(self.pair, sides, streams, self.tokens, self.runtime, weight_errors)
+        output, transform_kl = measure_output(
+            self.pair, sides, streams, self.tokens, self.runtime, weight_errors, self.recording
+        )
         checks = weight_errors.checks()
         if EMBEDDING not in checks:
             self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
             checks |= weight_errors.checks()
         if output.kl_expected == output.kl and any(check.faulty for check in checks.values()):
             output = replace(output, kl_expected=None)
-        layers = _with_costs(outcomes)
         broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
         gaps = [outcome.kernel_gap for outcome in outcomes if outcome.kernel_gap is not None]
         output = replace(
@@ -75,11 +99,13 @@ class Comparison:
             first_non_finite=f"layer {broken.figures.index}, {broken.non_finite_part}" if broken else None,
             kernel_gap=figure(max(gaps)) if gaps else None,
         )
-        checks |= {key: check for outcome in outcomes for key, check in outcome.checks.items()}
-        clipping = {key: clip for outcome in outcomes for key, clip in outcome.clipping.items()}
-        suspects = {key for outcome in outcomes for key in outcome.suspects}
-        cache = {(o.figures.index, kind): clip for o in outcomes for kind, clip in o.cache_clipping.items()}
-        return Measurement(checks, layers, output, clipping, suspects, transform_kl, cache)
+        digests = tuple(map(joined, zip(self._digests(None), *(outcome.digests for outcome in outcomes), strict=True)))
+        checks |= measured.checks
+        return replace(measured, checks=checks, output=output, transform_kl=transform_kl, digests=digests)
+
+    def _digests(self, layer: int | None) -> tuple[str, str]:
+        model, reference = self.pair.checkpoints
+        return layer_digest(model, layer), "" if reference is model else layer_digest(reference, layer)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
         """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
@@ -94,14 +120,6 @@ class Comparison:
         model = self.pair.model
         keys = [*model.catalog.layers[index], *([] if index else [EMBEDDING])]
         return frozenset(map(model.fingerprint, keys)), repr(architecture_settings(model.checkpoint))
-
-    def _unchanged_outcomes(self) -> list[LayerOutcome]:
-        outcomes = []
-        for index, (fingerprint, outcome) in enumerate(self.layer_cache.layers if self.layer_cache else []):
-            if fingerprint != self._fingerprint(index):
-                break
-            outcomes.append(outcome)
-        return outcomes
 
     def _enter(self, layer: int) -> tuple[tuple[Side, Side], Streams]:
         """The model's and the reference's side, and the streams as they enter this layer."""
@@ -129,18 +147,32 @@ def _with_costs(outcomes: list[LayerOutcome]) -> list[LayerFigures]:
     return [replace(o.figures, cost=figure(healthy.get(o.figures.index, math.nan) / total)) for o in outcomes]
 
 
-def compare_weights(pair: ModelPair, progress: Progress) -> Measurement:
-    """For a model whose layers cannot be run: every weight that both sides hold."""
+def compare_weights(
+    pair: ModelPair, progress: Progress, after_layer: AfterLayer, chosen: Collection[int] | None = None
+) -> Measurement:
+    """With no layer run: every weight that both sides hold, in the chosen layers or in all."""
     checks: dict[Key, WeightCheck] = {}
-    layers = []
-    for done, (layer, keys) in enumerate(pair.model.catalog.layers.items()):
+    figures: list[LayerFigures] = []
+    layers = {layer: keys for layer, keys in pair.model.catalog.layers.items() if chosen is None or layer in chosen}
+    for done, (layer, keys) in enumerate(layers.items()):
         weight_errors = WeightErrors()
-        for key in filter(pair.comparable, keys):
-            progress("Comparing weights", done, len(pair.model.catalog.layers))
-            pair.screen(key, weight_errors)
-        found = pair.confirmed(weight_errors)
-        checks |= found
-        if found and layer is not None:
-            status = "faulty" if any(check.faulty for check in found.values()) else "ok"
-            layers.append(LayerFigures(layer, status, **weight_figures(pair, found)))
-    return Measurement(checks, sorted(layers, key=lambda figures: figures.index))
+        with prefetched(layer_of(layer, *pair.checkpoints), progress):
+            for key in filter(pair.comparable, keys):
+                progress("Comparing weights", done, len(layers))
+                pair.screen(key, weight_errors)
+            checks |= (found := pair.confirmed(weight_errors))
+            after_layer(layer, found)
+            figures += layer_weights(pair, found)
+    return Measurement(checks, sorted(figures, key=lambda one: one.index))
+
+
+def layer_weights(pair: ModelPair, checks: dict[Key, WeightCheck]) -> list[LayerFigures]:
+    """The figures of layers that were not run."""
+    layers: dict[int, dict[Key, WeightCheck]] = defaultdict(dict)
+    for key, check in checks.items():
+        if key.layer is not None:
+            layers[key.layer][key] = check
+    return [
+        LayerFigures(layer, "faulty" if any(c.faulty for c in own.values()) else "ok", **weight_figures(pair, own))
+        for layer, own in sorted(layers.items())
+    ]

@@ -71,12 +71,12 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
     return torch.stack([errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within], -1)
 
 
-def judge(values: Tensor, reference: Tensor, scheme: Scheme) -> WeightCheck:
+def judge(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> WeightCheck:
     """One matrix, with a real quantization of the reference to set the limit."""
     values, reference = as_matrix(values), as_matrix(reference)
     row = screen(values, reference, scheme)
     if row[3] and scheme.format.quantized:
-        row = screen(values, reference, scheme, quantize(reference, scheme).values())
+        row = screen(values, reference, scheme, quantize(reference, scheme).values() if correct is None else correct)
     return _check(row.tolist())
 
 

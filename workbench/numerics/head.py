@@ -1,25 +1,34 @@
 """The final norm and the head: turns the streams of hidden states into logits for the scorer."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 
 from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.formats import DEFAULT_SCHEME
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight, row_tiles
 from workbench.numerics.expected_error import WeightErrors
 from workbench.numerics.layer_comparison import Streams
 from workbench.numerics.linear import linear
 from workbench.numerics.pair import ModelPair
+from workbench.numerics.recording import Recording
 from workbench.numerics.records import Figure, OutputFigures, figure
 from workbench.numerics.runtime import Runtime
-from workbench.numerics.scorer import LogitSource, output_figures, score
+from workbench.numerics.scorer import LogitSource, TokenScores, Watched, output_figures, score
 from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
 
 
 def measure_output(
-    pair: ModelPair, sides: tuple[Side, Side], streams: Streams, tokens: Tokens, runtime: Runtime, errors: WeightErrors
+    pair: ModelPair,
+    sides: tuple[Side, Side],
+    streams: Streams,
+    tokens: Tokens,
+    runtime: Runtime,
+    errors: WeightErrors,
+    recording: Recording | None,
 ) -> tuple[OutputFigures, Figure]:
     """Reads each head once, a tile at a time, and adds its weight error to `errors`.
 
@@ -48,6 +57,8 @@ def measure_output(
         return lambda rows, ids: side.meta_model.logits(linear(normed[rows], heads(ids)[name])).float()
 
     sources, outer = {"model": source("model", sides[0], streams.model)}, streams.reference.outer
+    if recording:
+        sources["model"] = watched = Watched(sources["model"], recording.ids.to(runtime.device))
     if streams.control or not all(map(torch.equal, outer.values(), streams.model.outer.values())):
         sources["control"] = source("control", sides[1], (streams.control or streams.model)._replace(outer=outer))
     if streams.original:
@@ -56,5 +67,11 @@ def measure_output(
     original = source("original", sides[1], last)
     wanted, *rest = score(original, list(sources.values()), tokens, vocabulary, runtime.device)
     scores = dict(zip(sources, rest, strict=True))
+    if recording:
+        model = TokenScores(recording.kl(watched.logprobs.cpu()), scores["model"].top_id.cpu(), scores["model"].loss)
+        # KL grows as the square of the rounding error.
+        coarsest = max(pair.model.scheme(key).rounding_error for key in pair.model.slots if not key.expert)
+        expected = recording.fp8_kl * max(coarsest / DEFAULT_SCHEME.rounding_error, 1) ** 2
+        return replace(output_figures(recording.own_scores, model, model, tokens), kl_expected=figure(expected)), 0
     output = output_figures(wanted, scores["model"], scores.get("control", scores["model"]), tokens)
     return output, figure(scores.get("reference", wanted).kl.mean().item())

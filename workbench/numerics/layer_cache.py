@@ -1,7 +1,8 @@
 """The last comparison's layers, with their outputs on disk, so that the next starts at the first change."""
 
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,15 @@ from workbench.numerics.layer_comparison import LayerOutcome, Streams
 
 class LayerCache:
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
+        self._temporary = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
+        self._folder = Path(self._temporary.name)
         self.layers: list[tuple[Hashable, LayerOutcome]] = []
         self._structures: dict[int, tuple[list[Any], Any]] = {}  # of each layer's outputs, less the tensors
+
+    def outcomes(self, fingerprint: Callable[[int], Hashable]) -> list[LayerOutcome]:
+        """Of the layers before the first change."""
+        unchanged = takewhile(lambda at: self.layers[at][0] == fingerprint(at), range(len(self.layers)))
+        return [self.layers[at][1] for at in unchanged]
 
     def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
         del self.layers[index:]
@@ -38,4 +45,4 @@ class LayerCache:
         return Streams(*states)
 
     def _path(self, index: int) -> Path:
-        return Path(self._folder.name) / f"{index}.safetensors"
+        return self._folder / f"{index}.safetensors"

@@ -58,6 +58,7 @@ class LayerOutcome:
     kernel_gap: float | None
     suspects: set[Key]
     cache_clipping: dict[str, Clipping]  # of `k` and `v`
+    digests: tuple[str, str] = "", ""  # of its tensors in the model and in the reference
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from workbench.numerics.equivalence.transform import Transform
 from workbench.numerics.expected_error import WeightCheck, WeightErrors, judge
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelPair:
     model: LoadedWeights
     reference: Weights  # with any smoothing or rotation that the model has
@@ -34,6 +34,10 @@ class ModelPair:
     def transforms(self, keys: Iterable[Key]) -> list[str]:
         """What was done to any of these weights on purpose, in words."""
         return self.reference.recognised(keys) if isinstance(self.reference, Transform) else []
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
+        return self.model.checkpoint, self.reference.checkpoint
 
     @property
     def self_referenced(self) -> bool:

@@ -1,9 +1,10 @@
-"""Prompt files: a prompt a line, JSON Lines, a JSON array, or a spreadsheet's CSV."""
+"""Prompt files: a prompt a line, JSON Lines, a JSON array, a spreadsheet's CSV, or a server's log."""
 
 import csv
 import io
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,10 @@ from workbench.paths import user_path
 from workbench.resources import shipped
 
 MAX_TEXT_CHARACTERS = 200_000_000
+_IDS = ("prompt_token_ids", "input_ids", "token_ids")
 _FIELDS = ("text", "prompt", "messages")
+_LOGGED_IDS = re.compile(r"""\b(?:prompt_token_ids|input_ids)['"]?(?:: |=)(\[\d[\d, ]*\])""")
+_LOG_LINE = re.compile(r"\b(?:Received request|Receive: obj=)")
 
 
 class Chat(NamedTuple):
@@ -21,9 +25,9 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
 
 
-Prompt = str | Chat
-# A file, or prompts: each is text, a list of messages, or a record as a file would hold it.
-PromptSource = str | os.PathLike[str] | Sequence[str | list[dict[str, Any]] | dict[str, Any]] | None
+Prompt = str | Chat | list[int]
+# A file, or prompts: each is text, token ids, a list of messages, or a record as a file would hold it.
+PromptSource = str | os.PathLike[str] | Sequence[str | list[int] | list[dict[str, Any]] | dict[str, Any]] | None
 
 
 def read_prompts(source: PromptSource) -> list[Prompt]:
@@ -54,9 +58,9 @@ def _read_text(path: Path) -> str:
 
 def _from_text(text: str, path: Path) -> list[Prompt]:
     whole = _json_or_none(text)
-    if isinstance(whole, list) and not _is_chat(whole):
+    if isinstance(whole, list) and not (_is_chat(whole) or _is_ids(whole)):
         return [_prompt(record, f"{path}, item {number}") for number, record in enumerate(whole, 1)]
-    if _is_record(whole) or _is_chat(whole):
+    if _is_record(whole) or _is_chat(whole) or _is_ids(whole):
         return [_prompt(whole, f"{path}, line 1")]
     split = text.split("\n")  # splitlines would also cut at U+2028
     lines = {number: line.strip() for number, line in enumerate(split, 1) if line.strip()}
@@ -66,7 +70,8 @@ def _from_text(text: str, path: Path) -> list[Prompt]:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(_json_or_none(first)):
         places = {f"{path}, line {number}": line for number, line in lines.items()}
         return [_prompt(_parse(line, where), where) for where, line in places.items()]
-    return list(lines.values())
+    logged = _LOGGED_IDS.findall(text) if path.suffix.lower() == ".log" or _LOG_LINE.search(text) else []
+    return [_parse(ids, str(path)) for ids in logged] or list(lines.values())
 
 
 def _from_table(text: str, path: Path) -> list[Prompt]:
@@ -103,7 +108,11 @@ def _parse(text: str, where: str) -> Any:
 
 
 def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and not value.keys().isdisjoint(_FIELDS)
+    return isinstance(value, dict) and not value.keys().isdisjoint((*_FIELDS, *_IDS))
+
+
+def _is_ids(value: object) -> bool:
+    return bool(value) and isinstance(value, list) and all(type(id) is int and id >= 0 for id in value)
 
 
 def _is_chat(value: object) -> bool:
@@ -113,12 +122,17 @@ def _is_chat(value: object) -> bool:
 def _prompt(prompt: Any, where: str) -> Prompt:
     tools = None
     if isinstance(prompt, dict):
-        tools, given = prompt.get("tools") or None, [prompt[key] for key in _FIELDS if prompt.get(key) is not None]
+        tools, given = (
+            prompt.get("tools") or None,
+            [prompt[key] for key in (*_IDS, *_FIELDS) if prompt.get(key) is not None],
+        )
         prompt = next(filter(None, given), given[0] if given else None)
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) or _is_ids(prompt):
         return prompt
     if not _is_chat(prompt):
-        raise WorkbenchError(f"{where}: expected an object with `text`, `prompt`, or `messages` with a `role` each.")
+        raise WorkbenchError(
+            f"{where}: expected an object with `text`, `prompt`, `input_ids`, or `messages` with a `role` each."
+        )
     if isinstance(tools, str):  # as many data sets store them
         tools = _parse(tools, f"{where}, `tools`")
     if tools is not None and not isinstance(tools, list):

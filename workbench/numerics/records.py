@@ -58,6 +58,22 @@ class LayerFigures:
 
 
 @dataclass(frozen=True)
+class PositionKl:
+    start: int  # the positions within a prompt, from 0
+    stop: int
+    tokens: int
+    kl: Figure
+
+
+@dataclass(frozen=True)
+class PromptKl:
+    prompt: int  # its number among those given, from 1
+    text: str  # how it starts
+    tokens: int
+    kl: Figure
+
+
+@dataclass(frozen=True)
 class OutputFigures:
     tokens: int
     kl: Figure
@@ -72,3 +88,6 @@ class OutputFigures:
     first_non_finite: str | None = None  # such as "layer 0, router"
     kernel_gap: Figure = None  # the engine's kernel against our emulation, in the worst layer
     worst_tokens: list[TokenError] = field(default_factory=list)
+    kl_by_position: list[PositionKl] = field(default_factory=list)
+    kl_by_prompt: list[PromptKl] = field(default_factory=list)  # the worst first
+    token_kl: list[Figure] = field(default_factory=list, repr=False)  # so that two runs compare token by token

@@ -16,12 +16,12 @@ import torch
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
 from workbench.formats.weight import Weight
+from workbench.sizes import parse_size
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 MOST_WORKERS = 4  # more would wait for the interpreter's lock
 GPU_READERS = 4  # a card outruns one thread's reads, and a fast disk needs several in flight
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
 @dataclass(frozen=True)
@@ -147,13 +147,6 @@ def _free_memory(device: torch.device) -> int:
         torch.cuda.empty_cache()  # or what torch has kept from an earlier run counts as used
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
-
-
-def parse_size(size: str | int) -> int:
-    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([KMGT]I?|)B?\s*", str(size).upper())
-    if not match:
-        raise WorkbenchError(f"--memory {size!r} is not a size. Write it like 4GB or 512MiB.")
-    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def _device(name: str | None) -> torch.device:

@@ -4,14 +4,14 @@ Sources are read a slice of the vocabulary at a time, so no logits are ever whol
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from workbench.numerics.metrics import worst_tokens
-from workbench.numerics.records import OutputFigures, figure
+from workbench.numerics.records import OutputFigures, PositionKl, PromptKl, figure
 from workbench.numerics.text import Tokens
 
 TOKENS_AT_ONCE = 1024
@@ -62,7 +62,7 @@ def score(
     device: torch.device,
 ) -> list[TokenScores]:
     """The reference's scores, then each model's. `vocabulary` is V in ranges, and each is finished before the next."""
-    targets = torch.tensor([id for ids in tokens.sequences for id in (*ids[1:], -1)], device=device)
+    targets = torch.tensor(tokens.targets, device=device)
     expected, *others = (_OnlineSoftmax(targets) for _ in (reference, *models))
     for ids in vocabulary:
         for start in range(0, len(targets), TOKENS_AT_ONCE):
@@ -93,20 +93,55 @@ def output_figures(reference: TokenScores, model: TokenScores, control: TokenSco
         perplexity=figure(model.perplexity),
         reference_perplexity=figure(reference.perplexity),
         worst_tokens=worst_tokens(kl, tokens),
+        kl_by_position=list(_by_position(kl.cpu(), tokens)),
+        kl_by_prompt=sorted(_by_prompt(kl.cpu(), tokens), key=lambda one: -math.inf if one.kl is None else -one.kl),
+        token_kl=list(map(figure, kl.tolist())),
     )
+
+
+def _by_position(kl: Tensor, tokens: Tokens) -> Iterator[PositionKl]:
+    """In ranges that double."""
+    positions, start = torch.cat([torch.arange(len(ids)) for ids in tokens.sequences]), 0
+    while start <= positions.max():
+        stop = min(max(2 * start, 16), int(positions.max()) + 1)
+        some = kl[(start <= positions) & (positions < stop)]
+        yield PositionKl(start, stop, len(some), figure(some.mean().item()))
+        start = stop
+
+
+def _by_prompt(kl: Tensor, tokens: Tokens) -> Iterator[PromptKl]:
+    numbers = tokens.prompts or range(1, len(tokens.sequences) + 1)
+    for number, ids, some in zip(numbers, tokens.sequences, kl.split(list(map(len, tokens.sequences))), strict=True):
+        yield PromptKl(number, tokens.decode(ids[:12]), len(ids), figure(some.mean().item()))
+
+
+class Watched:
+    """Passes a source on, and keeps its log-probabilities of the token ids [T, K] as it is read."""
+
+    def __init__(self, source: LogitSource, ids: Tensor) -> None:
+        self._source, self._ids = source, ids
+        self._log_total = torch.full((len(ids),), -math.inf, device=ids.device)
+        self._picked = torch.zeros(ids.shape, device=ids.device)
+
+    def __call__(self, rows: slice, ids: tuple[int, int]) -> Tensor:
+        logits, column = self._source(rows, ids), self._ids[rows] - ids[0]
+        self._log_total[rows] = torch.logaddexp(self._log_total[rows], logits.logsumexp(-1))
+        inside = column.clamp(0, logits.shape[-1] - 1)
+        self._picked[rows] += torch.where(column == inside, logits.gather(1, inside), 0)
+        return logits
+
+    @property
+    def logprobs(self) -> Tensor:
+        return self._picked - self._log_total[:, None]
 
 
 def log_probabilities(source: LogitSource, rows: int, ids: Tensor, vocabulary: Iterable[tuple[int, int]]) -> Tensor:
     """[T, K] for the token ids [T, K]."""
-    log_total, picked = torch.full((rows,), -math.inf, device=ids.device), torch.zeros(ids.shape, device=ids.device)
-    for first, last in vocabulary:
+    watched = Watched(source, ids)
+    for some in vocabulary:
         for start in range(0, rows, TOKENS_AT_ONCE):
-            some = slice(start, start + TOKENS_AT_ONCE)
-            logits, column = source(some, (first, last)), ids[some] - first
-            log_total[some] = torch.logaddexp(log_total[some], logits.logsumexp(-1))
-            inside = column.clamp(0, last - first - 1)
-            picked[some] += torch.where(column == inside, logits.gather(1, inside), 0)
-    return picked - log_total[:, None]
+            watched(slice(start, start + TOKENS_AT_ONCE), some)
+    return watched.logprobs
 
 
 def partial_kl(reference: Tensor, other: Tensor, given: Tensor) -> Tensor:

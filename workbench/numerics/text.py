@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import random
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ from workbench.errors import WorkbenchError
 from workbench.numerics.prompts import Chat, Prompt
 from workbench.numerics.records import TokenError, figure
 
-WINDOW = 1024  # a longer prompt is cut into windows, so that time grows in step with --tokens
 TEMPLATE, OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _SPARE_TOKENS = 256  # where text is cut, its last few tokens may differ from the whole text's
 
@@ -56,6 +56,8 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt, ask: bool = False, most: int | None = None) -> list[int]:
         """With `most`, only as much of the text is tokenized as gives that many ids."""
+        if isinstance(prompt, list):
+            return prompt[:most]
         templated = isinstance(prompt, Chat) and self.chat_template is not None
         if isinstance(prompt, Chat):
             prompt = self.render(prompt, ask) if templated else "\n".join(turn["content"] for turn in prompt.messages)
@@ -114,10 +116,23 @@ class Tokens:
     sequences: list[list[int]]
     tokenizer: Tokenizer | None
     notes: tuple[str, ...] = ()  # on how they differ from the prompts that were given
+    prompts: tuple[int, ...] = ()  # for each sequence, the number of its prompt, from 1
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()[:32]
 
     @property
     def count(self) -> int:
         return sum(map(len, self.sequences))
+
+    @property
+    def targets(self) -> list[int]:
+        """Each position's next token, or -1."""
+        return [id for ids in self.sequences for id in (*ids[1:], -1)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else "".join(f"<{id}>" for id in ids)
 
     def describe(self, position: int, error: float) -> TokenError:
         offset = position
@@ -125,15 +140,14 @@ class Tokens:
             if offset < len(sequence):
                 break
             offset -= len(sequence)
-        decode = self.tokenizer.decode if self.tokenizer else lambda ids: "".join(f"<{id}>" for id in ids)
-        before = decode(sequence[max(offset - 8, 0) : offset]).lstrip("\ufffd")  # the cut may fall inside a letter
-        return TokenError(position, decode([sequence[offset]]), before, figure(error))
+        before = self.decode(sequence[max(offset - 8, 0) : offset]).lstrip("\ufffd")  # the cut may fall inside a letter
+        return TokenError(position, self.decode([sequence[offset]]), before, figure(error))
 
 
 def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, vocabulary: int, window: int) -> Tokens:
-    window = min(window or WINDOW, WINDOW)
-
-    if tokenizer is None:
+    """A prompt that is longer than `window`, the model's own limit, is cut into pieces of that length."""
+    window = window or limit
+    if tokenizer is None and not (prompts and all(isinstance(prompt, list) for prompt in prompts)):
         draw = random.Random(0)
         encoded = [[draw.randrange(vocabulary) for _ in range(min(256, limit - at))] for at in range(0, limit, 256)]
         notes = ["There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."]
@@ -141,21 +155,26 @@ def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, voc
         encoded, notes = _encode(prompts, limit, tokenizer)
         if long := sum(len(ids) > window for ids in encoded):
             notes.append(
-                f"{long:,} of the prompts had over {window:,} tokens, and ran as separate windows of that length."
+                f"{long:,} of the prompts had over the model's {window:,} tokens, and were cut into windows of that."
             )
     if (largest := max((id for ids in encoded for id in ids), default=-1)) >= vocabulary:
-        raise WorkbenchError(f"tokenizer.json gives id {largest}, but the model's vocabulary has {vocabulary}.")
+        raise WorkbenchError(
+            f"The prompts or tokenizer.json give id {largest}, but the model's vocabulary has {vocabulary}."
+        )
     if largest < 0:
         raise WorkbenchError("The prompts hold no tokens.")
-    sequences = [ids[start : start + window] for ids in encoded for start in range(0, len(ids), window)]
-    return Tokens(sorted(sequences, key=len, reverse=True), tokenizer, tuple(notes))
+    pieces = [
+        (number, ids[at : at + window]) for number, ids in enumerate(encoded, 1) for at in range(0, len(ids), window)
+    ]
+    numbers, sequences = zip(*sorted(pieces, key=lambda piece: -len(piece[1])), strict=True)
+    return Tokens(list(sequences), tokenizer, tuple(notes), numbers)
 
 
-def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer) -> tuple[list[list[int]], list[str]]:
+def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None) -> tuple[list[list[int]], list[str]]:
     """The first `limit` ids, by prompt, and notes on what was left out."""
     encoded, notes, left, cut = [], [], limit, False
     for prompt in prompts:
-        ids = tokenizer.encode(prompt, most=left + 1)
+        ids = tokenizer.encode(prompt, most=left + 1) if tokenizer else prompt if isinstance(prompt, list) else []
         encoded.append(ids[:left])
         cut, left = len(ids) > left, left - len(encoded[-1])
         if not left:
@@ -166,8 +185,9 @@ def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer) -> tuple[li
             f"--tokens {limit} covered {len(encoded):,} of {len(prompts):,} prompts{partly}. The rest was dropped."
         )
     chats = [prompt for prompt in prompts[: len(encoded)] if isinstance(prompt, Chat)]
-    if chats and tokenizer.chat_template is None:
+    template = tokenizer and tokenizer.chat_template
+    if chats and template is None:
         notes.append("There is no chat template, so messages were joined as plain text, with no roles or tools.")
-    elif any(chat.tools for chat in chats) and "tools" not in (tokenizer.chat_template or ""):
+    elif any(chat.tools for chat in chats) and "tools" not in (template or ""):
         notes.append("The chat template does not use `tools`, so those were left out.")
     return encoded, notes

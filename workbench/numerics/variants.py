@@ -8,13 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.formats.weight import row_tiles
 from workbench.intent.weights import Weights
 from workbench.numerics.layer_comparison import run_alone
-from workbench.numerics.linear import linear
 from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.scorer import log_probabilities
+from workbench.numerics.served import Served
 from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
@@ -63,7 +62,8 @@ def variant_logprobs(
         for weights, group in groups.items():
             inputs = [_jittered(hidden[variant], variant.jitter_seed, index) for variant in group]
             hidden |= zip(group, run_alone(weights, side, index, inputs, runtime, tick)[0], strict=True)
-    return [_head(weights_of(variant, None), side, hidden[variant], ids, runtime) for variant in variants]
+    ends = (Served(weights_of(variant, None), side, hidden[variant], runtime) for variant in variants)
+    return [log_probabilities(end.logits(), len(ids), ids.to(runtime.device), end.vocabulary).cpu() for end in ends]
 
 
 def _jittered(state: State, seed: int | None, layer: int) -> State:
@@ -73,14 +73,3 @@ def _jittered(state: State, seed: int | None, layer: int) -> State:
     noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(seed * 10_007 + layer))
     moved = (hidden.float() * (1 + JITTER * noise.to(hidden.device))).to(hidden.dtype)
     return state._replace(embedded=moved) if state.hidden is None else state._replace(hidden=moved)
-
-
-def _head(weights: Weights, side: Side, state: State, ids: Tensor, runtime: Runtime) -> Tensor:
-    meta_model = side.meta_model
-    key, normed = meta_model.head_key(weights), side.head_input(state)
-
-    def logits(rows: slice, some: tuple[int, int]) -> Tensor:
-        return meta_model.logits(linear(normed[rows], weights.read(key, some).to(runtime.device))).float()
-
-    vocabulary = row_tiles((meta_model.vocabulary, meta_model.head_shape[1]))
-    return log_probabilities(logits, len(normed), ids.to(runtime.device), vocabulary).cpu()

@@ -23,24 +23,24 @@ def render_markdown(result: JobResult) -> str:
 
 
 def _paragraphs(outline: Outline) -> Iterator[str]:
-    yield f"### fp8-workbench, {outline.status}: {_prose(outline.verdict)}"
-    reference = [f"Reference: {_code(outline.reference)}"] if outline.reference else []
-    yield _bullets([f"Model: {_code(outline.model)}", *reference, f"Engine: {_prose(outline.engine)}"])
+    yield f"### fp8-workbench, {outline.status}: {prose(outline.verdict)}"
+    reference = [f"Reference: {code(outline.reference)}"] if outline.reference else []
+    yield _bullets([f"Model: {code(outline.model)}", *reference, f"Engine: {prose(outline.engine)}"])
     if outline.before:
         yield _section(outline.before.title, _findings(outline.before.findings))
     changes = [
-        _prose(applied.fix.title) + "".join(f"\n  - {_code(line.replace('`', ''))}" for line in applied.changes)
+        prose(applied.fix.title) + "".join(f"\n  - {code(line.replace('`', ''))}" for line in applied.changes)
         for applied in outline.fixes
     ]
     yield _section("Fixes", changes)
     yield _section(outline.now.title, _findings(outline.now.findings))
     yield _output_table(outline)
     yield from map(_table, outline.tables)
-    said = [f"{_prose(a.speaker)}: {_code(a.generation.prompt)} → {_code(a.generation.text)}" for a in outline.answers]
+    said = [f"{prose(a.speaker)}: {code(a.generation.prompt)} → {code(a.generation.text)}" for a in outline.answers]
     yield _section("Generated", said)
     yield "<details><summary>What was checked, and versions</summary>"
     for title, lines in (*outline.lists.items(), ("Versions", outline.versions)):
-        yield _section(title, list(map(_prose, lines)))
+        yield _section(title, list(map(prose, lines)))
     yield "</details>"
     if outline.reproduce:
         fence = "`" * max(3, _longest_run(outline.reproduce) + 1)
@@ -48,7 +48,7 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
 
 
 def _findings(findings: list[Finding]) -> list[str]:
-    lines = [f"**{_prose(f.severity)}** {_code(f.code)}: {_prose(f.message)}" for f in findings[:MOST_FINDINGS]]
+    lines = [f"**{prose(f.severity)}** {code(f.code)}: {prose(f.message)}" for f in findings[:MOST_FINDINGS]]
     return lines + ([f"and {len(findings) - len(lines)} more, in the report"] if len(findings) > len(lines) else [])
 
 
@@ -63,18 +63,18 @@ def _output_table(outline: Outline) -> str:
         kl, *others = output.measures
         rows.append([name, kl.value, kl.error_bar, *(measure.value for measure in others)])
     kl_name, *names = (measure.name for measure in last.measures)
-    return _grid([last.tokens, kl_name, "Error bar", *names], rows)
+    return grid([last.tokens, kl_name, "Error bar", *names], rows)
 
 
 def _table(table: Table) -> str:
     shown = [row for row in table.rows if not (table.ok_title and row.tone == "ok")]
-    writers = [_code if column.kind == "code" else _prose for column in table.columns]
+    writers = [code if column.kind == "code" else prose for column in table.columns]
     rows = [[write(cell) for write, cell in zip(writers, row.cells, strict=True)] for row in shown[:MOST_ROWS]]
     more = f"\n\nand {len(shown) - len(rows)} more, in the report" if len(shown) > len(rows) else ""
-    return f"**{table.title}**\n\n{_grid([_prose(c.heading) for c in table.columns], rows)}{more}" if rows else ""
+    return f"**{table.title}**\n\n{grid([prose(c.heading) for c in table.columns], rows)}{more}" if rows else ""
 
 
-def _grid(headings: list[str], rows: list[list[str]]) -> str:
+def grid(headings: list[str], rows: list[list[str]]) -> str:
     # A bar ends a cell even inside a code span.
     lines = (
         [re.sub(r"(?<!\\)\|", r"\\|", cell) for cell in line] for line in (headings, ["---"] * len(headings), *rows)
@@ -99,13 +99,13 @@ def _longest_run(text: str) -> int:
     return max(map(len, re.findall(r"`+", text)), default=0)
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     line = _one_line(text) or " "
     fence = "`" * (_longest_run(line) + 1)
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
 
 
-def _prose(text: str) -> str:
+def prose(text: str) -> str:
     """Names in `backticks` become code, and nothing else is markup."""
     pieces: list[str] = []
     for index, piece in enumerate(CODE_SPAN.split(_one_line(text))):
@@ -113,5 +113,5 @@ def _prose(text: str) -> str:
             is_code = index % 2 or _LINKED.search(word)
             if is_code and pieces and pieces[-1].endswith("`"):
                 pieces.append(" ")  # two fences that touch would read as one
-            pieces.append(_code(word) if is_code else _MARKUP.sub(r"\\\g<0>", word))
+            pieces.append(code(word) if is_code else _MARKUP.sub(r"\\\g<0>", word))
     return "".join(pieces)

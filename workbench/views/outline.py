@@ -70,6 +70,7 @@ class Outline:
         self.answers = [_answer(made, result) for made in result.generations]
 
         self.tables = outline_tables.summary_tables(result)
+        self.kl_tables = outline_tables.kl_tables(result)
         self._result = result
 
         coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)

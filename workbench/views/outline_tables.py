@@ -8,6 +8,8 @@ from workbench.engines import title_of
 from workbench.result import JobResult
 from workbench.views.words import number, percent
 
+WORST_PROMPTS = 5
+
 
 class Column(NamedTuple):
     heading: str
@@ -38,7 +40,7 @@ def summary_tables(result: JobResult) -> list[Table]:
 def overview_table(result: JobResult) -> Table | None:
     if result.layers:
         return _layers(result)
-    return None if result.sync or result.matrix or not result.modules else _modules(result)
+    return None if result.sync or result.matrix or result.output or not result.modules else _modules(result)
 
 
 def _kernel(name: str) -> str:
@@ -112,11 +114,38 @@ def _disagreements(result: JobResult) -> Table:
 
 def _trade_offs(result: JobResult) -> Table:
     rows = [
-        Row((", ".join(map(str, point.layers)) or "none", f"{point.added_bytes / 1e6:,.1f} MB", number(point.kl)))
-        for point in result.trade_offs
+        Row(
+            (
+                point.label or ", ".join(map(str, point.layers)) or "none",
+                f"{point.added_bytes / 1e6:,.1f} MB",
+                number(point.kl),
+            )
+        )
+        for point in (*result.trade_offs, *result.alternatives)
     ]
-    columns = Column("layers in BF16"), Column("added size", "number"), Column("KL", "number")
-    return Table("trade_offs", "Kept in BF16", columns, rows)
+    first = Column("choice" if result.command == "plan" else "layers in BF16")
+    return Table("trade_offs", "Kept in BF16", (first, Column("added size", "number"), Column("KL", "number")), rows)
+
+
+def kl_tables(result: JobResult) -> list[Table]:
+    """By position, and for the worst prompts. Only where there is more than one of each."""
+    if result.output is None:
+        return []
+    figures = Column("tokens", "number"), Column("KL", "number")
+    positions = [
+        Row((f"{p.start:,} to {p.stop - 1:,}", f"{p.tokens:,}", number(p.kl))) for p in result.output.kl_by_position
+    ]
+    prompts = [Row((str(p.prompt), p.text, f"{p.tokens:,}", number(p.kl))) for p in result.output.kl_by_prompt]
+    tables = [
+        Table("positions", "KL by position", (Column("position in the prompt"), *figures), positions),
+        Table(
+            "prompts",
+            "KL of the worst prompts",
+            (Column("prompt", "number"), Column("start", "code"), *figures),
+            prompts[:WORST_PROMPTS],
+        ),
+    ]
+    return [table for table in tables if len(table.rows) > 1]
 
 
 def _modules(result: JobResult) -> Table:

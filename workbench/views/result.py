@@ -26,8 +26,14 @@ class Result(JobResult):
 
         return render_markdown(self)
 
+    def to_card(self) -> str:
+        """A section for a model card, in Markdown."""
+        from workbench.views.card import render_card
+
+        return render_card(self)
+
     def table(self, name: str = "findings") -> pd.DataFrame:
-        """findings, modules, layers, experts, engines, sync or trade_offs."""
+        """Such as findings, modules, layers or experts. A wrong name lists the others."""
         from workbench.views.tables import make_table
 
         return make_table(self, name)

@@ -11,7 +11,7 @@ from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
-from workbench.numerics.records import Figure, LayerFigures
+from workbench.numerics.records import Figure, LayerFigures, PositionKl, PromptKl
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
 
@@ -62,6 +62,8 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "matrix": lambda result: _records(MatrixCell, result.matrix),
     "disagreements": lambda result: _records(Disagreement, result.disagreements),
     "engines": lambda result: _records(EngineVerdict, result.engines),
+    "positions": lambda result: _records(PositionKl, result.output.kl_by_position if result.output else []),
+    "prompts": lambda result: _records(PromptKl, result.output.kl_by_prompt if result.output else []),
     "sync": lambda result: _records(SyncRow, result.sync),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
 }

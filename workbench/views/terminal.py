@@ -9,6 +9,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding
 from workbench.progress import Progress, silent
 from workbench.result import JobResult
@@ -60,7 +61,7 @@ def show_result(result: JobResult) -> None:
     if outline.fixes:
         console.print()
     _answers(console, [answer for answer in outline.answers if answer.after_fixes])
-    for table in filter(None, (outline.overview, *outline.tables)):
+    for table in filter(None, (outline.overview, *outline.tables, *outline.kl_tables)):
         console.print(_table(table), "")
     for label, stage in (("Before", outline.before), ("Output", outline.now)):
         if stage and stage.output:
@@ -74,6 +75,12 @@ def show_result(result: JobResult) -> None:
     if outline.out:
         console.print(plain(f"Wrote {outline.out}"), soft_wrap=True)
     console.print(plain(outline.verdict, _STATUS_STYLES[outline.status]), soft_wrap=True)
+
+
+def show_early(found: Finding) -> None:
+    if found.severity != "info":
+        named = f" ({abbreviate(found.modules)})" if len(found.modules) > 1 else ""
+        Console(stderr=True).print(plain(f"So far, {found.code}: {found.summary[:-1]}{named}.", "dim"), soft_wrap=True)
 
 
 def _say(console: Console, text: str, style: str = "", lead: str = "", indent: int = 0, gap: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import cycle
 
 from workbench.numerics.records import MATRIX_MARGIN, Figure, LayerFigures
 from workbench.result import JobResult
@@ -101,8 +102,16 @@ def trade_off_plot(result: JobResult) -> Plot:
         "y": [point.kl for point in points],
         "hovertemplate": "%{x:,.1f} MB more: KL %{y:.3g}<extra></extra>",
     }
-    drawn = figure([line], axis("added size (MB)"), axis("KL (nats)", rangemode="tozero"), showlegend=False)
-    return Plot("Mixed precision", "What keeping the costliest layers in BF16 buys.", drawn)
+    line |= {"name": "the plan", "error_y": {"array": [point.kl_standard_error for point in points], "thickness": 1}}
+    others = [
+        line
+        | {"name": text(point.label.replace("`", "")), "x": [point.added_bytes / 1e6], "y": [point.kl], "error_y": {}}
+        | {"mode": "markers", "marker": {"color": colour, "symbol": symbol, "size": 9}}
+        for point, (colour, symbol) in zip(result.alternatives, cycle(_PART_STYLES[1:]))
+    ]
+    y = axis("KL (nats)", **{"type": "log"} if others else {"rangemode": "tozero"})
+    drawn = figure([line, *others], axis("added size (MB)"), y, 260 + 60 * bool(others), showlegend=bool(others))
+    return Plot("Mixed precision", "What keeping the costliest parts in BF16 buys.", drawn)
 
 
 def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "solid") -> Spec:

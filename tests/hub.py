@@ -1,0 +1,86 @@
+"""A stand-in for the hub on this machine, which the real client talks to."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT, TOKEN = "1" * 40, "hf_" + "t" * 34
+REFUSALS = {
+    "org/gated": (401, "GatedRepo"),
+    "org/absent": (404, "RepoNotFound"),
+    "org/busy": (429, ""),
+    "org/forbidden": (403, ""),
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        asked = re.match(r"(?:/api/models)?/(org/\w+)(?:/(?:revision|resolve|tree)/(\w+))?/?([^?]*)", self.path)
+        repo, revision, file = asked.groups()
+        folder = self.server.others.get(repo.removeprefix("org/"), self.server.folder)
+        request = self.command, self.path
+        if self.server.hiccup and request not in self.server.failed:
+            self.server.failed.add(request)
+            return self.answer(self.server.hiccup, b"{}")
+        if repo in REFUSALS and self.headers.get("authorization") != f"Bearer {TOKEN}":
+            return self.answer(REFUSALS[repo][0], b"{}", {"X-Error-Code": REFUSALS[repo][1]})
+        if revision not in (None, "main", "v2", COMMIT):
+            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        files = sorted(folder.iterdir())
+        if "/tree/" in self.path:
+            tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT} for f in files]
+            return self.answer(200, json.dumps(tree).encode())
+        if not file:
+            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
+            return self.answer(200, json.dumps(info).encode())
+        stat = (folder / file).stat()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(f"{file} {stat.st_mtime_ns}".encode()).hexdigest()}"'}
+        with (folder / file).open("rb") as opened:
+            if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))):
+                start = opened.seek(int(wanted[1]))
+                part = opened.read(int(wanted[2]) + 1 - start)
+                headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{stat.st_size}"
+                return self.answer(206, part, headers)
+            return self.answer(200, opened.read(), headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+        self.server.sent.append(len(body) * (self.command == "GET"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def serving(folder, **others):
+    """`org/NAME` is one of the others, or else the folder. `sent` counts the bytes of all bodies."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.others, server.ranges, server.sent = folder, others, True, []
+        server.hiccup, server.failed = None, set()  # a status that each request gets once
+        server.handle_error = lambda *arguments: None  # the client hangs up on a whole shard
+        server.socket.listen(64)
+        server.endpoint = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def point_at(server, monkeypatch, scratch):
+    """This process's client, with an empty cache."""
+    from huggingface_hub import constants
+
+    template = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(scratch / "cache"))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(scratch / "no token"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)

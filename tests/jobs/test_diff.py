@@ -1,0 +1,53 @@
+import shutil
+
+import pytest
+
+import workbench
+from tests.models import edited, reconfigured, with_json
+
+QUICK = {"engine": "rules", "tokens": 128, "device": "cpu"}
+EXPERT = "model.layers.1.mlp.experts.3.down_proj"
+
+
+def named(result):
+    return {found.code: found.modules or found.details.get("fields") for found in result.findings}
+
+
+def test_a_copy_is_identical(demo_fp8, tmp_path):
+    result = workbench.diff(demo_fp8, edited(demo_fp8, tmp_path / "copy", lambda *_: None), **QUICK)
+    assert (result.identical, result.findings, result.output.kl) == (True, [], 0)
+    assert "identical" in result.verdict
+
+
+def test_one_expert_and_one_field_are_named_and_nothing_else(demo_fp8, tmp_path):
+    new = edited(demo_fp8, tmp_path / "new", lambda tensors, _: tensors[f"{EXPERT}.weight_scale_inv"].mul_(1.5))
+    with_json(new / "config.json", rms_norm_eps=1e-4)
+    result = workbench.diff(demo_fp8, new, **QUICK)
+    assert named(result) == {"tensor-changed": [EXPERT], "config-changed": ["rms_norm_eps"]}
+    assert result.identical is False and result.output.kl > 0
+
+
+def test_each_runs_with_its_own_config(demo_bf16, tmp_path):
+    result = workbench.diff(demo_bf16, reconfigured(demo_bf16, tmp_path / "new", num_experts_per_tok=1), **QUICK)
+    assert named(result) == {"config-changed": ["num_experts_per_tok"]} and result.output.kl > 0.05
+
+
+def test_quantizing_changes_the_scheme_alone_and_gives_the_comparisons_kl(demo_bf16, demo_fp8):
+    result = workbench.diff(demo_bf16, demo_fp8, **QUICK)
+    assert {found.code for found in result.findings} == {"scheme-changed"}
+    assert result.output.kl == pytest.approx(workbench.compare(demo_fp8, demo_bf16, **QUICK).output.kl, rel=0.1)
+
+
+def test_added_and_dropped_tensors_are_named_where_the_two_cannot_be_run(demo_bf16, tmp_path):
+    def change(tensors, _):
+        tensors["model.extra.weight"] = tensors.pop(f"{EXPERT}.weight")
+
+    result = workbench.diff(demo_bf16, edited(demo_bf16, tmp_path / "new", change), **QUICK)
+    assert (named(result)["tensor-added"], named(result)["tensor-dropped"]) == (["model.extra"], [EXPERT])
+    assert result.output is None and result.coverage.open_gaps
+
+
+def test_a_changed_template_is_named(demo_fp8, tmp_path):
+    (shutil.copytree(demo_fp8, tmp_path / "new") / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (found,) = workbench.diff(demo_fp8, tmp_path / "new", **QUICK).findings
+    assert (found.code, found.details["files"]) == ("tokenizer-changed", ["chat_template.jinja"])

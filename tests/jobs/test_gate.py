@@ -1,0 +1,108 @@
+"""A recorded reference, the limits on KL, and the model card."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+
+import workbench
+from tests import needs
+from tests.models import edited, problems, tiny_model
+from workbench.numerics.regression import change_between
+
+QUICK = {"engine": "rules", "tokens": 512, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def recording(demo_bf16, tmp_path_factory):
+    path = tmp_path_factory.mktemp("record") / "reference.kl"
+    workbench.record(demo_bf16, path, tokens=512, device="cpu")
+    return path
+
+
+@pytest.fixture(scope="module")
+def baseline(demo_fp8, demo_bf16, tmp_path_factory):
+    path = tmp_path_factory.mktemp("baseline") / "result.json"
+    path.write_text(workbench.compare(demo_fp8, demo_bf16, **QUICK).to_json())
+    return path
+
+
+@pytest.fixture(scope="module")
+def coarser(demo_bf16, tmp_path_factory):
+    workbench.quantize(demo_bf16, out := tmp_path_factory.mktemp("coarser") / "int4", scheme="int4")
+    return out
+
+
+def test_a_recording_gives_the_figures_of_the_weights(demo_fp8, recording, baseline):
+    recorded, direct = workbench.compare(demo_fp8, recording, **QUICK), workbench.load_result(baseline)
+    assert recorded.status == "sound" and recorded.digests == direct.digests
+    assert recorded.output.kl == pytest.approx(direct.output.kl, rel=0.02)
+    for name in ("perplexity", "reference_perplexity", "top1_agreement"):
+        assert getattr(recorded.output, name) == pytest.approx(getattr(direct.output, name), rel=0.01)
+
+
+def test_a_recording_shows_a_fault_that_needs_a_reference(demo_fp8, recording, tmp_path):
+    def change(tensors, _):
+        for name in (name for name in tensors if name.endswith("down_proj.weight_scale_inv")):
+            tensors[name] *= 2
+
+    result = workbench.compare(edited(demo_fp8, tmp_path / "doubled", change), recording, **QUICK)
+    assert list(problems(result)) == ["kl-out-of-range"]
+
+
+def test_bad_recordings_get_one_message(demo_fp8, demo_bf16, recording, tmp_path):
+    raw = recording.read_bytes()
+    newer = raw.replace(b'"version":"1"', b'"version":"2"')
+    for content, said in ((raw[:-9], "neither a checkpoint nor"), (b"", "neither"), (newer, "A newer")):
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(workbench.WorkbenchError, match=f"bad .*{said}"):
+            workbench.compare(demo_fp8, tmp_path / "bad", **QUICK)
+    tiny_model("qwen3_moe", tmp_path / "other")
+    with pytest.raises(workbench.WorkbenchError, match="recorded from another model"):
+        workbench.compare(tmp_path / "other", recording, **QUICK)
+    with pytest.raises(workbench.WorkbenchError, match="exists"):
+        workbench.record(demo_bf16, recording)
+    assert recording.read_bytes() == raw
+
+
+def test_a_rerun_passes_and_a_worse_model_fails(demo_fp8, coarser, recording, baseline):
+    assert workbench.compare(demo_fp8, recording, baseline=baseline, max_kl=1, **QUICK).findings == []
+    result = workbench.compare(coarser, recording, baseline=baseline, max_kl=0.001, **QUICK)
+    assert {found.code for found in result.errors} == {"kl-regression", "kl-above-limit"}
+
+
+def test_a_baseline_of_other_tokens_or_another_reference_is_refused(demo_fp8, demo_bf16, baseline, tmp_path):
+    with pytest.raises(workbench.WorkbenchError, match="other tokens"):
+        workbench.compare(demo_fp8, demo_bf16, baseline=baseline, **QUICK | {"tokens": 64})
+    other = edited(demo_bf16, tmp_path / "other", lambda tensors, _: tensors["model.norm.weight"][:1].mul_(1.01))
+    with pytest.raises(workbench.WorkbenchError, match="another reference"):
+        workbench.compare(demo_fp8, other, baseline=baseline, **QUICK)
+    with pytest.raises(workbench.WorkbenchError, match="give --reference"):
+        workbench.compare(demo_fp8, max_kl=0.1, **QUICK)
+
+
+def test_noise_is_rarely_called_a_regression():
+    draw, alarms = np.random.default_rng(0), 0
+    for _ in range(500):
+        change = change_between(*np.exp(draw.normal(-5, 2, 1024) + draw.normal(0, 1, (2, 1024))))
+        alarms += change.deviations > 0 and not change.is_noise
+    assert alarms <= 3
+
+
+def test_the_documented_job_gates_and_writes_a_card(demo_fp8, coarser, recording, baseline, tmp_path):
+    (job,) = re.findall(r"```yaml\n(.*?)```", (needs.ROOT / "docs" / "releases.md").read_text(), re.S)
+    (line,) = (s["run"] for s in yaml.safe_load(job)["jobs"]["gate"]["steps"] if " compare " in s.get("run", ""))
+    (tmp_path / "reference.kl").symlink_to(recording)
+    (tmp_path / "baseline.json").symlink_to(baseline)
+    for model, status in ((coarser, 1), (demo_fp8, 0)):
+        words = shlex.split(line.replace("$MODEL", str(model)))[1:]
+        done = subprocess.run([sys.executable, "-m", "workbench", *words, "--engine", "rules"], cwd=tmp_path)
+        assert done.returncode == status
+    card, output = (tmp_path / "card.md").read_text(), json.loads((tmp_path / "result.json").read_text())["output"]
+    assert all(words in card for words in ("FP8", "router (3)", "±", f"{output['perplexity']:.3g}", "the original has"))
+    assert demo_fp8.parent.name not in card and "reference.kl" not in card

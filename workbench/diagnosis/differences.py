@@ -1,0 +1,134 @@
+"""What differs between two checkpoints of one model."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.folder import GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import DERIVED_SUFFIXES
+from workbench.checkpoint.tensors import LazyTensor, read_bytes
+from workbench.diagnosis.finding import Finding, about, claim, counted, finding
+from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.intent.weights import Weights
+from workbench.numerics.expected_error import WeightErrors
+from workbench.numerics.records import MATRIX_MARGIN
+from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE
+
+_OF_THE_SAVE = ("transformers_version", "_name_or_path")
+_QUANTIZATION = ("quantization_config", "compression_config", SIDE_CONFIG)
+_MOST_SHOWN = 12
+
+
+class Differences:
+    """Matrices are matched by what they are, so the two may differ in layout."""
+
+    def __init__(self, old: Weights, new: Weights) -> None:
+        self._old, self._new = old, new
+        self._compared: set[Key] = set()
+        self._equal: dict[str, bool] = {}
+        self.errors: dict[Key, float] = {}  # of the weights that changed
+        self.requantized: set[Key] = set()
+
+    def compare(self, keys: list[Key]) -> None:
+        old, new = self._old, self._new
+        for key in (key for key in keys if key in old.slots and key not in self._compared):
+            self._compared.add(key)
+            modules = old.slots[key].module, new.slots[key].module
+            names = {name for module in modules for name in module.tensor_names if name != module.input_scale}
+            alike = (before := old.scheme(key)).block == (
+                after := new.scheme(key)
+            ).block and before.format is after.format
+            if alike and all(map(self._is_equal, names)):
+                continue
+            error = math.inf
+            if old.slots[key].shape == new.slots[key].shape and old.readable(key) and new.readable(key):
+                (errors := WeightErrors()).add(key, new.stored(key), old.stored(key))
+                error = next((check.error for check in errors.checks().values()), 0)
+            if not alike and error <= MATRIX_MARGIN * math.hypot(before.rounding_error, after.rounding_error):
+                self.requantized.add(key)
+            elif error != 0:
+                self.errors[key] = error
+
+    def _is_equal(self, name: str) -> bool:
+        if name not in self._equal:
+            self._equal[name] = _same(*(side.checkpoint.tensors.get(name) for side in (self._old, self._new)))
+        return self._equal[name]
+
+    def findings(self) -> list[Finding]:
+        old, new = self._old, self._new
+        before, after = _unslotted(old), _unslotted(new)
+        lists = {
+            "tensor-changed": (
+                [*new.catalog.labels(set(self.errors)), *(name for name in before & after if not self._is_equal(name))],
+                ("has", "have", "other values"),
+            ),
+            "tensor-added": (
+                [*new.catalog.labels(new.slots.keys() - old.slots), *after - before],
+                ("is", "are", "new"),
+            ),
+            "tensor-dropped": (
+                [*old.catalog.labels(old.slots.keys() - new.slots), *before - after],
+                ("is", "are", "gone"),
+            ),
+            "scheme-changed": (new.catalog.labels(self.requantized), ("is", "are", "the same but for another scheme")),
+        }
+        worst = max(self.errors.values(), default=math.nan)
+        size = f"The largest change is {worst:.2%} of a weight." if math.isfinite(worst) else ""
+        found = [
+            finding(code, "info", names, about(names, *words), size * (code == "tensor-changed"))
+            for code, (names, words) in lists.items()
+            if names
+        ]
+        return [*found, *_settings(old.checkpoint, new.checkpoint)]
+
+
+def _same(old: LazyTensor | None, new: LazyTensor | None) -> bool:
+    if old is None or new is None or (old.dtype, old.shape) != (new.dtype, new.shape):
+        return False
+    return read_bytes(old) == read_bytes(new)
+
+
+def _unslotted(weights: Weights) -> set[str]:
+    """Input scales, the KV cache's scales, and the like."""
+    modules = {slot.module for slot in weights.slots.values()}
+    held = {name for module in modules for name in module.tensor_names if name != module.input_scale}
+    return {name for name in weights.checkpoint.tensors if name not in held and not name.endswith(DERIVED_SUFFIXES)}
+
+
+def _settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
+    before, after = (dict(_flat(_configs(side))) for side in (old, new))
+    fields = sorted(name for name in before | after if before.get(name) != after.get(name))
+    of_scheme = [name for name in fields if any(key in name for key in _QUANTIZATION)]
+    for code, names in (("config-changed", [n for n in fields if n not in of_scheme]), ("scheme-changed", of_scheme)):
+        if names:
+            shown = (
+                f"`{name}` from {_shown(before.get(name))} to {_shown(after.get(name))}" for name in names[:_MOST_SHOWN]
+            )
+            opening = claim(f"The config changed in {counted(len(names), 'field')}", f": {'; '.join(shown)}.")
+            yield finding(code, "info", [], opening, fields=names)
+    files = [name for name in (TOKENIZER, TOKENIZER_CONFIG) if old.read_settings(name) != new.read_settings(name)]
+    files += [name for name in (TEMPLATE, OLD_TEMPLATE) if old.read_file(name) != new.read_file(name)]
+    if files:
+        acts = [found.summary.replace("the reference's", "the old one") for found in changed_tokenizer(new, old)]
+        opening = claim("The tokenizer or chat template changed", f": `{'`, `'.join(files)}`.")
+        yield finding("tokenizer-changed", "info", [], opening, *acts, files=files)
+
+
+def _configs(checkpoint: Checkpoint) -> dict[str, Any]:
+    others = {SIDE_CONFIG: checkpoint.side_config, GENERATION_CONFIG: checkpoint.read_settings(GENERATION_CONFIG)}
+    return checkpoint.config | others
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif key not in _OF_THE_SAVE:
+            yield prefix + key, value
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else json.dumps(value)[:80]

@@ -1,0 +1,217 @@
+"""`plan`: what to keep in BF16 for a given number of bytes."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.tensors import total_bytes
+from workbench.checkpoint.writer import check_destination
+from workbench.diagnosis.finding import counted
+from workbench.errors import WorkbenchError
+from workbench.fixes.actions import apply_fix
+from workbench.fixes.plan import Fix
+from workbench.fixes.quantizing import quantized
+from workbench.fixes.search import Search
+from workbench.formats import SCHEMES, format_of
+from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.jobs.audit import Audit
+from workbench.jobs.compare_setup import naming, tokens_for
+from workbench.jobs.session import Session
+from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.pair import ModelPair
+from workbench.numerics.prompts import read_prompts
+from workbench.numerics.records import OutputFigures
+from workbench.numerics.regression import change_between
+from workbench.numerics.runtime import Runtime, make_runtime
+from workbench.numerics.scorer import output_figures, score
+from workbench.numerics.sensitivity import KeptWeights, kl_shares
+from workbench.numerics.served import Served, runnable
+from workbench.numerics.text import Tokens
+from workbench.progress import Progress
+from workbench.result import JobResult, TradeOff, covering
+from workbench.sizes import parse_size
+
+CHOOSING_TOKENS = 512  # at the most, since every layer's probe runs through all later layers
+BUDGET_SHARES = (0.25, 0.5, 1)  # the points of the curve
+_NOTHING_FITS = "No module that the engine can load in BF16 fits in that budget."
+USUAL_SCHEMES = ("block", "channel", "nvfp4")
+
+
+def plan_precision(
+    session: Session, extra: str | int, schemes: Sequence[str] | None, out: Path | None, progress: Progress
+) -> JobResult:
+    model, reference, options = session.original, session.reference, session.options
+    assert reference is not None
+    if out is not None:
+        check_destination(out, model, reference)
+    budget, audit = parse_size(extra, "--extra", total_bytes(model.tensors)), Audit.of(model, options, progress)
+    if errors := [found for found in audit.findings if found.severity == "error"]:
+        raise WorkbenchError(f"{model.name} has an error, `{errors[0].code}`. Run `fix` first.")
+    pair, runtime = ModelPair.of(audit.table.loaded_weights(), reference), make_runtime(options.device, options.memory)
+    planner = _Planner(audit, pair, Search(options.engines, reference, progress))
+    others = dict(_other_schemes(audit, reference, schemes))
+    with runtime.computing(), naming(model):
+        meta_model = runnable(pair.model, runtime)
+        choosing, unseen = _split(
+            tokens_for(meta_model, read_prompts(options.prompts), options, runtime, reference, model)
+        )
+        base = Served.start(planner.keeping(planner.units), meta_model, choosing, runtime)
+        shares = kl_shares(pair, base, choosing, planner.units, lambda at: progress("Ranking", at, len(meta_model)))
+        picks: dict[str, list[str]] = {"as it is": []}
+        picks |= {f"{share:.0%} of the budget": planner.pick(shares, share * budget) for share in BUDGET_SHARES}
+        chosen = [*picks.values()][-1]
+        picks = {label: units for at, (label, units) in enumerate(picks.items()) if units not in [*picks.values()][:at]}
+        plain = {"all attention in BF16": planner.attention} if planner.attention else {}
+        models = {label: planner.keeping(units) for label, units in (picks | plain).items()} | others
+        outputs = _measure(DequantizedWeights(pair.original), models, meta_model, unseen, runtime, progress)
+
+    curve = [planner.point(label, units, outputs[label]) for label, units in picks.items()]
+    alternatives = [planner.point(label, units, outputs[label]) for label, units in plain.items()]
+    for label, weights in others.items():
+        added = total_bytes(weights.checkpoint.tensors) - total_bytes(model.tensors)
+        alternatives.append(TradeOff([], added, outputs[label].kl, label, outputs[label].kl_standard_error))
+    planned = outputs[next(label for label, units in picks.items() if units == chosen)]
+    notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
+    session.apply([planner.fix(chosen)] if chosen else [])
+    result = Audit.of(session.checkpoint, options, progress).result("plan", [])
+    result = replace(
+        result,
+        reference=reference.name,
+        output=planned,
+        fixes=session.applied,
+        trade_offs=curve,
+        alternatives=alternatives,
+        ignore=_ignore_list(session.checkpoint),
+        notes=[*notes, *unseen.notes, *result.notes],
+        out=str(session.export(out, progress)) if out is not None else None,
+        reproduce=options.command_line("plan", model, reference=reference, extra=str(extra), out=out),
+    )
+    checked = f"KL on {unseen.count:,} tokens. The plan was chosen on {choosing.count:,} others."
+    return covering(result, [checked], scope="the planned config and headers, and its KL")
+
+
+class _Planner:
+    """A unit is what the engine holds in one precision: q, k and v together, or all of a layer's experts."""
+
+    def __init__(self, audit: Audit, pair: ModelPair, search: Search) -> None:
+        self._audit, self._pair, self._model = audit, pair, pair.model.checkpoint
+        units: dict[str, set[Key]] = defaultdict(set)
+        for key, slot in pair.model.slots.items():
+            if key.tower == "text" and key.layer is not None and format_of(slot.module).quantized:
+                if not pair.comparable(key):
+                    raise WorkbenchError(f"{pair.reference.checkpoint.name} has nothing that fits `{slot.label}`.")
+                units[slot.module.place.group].add(key)
+        if not units:
+            raise WorkbenchError(f"{self._model.name} has no quantized module.")
+        kinds = {unit: self._model.groups[unit][0].place.part for unit in units}
+        loads = {}
+        for kind, unit in {kind: unit for unit, kind in kinds.items()}.items():
+            trial = apply_fix(self._model, self.fix([unit]), search.engines[0], search.reference)
+            loads[kind] = not search.state(trial).errors()
+        self.units = {unit: keys for unit, keys in units.items() if loads[kinds[unit]]}
+        self.attention = [unit for unit in self.units if self._model.groups[unit][0].place.role == "attention"]
+
+    def added_bytes(self, unit: str) -> int:
+        names = (name for module in self._model.groups[unit] for name in module.tensor_names)
+        plain = sum(2 * math.prod(self._pair.model.slots[key].shape) for key in self.units[unit])
+        return plain - total_bytes({name: self._model.tensors[name] for name in names})
+
+    def pick(self, shares: dict[str, float], budget: float) -> list[str]:
+        """By KL saved per byte."""
+        picked = []
+        for unit in sorted(self.units, key=lambda unit: -shares[unit] / max(self.added_bytes(unit), 1)):
+            if self.added_bytes(unit) <= budget:
+                picked.append(unit)
+                budget -= self.added_bytes(unit)
+        return picked
+
+    def keeping(self, units: Iterable[str]) -> Weights:
+        return KeptWeights(self._pair, {key for unit in units for key in self.units[unit]})
+
+    def fix(self, units: list[str]) -> Fix:
+        names = [module.name for unit in units for module in self._model.groups[unit]]
+        readers = [[table.engine.name, table.report.version] for table in self._audit.tables]
+        settings = {"version": readers[0][1], "engines": readers, "from_reference": True}
+        return Fix("unquantize", f"Keep {counted(len(names), 'module')} in BF16", names, settings, "quality")
+
+    def point(self, label: str, units: list[str], output: OutputFigures) -> TradeOff:
+        layers = sorted({key.layer or 0 for unit in units for key in self.units[unit]})
+        return TradeOff(layers, sum(map(self.added_bytes, units)), output.kl, label, output.kl_standard_error, units)
+
+
+def _split(tokens: Tokens) -> tuple[Tokens, Tokens]:
+    """Whole prompts, so that the plan has seen no part of those that judge it."""
+    numbers = sorted(set(tokens.prompts))
+    if len(numbers) < 2:
+        raise WorkbenchError("A plan needs two prompts or more: some choose it, and the others judge it.")
+    sizes = Counter[int]()
+    for number, ids in zip(tokens.prompts, tokens.sequences, strict=True):
+        sizes[number] += len(ids)
+    # Every fourth first, so that both sets have each kind of text.
+    order = sorted(numbers, key=lambda number: numbers.index(number) % 4)[:-1]
+    wanted = min(CHOOSING_TOKENS, tokens.count // 2)
+    starts = accumulate((sizes[number] for number in order), initial=0)
+    first = {number for number, start in zip(order, starts, strict=False) if start < wanted}
+
+    def part(choosing: bool) -> Tokens:
+        kept = [pair for pair in zip(tokens.prompts, tokens.sequences, strict=True) if (pair[0] in first) == choosing]
+        most = CHOOSING_TOKENS if choosing else None
+        return replace(tokens, sequences=[ids[:most] for _, ids in kept], prompts=tuple(number for number, _ in kept))
+
+    return part(True), part(False)
+
+
+def _other_schemes(audit: Audit, reference: Checkpoint, asked: Sequence[str] | None) -> Iterator[tuple[str, Weights]]:
+    """The reference, quantized in memory."""
+    table, own = audit.table, audit.table.intent.default
+    for name in USUAL_SCHEMES if asked is None else asked:
+        if asked is None and (SCHEMES[name].format, SCHEMES[name].block) == (own.format, own.block):
+            continue
+        try:
+            other = quantized(reference, table.engine, table.report.version, name)
+        except WorkbenchError:
+            if asked is not None:
+                raise
+        else:
+            yield f"all in `--scheme {name}`", table.engine.weights(other, table.engine.predict(other))
+
+
+def _measure(
+    reference: Weights,
+    models: dict[str, Weights],
+    meta_model: MetaModel,
+    tokens: Tokens,
+    runtime: Runtime,
+    progress: Progress,
+) -> dict[str, OutputFigures]:
+    runs = [Served.start(weights, meta_model, tokens, runtime) for weights in (reference, *models.values())]
+    for layer in range(len(meta_model)):
+        runs = [run.through(layer, partial(progress, "Measuring the plans", layer, len(meta_model))) for run in runs]
+    wanted, *scores = score(
+        runs[0].logits(), [run.logits() for run in runs[1:]], tokens, runs[0].vocabulary, runtime.device
+    )
+    outputs = {label: output_figures(wanted, one, one, tokens) for label, one in zip(models, scores, strict=True)}
+    if next(iter(outputs.values())).kl is None:
+        raise WorkbenchError("The model's output is NaN or infinite. Run `compare` to see why.")
+    return outputs
+
+
+def _gain(other: OutputFigures, planned: OutputFigures, label: str) -> str:
+    change = change_between(other.token_kl, planned.token_kl)
+    verdict = "That is within noise." if change.is_noise else f"That is {abs(change.deviations):.1f} standard errors."
+    versus = "The model as it is" if label == "as it is" else label.capitalize().replace("bf16", "BF16")
+    return f"{versus} gives a KL of {other.kl:.3g}, and the plan {planned.kl:.3g} ({change.mean:+.0%}). {verdict}"
+
+
+def _ignore_list(checkpoint: Checkpoint) -> list[str]:
+    """For llm-compressor, which takes experts one by one."""
+    plain = [place for place, modules in checkpoint.places.items() if place.is_linear and format_of(modules[0]).plain]
+    entries = (rf"re:{re.escape(place.group)}\..*" if place.role == "expert" else place.pattern for place in plain)
+    return list(dict.fromkeys(["lm_head", *entries]))

@@ -1,0 +1,143 @@
+"""`--sample`: scales, vectors and a few rows of each matrix, within a budget of bytes."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from workbench.checkpoint.architecture import family_of
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import prefetched
+from workbench.checkpoint.tensors import LazyTensor, total_bytes
+from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.finding import Finding, counted
+from workbench.diagnosis.measured import check_measurement
+from workbench.diagnosis.settings import changed_config
+from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.diagnosis.values import ValueScan
+from workbench.errors import WorkbenchError
+from workbench.intent.transforms import online_rotations
+from workbench.intent.weights import Weights
+from workbench.jobs.audit import Audit
+from workbench.jobs.options import Options
+from workbench.numerics import sampling
+from workbench.numerics.comparison import Measurement, layer_weights
+from workbench.numerics.configs import config_changes
+from workbench.numerics.expected_error import DRIFT, WeightCheck
+from workbench.numerics.pair import ModelPair
+from workbench.numerics.sampling import Sample, cost, judge_rows, kinds_of, largest_sample, spread
+from workbench.progress import Progress
+from workbench.result import JobResult, covering
+from workbench.sizes import parse_size
+
+FIRST_SHARE = 0.7  # of what is left after the scales; the rest is for whatever looks odd
+_RESERVE = 0.97  # merged requests take in a few bytes between their ranges
+_UNSEEN = Gap("a fault in other rows or in one block, layer outputs and KL", "only a sample was read (`--sample`)")
+_CHANGED = Gap("the sampled weights", "the model was smoothed or rotated, which only a full `compare` follows", True)
+
+
+def sample_checkpoint(
+    command: str, audit: Audit, reference: Checkpoint | None, options: Options, progress: Progress
+) -> JobResult:
+    model, layers = audit.table.checkpoint, options.chosen_layers(audit.table.checkpoint)
+    pair, sides = ModelPair(audit.table.loaded_weights(), Weights(reference or model)), {model, reference or model}
+    whole = sum(total_bytes(side.tensors) for side in sides)
+    asked = parse_size(options.sample or 0, "--sample", whole)
+    budget = int(_RESERVE * asked) - sum(side.traffic.bytes for side in sides)
+    keys = [
+        key
+        for key, slot in pair.model.slots.items()
+        if key.tower == "text" and (layers is None or key.layer in layers) and pair.comparable(key) and all(slot.shape)
+    ]
+    vectors, matrices = ([key for key in keys if len(pair.model.slots[key].shape) == rank] for rank in (1, 2))
+    paid = {
+        side.checkpoint.tensors[side.slots[key].module.weight]
+        for side in (pair.model, pair.reference)
+        for key in vectors
+    }
+    scales = _scales(pair, matrices)
+    if every_scale := 2 * cost(scales.values()) < budget:
+        paid |= set(scales.values())
+    order, budget = spread(matrices), budget - cost(paid)
+    samples = [largest_sample(pair, order, int(FIRST_SHARE * budget), paid)]
+    if len(samples[0].keys) < len(kinds_of(matrices)):
+        least = cost(sampling.tensors_of(pair, Sample(order[: len(kinds_of(matrices))], sampling.FEWEST_ROWS), paid))
+        needed = (asked - budget + least / FIRST_SHARE) / _RESERVE
+        raise WorkbenchError(
+            f"--sample needs about {needed / 1e6:,.2f} MB to reach every kind of module in every layer."
+        )
+
+    with ExitStack() as stack:
+
+        def judged(sample: Sample) -> dict[Key, WeightCheck]:
+            nonlocal budget
+            tensors = list(sampling.tensors_of(pair, sample, paid))
+            stack.enter_context(prefetched(tensors, progress, "Downloading the sample"))
+            budget -= cost(tensors)
+            paid.update(tensors)
+            sampled, checks = sampling.sampled_pair(pair, [sample]), {}
+            for done, key in enumerate(sample.keys):
+                progress("Comparing the sample", done, len(sample.keys))
+                checks[key] = judge_rows(*sampled.read(key))
+            return checks
+
+        stack.enter_context(prefetched(paid, progress, "Downloading scales"))
+        checks = {key: judge_rows(*pair.read(key)) for key in vectors}
+        if changed := _is_transformed(pair, checks):
+            checks = {}
+        else:
+            checks |= judged(samples[0])
+        odd = {(key.layer, key.expert is None) for key in samples[0].keys if key in checks and checks[key].faulty}
+        more = largest_sample(pair, spread(k for k in matrices if (k.layer, k.expert is None) in odd), budget, paid)
+        if more.keys and more.rows >= samples[0].rows:
+            samples.append(more)
+            checks |= judged(more)
+        sampled = sampling.sampled_pair(pair, samples)
+        measured = Measurement(checks, layer_weights(sampled, checks), sampled=True)
+        within = [*(scales if every_scale else _scales(pair, list(checks)))]
+        suspects = (*vectors, *(key for key in checks if checks[key].faulty and key.layer is not None))
+        within += [pair.model.slots[key].module.weight for key in suspects]
+        findings = _findings(audit, sampled, measured, ValueScan(model, progress, within), progress)
+
+    read = {key for sample in samples for key in sample.keys}
+    scale_words = "Every scale" if every_scale else "The scales of the sampled matrices"
+    rows = f"{samples[0].rows} rows each of {len(read):,} of {counted(len(matrices), 'matrix', 'matrices')}"
+    reach = (
+        "a whole matrix"
+        if len(read) == len(matrices)
+        else "one projection of all a layer's experts, or a whole dense matrix"
+    )
+    values = f"{scale_words}, and {rows} for NaN."
+    weights = f"The same rows against the reference. A fault was seen if it covers {reach}." if reference else ""
+    result = audit.result(command, findings, values, "" if changed else weights)
+    return replace(
+        covering(result, [], [_UNSEEN, *[_CHANGED] * changed], "loading, scales and a sample of the weights"),
+        reference=reference.name if reference else None,
+        layers=measured.layers if reference else [],
+        reproduce=options.command_line(command, model, reference=reference, values=command == "audit"),
+    )
+
+
+def _scales(pair: ModelPair, keys: list[Key]) -> dict[str, LazyTensor]:
+    names = (name for key in keys for name in pair.model.slots[key].module.tensor_names[1:])
+    return {name: pair.model.checkpoint.tensors[name] for name in names}
+
+
+def _is_transformed(pair: ModelPair, vectors: dict[Key, WeightCheck]) -> bool:
+    """Smoothing and rotation change the norms of most layers."""
+    layers = {key.layer for key in vectors}
+    moved = {key.layer for key, check in vectors.items() if check.error > DRIFT}
+    rotated = bool(online_rotations(pair.model.checkpoint)) and not pair.self_referenced
+    return rotated or 2 * len(moved) > len(layers)
+
+
+def _findings(
+    audit: Audit, pair: ModelPair, measured: Measurement, scan: ValueScan, progress: Progress
+) -> list[Finding]:
+    model, reference = pair.checkpoints
+    findings = check_measurement(pair, measured, audit.findings, scan, progress)
+    if not pair.self_referenced and not any(found.code == "wrong-reference" for found in findings):
+        findings += (
+            changed_config(config_changes(model, reference)) if family_of(model) and family_of(reference) else ()
+        )
+        findings += changed_tokenizer(model, reference)
+    return findings
