@@ -1,7 +1,9 @@
 """What each speed figure is held against. Each runs as its own process: `python baselines.py NAME ARGUMENT...`."""
 
 import json
+import math
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,6 +46,26 @@ def one_pass(folder: str, tokens: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     with torch.no_grad():
         model(torch.randint(model.config.vocab_size, (1, int(tokens)), generator=torch.Generator().manual_seed(0)))
+
+
+def layer_products(folder: str, tokens: str) -> None:
+    """What `compare` multiplies in a layer: the reference in BF16, and two quantized streams in float32."""
+    import torch
+    from safetensors import safe_open
+
+    config = json.loads(Path(folder, "config.json").read_bytes())
+    shapes: Counter[tuple[int, ...]] = Counter()
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in filter(lambda name: ".layers." in name, file.keys()):
+                share = config["n_routed_experts"] // config["num_experts_per_tok"] if ".experts." in name else 1
+                if len(shape := file.get_slice(name).get_shape()) > 1:
+                    shapes[int(tokens) // share, *shape[-2:]] += math.prod(shape[:-2])
+    for (rows, outputs, inputs), count in shapes.items():
+        for streams, dtype in ((1, torch.bfloat16), (2, torch.float32)):
+            x, matrix = torch.ones(streams * rows, inputs, dtype=dtype), torch.ones(outputs, inputs, dtype=dtype)
+            for _ in range(count):
+                torch.nn.functional.linear(x, matrix)
 
 
 def llm_compressor(source: str, out: str, scheme: str, *ignore: str) -> None:

@@ -79,7 +79,7 @@ def race(work: str, target: str, ours: Command, baseline: Command, output: Path 
 def audit_row(folder: Path) -> Iterator[str]:
     model = listing("Qwen--Qwen3-Next-80B-A3B-Instruct-FP8", folder)
     ours = (*WORKBENCH, "audit", model, "--engine", "rules", "--json", folder / "result.json")
-    yield race("`audit` of Qwen3-Next", "5", ours, (sys.executable, BASELINES, "parse_headers", model))
+    yield race("`audit` of Qwen3-Next", "2", ours, (sys.executable, BASELINES, "parse_headers", model))
 
 
 def probe_row(folder: Path) -> Iterator[str]:
@@ -100,13 +100,13 @@ def compare_row(folder: Path) -> Iterator[str]:
     granite_fp8(folder)
     (folder / "bf16").symlink_to(granite())
     baseline = (sys.executable, BASELINES, "one_pass", granite(), 512)
-    yield race("`compare` of Granite, 512 tokens", "3, 1.5 GiB", compare(folder, 512), baseline)
+    yield race("`compare` of Granite, 512 tokens", "1.5, 1 GiB", compare(folder, 512), baseline)
 
 
 def quantize_row(folder: Path) -> Iterator[str]:
     python, out = present(ROOT / ".cache" / "llmcompressor") / "bin" / "python", folder / "out"
     baseline = (python, BASELINES, "llm_compressor", granite(), out, "FP8_BLOCK")
-    yield race("`quantize` of Granite", "0.5, 1 GiB", (*WORKBENCH, "quantize", granite(), "--out", out), baseline, out)
+    yield race("`quantize` of Granite", "0.15, 1 GiB", (*WORKBENCH, "quantize", granite(), "--out", out), baseline, out)
 
 
 def scaling_rows(folder: Path) -> Iterator[str]:
@@ -126,7 +126,8 @@ def nvfp4_row(folder: Path) -> Iterator[str]:
 def deepseek_row(folder: Path) -> Iterator[str]:
     need_space(folder, 36)
     usage = measure(*compare(synthetic("deepseek-v3", 1, folder), 2048), "--memory", "4GB")
-    yield f"| `compare` of a DeepSeek-V3 layer, `--memory 4GB` | {usage} | | | 3.73 GiB |"
+    bare = measure(sys.executable, BASELINES, "layer_products", folder / "bf16", 2048)
+    yield f"| `compare` of a DeepSeek-V3 layer | {usage} | {bare} | {usage.seconds / bare.seconds:.2f} | 1.5, 4 GiB |"
 
 
 def gpu_row(folder: Path) -> Iterator[str]:
@@ -135,7 +136,7 @@ def gpu_row(folder: Path) -> Iterator[str]:
     need_space(folder, 24)
     pair = synthetic("qwen3-30b", 12, folder)
     baseline = (sys.executable, BASELINES, "copy_to_card", pair / "fp8", pair / "bf16")
-    yield race("`compare` of 12 Qwen3-30B layers on a GPU", "2", compare(pair, 2048, "cuda"), baseline)
+    yield race("`compare` of 12 Qwen3-30B layers on a GPU", "1.5", compare(pair, 2048, "cuda"), baseline)
 
 
 ROWS: dict[str, Callable[[Path], Iterator[str]]] = {

@@ -392,6 +392,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads slow a busy machine tenfold
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    gc.set_threshold(100_000)  # importing torch makes many objects and no garbage
     try:
         with cleaning_up_on_termination():
             app()
@@ -402,3 +403,5 @@ def main() -> None:
         traceback.print_exc()
         print("This is a bug in fp8-workbench, not a finding about the checkpoint.", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python spends a second on collecting what the system is about to free

@@ -77,7 +77,7 @@ def open_hub(repo: str, revision: str | None, access: str) -> Checkpoint:
             tensor.shard.remote = RemoteShard(links[shard].fetch)
     every = {shard: headers[shard] if shard in headers else read_header(folder / shard) for shard in shards}
     checkpoint = replace(assemble(name, folder, files, index, every), commit=commit or "")
-    checkpoint.traffic.bytes += traffic.bytes
+    checkpoint.traffic.add(traffic.bytes)
     for link in links.values():
         link.traffic = checkpoint.traffic
     return checkpoint
@@ -106,7 +106,7 @@ def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> s
         _Link(repo, hf_hub_url(repo, file, revision=revision), traffic).fetch(0, 1)
         path = hf_hub_download(repo, file, revision=revision)
     if path != cached and not file.endswith(".safetensors"):  # a shard's bytes count as they are read
-        traffic.bytes += Path(path).stat().st_size
+        traffic.add(Path(path).stat().st_size)
     return path
 
 
@@ -123,7 +123,7 @@ def _model_info(repo: str, revision: str | None, traffic: Traffic) -> Json:
         retry_on_status_codes=_RETRIED,
     )
     hf_raise_for_status(response)
-    traffic.bytes += len(response.content)
+    traffic.add(len(response.content))
     return response.json()
 
 
@@ -181,7 +181,7 @@ class _Link:
                 if len(received) > count:
                     break
             size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
-        self.traffic.bytes += len(received)
+        self.traffic.add(len(received))
         self._size, self.serves_ranges = int(size) if size.isdecimal() else UNKNOWN_SIZE, response.status_code == 206
         self._signed = str(response.url) if urlsplit(str(response.url)).netloc != urlsplit(self._url).netloc else ""
         return bytes(received[:count])

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -41,6 +44,7 @@ DTYPES = {
     "F6_E3M2": (6, ""),
 }
 CHUNK_BYTES = 1 << 22
+_COUNTING = threading.Lock()
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
@@ -64,6 +68,10 @@ class Traffic:
     """What has been read of one checkpoint, from a disk or from the hub."""
 
     bytes: int = 0
+
+    def add(self, count: int) -> None:
+        with _COUNTING:
+            self.bytes += count
 
 
 class Remote(Protocol):
@@ -124,7 +132,7 @@ class Stored(NamedTuple):
             return shard.remote.fill(buffer, offset)
         if (offset, len(buffer)) not in shard.counted:
             shard.counted.add((offset, len(buffer)))
-            shard.traffic.bytes += len(buffer)
+            shard.traffic.add(len(buffer))
         try:
             with path.open("rb") as file:
                 file.seek(offset)
@@ -172,4 +180,5 @@ def read_bytes(tensor: LazyTensor) -> bytes:
 
 
 def total_bytes(tensors: Mapping[str, LazyTensor]) -> int:
-    return sum(byte_size(tensor.dtype, tensor.shape) for tensor in tensors.values())
+    forms = Counter(map(attrgetter("dtype", "shape"), tensors.values()))  # few, among very many tensors
+    return sum(count * byte_size(*form) for form, count in forms.items())

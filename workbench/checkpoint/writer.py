@@ -5,7 +5,9 @@ import os
 import shutil
 import struct
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,6 +15,7 @@ from filelock import FileLock, Timeout
 from workbench.checkpoint.copying import bytes_on_disk, copy_sparse, hard_link, reflink
 from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES, LazyTensor, Shard, Stored, byte_size, total_bytes
 from workbench.errors import WorkbenchError
@@ -22,6 +25,7 @@ from workbench.progress import Progress, silent
 SHARD_BYTES = 5 * 10**9
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 Tensors = dict[str, LazyTensor]
+MapWork = Callable[[Callable[[list[str]], int], Iterable[list[str]]], Iterable[int]]
 
 
 def check_destination(out: Path, *sources: Checkpoint | None) -> None:
@@ -39,8 +43,12 @@ def write_checkpoint(
     extra_files: Mapping[str, Json] | None = None,
     progress: Progress = silent,
     link: bool = False,
+    map_work: MapWork = map,
 ) -> None:
-    """With `link`, untouched shards are hard links, so writing to one of them would change the source."""
+    """With `link`, untouched shards are hard links, so writing to one of them would change the source.
+
+    `map_work` may make several modules' tensors at once.
+    """
     check_destination(out, checkpoint)
     target = real_path(out)
     partial, lock = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "lock"))
@@ -51,7 +59,7 @@ def write_checkpoint(
             try:
                 shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
                 partial.mkdir()
-                _fill(checkpoint, partial, extra_files or {}, progress, link)
+                _fill(checkpoint, partial, extra_files or {}, progress, link, map_work)
                 check_destination(target)
                 partial.rename(target)
             finally:
@@ -64,7 +72,12 @@ def write_checkpoint(
 
 
 def _fill(
-    checkpoint: Checkpoint, folder: Path, extra_files: Mapping[str, Json], progress: Progress, link: bool
+    checkpoint: Checkpoint,
+    folder: Path,
+    extra_files: Mapping[str, Json],
+    progress: Progress,
+    link: bool,
+    map_work: MapWork,
 ) -> None:
     shards = _plan_shards(checkpoint)
     names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
@@ -84,8 +97,10 @@ def _fill(
         )
     done = 0
     for name, tensors in to_write.items():
-        _write_shard(folder / name, tensors, progress, done, needed)
-        done += total_bytes(tensors)
+        with closing(_write_shard(folder / name, tensors, map_work)) as counts:  # so that an interrupt stops all work
+            for count in counts:
+                done += count
+                progress("Writing", done, needed)
     for name, whole in to_copy.items():
         for count in copy_sparse(whole, folder / name):
             done += count
@@ -129,7 +144,7 @@ def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | None]]:
     return shards
 
 
-def _write_shard(path: Path, tensors: Tensors, progress: Progress, done: int, total: int) -> None:
+def _write_shard(path: Path, tensors: Tensors, map_work: MapWork) -> Generator[int, None, None]:
     # safetensors' own writer wants every tensor in memory at once. Wide dtypes go first, which keeps all aligned.
     header: Json = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -140,12 +155,18 @@ def _write_shard(path: Path, tensors: Tensors, progress: Progress, done: int, to
     text += b" " * (-len(text) % 8)
     with path.open("xb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for name, tensor in tensors.items():
-            file.seek(8 + len(text) + header[name]["data_offsets"][0])
-            for chunk in tensor.chunks():
-                done += file.write(chunk)
-                progress("Writing", done, total)
-        file.flush()
+
+    def write(names: list[str]) -> int:
+        with path.open("r+b") as file:
+            written = 0
+            for name in names:
+                file.seek(8 + len(text) + header[name]["data_offsets"][0])
+                written += sum(map(file.write, tensors[name].chunks()))
+        return written
+
+    # A weight and its scales are made together.
+    yield from map_work(write, [list(names) for _, names in groupby(tensors, owner_of)])
+    with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 

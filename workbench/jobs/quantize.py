@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from workbench.checkpoint.model import Checkpoint
@@ -11,6 +12,7 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.fixes.quantizing import quantized
 from workbench.jobs.audit import audit_checkpoint
 from workbench.jobs.options import Options
+from workbench.numerics.runtime import MOST_WORKERS, make_runtime
 from workbench.progress import Progress
 from workbench.result import JobResult
 
@@ -26,8 +28,7 @@ def quantize_checkpoint(
 ) -> JobResult:
     check_destination(out, source)
     table = ModuleTable.load(source, options.engines[0], progress)
-    write_checkpoint(
-        quantized(source, table.engine, table.report.version, scheme, ignore, pow2_scales), out, {}, progress
-    )
+    made = quantized(source, table.engine, table.report.version, scheme, ignore, pow2_scales)
+    write_checkpoint(made, out, {}, progress, map_work=partial(make_runtime("cpu").map, most=MOST_WORKERS))
     result = audit_checkpoint(open_checkpoint(out), options, False, progress)
     return replace(result, command="quantize", reference=source.name, out=str(out))

@@ -57,10 +57,14 @@ class ExpertComparison:
             )
 
         def work(group: ExpertGroup, weights: list[Weight]) -> tuple[Tensor, dict[str, Tensor]]:
-            weight, *given = weights
-            values = weight.values()
-            reference = given[0].bf16() if given else values.bfloat16()
-            return screen(values, reference, weight.scheme), self._project(group, weight, values, reference, others)
+            weight, reference = weights[0], Weight(weights[-1].bf16())
+            tiles, screened = reference.tiles(), []
+
+            def watch(values: Tensor) -> None:
+                screened.append(screen(values, next(tiles).data, weight.scheme))
+
+            errors = self._project(group, weight, reference, others, watch)
+            return torch.stack(screened).sum(0), errors
 
         batches = [self.reference, self.isolated, *others]
         for group, (screened, errors) in stream_experts(
@@ -72,16 +76,21 @@ class ExpertComparison:
                 self._errors[name].append(rows)
 
     def _project(
-        self, group: ExpertGroup, weight: Weight, values: Tensor, reference: Tensor, others: list[ExpertBatch]
+        self,
+        group: ExpertGroup,
+        weight: Weight,
+        reference: Weight,
+        others: list[ExpertBatch],
+        watch: Callable[[Tensor], None],
     ) -> dict[str, Tensor]:
         """The error in each of the group's rows."""
-        (wanted,) = project([self.reference], group, Weight(reference))
+        (wanted,) = project([self.reference], group, reference)
         batches = [self.isolated, self._weights_only, *others]
         if group.projection != "down":
-            return {group.projection: relative_error(project(batches, group, weight, values)[0], wanted)}
+            return {group.projection: relative_error(project(batches, group, weight, watch)[0], wanted)}
         if self._down_alone.intermediate is None and self.reference.intermediate is not None:
             self._down_alone.intermediate = self.reference.intermediate[self._sampled]
-        alone, got, weights_only, *_ = project([self._down_alone, *batches], group, weight, values)
+        alone, got, weights_only, *_ = project([self._down_alone, *batches], group, weight, watch)
         sample = wanted[
             self._sampled[self._down_alone.pairs.span(group.experts)] - self.pairs.starts[group.experts.start]
         ]

@@ -139,17 +139,26 @@ class ExpertBatch:
 
 
 def project(
-    batches: Sequence[ExpertBatch], group: ExpertGroup, weight: Weight, values: Tensor | None = None
+    batches: Sequence[ExpertBatch], group: ExpertGroup, weight: Weight, watch: Callable[[Tensor], None] | None = None
 ) -> list[Tensor]:
-    """One product for all the batches, and each one's rows of it. `values` saves dequantizing [G, N, K] twice."""
+    """One product for all the batches, and each one's rows of it.
+
+    [G, N, K] is dequantized a tile at a time, which stays in the CPU's cache. `watch` is shown each tile's values.
+    """
     inputs = [batch.inputs(group, weight) for batch in batches]
     if weight.scale is None:  # batch by batch, since a BF16 product's rounding can depend on its number of rows
         matrix = weight.data.to(inputs[0].dtype)
         products = [_multiply(rows, matrix) for rows in inputs]
+        if watch:
+            for tile in weight.tiles():
+                watch(tile.values())
     else:
-        if values is None or weight.is_rounded_again:
-            values = weight.served().values()
-        product = _multiply(torch.cat(inputs, 1), values)
+        rows, columns = torch.cat(inputs, 1), []
+        for tile in weight.tiles():
+            columns.append(_multiply(rows, values := tile.served().values()))
+            if watch:
+                watch(tile.values() if tile.is_rounded_again else values)
+        product = torch.cat(columns, -1) if columns[1:] else columns[0]
         products = list(product.split([rows.shape[1] for rows in inputs], 1))
     return [batch.store(group, product) for batch, product in zip(batches, products, strict=True)]
 

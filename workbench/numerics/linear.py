@@ -7,6 +7,8 @@ from torch import Tensor
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
 
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """As the engine's kernels compute it: both sides quantized, summed in float32, rounded to BF16."""
@@ -19,7 +21,16 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
 
 def multiply(x: Tensor, matrix: Tensor) -> Tensor:
     """[T, K] by [N, K], giving [T, N]."""
-    if x.dtype != torch.float32 or not x.is_cpu or len(x) < 32 or not torch.backends.mkldnn.is_available():
+    # oneDNN compiles code for each shape, which outlasts an expert's product. So rows are padded to few shapes.
+    if not x.is_cpu or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return F.linear(x, matrix)
-    # oneDNN is up to twice as fast as the default here, but compiles for each shape, so rows are padded to few shapes.
-    return F.linear(F.pad(x, (0, 0, 0, -len(x) % 16)).to_mkldnn(), matrix.contiguous()).to_dense()[: len(x)]
+    if _HAS_AMX:
+        return F.linear(x if x.dtype == torch.float32 else _padded(x, 32), matrix)[: len(x)]
+    if x.dtype != torch.float32 or len(x) < 32:
+        return F.linear(x, matrix)
+    # Torch's default for float32 is the faster one on recent Xeons, and up to twice as slow elsewhere.
+    return F.linear(_padded(x, 16).to_mkldnn(), matrix.contiguous()).to_dense()[: len(x)]
+
+
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    return F.pad(x, (0, 0, 0, -len(x) % multiple))
