@@ -23,6 +23,7 @@ from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
 
 SCHEMA_VERSION = 1
+RECORDING, STORED_WEIGHTS = "a recording", "the stored weights"
 DIFFERENCES = {f"{what}-changed" for what in ("tensor", "config", "scheme", "tokenizer")} | {
     "tensor-added",
     "tensor-dropped",
@@ -84,6 +85,17 @@ class MatrixCell:
     basis: str = ""  # observed or predicted
     engine: str = ""
     version: str = ""
+    launch: str = ""
+
+
+@dataclass(frozen=True)
+class ServerToken:
+    """The server's prediction after one token."""
+
+    text: str
+    kl: Figure
+    noise_kl: Figure
+    decoded: bool
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,7 @@ class ServerInfo:
     decode_tokens: int = 0
     false_alarm_rate: Figure = None
     reference_kl: Figure = None  # from a recording to the server, over the ids that both give
+    by_token: list[ServerToken] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -186,6 +199,16 @@ class JobResult:
     identical: bool | None = None  # from `diff`
     alternatives: list[TradeOff] = field(default_factory=list)  # from `plan`: simpler choices, and other schemes
     ignore: list[str] = field(default_factory=list)  # from `plan`, for llm-compressor
+    against: str = ""  # where that is not the weights of `reference`: a recording, or the stored weights
+
+    @property
+    def outputs_compared(self) -> bool:
+        """Otherwise the figures hold the model against its own weights, and show only loading and rounded inputs."""
+        return bool(self.reference or self.against)
+
+    @property
+    def weights_compared(self) -> bool:
+        return self.outputs_compared and self.against != RECORDING
 
     @property
     def errors(self) -> list[Finding]:

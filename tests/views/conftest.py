@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
@@ -38,6 +39,12 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    with watched_page(browser) as opened:
+        yield opened
+
+
+@contextmanager
+def watched_page(browser):
     """Any console error or uncaught exception fails the test."""
     with browser.new_context(viewport=LAPTOP) as context:
         context.set_default_timeout(PATIENCE * 1000)

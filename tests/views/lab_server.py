@@ -21,9 +21,9 @@ class Lab:
 
 
 @contextmanager
-def running_lab(root, *arguments):
+def running_lab(root, *arguments, **variables):
     homes = ("CONFIG_DIR", "DATA_DIR", "RUNTIME_DIR")
-    environment = {**os.environ, **{f"JUPYTER_{name}": str(root / name) for name in homes}}
+    environment = {**os.environ, **{f"JUPYTER_{name}": str(root / name) for name in homes}, **variables}
     environment.pop("JUPYTER_TOKEN", None)
     environment["IPYTHONDIR"] = str(root / "ipython")
     settings = root / "CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
@@ -52,6 +52,6 @@ def running_lab(root, *arguments):
 def run_first_cell(page, lab):
     page.goto(f"{lab.url}?token={lab.token}")
     page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
-    page.locator(".jp-CodeCell .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
+    page.locator(".jp-Cell.jp-mod-active").click(position={"x": 20, "y": 20})  # the first, as the terminal says
+    page.keyboard.press("Shift+Enter")
     return page.locator(".fp8-dashboard")

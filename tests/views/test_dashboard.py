@@ -1,55 +1,22 @@
 """The dashboard's behaviour, through its widgets and with no browser."""
 
 import json
+import shlex
 import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
-from bs4 import BeautifulSoup
 
 import workbench
 from tests.faults import FAULTS, expert
 from tests.models import edited, tensors_of
 from tests.needs import vllm
+from tests.views.board import Board
 from tests.views.lab_server import PATIENCE
+from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.session import Session
-from workbench.views.dashboard.widgets import Pane
-
-
-class Board:
-    def __init__(self, *given, **options):
-        self.dashboard = workbench.Workbench(*given, **{"engine": "rules", "tokens": 64} | options)
-        self.start = self.dashboard._start
-        _, _, self.inspector, self.fixes, self.sync, self.share = self.dashboard._panels.values()
-
-    def settled(self):
-        assert self.dashboard._worker.wait(PATIENCE)
-        return self
-
-    def press(self, button):
-        assert button in self.settled().shown() and not button.disabled
-        button.click()
-        return self.settled()
-
-    def shown(self, widget=None):
-        widget = widget or self.dashboard._widget
-        inside = (one for child in getattr(widget, "children", ()) for one in self.shown(child))
-        return [] if widget.layout.display == "none" else [widget, *inside]
-
-    @property
-    def page(self):
-        return BeautifulSoup("".join(one.html for one in self.shown() if isinstance(one, Pane)), "html.parser")
-
-    @property
-    def text(self):
-        return " ".join(self.page.get_text().split())
-
-    @property
-    def result(self):
-        return self.dashboard.wait(PATIENCE)
-
-    def python(self, panel):
-        return BeautifulSoup(panel._python.html, "html.parser").pre.get_text()
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +29,7 @@ def held(monkeypatch):
     """Keeps the first comparison reporting progress until it is cancelled."""
     reached, compare = threading.Event(), Session.compare
 
-    def hold(session, progress):
+    def hold(session, progress, server):
         reached.set()
         monkeypatch.setattr(Session, "compare", compare)
         for _ in range(PATIENCE * 100):
@@ -155,15 +122,15 @@ def test_the_python_shown_writes_the_same_checkpoint_whatever_was_typed(demo_fp8
     ]
     exec(board.python(board.fixes), ran := {})
     assert capsys.readouterr().out == "".join(f"{made.text}\n" for made in board.result.generations[1:])
-    clicked, replayed = tensors_of(tmp_path / "fp8-fixed"), tensors_of(tmp_path / ran["out"])
+    clicked, replayed = tensors_of(tmp_path / "fp8-fixed"), tensors_of(tmp_path / ran["model"])
     assert ran["fixed"].ok and clicked.keys() == replayed.keys()
     assert all(tensor.float().equal(replayed[name].float()) for name, tensor in clicked.items())
 
 
 def test_a_click_on_the_map_or_a_plot_inspects_the_matrix_at_fault(demo_fp8, demo_bf16, tmp_path):
     board = Board(edited(demo_fp8, tmp_path / "model", FAULTS["scales_doubled"].plant), demo_bf16).settled()
-    cell = int(board.page.select_one("[data-status=error][data-cell]")["data-cell"])
-    for picked in ({"module": cell}, {"layer": 1}, {"layer": 1, "expert": 4}):
+    label = board.page.select_one(".module-details > :not([hidden]) [data-inspect]")["data-inspect"]
+    for picked in ({"label": label}, {"layer": 1}, {"layer": 1, "expert": 4}):
         board.dashboard._inspect({"layer": 0, "expert": 2})
         assert "layers.0.mlp.experts.2." in board.settled().page.select_one(".inspected").get_text()
         board.dashboard._inspect(picked)
@@ -174,7 +141,7 @@ def test_nothing_is_exported_over_a_folder_or_into_the_checkpoint(broken, tmp_pa
     model = shutil.copytree(broken, tmp_path / "model")
     board, files = Board(model), sorted(model.iterdir())
     board.press(board.fixes.apply)
-    for panel, button in ((board.fixes, board.fixes.export), (board.share, board.share.save)):
+    for panel, button in ((board.fixes, board.fixes.export), (board.report, board.report.save)):
         for folder, words in ((model, "already exists"), (model / "new", "inside the source")):
             panel.folder.value = str(folder)
             assert words in board.press(button).page.find(role="alert").get_text()
@@ -188,12 +155,12 @@ def test_the_sync_tab_tells_senders_apart_and_reports_on_them(tmp_path):
     assert "sync-skips-tensor" not in board.press(board.sync.check).text and "What arrives" in board.text
     board.sync.sender.value = "verl-0.9.0"
     assert "sync-skips-tensor" in board.press(board.sync.check).text
-    board.share.about.value = "the sync check"
-    board.press(board.share.save)
+    board.report.about.value = "the sync check"
+    board.press(board.report.save)
     assert workbench.load_result("fp8-report/result.json").errors[0].code == "sync-skips-tensor"
 
     exec(board.python(board.sync), ran := {})
-    assert [found.code for found in ran["synced"].errors] == ["sync-skips-tensor"]
+    assert [found.code for found in ran["result"].errors] == ["sync-skips-tensor"]
 
 
 def test_a_saved_result_opens_with_no_model_at_hand(broken, demo_bf16, tmp_path):
@@ -210,19 +177,71 @@ def test_a_saved_result_opens_with_no_model_at_hand(broken, demo_bf16, tmp_path)
 def test_every_file_of_a_saved_report_is_free_of_the_home_path(broken, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     board = Board(shutil.copytree(broken, tmp_path / "model"))
-    board.press(board.share.save).press(board.share.save)
+    board.press(board.report.save).press(board.report.save)
     for name in ("report.html", "summary.md", "result.json"):
         text = (tmp_path / "fp8-report-2" / name).read_text()
         assert "~/model" in text and str(tmp_path) not in text
 
 
-def test_a_hub_id_alone_fetches_headers_and_waits_to_be_asked_for_the_weights(broken, monkeypatch):
-    from workbench.checkpoint import hub
-    from workbench.checkpoint.sources import open_checkpoint
+def test_a_recording_stands_in_for_the_reference(demo_fp8, demo_bf16):
+    workbench.record(demo_bf16, "reference.kl", tokens=64)
+    board = Board(demo_fp8, "reference.kl")
+    assert board.result.output.kl > 0 and "KL from the reference" in board.text
+    assert not board.page.select("[aria-label='Worst weight']")
 
-    downloads = []
-    monkeypatch.setattr(hub, "fetch_headers", lambda *_: open_checkpoint(broken))
-    monkeypatch.setattr(hub, "download", lambda name, *_: downloads.append(name) or open_checkpoint(broken))
-    board = Board("org/model")
-    assert not board.result.ok and not downloads and board.start.resume.description == "Download and measure"
-    assert board.press(board.start.resume).result.layers and downloads == ["org/model"]
+
+def test_the_python_on_every_tab_runs_one_after_another(broken, demo_bf16, demo_fp8):
+    board = Board(broken, demo_bf16, tokens=512)
+    board.press(board.fixes.apply).press(board.inspector.inspect)
+    board.diff.old.value = str(demo_fp8)
+    checks = {"deployments": "matrix", "diff": "diff", "plan": "plan", "sync": "sync"}
+    for name in checks:
+        board.press(getattr(board, name).check)
+    for name, panel in board.dashboard._panels.items():
+        exec(board.python(panel), ran := {})
+        if name.lower() in checks:
+            shown = board.dashboard._state.stage.checks[checks[name.lower()]].result
+            assert (ran["result"].verdict, ran["result"].output) == (shown.verdict, shown.output)
+        else:
+            assert ran.get("result", ran["fixed"]).output == board.result.output
+    board.deployments.pick({"deployment": 3})
+    exec(board.settled().python(board.deployments), ran := {})
+    assert ran["result"].deployment.tp == 8 and not ran["result"].ok
+
+
+def test_a_long_plan_is_never_taken_from_another_models_export(demo_fp8, demo_bf16, broken, tmp_path):
+    def invert(tensors, _):
+        tensors.update({name: 1 / tensor for name, tensor in tensors.items() if name.endswith("scale_inv")})
+
+    first = Board(broken)
+    first.press(first.fixes.apply).press(first.fixes.export)
+    board = Board(edited(demo_fp8, tmp_path / "inverted", invert), demo_bf16)
+    exec(board.press(board.fixes.apply).python(board.fixes), ran := {})
+    assert ran["fixed"].status == "sound" and [one.fix.action for one in ran["fixed"].fixes] == ["invert-scales"]
+    with pytest.raises(workbench.WorkbenchError, match="was made for other values"):
+        workbench.fix(demo_fp8, tmp_path / "harmed", plan=ran["model"], engine="rules")
+    assert not (tmp_path / "harmed").exists()
+
+
+def test_a_report_reproduces_the_fixes_that_were_ticked_and_no_others(demo_fp8, demo_bf16, tmp_path):
+    def plant(*given):
+        for name in ("scales_inverted", "gate_and_up_swapped", "list_catches_too_much"):
+            FAULTS[name].plant(*given)
+
+    board = Board(edited(demo_fp8, tmp_path / "model", plant), demo_bf16).settled()
+    for choice in board.fixes.choices:
+        choice.tick.value = choice.applied.fix.action == "swap-gate-up"
+    board.press(board.fixes.apply).press(board.sync.check)
+    synced = board.dashboard._state.stage.checks["sync"].result
+    assert "with 1 fix in memory" in synced.model and synced.fixes == board.result.fixes
+    for shown in (board.result, synced):
+        for line in shown.reproduce.split(" && "):
+            subprocess.run([sys.executable, "-m", "workbench", *shlex.split(line)[1:], "--json", "again.json"])
+        assert workbench.load_result("again.json").verdict.replace(" left", "") == shown.verdict.replace(" left", "")
+
+
+def test_the_demo_has_the_same_figures_in_a_terminal(tmp_path):
+    from workbench.jobs.demo import run_demo
+
+    board = Board(tokens=DEFAULT_TOKENS)
+    assert board.press(board.fixes.apply).result.output == run_demo(tmp_path / "demo").output

@@ -2,14 +2,16 @@ from dataclasses import replace
 
 import numpy as np
 import plotly.graph_objects as go
+import pytest
 
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
 from workbench.result import TradeOff
 from workbench.views.figures.experts import expert_plots
-from workbench.views.figures.layers import layer_plots, part_plots, trade_off_plot
+from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
-from workbench.views.figures.style import heatmap
+from workbench.views.figures.style import error_scale, heatmap
+from workbench.views.figures.trade_offs import trade_off_plot
 
 
 def traces(plot):
@@ -41,10 +43,12 @@ def test_nan_and_the_first_bad_layer_are_marked(mended):
     layers = [ok, replace(bad, status="faulty", hidden_error=300.0), replace(worse, hidden_error=None)]
     cumulative = layer_plots(replace(mended, layers=layers, before=None))[1]
     layout = cumulative.figure["layout"]
-    assert traces(cumulative)["NaN"]["x"] == [2] and layout["annotations"][0]["text"] == "first bad layer: 1"
+    assert traces(cumulative)["NaN"]["x"] == [2] and layout["annotations"][0]["text"] == "bad layer: 1"
     assert layout["yaxis"]["type"] == "log"  # or the healthy layer and the band would lie flat on the axis
 
 
 def test_a_nan_cell_is_crossed_and_leaves_the_colour_scale_alone():
-    values, _, crosses = heatmap(np.array([[0.5, np.nan], [np.inf, 0.25]], "f4"), [4, 7], "error", ".1%", "")
-    assert values["zmax"] == 0.5 and sorted(zip(crosses["y"], crosses["x"], strict=True)) == [(4, 1), (7, 0)]
+    grid = np.array([[0.5, np.nan], [np.inf, 0.25]], "f4")
+    values, _, crosses = heatmap(grid, [4, 7], "error", error_scale(grid), "")
+    assert 10 ** values["zmax"] == pytest.approx(0.5)
+    assert sorted(zip(crosses["y"], crosses["x"], strict=True)) == [(4, 1), (7, 0)]

@@ -26,7 +26,7 @@ def first_cell(path):
 
 def test_the_users_copy_of_a_notebook_is_never_overwritten(tmp_path):
     notebook = prepare_notebooks(None, None, tmp_path)
-    assert notebook.name == FIRST_NOTEBOOK and len(list(tmp_path.glob("*.ipynb"))) == 4
+    assert notebook.name == FIRST_NOTEBOOK and len(list(tmp_path.glob("*.ipynb"))) == 5
     notebook.write_text("mine")
     assert prepare_notebooks(None, None, tmp_path).read_text() == "mine"
 
@@ -78,7 +78,7 @@ def test_the_demo_is_diagnosed_fixed_and_exported_by_clicking(lab, page):
     expect(board.locator(".inspected")).to_contain_text("model.layers.1.mlp.gate ✕ error")
 
     open_tab("Layers")
-    expect(board.get_by_label("Cumulative error").first).to_contain_text("first bad layer: 0")
+    expect(board.get_by_label("Cumulative error").first).to_contain_text("bad layers: 0-2")
     cells = board.get_by_label("Output error").locator(".nsewdrag")
     size = cells.bounding_box()
     cells.click(position={"x": size["width"] * 5.5 / 8, "y": size["height"] * 2.5 / 3})

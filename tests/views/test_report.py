@@ -83,8 +83,8 @@ def test_text_stays_text_in_the_page_and_its_plots(show, page, mended, kept):
     assert page.evaluate("window.hacked") is None
     assert page.locator("main :is(img, a, u), main script:not([type='application/json'])").count() == 0
 
-    panes = [fragment(name, result, True) for name in ("diagnosis", "measurements", "verdict")]
-    panes += [fragment(name, result) for name in ("applied", "outcome", "generations", "sync", "coverage")]
+    panes = [fragment(name, result, True) for name in ("diagnosis", "measurements", "verdict", "sync", "diff", "plan")]
+    panes += [fragment(name, result) for name in ("applied", "outcome", "generations", "coverage")]
     for html in (*panes, result._repr_html_()):
         assert not BeautifulSoup(html, "html.parser").select("img, a, u, script:not([type]), [onerror]")
         assert "\u202e" not in html
@@ -128,3 +128,34 @@ def test_experts_that_disagree_share_a_cell_with_the_faulty_one_first(show, page
     expect(page.locator("button.cell[data-status=error]")).to_have_count(1)
     names = page.locator(".module-details > :visible .head code")
     expect(names).to_contain_text(["layers.1.mlp.experts.2.up_proj", "layers.1.mlp.experts.{0"])
+
+
+def test_any_name_that_is_printed_finds_its_row(show, page, tmp_path):
+    model = sparse_checkpoint("Qwen--Qwen3-Next-80B-A3B-Instruct-FP8", tmp_path / "model")
+    show(workbench.audit(model, engine="rules"))
+    details, down = page.locator(".module-details > :visible"), "model.layers.17.mlp.experts.{0-511}.down_proj"
+    for typed, found, count in (
+        ("model.layers.17.mlp.experts.5.down_proj", down, 1),
+        ("'layers.17.mlp.experts.w2_weight_scale_inv'", down, 1),
+        ("`model.layers.{17,20-21}.mlp.experts.{0-3}.down_proj.weight`", down, 3),
+        ("model.layers.17.mlp.experts.down_proj[5]", down, 1),
+        ("language_model.model.layers.3.self_attn.qkv_proj.weight", "model.layers.3.self_attn.", 3),
+        ("model.layers.9.mlp.experts.routed_experts.w13_weight", "model.layers.9.mlp.experts.", 2),
+        ("model.layers.9.mlp.gate", "model.layers.9.mlp.gate", 1),
+        ("experts.*.down_proj", "down_proj", 49),
+        ("mtp.layers.0.mlp.gate", "mtp.layers.0.mlp.gate", 1),
+        ("router agree", ".mlp.gate", 49),
+    ):
+        page.get_by_label("Filter the map").fill(typed)
+        assert page.locator("button.cell:not(.dim):visible").count() == count, typed
+        expect(details.locator(".head code").first).to_contain_text(found)
+        expect(details).to_be_in_viewport()
+
+
+def test_a_norm_that_a_finding_names_has_a_row(show, page, tmp_path):
+    listing = fp8_moe()
+    listing.drop(r"layers\.1\.input_layernorm")
+    show(listing.audit(tmp_path / "model"))
+    page.get_by_label("Filter the map").fill("model.layers.1.input_layernorm.weight")
+    expect(page.locator("button.cell:not(.dim)")).to_have_attribute("data-status", "error")
+    expect(page.locator(".module-details > :visible")).to_contain_text("Named by missing-tensor")

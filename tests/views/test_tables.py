@@ -23,5 +23,5 @@ def test_a_table_has_its_columns_with_no_rows_and_survives_saving(mended, demo_f
 
 
 def test_an_unknown_table_lists_the_known_ones(mended):
-    with pytest.raises(workbench.WorkbenchError, match=", ".join(NAMES)):
+    with pytest.raises(workbench.WorkbenchError, match=", .*".join(NAMES)):
         mended.table("nope")

@@ -14,10 +14,14 @@ _ODD = np.arange(1, 2 * _WORDS, 2, dtype="<u8")  # weights, so that the order of
 
 def layer_digest(checkpoint: Checkpoint, layer: int | None) -> str:
     """Empty if any of its tensors is only made on demand."""
+    names = checkpoint.layer_tensors.get(layer, ())
+    return digest_of(checkpoint, names) if all(isinstance(checkpoint.tensors[name], Stored) for name in names) else ""
+
+
+def digest_of(checkpoint: Checkpoint, names: Iterable[str]) -> str:
     digest = hashlib.sha256()
-    for name in sorted(checkpoint.layer_tensors.get(layer, ())):
-        if not isinstance(tensor := checkpoint.tensors[name], Stored):
-            return ""
+    for name in sorted(names):
+        tensor = checkpoint.tensors[name]
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode(errors="replace"))
         for chunk in tensor.chunks():
             whole = len(chunk) - len(chunk) % (8 * _WORDS)

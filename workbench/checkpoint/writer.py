@@ -166,8 +166,8 @@ def _write_shard(path: Path, tensors: Tensors, map_work: MapWork) -> Generator[i
 
     # A weight and its scales are made together.
     yield from map_work(write, [list(names) for _, names in groupby(tensors, owner_of)])
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    with path.open("r+b") as whole:
+        os.fsync(whole.fileno())
 
 
 def _copy_companions(source: Path, target: Path, replaced: set[str]) -> None:

@@ -14,7 +14,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.finding import Finding, about, finding
 from workbench.formats.format import Format
 from workbench.numerics import hypotheses
-from workbench.numerics.expected_error import judge, judged_block
+from workbench.numerics.expected_error import block_errors, judge, judged_block, worst_block
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import figure
 from workbench.progress import Progress
@@ -42,6 +42,7 @@ class Cause(NamedTuple):
     after: float = math.nan
     gains: tuple[float, float] | None = None  # the least and the greatest, for scale-gain
     belongs_at: int | None = None  # the expert that these weights are, for experts-permuted
+    block: tuple[int, int] | None = None  # the worst one's row and column, where blocks differ
 
 
 # Found while a layer is at hand, so that a model on the hub is not fetched again.
@@ -91,11 +92,14 @@ class Explainer:
                 other = key._replace(expert=self._likeliest_expert(key, values))
                 if not (check := judge(values, reference.read(other).values(), scheme)).faulty:
                     return Cause("experts-permuted", before, check.error, belongs_at=other.expert)
+        block = None
         if weight.scale is not None:
-            blockwise, gains = hypotheses.fitted_gain(values, wanted, judged_block(scheme, tuple(values.shape)))
+            size = judged_block(scheme, tuple(values.shape))
+            block = worst_block(block_errors(values, wanted, size))
+            blockwise, gains = hypotheses.fitted_gain(values, wanted, size)
             if not (check := judge(blockwise, wanted, scheme)).faulty:
-                return Cause("scale-gain", before, check.error, (gains.min().item(), gains.max().item()))
-        return Cause(UNEXPLAINED, before)
+                return Cause("scale-gain", before, check.error, (gains.min().item(), gains.max().item()), block=block)
+        return Cause(UNEXPLAINED, before, block=block)
 
     def _likeliest_expert(self, key: Key, values: Tensor) -> int:
         """The reference's expert whose first rows are nearest."""
@@ -127,7 +131,15 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
             what, fix = _WORDS[code]
             opening = about(names, "has", "have", what, _gain_words(found, format) if code == "scale-gain" else ".")
             evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
-        yield finding(code, "error", names, opening, evidence, fix=fix, **details, matrices=matrices)
+        key, where = max(found, key=lambda key: found[key].before), ""
+        if block := found[key].block:
+            details["worst_block"] = {
+                "module": (label := pair.model.slots[key].label),
+                "row": block[0],
+                "column": block[1],
+            }
+            where = f"The worst block is row {block[0]}, column {block[1]}{f' of `{label}`' * (len(names) > 1)}."
+        yield finding(code, "error", names, opening, evidence, where, fix=fix, **details, matrices=matrices)
 
 
 def _gain_words(found: dict[Key, Cause], format: Format) -> str:

@@ -21,7 +21,7 @@ class Disagreement:
 
 
 def disagreements(tables: Sequence[ModuleTable]) -> list[Disagreement]:
-    outcomes = list(map(_outcomes, tables))
+    outcomes = list(map(held_forms, tables))
     found: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in tables[0].rows:
         for name in row.names:
@@ -34,7 +34,7 @@ def disagreements(tables: Sequence[ModuleTable]) -> list[Disagreement]:
     ]
 
 
-def _outcomes(table: ModuleTable) -> dict[str, str]:
+def held_forms(table: ModuleTable) -> dict[str, str]:
     report = table.report
     troubles = {owner_of(name): ", scales unset" for gap in report.unloaded for name in gap.tensors}
     troubles |= {owner_of(name): ", scales dropped" for name in report.dropped}

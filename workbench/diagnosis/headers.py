@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from workbench.checkpoint.names import split_label
 from workbench.diagnosis import config, files, kv_cache, loading, missing_tensors, precision, scales, sizes
+from workbench.diagnosis.disagreements import held_forms
 from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.module_table import ModuleRow, ModuleTable
 
@@ -42,10 +43,11 @@ def check_headers(table: ModuleTable) -> list[Finding]:
     return loading.with_load_failures(table, findings, blamed)
 
 
-def module_rows(table: ModuleTable, findings: list[Finding]) -> list[ModuleRow]:
+def module_rows(tables: list[ModuleTable], findings: list[Finding]) -> list[ModuleRow]:
+    """Of the first engine's table."""
     blame = defaultdict(list)
     for found in worst_first(findings):
         if found.severity != "info":
             for name in {split_label(label)[0] for label in found.modules}:
                 blame[name].append((found.severity, found.code))
-    return table.module_rows(blame)
+    return tables[0].module_rows(blame, list(map(held_forms, tables)) if tables[1:] else [])

@@ -5,7 +5,7 @@ Experts that agree share a row, so a check runs once for thousands of modules.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,7 @@ class ModuleRow:
     codes: tuple[str, ...] = ()  # of the findings that name it
     engine_basis: str = ""  # observed or predicted; empty in results saved by release 1
     kernel: str = ""  # the engine's name for it
+    held_by: tuple[str, ...] = ()  # each engine in turn, where several were asked
 
 
 class ModuleTable:
@@ -162,14 +163,19 @@ class ModuleTable:
         scheme = self.intent.quantized_scheme(row.first)
         return misfit(self.checkpoint, row.first, scheme, is_transposed(self.checkpoint, row.first))
 
-    def module_rows(self, blame: dict[str, list[tuple[str, str]]]) -> list[ModuleRow]:
-        """`blame` gives the severity and code of each finding that names a module, worst first."""
+    def module_rows(self, blame: dict[str, list[tuple[str, str]]], held: list[dict[str, str]]) -> list[ModuleRow]:
+        """`blame` gives the severity and code of each finding that names a module, worst first.
+
+        `held` has several engines' answers for each module, or none.
+        """
         rows = []
         for row in self.rows:
             split: dict[tuple[tuple[str, str], ...], list[Module]] = {}
             for module in row.modules if blame else ():
                 split.setdefault(tuple(blame.get(module.name, ())), []).append(module)
-            rows += [self._module_row(row, modules, found) for found, modules in (split or {(): row.modules}).items()]
+            for found, modules in (split or {(): row.modules}).items():
+                held_by = tuple(" or ".join(dict.fromkeys(each[module.name] for module in modules)) for each in held)
+                rows.append(replace(self._module_row(row, modules, found), held_by=held_by))
         return rows
 
     def _module_row(self, row: Row, modules: list[Module], found: tuple[tuple[str, str], ...]) -> ModuleRow:

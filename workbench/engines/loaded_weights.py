@@ -127,6 +127,10 @@ class LoadedWeights(Weights, ABC):
             return False
         return not stored.quantized or (self._fill(slot) is None and self._global_scale_factor(key) is None)
 
+    def lacks_scale(self, key: Key) -> bool:
+        """Whether its scales keep the value that the engine starts them with."""
+        return self._fill(self.slots[key]) is not None
+
     def _global_scale_factor(self, key: Key) -> Tensor | None:
         """What this matrix is off by, where the engine keeps another part's global scale."""
         own = self.global_scale(self.slots[key])

@@ -1,8 +1,13 @@
 """What a fix changes, in lines for people to read."""
 
+from dataclasses import replace
+
+from workbench.checkpoint.digest import digest_of
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import counted
+from workbench.errors import WorkbenchError
+from workbench.fixes.plan import Fix
 from workbench.intent import read_intent
 
 
@@ -35,10 +40,26 @@ def describe_changes(before: Checkpoint, after: Checkpoint) -> list[str]:
     tensors = {
         "+": after.tensors.keys() - before.tensors.keys(),
         "-": before.tensors.keys() - after.tensors.keys(),
-        "~": {name for name, tensor in after.tensors.items() if before.tensors.get(name, tensor) is not tensor},
+        "~": replaced_tensors(before, after),
     }
     for sign, names in tensors.items():
         if names:
             dtypes = "/".join(sorted({(before if sign == "-" else after).tensors[name].dtype for name in names}))
             lines.append(f"{sign} {counted(len(names), 'tensor')} ({dtypes}): {abbreviate(names, 6)}")
     return lines
+
+
+def replaced_tensors(before: Checkpoint, after: Checkpoint) -> set[str]:
+    return {name for name, tensor in after.tensors.items() if before.tensors.get(name, tensor) is not tensor}
+
+
+def bound_to_tensors(fix: Fix, before: Checkpoint, after: Checkpoint) -> Fix:
+    """Undoing a fault in tensors that do not have it would break them. Plans of release 1 carry no digest."""
+    names = replaced_tensors(before, after)
+    digest = digest_of(before, names)[:32] if names else ""
+    if names and fix.made_for not in ("", digest):
+        raise WorkbenchError(
+            f'"{fix.title}" was made for other values than {before.name} has in {abbreviate(names)}. '
+            "Run `fix` without --plan."
+        )
+    return replace(fix, made_for=digest)

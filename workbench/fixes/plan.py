@@ -18,6 +18,7 @@ class Fix:
     modules: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     code: str = ""  # of the finding that it repairs
+    made_for: str = field(default="", compare=False)  # a digest of the tensors whose values it replaces
 
 
 def plan_document(fixes: list[Fix]) -> Json:

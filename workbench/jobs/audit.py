@@ -82,7 +82,7 @@ class Audit:
             checkpoint.name,
             _info(self.table),
             findings,
-            module_rows(self.table, findings),
+            module_rows(self.tables, findings),
             engines=self.verdicts,
             disagreements=self.disagreements,
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],

@@ -15,8 +15,9 @@ from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
 from workbench.numerics.comparison import Comparison, Measurement
 from workbench.numerics.pair import ModelPair
-from workbench.result import JobResult, covering
+from workbench.result import RECORDING, STORED_WEIGHTS, JobResult, covering
 
+FEWEST_TOKENS = 16
 _NO_REFERENCE = (
     "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
     "of {} activations. It cannot show wrong scales, misplaced weights, or the cost of rounding the weights."
@@ -45,8 +46,10 @@ def with_coverage(
     gaps = [OTHER_LAYERS] if partial else list(_unmatched(pair, measured, comparison))
     at_load = any(map(pair.model.is_quantized_at_load, measured.checks))
     if recording:
+        result = replace(result, against=RECORDING)
         notes.append(_RECORDED)
     elif pair.self_referenced and at_load:
+        result = replace(result, against=STORED_WEIGHTS)
         notes.append("The engine quantizes this model while loading, so its stored weights were the reference.")
     elif pair.self_referenced:
         notes.append(_NO_REFERENCE.format(pair.model.format_name))
@@ -70,6 +73,9 @@ def with_coverage(
 
     tokens, runtime = comparison.tokens, comparison.runtime
     notes += tokens.notes
+    if tokens.count < FEWEST_TOKENS:
+        why = f"{counted(tokens.count, 'token')} cannot show a fault; it takes at least {FEWEST_TOKENS}"
+        gaps.append(Gap("layer outputs and KL", why, attempted=True))
     if cache := pair.model.report.kv_cache:
         if KvCache.supports(cache):
             checked.append(f"The KV cache's rounding to {cache}, emulated. It is part of KL.")

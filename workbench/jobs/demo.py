@@ -25,7 +25,7 @@ def write_broken_model(out: Path) -> Path:
 
 def run_demo(folder: Path, progress: Progress = silent) -> JobResult:
     broken = write_broken_model(folder / "broken")
-    session = Session(broken, DEMO_MODEL, Options(engine="rules", tokens=512))
+    session = Session(broken, DEMO_MODEL, Options(engine="rules"))
     garbage = session.generate(DEMO_PROMPT, "broken", max_tokens=8, progress=progress)
     session.compare(progress)
     session.apply(session.choose(progress))

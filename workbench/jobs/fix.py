@@ -90,7 +90,7 @@ def fix_checkpoint(
 
 def _drop_harmful(session: Session, check: Callable[[], JobResult]) -> list[Fix]:
     """Starts again, and keeps each fix that leaves KL no higher than it was at first. Gives the others."""
-    fixes, dropped = [applied.fix for applied in session.applied], []
+    fixes, dropped = [replace(applied.fix, made_for="") for applied in session.applied], []
     del session.revisions[1:]
     for fix in fixes:
         try:

@@ -99,8 +99,9 @@ def _grid(engine: Engine, checkpoint: Checkpoint, cards: list[Gpu], sizes: Seque
 
 def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Deployment, tick: Progress) -> MatrixCell:
     gpu, size = deployment.gpu, type(table.engine)(deployment).weight_bytes(table.checkpoint, table.report)
+    line = table.engine.launch_line(deployment, table.checkpoint.name)
     cell = MatrixCell(gpu.name, deployment.tp, deployment.expert_parallel, base.status, size)
-    cell = replace(cell, engine=deployment.engine, version=table.report.version)
+    cell = replace(cell, engine=deployment.engine, version=table.report.version, launch=line)
     try:
         start = starter.start(deployment, tick)
     except WorkbenchError as error:

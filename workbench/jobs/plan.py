@@ -97,6 +97,13 @@ def plan_precision(
     return covering(result, [checked], scope="the planned config and headers, and its KL")
 
 
+def keeping_in_bf16(model: Checkpoint, units: list[str], engines: list[tuple[str, str]]) -> Fix:
+    """`engines` are those that must load the result, by name and version."""
+    names = [module.name for unit in units for module in model.groups[unit]]
+    settings = {"version": engines[0][1], "engines": list(map(list, engines)), "from_reference": True}
+    return Fix("unquantize", f"Keep {counted(len(names), 'module')} in BF16", names, settings, "quality")
+
+
 class _Planner:
     """A unit is what the engine holds in one precision: q, k and v together, or all of a layer's experts."""
 
@@ -136,10 +143,7 @@ class _Planner:
         return KeptWeights(self._pair, {key for unit in units for key in self.units[unit]})
 
     def fix(self, units: list[str]) -> Fix:
-        names = [module.name for unit in units for module in self._model.groups[unit]]
-        readers = [[table.engine.name, table.report.version] for table in self._audit.tables]
-        settings = {"version": readers[0][1], "engines": readers, "from_reference": True}
-        return Fix("unquantize", f"Keep {counted(len(names), 'module')} in BF16", names, settings, "quality")
+        return keeping_in_bf16(self._model, units, [(t.engine.name, t.report.version) for t in self._audit.tables])
 
     def point(self, label: str, units: list[str], output: OutputFigures) -> TradeOff:
         layers = sorted({key.layer or 0 for unit in units for key in self.units[unit]})

@@ -30,7 +30,7 @@ from workbench.numerics.scorer import partial_kl
 from workbench.numerics.text import Tokens
 from workbench.numerics.variants import Variant, variant_logprobs
 from workbench.progress import Progress
-from workbench.result import JobResult, ServerInfo, covering
+from workbench.result import JobResult, ServerInfo, ServerToken, covering
 
 DECODING_PROMPT = 16  # tokens
 DECODING_SHARE, FEWEST_DECODED, MOST_DECODED = 16, 4, 64  # one token is decoded for so many that are prefilled
@@ -102,6 +102,11 @@ def check_server(server: Server, table: ModuleTable, compared: Compared, progres
         decode_tokens=counts["decoding"],
         false_alarm_rate=FALSE_ALARM_RATE,
         reference_kl=_from_recording(comparison.recording, scored[:-1]) if comparison.recording else None,
+        by_token=[
+            ServerToken(comparison.tokens.decode([id]), figure(kl), figure(noise), phase == "decoding")
+            for phase, agreement in phases.items()
+            for id, kl, noise in agreement.by_token
+        ],
     )
     kept = [gap for gap in result.coverage.unchecked if gap.what != RUNNING_ENGINE]
     result = replace(result, coverage=replace(result.coverage, unchecked=kept), notes=[*result.notes, *notes])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
@@ -16,9 +15,10 @@ from workbench.diagnosis.divergence import KL_FLOOR
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
-from workbench.fixes.changes import describe_changes
+from workbench.fixes.changes import bound_to_tensors, describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
 from workbench.fixes.search import Search
 from workbench.intent.weights import DequantizedWeights, Weights
@@ -26,15 +26,14 @@ from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.compare import Compared, compare_checkpoint
 from workbench.jobs.generate import generate_text
 from workbench.jobs.options import Options
+from workbench.jobs.server import check_server
 from workbench.numerics.inspection import Inspection, inspect_matrix
 from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.pair import ModelPair
+from workbench.numerics.recording import Recording
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, covering
-
-if TYPE_CHECKING:
-    from workbench.jobs.sync import SenderChoice
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Session:
         self.options = options or Options()
         self.original = open_checkpoint(model)
         self.reference = None if reference is None else open_checkpoint(reference)
+        self.recording: Recording | None = None  # stands in for a reference in `compare`
         self.revisions = [Revision(self.original, [])]  # the undo stack
         self._layer_cache = LayerCache()
 
@@ -92,13 +92,14 @@ class Session:
     def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
         return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
 
-    def compare(self, progress: Progress = silent) -> JobResult:
+    def compare(self, progress: Progress = silent, server: Server | None = None) -> JobResult:
         """Starts at the first layer that has changed since the last comparison."""
         audit = Audit.of(self.checkpoint, self.options, progress)
         # With no reference, a fix also changes the baseline; the cache sees that as a change of the layer.
-        compared = compare_checkpoint(audit, self.reference, self.options, progress, self._layer_cache)
+        reference = self.reference or self.recording
+        compared = compare_checkpoint(audit, reference, self.options, progress, self._layer_cache)
         self.revisions[-1].compared = compared
-        return self._keep(compared.result)
+        return self._keep(check_server(server, audit.table, compared, progress) if server else compared.result)
 
     def _keep(self, result: JobResult) -> JobResult:
         self.revisions[-1].result = result
@@ -142,7 +143,7 @@ class Session:
         for fix in fixes:
             checkpoint, before = apply_fix(checkpoint, fix, self.options.engines[0], self.reference), checkpoint
             if changes := describe_changes(before, checkpoint):
-                applied.append(AppliedFix(fix, changes))
+                applied.append(AppliedFix(bound_to_tensors(fix, before, checkpoint), changes))
         self.revisions.append(Revision(checkpoint, applied))
 
     def undo(self) -> None:
@@ -170,19 +171,26 @@ class Session:
         lenders = filter(None, (self.original, self.reference))
         return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
 
-    def inspect(self, layer: int, part: str, expert: int | None = None, progress: Progress = silent) -> Inspection:
-        """`part` is gate, up or down with an expert; otherwise a module row's `part`, such as `mlp.gate`."""
+    def inspect(
+        self, layer: int | None, part: str, expert: int | None = None, progress: Progress = silent
+    ) -> Inspection:
+        """`part` is gate, up or down with an expert; otherwise a `Key`'s or a module row's, such as `mlp.gate`."""
         compared = self.revisions[-1].compared
         pair = compared.pair if compared else self._pair(progress)
         in_layer = pair.model.catalog.layers.get(layer, [])
-        named = (key for key in in_layer if key.expert is None and pair.model.slots[key].module.place.part == part)
+        single = (key for key in in_layer if key.expert is None)
+        named = (key for key in single if part in (key.part, pair.model.slots[key].module.place.part))
+        if expert is not None and not 0 <= expert < (count := self.checkpoint.expert_count):
+            raise WorkbenchError(f"There is no expert {expert}. A layer's experts are 0 to {count - 1}.")
         key = next(named, None) if expert is None else Key(layer, part, expert)
         if key is None or not pair.comparable(key):
             raise WorkbenchError(
                 f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
             )
         inspection = inspect_matrix(pair, key)
-        if expert is None or not compared or not compared.comparison or len(self._layer_cache.layers) < layer:
+        if expert is None or layer is None or len(self._layer_cache.layers) < layer:
+            return inspection
+        if not compared or not compared.comparison or not _routes(compared.result, layer):
             return inspection
         with compared.comparison.runtime.computing():
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
@@ -193,10 +201,6 @@ class Session:
     def _loaded(self, checkpoint: Checkpoint, progress: Progress) -> LoadedWeights:
         return ModuleTable.load(checkpoint, self.options.engines[0], progress).loaded_weights()
 
-    def sync(self, sender: SenderChoice, trainer: Source | None = None, progress: Progress = silent) -> JobResult:
-        """The trainer's weights are the reference's, unless others are given."""
-        from workbench.jobs.sync import check_sync
 
-        if (source := trainer or self.reference) is None:
-            raise WorkbenchError("The sync check needs the trainer's BF16 checkpoint.")
-        return check_sync(self.checkpoint, open_checkpoint(source), sender, self.options, True, progress)
+def _routes(result: JobResult, layer: int) -> bool:
+    return any(one.index == layer and one.experts and one.experts.routed for one in result.layers)

@@ -51,7 +51,7 @@ def check_sync(
     )
     sends = f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}."
     return replace(
-        covering(result, [sends], scope=f"what the sender sends, and {result.coverage.scope}"),
+        covering(result, [sends], scope=f"what the sender `{title}` sends, and {result.coverage.scope}"),
         reference=trainer.name,
         sync=sync_rows(update.trained.catalog, update.sent, update.held, format_name),
         reproduce=options.command_line("sync", served, trainer=trainer, sender=sender),

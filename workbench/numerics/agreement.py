@@ -25,6 +25,7 @@ class Agreement(NamedTuple):
     noise_kl: float
     ratio: float  # of the two, as a geometric mean over tokens
     limit: float
+    by_token: list[tuple[int, float, float]]  # the id before each prediction, its KL, and its noise
 
     @property
     def holds(self) -> bool:
@@ -54,6 +55,7 @@ class Answers:
         logs = (noise + KL_FLOOR).log()
         spread = (logs[0] - logs[1])[self.given[:, 0]].std(correction=0).item()
         excess = (kl + KL_FLOOR).log() - logs.mean(0)
+        ids = torch.tensor([id for sequence in self.sequences for id in sequence])
         deviations = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / len(self.phases))
         return {
             phase: Agreement(
@@ -61,6 +63,7 @@ class Answers:
                 noise[:, rows].mean().item(),
                 excess[rows].mean().exp().item(),
                 NOISE_MARGIN * math.exp(deviations * _DEPENDENCE * spread / math.sqrt(rows.sum())),
+                list(zip(ids[rows].tolist(), kl[rows].tolist(), noise[:, rows].mean(0).tolist(), strict=True)),
             )
             for phase, rows in self.phases.items()
             if rows.any()

@@ -80,6 +80,18 @@ def judge(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | N
     return _check(row.tolist())
 
 
+def block_errors(values: Tensor, reference: Tensor, block: tuple[int, int]) -> Tensor:
+    """[n, k]. A dead block is held against a share of the usual one, since its own size is only noise."""
+    sizes = block_squares(reference, block)
+    floor = NEGLIGIBLE_SHARE**2 * sizes.nanmedian().nan_to_num(0, 0).item() + 1e-30
+    return (block_squares(values - reference, block) / sizes.clamp(min=floor)).sqrt()
+
+
+def worst_block(errors: Tensor) -> tuple[int, int]:
+    """Its row and column. NaN is worst of all."""
+    return divmod(int(errors.nan_to_num(math.inf).argmax()), errors.shape[-1])
+
+
 def expected_error(reference: Tensor, scheme: Scheme) -> float:
     """What a correct quantization of this matrix gives."""
     if not scheme.format.quantized:

@@ -115,11 +115,13 @@ class ExpertComparison:
         share = self.row_errors("weights_only").median() / self.row_errors()[self._sampled].median()
         return share.square().clamp(max=1).item()
 
-    def figures(self, checks: dict[Key, WeightCheck], model_topk_ids: Tensor) -> ExpertFigures:
+    def figures(self, checks: dict[Key, WeightCheck], model_topk_ids: Tensor | None, routed: bool) -> ExpertFigures:
         chosen = self._topk_ids.flatten()
         tokens = torch.bincount(chosen, minlength=self._count)
-        lost = (self._topk_ids[:, :, None] != model_topk_ids[:, None, :]).all(-1).flatten()
-        changed = torch.bincount(chosen[lost], minlength=self._count) / tokens.clamp(min=1)
+        changed = torch.full_like(tokens, torch.nan, dtype=torch.float32)
+        if model_topk_ids is not None and routed:
+            lost = (self._topk_ids[:, :, None] != model_topk_ids[:, None, :]).all(-1).flatten()
+            changed = torch.bincount(chosen[lost], minlength=self._count) / tokens.clamp(min=1)
         return ExpertFigures(
             tokens=tokens.tolist(),
             output_error=self._medians("output"),
@@ -129,6 +131,7 @@ class ExpertComparison:
                 for projection in self._projections
             },
             projection_error={projection: self._medians(projection) for projection in self._projections},
+            routed=routed,
         )
 
     def _medians(self, name: str) -> list[Figure]:

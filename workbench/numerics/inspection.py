@@ -1,13 +1,12 @@
 """One matrix up close."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.numerics.expected_error import as_matrix, expected_error, judge, judged_block
-from workbench.numerics.metrics import block_squares
+from workbench.numerics.expected_error import as_matrix, block_errors, expected_error, judge, judged_block, worst_block
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import Figure, TokenError, figure
 
@@ -28,14 +27,19 @@ class Inspection:
     block_errors: list[list[Figure]]
     reference_values: list[Figure]  # a seeded sample, paired with the next
     loaded_values: list[Figure]
-    worst_tokens: list[TokenError] = field(default_factory=list)
+    against: str  # the reference, the stored weights, or empty if it would only be compared with itself
+    worst_block: tuple[int, int]  # row and column, in blocks of `whole_block`
+    worst_block_error: Figure
+    whole_block: tuple[int, int]  # `block`, before very many rows were merged
+    never_loaded: bool  # its scales
+    worst_tokens: list[TokenError] | None = None  # of an expert that was run; empty if no token was routed to it
 
 
 def inspect_matrix(pair: ModelPair, key: Key) -> Inspection:
     weight, reference = pair.read(key)
     values, wanted = as_matrix(weight.values()), as_matrix(reference.values())
     block = judged_block(weight.scheme, tuple(values.shape))
-    errors = (block_squares(values - wanted, block) / block_squares(wanted, block).clamp(min=1e-30)).sqrt()
+    errors = block_errors(values, wanted, block)
     run = -(-len(errors) // MOST_BLOCK_ROWS)
     sample = torch.randint(values.numel(), (SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0))
     check = judge(values, wanted, weight.scheme)
@@ -51,6 +55,11 @@ def inspect_matrix(pair: ModelPair, key: Key) -> Inspection:
         block_errors=_grid(errors, run),
         reference_values=list(map(figure, wanted.flatten()[sample].tolist())),
         loaded_values=list(map(figure, values.flatten()[sample].tolist())),
+        against="" if pair.same(key) else "the stored weights" if pair.self_referenced else "the reference",
+        worst_block=worst_block(errors),
+        worst_block_error=figure(errors[worst_block(errors)].item()),
+        whole_block=(min(block[0], len(values)), min(block[1], values.shape[1])),
+        never_loaded=weight.scale is not None and pair.model.lacks_scale(key),
     )
 
 

@@ -47,6 +47,12 @@ class Run:
     calls: dict[str, list[Call]] = field(default_factory=dict)
     routing: tuple[Tensor, ...] = ()  # the experts' input [T, H], topk_ids [T, K] and topk_weights [T, K]
 
+    @property
+    def routes(self) -> bool:
+        """Whether its choice of experts means anything: the top of NaN logits is arbitrary."""
+        outputs = self.routing[2], *([self.part("router")] if "router" in self.calls else [])
+        return all(bool(output.isfinite().all()) for output in outputs)
+
     def part(self, role: str) -> Tensor:
         """Its main output, [T, width]."""
         return packed(self.batches, [main_output(call.output) for call in self.calls[role]])

@@ -35,7 +35,7 @@ from workbench.numerics.experts import project, read_group, stream_experts
 from workbench.numerics.layer import Layer, Run, load_layer
 from workbench.numerics.metrics import median_error, worst_tokens
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, figure
+from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, WorstWeight, figure
 from workbench.numerics.runtime import Runtime
 from workbench.numerics.streaming import Side, State
 from workbench.numerics.text import Tokens
@@ -150,9 +150,9 @@ class LayerComparison:
                 figures,
                 moe_error=figures.parts["experts"].isolated,
                 moe_expected=median_error(correct_experts, parts["experts"]),
-                routing_changed=figure(moved.float().mean().item()),
+                routing_changed=figure(moved.float().mean().item()) if got.routes and wanted.routes else None,
                 weight_share=figure(experts.weight_share()),
-                experts=experts.figures(checks, got.routing[1]),
+                experts=experts.figures(checks, got.routing[1] if got.routes else None, wanted.routes),
             )
         broken = next((role for role in got.calls if not got.part(role).isfinite().all()), None)
         disturbance = per_token.square().mean().item()
@@ -160,12 +160,12 @@ class LayerComparison:
         return outcome, Streams(wanted.state, got.state, control, original)
 
     def expert_errors(self, state: State, expert: int) -> list[TokenError]:
-        """The tokens on which one expert is furthest from the reference."""
+        """Of the tokens routed to one expert, those on which it is furthest from the reference."""
         model, reference = self._load(WeightErrors())
         experts = self._experts(reference.begin(self.reference, state), model, reference)
         experts.run([], WeightErrors(), self.runtime, self.tick)
-        span = experts.pairs.span(range(expert, expert + 1))
-        return worst_tokens(experts.row_errors()[span], self.tokens, experts.pairs.token[span])
+        routed = (experts.pairs.expert == expert) & experts.pairs.counted
+        return worst_tokens(experts.row_errors()[routed], self.tokens, experts.pairs.token[routed])
 
     def _experts(self, wanted: Run, model: Layer, reference: Layer) -> ExpertComparison:
         functions = model.function, reference.function
@@ -230,12 +230,13 @@ def run_alone(
 
 def weight_figures(pair: ModelPair, checks: dict[Key, WeightCheck]) -> dict[str, Any]:
     """A layer's worst weight, beside a real quantization of that weight's first rows."""
-    worst = max(checks, key=lambda key: math.inf if math.isnan(checks[key].error) else checks[key].error)
+    worst = max(checks, key=lambda key: (checks[key].faulty, math.isnan(checks[key].error), checks[key].error))
     shape = pair.reference.slots[worst].shape
     sample = pair.reference.read(worst, row_tiles(shape)[0] if len(shape) == 2 else None)
     scheme = pair.model.scheme(worst)
     expected = expected_error(as_matrix(sample.values()), scheme)
     return {
+        "worst_weight": WorstWeight(pair.model.slots[worst].label, worst.part, worst.expert),
         "weight_error": figure(checks[worst].error),
         "weight_expected": figure(expected),
         "weight_limit": figure(MATRIX_MARGIN * max(expected, scheme.rounding_error)),

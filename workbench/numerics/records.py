@@ -34,6 +34,22 @@ class ExpertFigures:
     routing_changed: list[Figure]  # the share of its tokens that FP8 sends elsewhere
     weight_error: dict[str, list[Figure]]  # by projection: gate, up, down
     projection_error: dict[str, list[Figure]]  # of each projection's own output, given the reference's input
+    routed: bool = True  # False if the reference's router gave NaN, so that `tokens` means nothing
+
+    @property
+    def worst_output(self) -> tuple[int, Figure]:
+        """The expert and its error. NaN is worst of all."""
+        errors = enumerate(self.output_error)
+        return max(errors, key=lambda pair: math.inf if pair[1] is None else pair[1], default=(0, None))
+
+
+@dataclass(frozen=True)
+class WorstWeight:
+    """The one whose error a layer reports."""
+
+    label: str
+    part: str  # of its `Key`
+    expert: int | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class LayerFigures:
     status: str = "ok"  # ok, faulty (a weight or input scale of its own is beyond its limit) or non-finite
     moe_error: Figure = None
     hidden_error: Figure = None
-    routing_changed: Figure = None
+    routing_changed: Figure = None  # undefined where a router gives NaN
     moe_expected: Figure = None  # the same figures with a correct quantization in place of whatever is faulty
     hidden_expected: Figure = None
     weight_error: Figure = None  # the worst matrix
@@ -55,6 +71,7 @@ class LayerFigures:
     cost: Figure = None  # estimated share of the output's KL
     worst_tokens: list[TokenError] = field(default_factory=list)
     experts: ExpertFigures | None = None
+    worst_weight: WorstWeight | None = None
 
 
 @dataclass(frozen=True)

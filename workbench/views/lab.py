@@ -14,6 +14,7 @@ from workbench.paths import real_path, user_path
 from workbench.resources import shipped
 
 FIRST_NOTEBOOK = "1-diagnose-your-model.ipynb"
+_STARTED_IN = "FP8_WORKBENCH_STARTED_IN"
 _OFFLINE = (
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.news_url=None",
@@ -33,7 +34,7 @@ def launch_lab(model: str | None, reference: str | None, folder: Path, port: int
     command += ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     print(f"Opening {notebook}. Run its first cell with Shift+Enter.", flush=True)
     # Or a `python3` kernel that the user once installed elsewhere would win, and lack this package.
-    os.execve(sys.executable, command, {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ})
+    os.execve(sys.executable, command, {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, _STARTED_IN: str(Path.cwd())})
 
 
 def prepare_notebooks(model: str | None, reference: str | None, folder: Path) -> Path:
@@ -69,6 +70,12 @@ def _from_anywhere(source: str | None) -> str | None:
     """The kernel starts in the notebooks' folder, so a path is made absolute. A hub id stays as it is."""
     path = os.path.expanduser(source or "")  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     return os.path.abspath(path) if os.path.exists(path) else source  # noqa: PTH100, PTH110 (links are kept)
+
+
+def as_on_the_command_line(source: str) -> str:
+    """A relative path is first looked for where `lab` was started, and then beside the notebook."""
+    there = os.path.join(os.environ.get(_STARTED_IN, ""), source)  # noqa: PTH118 (any text is tried)
+    return there if source and os.path.exists(there) else source  # noqa: PTH110 (never raises)
 
 
 def _create(path: Path, content: bytes) -> None:

@@ -3,16 +3,21 @@
 The map is HTML, not a plot: every cell is a button with a sign in it, and a click needs no round trip to Python.
 """
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from workbench.checkpoint.names import locate, natural_key, split_label
+from workbench.checkpoint.names import EXPERT_NAMES, PROJECTIONS, Place, abbreviate, locate, natural_key, split_label
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.formats import bits_of
+from workbench.result import DIFFERENCES, JobResult
 
+MOST_LINKS = 6
 MOST_COLUMNS = 48  # more layers than this go on in a second grid, so that a cell stays legible on a laptop
-STATUSES = ("error", "warning", "differs", "unchecked", "ok")  # worst first
+STATUSES = ("error", "warning", "changed", "differs", "unchecked", "ok")  # worst first
 _ROLES = ("embedding", "attention", "router", "expert", "shared_expert", "mlp", "other", "head")
 
 
@@ -27,9 +32,31 @@ class Cell:
 
     def sign(self, column: str) -> str:
         """The bits of a value, by `intent`, `stored` or `engine`."""
-        labels = (getattr(row, column) for row in self.rows)
-        signs = {"–" if label.startswith("not ") else str(bits_of(label) or "?") for label in labels}
-        return signs.pop() if len(signs) == 1 else "±"
+        return _sign(getattr(row, column) for row in self.rows if getattr(row, column))
+
+    def sign_under(self, engine: int) -> str:
+        return _sign(label for row in self.rows for label in row.held_by[engine : engine + 1])
+
+    @property
+    def disputed(self) -> bool:
+        return any(len(set(row.held_by) - {"unknown"}) > 1 for row in self.rows)
+
+    @property
+    def names(self) -> str:
+        """All that it is called, by the checkpoint and by engines, which join gate and up as `w13`."""
+        names = [name for row in self.rows for name in (row.name, row.engine_module)]
+        place = locate(re.sub(r"\{(\d+)[\d,-]*\}", r"\1", names[0]), 0)[0]
+        if place.projection:
+            fused = ("w2", "down_proj") if place.projection == "down" else ("w13", "gate_up_proj")
+            parts = [f"*.{EXPERT_NAMES['gate_proj'][PROJECTIONS.index(one)]}" for one in place.projection.split("_")]
+            names += [f"{place.group}.{leaf}" for leaf in (*fused, *parts)]
+        return " ".join(filter(None, dict.fromkeys([*names, place.group])))
+
+
+def _sign(labels: Iterable[str]) -> str:
+    absent = ("not ", "refused", "dropped")
+    signs = {"–" if one.startswith(absent) else "±" if " or " in one else str(bits_of(one) or "?") for one in labels}
+    return "±" if len(signs) > 1 else next(iter(signs), "?")
 
 
 @dataclass(frozen=True)
@@ -37,6 +64,10 @@ class Line:
     role: str  # empty where it repeats the line above
     part: str
     cells: list[Cell | None]
+
+    @property
+    def disputed(self) -> bool:
+        return any(cell and cell.disputed for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -54,7 +85,8 @@ class Tower:
 
 
 class ModuleMap:
-    def __init__(self, modules: list[ModuleRow]) -> None:
+    def __init__(self, result: JobResult) -> None:
+        modules = [*result.modules, *_other_rows(result)]
         together: dict[tuple[str, int | None, str], list[tuple[int, ModuleRow]]] = defaultdict(list)
         for number, row in sorted(enumerate(modules), key=lambda pair: _rank(STATUSES, pair[1].status)):
             together[row.tower, row.layer, row.part].append((number, row))
@@ -69,11 +101,9 @@ class ModuleMap:
         names = sorted({tower for tower, _, _ in self._cells}, key=lambda name: (name != "text", name))
         return [self._tower(name) for name in names]
 
-    def cell_of(self, found: Finding) -> Cell | None:
-        """Where a click on this finding leads."""
-        if not found.modules:
-            return None
-        place = locate(split_label(found.modules[0])[0], 0)[0]
+    def cell_of(self, label: str) -> Cell | None:
+        """Where a finding's name for a module leads."""
+        place = locate(split_label(label)[0], 0)[0]
         in_layer = [cell for cell in self.cells if cell.rows[0].layer == place.layer]
         # A sync finding uses the trainer's names, which may match by role alone.
         tests = (
@@ -99,7 +129,47 @@ class ModuleMap:
                     last = roles[part]
             grids.append(Grid(shown, lines))
         loose = [cells[None, part] for part in parts if (None, part) in cells]
-        return Tower(name, grids, loose, any(cell.status in ("error", "warning") for cell in cells.values()))
+        return Tower(name, grids, loose, any(cell.status in STATUSES[:3] for cell in cells.values()))
+
+
+def _other_rows(result: JobResult) -> Iterator[ModuleRow]:
+    """For what findings name and no row is marked for: norms, absent tensors, and what a diff found changed."""
+    rows = {(row.layer, row.part): row for row in result.modules}
+    marked = {(row.layer, row.part, code) for row in result.modules for code in row.codes}
+    for found in result.findings if not result.sync else ():  # a sync's findings have the trainer's names
+        status = "changed" if found.code in DIFFERENCES else found.severity
+        named: dict[Place, list[str]] = defaultdict(list)
+        for label in found.modules if status != "info" and found.code != "scheme-changed" else ():
+            named[locate(split_label(label)[0], 0)[0]].append(label)
+        for place, labels in named.items():
+            if (place.layer, place.part, found.code) not in marked:
+                tower = rows[place.layer, place.part].tower if (place.layer, place.part) in rows else place.tower
+                name = abbreviate(labels, 1).replace("`", "")
+                yield ModuleRow(
+                    name, "", "", "", status, place.role, place.layer, place.part, tower, codes=(found.code,)
+                )
+
+
+class Link(NamedTuple):
+    label: str
+    words: str
+
+
+def links_of(found: Finding) -> list[Link]:
+    """To the first modules that it names, with the one that has the worst block in front."""
+    block, links = found.details.get("worst_block") or {}, []
+    for label in sorted(found.modules, key=lambda label: label != block.get("module"))[:MOST_LINKS]:
+        name, fused = split_label(label)
+        place, single = locate(name, 0)
+        expert = fused if single is None else single
+        words = [
+            "" if place.layer is None else f"layer {place.layer}",
+            "" if expert is None else f"expert {expert}",
+            place.projection or place.part,
+            f"block {block.get('row')}, {block.get('column')}" * (label == block.get("module")),
+        ]
+        links.append(Link(label, " · ".join(filter(None, words))))
+    return links
 
 
 def _rank(order: tuple[str, ...], name: str) -> int:

@@ -3,6 +3,7 @@
 All text here is plain, with names in `backticks`. Each view escapes it.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.diagnosis.finding import Finding
@@ -73,6 +74,8 @@ class Outline:
         self.kl_tables = outline_tables.kl_tables(result)
         self._result = result
 
+        # In a few words each, and first what the run set out to check.
+        self.unchecked = result.coverage.unchecked
         coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)
         lists = [notes, *(coverage if result.ok else [])] if brief else [*coverage, notes]
         self.lists = {title: lines for title, lines in lists if lines}
@@ -87,22 +90,33 @@ def _section(title: str, result: JobResult) -> Section:
     output = result.output
     if output is None:
         return Section(title, result.findings, None)
-    summary = Output(f"{output.tokens:,} tokens", _measures(output, len(result.layers)), _sentence(output, result))
+    summary = Output(f"{output.tokens:,} tokens", list(_measures(output, result)), _sentence(output, result))
     return Section(title, result.findings, summary)
 
 
-def _measures(output: OutputFigures, layers: int) -> list[Measure]:
-    kl_hint = "nats per token; lower is better"
-    if output.kl_expected not in (None, output.kl):
-        kl_hint = f"a correct quantization gives {number(output.kl_expected)}"
-    first_bad = "none" if output.first_bad_layer is None else str(output.first_bad_layer)
-    first_bad_hint = f"first NaN: {output.first_non_finite}" if output.first_non_finite else f"of {layers} layers"
-    return [
-        Measure("KL from the reference", number(output.kl), kl_hint, _error_bar(output)),
-        Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens"),
-        Measure("Perplexity", number(output.perplexity), f"the reference has {number(output.reference_perplexity)}"),
-        Measure("First bad layer", first_bad, first_bad_hint),
-    ]
+def _measures(output: OutputFigures, result: JobResult) -> Iterator[Measure]:
+    other = _other_side(result)
+    if result.outputs_compared:
+        hint = "nats per token; lower is better"
+        if output.kl_expected not in (None, output.kl):
+            hint = f"a correct quantization gives {number(output.kl_expected)}"
+        yield Measure(f"KL from {other}", number(output.kl), hint, _error_bar(output))
+        yield Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens")
+        yield Measure("Perplexity", number(output.perplexity), f"{other} has {number(output.reference_perplexity)}")
+    else:
+        yield Measure("Against BF16", "not compared", "that takes the original as a reference")
+        yield Measure("Perplexity", number(output.perplexity), f"on {output.tokens:,} tokens")
+    if result.layers:
+        none = "none" if result.weights_compared else "none seen"
+        hint = f"of {len(result.layers)} layers" if result.weights_compared else "wrong weights cannot show"
+        first = none if output.first_bad_layer is None else str(output.first_bad_layer)
+        yield Measure(
+            "First bad layer", first, f"first NaN: {output.first_non_finite}" if output.first_non_finite else hint
+        )
+
+
+def _other_side(result: JobResult) -> str:
+    return "the old one" if result.identical is not None else "the reference" if result.reference else result.against
 
 
 def _error_bar(output: OutputFigures) -> str:
@@ -116,6 +130,8 @@ def _sentence(output: OutputFigures, result: JobResult) -> str:
         f"KL {kl}, same top token {percent(output.top1_agreement)}, perplexity "
         f"{number(output.perplexity)} against {number(output.reference_perplexity)}, on {output.tokens:,} tokens."
     )
+    if not result.outputs_compared:
+        words = f"Not compared with BF16. Perplexity {number(output.perplexity)}, on {output.tokens:,} tokens."
     if output.first_bad_layer is not None:
         words += f" Layer {output.first_bad_layer} is the first that goes wrong."
     if output.first_non_finite:

@@ -129,7 +129,7 @@ def _trade_offs(result: JobResult) -> Table:
 
 def kl_tables(result: JobResult) -> list[Table]:
     """By position, and for the worst prompts. Only where there is more than one of each."""
-    if result.output is None:
+    if result.output is None or not result.outputs_compared:
         return []
     figures = Column("tokens", "number"), Column("KL", "number")
     positions = [
@@ -163,14 +163,12 @@ def _modules(result: JobResult) -> Table:
 def _layers(result: JobResult) -> Table:
     rows = []
     for layer in result.layers:
-        sparse, ran = layer.experts is not None, bool(layer.parts)
-        shares = [
-            (layer.weight_error, True),
-            (layer.moe_error, sparse),
-            (layer.hidden_error, ran),
-            (layer.routing_changed, sparse),
-        ]
-        cells = [percent(share) if present else "-" for share, present in shares]
+        cells = [percent(layer.weight_error) if result.weights_compared else "not compared", "-", "-", "-", "-"]
+        if layer.experts:
+            expert, error = layer.experts.worst_output
+            routing = "undefined" if layer.routing_changed is None else percent(layer.routing_changed)
+            cells[1:] = percent(layer.moe_error), f"{expert}: {percent(error)}", "-", routing
+        cells[3] = percent(layer.hidden_error) if layer.parts else "-"
         rows.append(Row((str(layer.index), *cells, "" if layer.status == "ok" else layer.status)))
-    headings = "layer", "worst weight", "MoE error", "hidden error", "routing changed", ""
+    headings = "layer", "worst weight", "MoE error", "worst expert", "hidden error", "routing changed", ""
     return Table("layers", "Layers", tuple(map(Column, headings)), rows)

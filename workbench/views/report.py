@@ -17,7 +17,7 @@ def render_report(result: JobResult) -> str:
         outline=Outline(shared),
         summary=render_markdown(result),
         style=Markup(static("base.css", "controls.css", "map.css", "report.css")),
-        script=Markup(static("page.js")),
+        script=Markup(static("filter.js", "page.js")),
     )
     # Plotly is 5 MB, and a header audit has nothing to plot. It goes in last, so that nothing rewrites its text.
     library = f"<script>{plotly_script()}</script>" if 'class="plot"' in page else ""

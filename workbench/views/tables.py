@@ -31,7 +31,7 @@ def _records(kind: Any, records: Iterable[object], *left_out: str) -> pd.DataFra
 
 
 def _layers(result: JobResult) -> pd.DataFrame:
-    table = _records(LayerFigures, result.layers, "parts", "worst_tokens", "experts")
+    table = _records(LayerFigures, result.layers, "parts", "worst_tokens", "experts", "worst_weight")
     for part in dict.fromkeys(part for layer in result.layers for part in layer.parts):
         for way in ("isolated", "cumulative"):
             values = [getattr(layer.parts.get(part), way, None) for layer in result.layers]

@@ -8,10 +8,13 @@ from markupsafe import Markup, escape
 
 from workbench.numerics.records import MATRIX_MARGIN
 from workbench.views import words
+from workbench.views.deployment_grid import DeploymentGrid
 from workbench.views.figures.experts import expert_plots
-from workbench.views.figures.layers import layer_plots, part_plots, trade_off_plot
+from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
-from workbench.views.module_map import ModuleMap
+from workbench.views.figures.server import server_plot
+from workbench.views.figures.trade_offs import trade_off_plot
+from workbench.views.module_map import ModuleMap, links_of
 from workbench.views.outline import Outline
 
 _HERE = Path(__file__).parent
@@ -52,6 +55,7 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
     environment.filters["thousands"] = "{:,}".format
-    helpers = (layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, ModuleMap, Outline)
+    plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, server_plot
+    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, links_of)
     environment.globals |= {helper.__name__: helper for helper in helpers} | {"MATRIX_MARGIN": MATRIX_MARGIN}
     return environment

@@ -14,7 +14,8 @@ def printable(text: str) -> str:
 
 
 def percent(share: Figure) -> str:
-    return "NaN" if share is None else f"{share:.1%}" if share < 100 else f"{share:.1e}×"
+    """From ten times on, as a factor."""
+    return "NaN" if share is None else f"{share:.1%}" if share < 10 else f"{number(share)}×"
 
 
 def number(value: Figure) -> str:

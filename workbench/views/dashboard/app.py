@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets
 
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.views.dashboard.deployments import Deployments
+from workbench.views.dashboard.diff import Diff
 from workbench.views.dashboard.findings import Findings
 from workbench.views.dashboard.fixes import Fixes
 from workbench.views.dashboard.inspector import Inspector
 from workbench.views.dashboard.layers import Layers
+from workbench.views.dashboard.plan import Plan
 from workbench.views.dashboard.share import Share
 from workbench.views.dashboard.start import Start
 from workbench.views.dashboard.state import DashboardState
@@ -39,7 +43,7 @@ class Workbench:
         model: str | os.PathLike[str] | Result | None = None,
         reference: str | os.PathLike[str] | None = None,
         *,
-        engine: str = "auto",
+        engine: str | Sequence[str] = "auto",
         device: str | None = None,
         tokens: int = DEFAULT_TOKENS,
         prompts: PromptSource = None,
@@ -47,6 +51,7 @@ class Workbench:
         tp: int = 1,
         gpu: str | None = None,
         launch: str | None = None,
+        server: str | None = None,
     ) -> None:
         options = Options(
             engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch
@@ -55,19 +60,22 @@ class Workbench:
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)
         self._worker = worker = Worker(self._show_progress, self._refresh)
-        self._start = Start(state, worker, Subject(named, os.fspath(reference) if reference else None, options))
         self._inspector = Inspector(state, worker)
         self._panels = {
             "Findings": Findings(state, worker, self._inspect),
             "Layers": Layers(state, worker, self._inspect),
             "Inspector": self._inspector,
             "Fixes": Fixes(state, worker),
+            "Deployments": Deployments(state, worker),
+            "Diff": Diff(state, worker),
+            "Plan": Plan(state, worker),
             "Sync": Sync(state, worker),
             "Report": Share(state, worker),
         }
         self._tabs = ipywidgets.Tab([panel.widget for panel in self._panels.values()], titles=list(self._panels))
+        given = Subject(named, os.fspath(reference) if reference else None, options, server=server)
+        self._start = Start(state, worker, given, self._tabs)
         self._widget = self._start.widget
-        self._widget.children += (self._tabs,)  # in one box, so that the status line can stick above the tabs
         for name in ("fp8", "fp8-dashboard", "tex2jax_ignore", "mathjax_ignore"):
             self._widget.add_class(name)
         self._refresh()
@@ -119,5 +127,5 @@ class Workbench:
             return
         with self._drawing:
             self._tabs.selected_index = list(self._panels).index("Inspector")
-            if self._state.session:
+            if self._state.session or self._worker.busy:
                 self._inspector.pick(picked)

@@ -12,10 +12,21 @@ from workbench.diagnosis.finding import Finding
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import AppliedFix
+from workbench.views.dashboard.checking import with_first_engine
 from workbench.views.dashboard.files import unused_name
-from workbench.views.dashboard.snippets import python_for
-from workbench.views.dashboard.state import DashboardState
-from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
+from workbench.views.dashboard.snippets import GENERATING, diagnosing, keywords, script
+from workbench.views.dashboard.state import DashboardState, Stage
+from workbench.views.dashboard.widgets import (
+    Outcome,
+    Pane,
+    Panel,
+    button,
+    labelled,
+    on_enter,
+    row,
+    set_visible,
+    whole_number,
+)
 from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
 
@@ -41,34 +52,41 @@ class Fixes(Panel):
         self.apply = button("Apply and measure", self._apply, primary=True)
         self.undo = button("Undo", lambda: worker.start("Undoing", state.undo))
         self.prompt = labelled(ipywidgets.Text, "Prompt", wide=True, value=DEMO_PROMPT)
-        self.length = labelled(ipywidgets.BoundedIntText, "Most new tokens", value=16, min=1, max=4096)
+        self.length = labelled(ipywidgets.Text, "Most new tokens", value="16")
         self.ask = button("Ask", self._ask)
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-fixed"))
         self.export = button("Export checkpoint", self._export)
         self._list = ipywidgets.VBox()
-        self._hint, self._applied, self._outcome, self._answers, self._written, self._python = (
-            Pane() for _ in range(6)
-        )
+        self._hint, self._applied, self._outcome, self._answers, self._written = (Pane() for _ in range(5))
+        self._answered = Outcome("Ask", self._answers)
+        self._exported: Stage | None = None  # if the last export succeeded
         self._choosing = ipywidgets.VBox([self._list, row(self.apply, self.undo)])
         asking = Pane("heading", "Try a prompt", "Greedy decoding, as the engine would load each model.")
         self._asking = ipywidgets.VBox([asking, row(self.prompt, self.length, self.ask)])
         exporting = Pane("heading", "Export", "Your checkpoint is never changed.")
         self._exporting = ipywidgets.VBox([exporting, row(self.folder, self.export), self._written])
-        above = self._hint, self._applied, self._choosing, self._asking, self._answers
+        above = self._hint, self._applied, self._choosing, self._asking, self._answered.widget
         self.widget = ipywidgets.VBox([*above, self._outcome, self._exporting, self._python])
+        self.watch(self.prompt, self.length)
+        on_enter(self._ask, self.prompt, self.length)
 
     def _apply(self) -> None:
         fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]
         self.worker.start("Applying the fixes", partial(self.state.apply, fixes))
 
     def _ask(self) -> None:
-        self.worker.start("Generating", partial(self.state.ask, self.prompt.value, self.length.value))
+        def job(progress: Progress) -> None:
+            self.state.ask(self.prompt.value, whole_number(self.length, 1), progress)
+
+        self.worker.start("Generating", job)
 
     def _export(self) -> None:
         folder = self.folder.value.strip() or unused_name("fp8-fixed")
 
         def job(progress: Progress) -> None:
+            self._exported = None
             self.state.export(folder, progress)
+            self._exported = self.state.stage
             self.folder.value = unused_name(folder)
 
         self.worker.start("Writing the checkpoint", job)
@@ -134,6 +152,17 @@ class Fixes(Panel):
         self._applied.show("applied", stage.result)
         self._outcome.show("outcome", stage.result)
         self._answers.show("generations", replace(stage.result, generations=stage.answers))
-        self._written.show(*(("done", f"Wrote `{stage.out}`.") if stage.out else ()))
-        code = python_for(self.state)
-        self._python.show(*(("copyable", "Python", "The same steps, without the dashboard.", code) if code else ()))
+        self._written.show(*(("done", f"Wrote `{stage.out}`.") if self._exported is stage else ()))
+        prompt, length = self.state.question or ("", 0)
+        self._answered.mark(
+            live and stage.answers and (prompt, str(length)) != (self.prompt.value, self.length.value.strip())
+        )
+        lines = [] if stage.plan_file else [diagnosing(self.state)]
+        if self.state.subject and self.state.question:
+            rest = (
+                f"{prompt!r}, max_tokens={length}{keywords(with_first_engine(self.state.subject.options), GENERATING)}"
+            )
+            lines += [
+                f"print(workbench.generate({name}, {rest}))" for name in ("opened", "model")[not stage.plan_file :]
+            ]
+        self.show_python(script(self.state, *lines))

@@ -1,105 +1,154 @@
-"""One matrix up close, picked here or clicked elsewhere."""
+"""One matrix or norm up close, picked here or clicked elsewhere."""
 
+import math
 import re
-from functools import partial
 
 import ipywidgets
 
-from workbench.checkpoint.names import EXPERT_PROJECTIONS, PROJECTIONS, split_label
-from workbench.diagnosis.module_table import ModuleRow
+from workbench.checkpoint.catalog import Catalog, Key
+from workbench.checkpoint.names import PROJECTIONS, split_label
+from workbench.diagnosis.finding import Finding
+from workbench.errors import WorkbenchError
+from workbench.progress import Progress
 from workbench.result import JobResult
+from workbench.views.dashboard.snippets import diagnosing, script
 from workbench.views.dashboard.state import DashboardState
-from workbench.views.dashboard.widgets import Pane, Panel, Picked, button, labelled, row, set_visible
+from workbench.views.dashboard.widgets import (
+    Outcome,
+    Pane,
+    Panel,
+    Picked,
+    button,
+    labelled,
+    on_enter,
+    row,
+    set_visible,
+    whole_number,
+)
 from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
 
 TASK = "Inspecting"
+_OUTSIDE = "none"  # of the layers, as the final norm is
 
 
 class Inspector(Panel):
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         super().__init__(state, worker)
         self.layer = labelled(ipywidgets.Dropdown, "Layer")
-        self.part = labelled(ipywidgets.Dropdown, "Matrix", wide=True)
-        self.expert = labelled(ipywidgets.BoundedIntText, "Expert", min=0, max=0)
+        self.part = labelled(ipywidgets.Dropdown, "Tensor", wide=True)
+        self.expert = labelled(ipywidgets.Text, "Expert", value="0")
         self.inspect = button("Inspect", self._inspect, primary=True)
-        self._controls = row(self.layer, self.part, self.expert, self.inspect)
-        self._pane, self._rows = Pane(), list[ModuleRow]()
-        self.widget = ipywidgets.VBox([self._controls, self._pane])
+        self._controls, self._pane = row(self.layer, self.part, self.expert, self.inspect), Pane()
+        self._outcome = Outcome("Inspect", self._pane, self._python)
+        self._catalog: Catalog | None = None
+        self.widget = ipywidgets.VBox([self._controls, self._outcome.widget])
         self.layer.observe(lambda _: self._list_parts(), "value")
-        self.part.observe(lambda _: set_visible(self.expert, self.part.value in PROJECTIONS), "value")
+        self.watch(self.layer, self.part, self.expert)
+        on_enter(self._inspect, self.expert)
 
     def pick(self, picked: Picked) -> None:
-        """From a click on a plot or on the map."""
-        if (stage := self.state.stage) is None:
-            return
-        blamed = [one for one in self._rows if one.layer == picked.get("layer") and one.status == "error"]
-        if "module" in picked:
-            layer, part, expert = _matrix_of(stage.result.modules[picked["module"]], stage.result)
-        elif blamed and "expert" not in picked:
-            layer, part, expert = _matrix_of(blamed[0], stage.result)
-        else:
-            layer = picked["layer"]
-            part, expert = _worst_matrix(stage.result, layer, picked.get("expert"))
-        if layer in self.layer.options:
-            self.layer.value = layer
-            if part in dict(self.part.options).values():
-                self.part.value = part
-            self.expert.value = expert
-            self._inspect()
+        """From a click on a finding, the map or a plot."""
+
+        def job(progress: Progress) -> None:
+            if (stage := self.state.stage) is None or stage.catalog is None:
+                return
+            stage.inspection = None
+            key = _picked_key(picked, stage.result, stage.catalog)
+            if key.tower != "text" or key not in _listed(stage.catalog, key.layer):
+                raise WorkbenchError("Only the text model's layers and its final norm can be inspected.")
+            self.layer.value = _OUTSIDE if key.layer is None else key.layer
+            self.part.value, self.expert.value = key.part, str(key.expert or 0)
+            self.state.inspect(key, progress)
+
+        self.worker.submit(TASK, job)
+
+    @property
+    def _chosen_layer(self) -> int | None:
+        return None if self.layer.value == _OUTSIDE else self.layer.value
 
     def _inspect(self) -> None:
-        expert = self.expert.value if self.part.value in PROJECTIONS else None
-        self.worker.submit(TASK, partial(self.state.inspect, self.layer.value, self.part.value, expert))
+        def job(progress: Progress) -> None:
+            if stage := self.state.stage:
+                stage.inspection = None
+            expert = whole_number(self.expert, 0) if self.part.value in PROJECTIONS else None
+            self.state.inspect(Key(self._chosen_layer, self.part.value, expert), progress)
+
+        self.worker.submit(TASK, job)
 
     def _list_parts(self) -> None:
-        rows = [one for one in self._rows if one.layer == self.layer.value]
-        sparse = any(one.role == "expert" for one in rows)
-        parts = {f"an expert's {part} projection": part for part in PROJECTIONS if sparse}
-        parts |= {printable(one.part): one.part for one in rows if one.role != "expert"}
+        keys = _listed(self._catalog, self._chosen_layer) if self._catalog else []
+        routed = {key.part for key in keys if key.expert is not None}
+        parts = {f"an expert's {part} projection": part for part in PROJECTIONS if part in routed}
+        parts |= {printable(key.part.removesuffix(".weight")): key.part for key in keys if key.expert is None}
         chosen, self.part.options = self.part.value, tuple(parts.items())
         self.part.value = chosen if chosen in parts.values() else next(iter(parts.values()), None)
 
     def refresh(self) -> None:
-        stage, session = self.state.stage, self.state.session
-        rows = [one for one in stage.result.modules if one.tower == "text" and one.layer is not None] if stage else []
-        if rows != self._rows:
-            self._rows, layers = rows, tuple(sorted({one.layer or 0 for one in rows}))
+        stage = self.state.stage
+        catalog = stage.catalog if stage else None
+        if catalog and catalog is not self._catalog:
+            self._catalog, layers = catalog, (*sorted(layer for layer in catalog.layers if layer is not None), _OUTSIDE)
             chosen, self.layer.options = self.layer.value, layers
-            self.layer.value = chosen if chosen in layers else next(iter(layers), None)
+            self.layer.value = chosen if chosen in layers else layers[0]
             self._list_parts()
-        set_visible(self._controls, session and rows)
-        if stage is None or session is None:
-            self._pane.show("empty", self.why_no_weights)
-            return
-        self.expert.max = max(session.original.expert_count - 1, 0)
-        if self.worker.is_waiting(TASK):
-            self._pane.show("empty", "This follows the work in hand.")
-        elif stage.inspection:
-            self._pane.show("inspection", *stage.inspection, session.reference is not None)
+        set_visible(self._controls, catalog)
+        set_visible(self.expert, self.part.value in PROJECTIONS)
+        if stage is None or catalog is None:
+            self._show_empty(self.why_no_weights)
+        elif self.worker.is_waiting(TASK):
+            self._show_empty("This follows the work in hand.")
+        elif stage.inspection is None:
+            self._show_empty("Pick a tensor, or click a finding's link or an expert under Layers.")
         else:
-            self._pane.show("empty", "Pick a matrix, or click an expert under Layers. Only its layer is loaded.")
+            key, seen = stage.inspection
+            part = "" if key.expert is None else f"the {key.part} projection of expert {key.expert}"
+            self._pane.show("inspection", seen, part, _blaming(stage.result, catalog, key))
+            other_expert = key.expert is not None and self.expert.value.strip() != str(key.expert)
+            self._outcome.mark(other_expert or key[:2] != (self._chosen_layer, self.part.value))
+            self.show_python(script(self.state, diagnosing(self.state), _query(key, stage.result, seen.label)))
+
+    def _show_empty(self, words: str) -> None:
+        self._pane.show("empty", words)
+        self._outcome.mark(False)
+        self.show_python("")
 
 
-def _matrix_of(module: ModuleRow, result: JobResult) -> tuple[int | None, str, int]:
-    """A row may stand for many experts: this is the first one blamed, or else the first."""
-    if module.role != "expert":
-        return module.layer, module.part, 0
-    part = EXPERT_PROJECTIONS.get(module.part.rpartition(".")[2], "gate").removesuffix("_up")
-    if numbered := re.search(r"\.experts\.\{?(\d+)", module.name):
-        return module.layer, part, int(numbered[1])
-    labels = (split_label(label) for found in result.findings for label in found.modules)
-    expert = next((number for name, number in labels if name == module.name and number is not None), 0)
-    return module.layer, part, expert
+def _listed(catalog: Catalog, layer: int | None) -> list[Key]:
+    """The head and the embedding are left out, since they take gigabytes when they are dequantized whole."""
+    return [key for key in catalog.layers.get(layer, ()) if layer is not None or len(catalog.slots[key].shape) == 1]
 
 
-def _worst_matrix(result: JobResult, layer: int, expert: int | None) -> tuple[str, int]:
-    """Of this expert, or of the whole layer. A NaN is worst of all."""
-    experts = next((one.experts for one in result.layers if one.index == layer), None)
-    errors = {
-        (part, number): float("inf") if error is None else error
-        for part, by_expert in (experts.weight_error if experts else {}).items()
-        for number, error in enumerate(by_expert)
-        if expert in (None, number)
-    }
-    return max(errors, key=errors.__getitem__, default=("gate", expert or 0))
+def _query(key: Key, result: JobResult, label: str) -> str:
+    if key.expert is not None and any(layer.experts for layer in result.layers):
+        return f"result.table('experts').query('layer == {key.layer} and expert == {key.expert}')"
+    return f"[found for found in result.findings if {label!r} in found.modules]"
+
+
+def _blaming(result: JobResult, catalog: Catalog, key: Key) -> list[Finding]:
+    return [found for found in result.findings if found.severity != "info" and key in _keys_of(found, catalog)]
+
+
+def _keys_of(found: Finding, catalog: Catalog) -> list[Key]:
+    """Gate and up may share a name, and then its details say which is meant."""
+    listed = found.details.get("matrices") or [(label, None) for label in found.modules]
+    return [key for label, part, *_ in listed for key in catalog.keys_of(label) if part in (None, key.part)]
+
+
+def _picked_key(picked: Picked, result: JobResult, catalog: Catalog) -> Key:
+    blamed = [key for found in result.findings if found.severity != "info" for key in _keys_of(found, catalog)]
+    if "label" in picked:
+        # A row of the map may stand for many experts, as in `experts.{0-7}`.
+        label = re.sub(r"\{(\d+)[\d,-]*\}", r"\1", picked["label"])
+        if not (keys := catalog.keys_of(label)):
+            raise WorkbenchError(f"The checkpoint has no matrix or norm `{split_label(label)[0]}` to inspect.")
+        return next(filter(set(blamed).__contains__, keys), keys[0])
+    layer, expert = next(one for one in result.layers if one.index == picked["layer"]), picked.get("expert")
+    if picked.keys() == {"layer"} and (own := [key for key in blamed if key.layer == layer.index]):
+        return own[0]
+    if "weight" in picked or layer.experts is None:
+        assert layer.worst_weight is not None  # only a saved result lacks it
+        return Key(layer.index, layer.worst_weight.part, layer.worst_weight.expert)
+    expert = layer.experts.worst_output[0] if expert is None else expert
+    errors = {Key(layer.index, part, expert): each[expert] for part, each in layer.experts.weight_error.items()}
+    return max(errors, key=lambda key: (key in blamed, math.inf if errors[key] is None else errors[key]))

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+import ipywidgets
+
+from workbench.views.dashboard.snippets import diagnosing, script
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, Picked
 from workbench.views.dashboard.worker import Worker
@@ -10,14 +13,17 @@ from workbench.views.dashboard.worker import Worker
 class Layers(Panel):
     def __init__(self, state: DashboardState, worker: Worker, on_pick: Callable[[Picked], None]) -> None:
         super().__init__(state, worker)
-        self.widget = Pane(on_pick=on_pick)
+        self._pane = Pane(on_pick=on_pick)
+        self.widget = ipywidgets.VBox([self._pane, self._python])
 
     def refresh(self) -> None:
         if (stage := self.state.stage) is None:
             return
+        self.show_python(script(self.state, diagnosing(self.state), "result.table('layers')") if stage.measured else "")
         if stage.result.layers:
-            self.widget.show("measurements", stage.result, self.state.subject is not None)
+            self._pane.show("measurements", stage.result, self.state.subject is not None)
         elif stage.measured:
-            self.widget.show("empty", "This result has no figures by layer.")
+            why = " ".join(map(str, stage.result.coverage.open_gaps))
+            self._pane.show("empty", f"This result has no figures by layer. {why}")
         else:
-            self.widget.show("empty", "This fills in once the weights have been measured.")
+            self._pane.show("empty", "This fills in once the weights have been measured.")

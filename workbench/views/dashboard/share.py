@@ -4,16 +4,19 @@ import ipywidgets
 
 from workbench.progress import Progress
 from workbench.views.dashboard.files import unused_name, write_report
-from workbench.views.dashboard.state import DashboardState
+from workbench.views.dashboard.snippets import diagnosing, script
+from workbench.views.dashboard.state import Check, DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result, as_result
+
+_DIAGNOSIS = "the diagnosis"
 
 
 class Share(Panel):
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         super().__init__(state, worker)
-        self.about = labelled(ipywidgets.Dropdown, "About", options=("the diagnosis", "the sync check"))
+        self.about = labelled(ipywidgets.Dropdown, "About", options=[_DIAGNOSIS])
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-report"))
         self.save = button("Save report", lambda: worker.start("Saving the report", self._save), primary=True)
         self.download = button("Download HTML", lambda: worker.start("Drawing the report", self._download))
@@ -21,15 +24,21 @@ class Share(Panel):
         self._written, self._summary = Pane(), Pane()
         self._summed: Result | None = None
         controls = row(self.about, self.folder, self.save, self.download)
-        self.widget = ipywidgets.VBox([heading, controls, self._written, self._summary])
-        self.about.observe(lambda _: self.refresh(), "value")
+        self.widget = ipywidgets.VBox([heading, controls, self._written, self._summary, self._python])
+        self.watch(self.about)
 
     def _chosen(self) -> Result | None:
+        check = self._checks.get(self.about.value)
+        return as_result(check.result) if check else self.state.result
+
+    @property
+    def _checks(self) -> dict[str, Check]:
         stage = self.state.stage
-        return as_result(stage.sync) if stage and stage.sync and self.about.index else self.state.result
+        return {f"the {name} check": one for name, one in stage.checks.items()} if stage and self.state.subject else {}
 
     def _save(self, progress: Progress) -> None:
         session, folder = self.state.session, self.folder.value.strip() or unused_name("fp8-report")
+        self._written.show()
         if result := self._chosen():
             write_report(result, folder, *((session.original, session.reference) if session else ()))
             self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{folder}`.")
@@ -40,8 +49,13 @@ class Share(Panel):
             self._summary.download("fp8-report.html", result.to_html())
 
     def refresh(self) -> None:
-        stage, result = self.state.stage, self._chosen()
-        set_visible(self.about, stage and stage.sync and self.state.subject)
+        if (subjects := (_DIAGNOSIS, *self._checks)) != tuple(self.about.options):
+            chosen, self.about.options = self.about.value, subjects
+            self.about.value = chosen if chosen in subjects else _DIAGNOSIS
+        result, check = self._chosen(), self._checks.get(self.about.value)
+        set_visible(self.about, subjects[1:])
+        code = check.code.removesuffix("\nresult") if check else script(self.state, diagnosing(self.state))
+        self.show_python(code and f"{code}\nhtml, summary = result.to_html(), result.to_markdown()")
         self.save.disabled = self.download.disabled = self.worker.busy
         if result and result != self._summed:
             self._summed = result

@@ -2,66 +2,137 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import ipywidgets
 
 from workbench.engines import ENGINES
+from workbench.engines.gpus import GPUS
 from workbench.errors import WorkbenchError
-from workbench.jobs.options import MAX_TOKENS, Options
+from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.views.dashboard.state import DEMO_TOKENS, DashboardState
+from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
-from workbench.views.dashboard.widgets import Pane, Panel, StyledPane, button, labelled, row, set_visible
+from workbench.views.dashboard.widgets import (
+    Outcome,
+    Pane,
+    Panel,
+    StyledPane,
+    button,
+    labelled,
+    on_enter,
+    row,
+    set_visible,
+    whole_number,
+)
 from workbench.views.dashboard.worker import Worker
+from workbench.views.lab import as_on_the_command_line
 
 
 class Start(Panel):
-    def __init__(self, state: DashboardState, worker: Worker, given: Subject) -> None:
+    def __init__(self, state: DashboardState, worker: Worker, given: Subject, below: Any) -> None:
+        """`below` is the rest of the page, which answers these fields as the verdict does."""
         super().__init__(state, worker)
         self._options = options = given.options
-        text = partial(labelled, ipywidgets.Text, wide=True)
-        self.model = text("Model", value=given.model, placeholder="Folder, hub id or saved result")
-        self.reference = text("BF16 reference", value=given.reference or "", placeholder="Optional: folder or hub id")
-        self._engines = ", ".join(options.engine_choices)
-        choice = partial(labelled, ipywidgets.Combobox, placeholder="auto")
-        # Left empty for auto, since a browser suggests only the options that match what is typed.
-        self.engine = choice("Engine", value="" if self._engines == "auto" else self._engines)
-        self.engine.options = ("auto", "rules", *ENGINES)
-        self.device = choice("Device", value=options.device or "", options=("auto", "cpu", "cuda"))
-        self.tokens = labelled(ipywidgets.BoundedIntText, "Tokens", value=options.tokens, min=1, max=MAX_TOKENS)
-        self.diagnose = button("Diagnose", self.open, primary=True)
+        text, choice = partial(labelled, ipywidgets.Text), partial(labelled, ipywidgets.Combobox)
+        self.model = text("Model", True, value=given.model, placeholder="Folder, hub id or saved result")
+        self.reference = text(
+            "BF16 reference", True, value=given.reference or "", placeholder="Folder, hub id or recording"
+        )
+        self.server = text(
+            "Server", True, value=given.server or "", placeholder="The URL of one that serves this model"
+        )
+        # Left empty for the default, since a browser suggests only the options that match what is typed.
+        engines = ", ".join(options.engine_choices) if options.engine_choices != ["auto"] else ""
+        self.engine = choice("Engines", True, value=engines, placeholder="auto, or several with commas")
+        self.engine.options = ("auto", "rules", *ENGINES, ", ".join(ENGINES))
+        self.gpu = choice("GPU", value=options.gpu or "", placeholder="this one, or h100", options=tuple(GPUS))
+        self.device = choice("Device", value=options.device or "", placeholder="auto", options=("auto", "cpu", "cuda"))
+        self.tokens = text("Tokens", value=str(options.tokens))
+        self.launch = labelled(ipywidgets.Textarea, "Launch line", True, value=options.launch or "", rows=2)
+        self.launch.placeholder = "Paste the line that you serve with. It is only read, never run."
+        self.diagnose = button("Diagnose", self._open_again, primary=True)
+        self.more = ipywidgets.ToggleButton(description="More options")
         self.demo = button("Demo", self.open_demo, tooltip="Open a tiny trained model whose routers are broken")
         self.cancel = button("Cancel", worker.cancel)
-        self.resume = button("Measure", lambda: worker.start("Measuring", state.finish))
+        self.resume = button("Measure", self._resume)
         self._status, self._failure, self._verdict = Pane(), Pane(), StyledPane()
+        lines = (
+            row(self.reference, self.server),
+            row(self.engine, self.gpu, self.device, self.tokens),
+            row(self.launch, self.demo),
+        )
+        self._more = ipywidgets.VBox(lines).add_class("fp8-options")
         status = row(self._status, self.cancel, self.resume).add_class("fp8-status")
-        fields = row(self.model, self.reference, self.engine, self.device, self.tokens, self.diagnose, self.demo)
         news = ipywidgets.VBox([status, self._failure]).add_class("fp8-news")
-        self.widget = ipywidgets.VBox([fields, news, self._verdict])
+        self.outcome = Outcome("Diagnose", self._verdict, below)
+        self.widget = ipywidgets.VBox(
+            [row(self.model, self.diagnose, self.more), self._more, news, self.outcome.widget]
+        )
+        self._fields = (
+            self.model,
+            self.reference,
+            self.server,
+            self.engine,
+            self.gpu,
+            self.device,
+            self.tokens,
+            self.launch,
+        )
+        self._asked = self._typed  # what the page answers
+        self.watch(self.more, *self._fields)
+        on_enter(self._open_again, *self._fields)
+
+    @property
+    def _typed(self) -> list[str]:
+        return [field.value.strip() for field in self._fields]
 
     def open(self) -> None:
-        model, reference = self.model.value.strip(), self.reference.value.strip() or None
-        options = self._chosen_options()
-
         def job(progress: Progress) -> None:
+            model, reference = (as_on_the_command_line(field.value.strip()) for field in (self.model, self.reference))
             if not model:
-                raise WorkbenchError("Enter a model's folder or hub id, or press Demo.")
-            self.state.open(Subject(model, reference, options), progress)
+                raise WorkbenchError("Enter a model's folder or hub id. The demo is under More options.")
+            subject = Subject(model, reference or None, self._take_options(), server=self.server.value.strip() or None)
+            self.state.open(subject, progress)
 
         self.worker.start("Opening", job)
 
     def open_demo(self) -> None:
-        options = replace(self._chosen_options(), tokens=min(self.tokens.value, DEMO_TOKENS))
-        self.worker.start("Opening", partial(self.state.open_demo, options))
+        def job(progress: Progress) -> None:
+            self.model.value = self.reference.value = self.server.value = ""
+            self.state.open_demo(self._take_options(), progress)
 
-    def _chosen_options(self) -> Options:
-        typed = self.engine.value.strip() or "auto"
-        engine = self._options.engine if typed == self._engines else typed
-        return replace(self._options, engine=engine, device=self.device.value.strip() or None, tokens=self.tokens.value)
+        self.worker.start("Opening", job)
+
+    def _resume(self) -> None:
+        """What has been corrected since counts."""
+        if self._typed == self._asked:
+            self.worker.start("Measuring", self.state.finish)
+        else:
+            self._open_again()
+
+    def _open_again(self) -> None:
+        is_demo = self.state.subject and self.state.subject.demo and not self.model.value.strip()
+        (self.open_demo if is_demo else self.open)()
+
+    def _take_options(self) -> Options:
+        engines = [name.strip() for name in self.engine.value.split(",") if name.strip()] or ["auto"]
+        engines = [as_on_the_command_line(name) if "/" in name else name for name in engines]
+        given: dict[str, Any] = {
+            name: getattr(self, name).value.strip() or None for name in ("gpu", "device", "launch")
+        }
+        engine = engines if engines[1:] else engines[0]
+        options = replace(self._options, engine=engine, tokens=whole_number(self.tokens, 1), **given)
+        self.launch.value = options.launch or ""  # without its keys, since a notebook may save what its widgets hold
+        self.state.close()
+        self._asked = self._typed
+        return options
 
     def refresh(self) -> None:
         stage, busy = self.state.stage, self.worker.busy
         self.diagnose.disabled = self.demo.disabled = busy
+        self.outcome.mark(stage and self._typed != self._asked)
+        set_visible(self._more, self.more.value)
         if stage is None:
             self._verdict.show()
         else:
@@ -98,4 +169,6 @@ class Start(Panel):
             return f"{demo}The Fixes tab has a repair to try."
         if stage.result.fixes and not stage.out:
             return "The fixes are in memory only. Export them from the Fixes tab."
+        if stage.measured and not stage.result.outputs_compared:
+            return "To check the weights too, give the BF16 reference under More options."
         return "The Report tab has what to attach to a bug thread."

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from workbench.checkpoint.catalog import Catalog, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import open_checkpoint
+from workbench.diagnosis.finding import counted
+from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.jobs.audit import audit_checkpoint
@@ -17,6 +21,7 @@ from workbench.jobs.options import Options
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import Generation, JobResult, read_result
+from workbench.views.dashboard.files import saved_plan
 from workbench.views.dashboard.subject import Subject, demo_subject
 from workbench.views.dashboard.worker import abandonable
 from workbench.views.result import Result, as_result
@@ -25,7 +30,18 @@ if TYPE_CHECKING:
     from workbench.jobs.session import Revision, Session, Suggestion
     from workbench.numerics.inspection import Inspection
 
-DEMO_TOKENS = 512
+FIXED = "fp8-fixed"  # where a command that is shown writes the fixes that are only in memory
+_SPEAKERS = ("reference", "broken", "fixed")
+
+
+@dataclass(frozen=True)
+class Check:
+    """The result of a tab's own job."""
+
+    result: JobResult
+    asked: object = None  # what its controls said
+    code: str = ""  # the Python that gives it
+    revision: Revision | None = None  # what it was run on
 
 
 @dataclass
@@ -36,14 +52,16 @@ class Stage:
     measured: bool = False
     suggestions: list[Suggestion] | None = None
     answers: list[Generation] = field(default_factory=list)
-    inspection: tuple[Inspection, str] | None = None  # and which of an expert's projections it is
-    sync: JobResult | None = None
+    catalog: Catalog | None = None
+    inspection: tuple[Key, Inspection] | None = None
+    checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff or plan
+    plan_file: str = ""  # of the fixes so far
     out: str | None = None
 
 
 class DashboardState:
     def __init__(self, changed: Callable[[], None]) -> None:
-        self._changed = changed
+        self.changed = changed
         self.subject: Subject | None = None  # None for a saved result
         self.session: Session | None = None  # None until the weights are at hand
         self.stage: Stage | None = None  # the one shown
@@ -58,17 +76,30 @@ class DashboardState:
         if stage is None or self.subject is None:
             return as_result(stage.result) if stage else None
         result = replace(stage.result, generations=stage.answers, out=stage.out)
-        if self.subject.demo:
-            result = replace(result, reproduce="fp8-workbench demo")
-        elif result.fixes and self.session:
-            # Only an exported plan names the very fixes that were ticked; `fix` alone makes its own choice.
-            more = {"reference": self.session.reference, "plan": stage.out, "dry_run": True}
-            result = replace(result, reproduce=self.session.options.command_line("fix", self.session.original, **more))
-        return as_result(replace(result, command="fix") if result.fixes else result)
+        if result.fixes and self.session:
+            # Only a plan names the very fixes that were ticked; `fix` alone makes its own choice.
+            result = replace(result, command="fix", reproduce=self._fix_line(dry_run=True))
+        return as_result(self._reproducible(result))
+
+    def _fix_line(self, **more: object) -> str:
+        session = self.need_session()
+        more = {"reference": session.reference, "plan": self._need_stage().plan_file, **more}
+        return session.options.command_line("fix", session.original, **more)
+
+    def _reproducible(self, result: JobResult) -> JobResult:
+        """The demo's checkpoints are shown under short names, which no command knows."""
+        if not (subject := self.subject) or not subject.demo:
+            return result
+        paths = {"demo-fp8": subject.model, "demo-bf16": subject.reference, "demo-trainer": subject.trainer}
+        words = (shlex.quote(path) if (path := paths.get(word)) else word for word in result.reproduce.split(" "))
+        return replace(result, reproduce=" ".join(words))
 
     def show_saved(self, result: JobResult) -> None:
         self._reset(None)
-        self.stage = Stage(result, True, answers=result.generations, sync=result if result.sync else None)
+        held = {"sync": result.sync, "matrix": result.matrix, "plan": result.trade_offs}
+        checks = {name: Check(result) for name in held if held[name]}
+        checks |= {} if result.identical is None else {"diff": Check(result)}
+        self.stage = Stage(result, True, answers=result.generations, checks=checks)
 
     def open_demo(self, options: Options, progress: Progress) -> None:
         self.open(abandonable("Breaking the demo model", partial(demo_subject, options), progress), progress)
@@ -82,7 +113,7 @@ class DashboardState:
         headers = abandonable("Reading headers", partial(open_checkpoint, subject.model, values=False), progress)
         self._headers = replace(headers, name="demo-fp8") if subject.demo else headers
         self._show(audit_checkpoint(self._headers, replace(subject.options, engine="rules"), False, progress))
-        if not subject.is_on_hub or subject.reference:
+        if not subject.is_on_hub or subject.reference or subject.server:
             return self.finish(progress)
         # Hundreds of gigabytes are not fetched for someone who gave only a name.
         if subject.options.engine_choices != ["rules"]:
@@ -100,65 +131,117 @@ class DashboardState:
         # Suggested before measuring too, so that a config can be fixed without waiting for a huge model.
         self._find_suggestions(progress)
         if not stage.measured:
-            self._show(self.session.compare(progress))
+            self._show(self.session.compare(progress, self._server(progress)))
             stage.measured = True
             self._find_suggestions(progress)
         if self.question and not stage.answers:
             self.ask(*self.question, progress)
 
+    def _server(self, progress: Progress) -> Server | None:
+        """It serves the checkpoint as it was opened, so it is not held against fixes."""
+        session, url = self.need_session(), self.subject and self.subject.server
+        if not url or session.applied:
+            return None
+        return abandonable("Asking the server", partial(Server, url, session.original.name), progress)
+
     def apply(self, fixes: list[Fix], progress: Progress) -> None:
-        session, before = self._need_session(), self._need_stage()
+        session, before = self.need_session(), self._need_stage()
         session.apply(fixes)
         try:
-            self.stage = self._stages[session.revisions[-1]] = Stage(session.audit(progress=progress))
+            plan_file = saved_plan([applied.fix for applied in session.applied])
+            stage = Stage(session.audit(progress=progress), plan_file=plan_file)
+            # A plan's curve stays, so that another of its points can be tried.
+            stage.checks = {name: check for name, check in before.checks.items() if name == "plan"}
+            self.stage = self._stages[session.revisions[-1]] = stage
         except BaseException:
             session.undo()
             raise
-        self._changed()
+        self.changed()
         if before.measured:
             self.finish(progress)
         else:
             self._find_suggestions(progress)
 
     def undo(self, progress: Progress) -> None:
-        session = self._need_session()
+        session = self.need_session()
         session.undo()
         self.stage = self._stages[session.revisions[-1]]
+        self.changed()
+        if self.question and session.applied and not self.stage.answers:
+            self.ask(*self.question, progress)
 
     def ask(self, prompt: str, max_tokens: int, progress: Progress) -> None:
-        session, stage = self._need_session(), self._need_stage()
+        session, stage = self.need_session(), self._need_stage()
         original = self._stages[session.revisions[0]]
         known = {made.label: made for made in original.answers if self.question == (prompt, max_tokens)}
         if self.question != (prompt, max_tokens):
             for earlier in self._stages.values():
                 earlier.answers = []
         self.question, stage.answers = (prompt, max_tokens), []
-        for which in ("reference", "broken", "fixed")[: 2 if stage is original else 3]:
+        for which in _SPEAKERS[: 2 if stage is original else 3]:
             made = known.get(which) or session.generate(prompt, which, max_tokens, progress=progress)
             if which == "reference" and session.reference is None:
                 made = replace(made, notes=["No reference was given: these are the model's own weights, dequantized."])
             stage.answers = [*stage.answers, made]
-            self._changed()
+            if which not in known:  # these are the original's answers too, for after an undo
+                original.answers = stage.answers[:2]
+            self.changed()
 
-    def inspect(self, layer: int, part: str, expert: int | None, progress: Progress) -> None:
-        session = self._need_session()
-        self._need_stage().inspection = None
-        seen = session.inspect(layer, part, expert, progress)
-        self._need_stage().inspection = seen, "" if expert is None else f"the {part} projection of expert {expert}"
+    def inspect(self, key: Key, progress: Progress) -> None:
+        session, stage = self.need_session(), self._need_stage()
+        stage.inspection = None
+        stage.inspection = key, session.inspect(*key[:3], progress)
 
-    def sync(self, sender: str, trainer: str, progress: Progress) -> None:
-        session = self._need_session()
-        trained = abandonable("Opening the trainer's weights", partial(open_checkpoint, trainer), progress)
-        if self.subject and self.subject.demo and trainer == self.subject.trainer:
-            trained = replace(trained, name="demo-trainer")
-        self._need_stage().sync = session.sync(sender, trained, progress)
+    def check(self, name: str, asked: object, code: str, job: Callable[[Checkpoint], JobResult]) -> None:
+        """Runs a job on the model as it stands. The last result goes first, so that none outlives a failure."""
+        stage, session = self._need_stage(), self.session
+        stage.checks.pop(name, None)
+        self.changed()
+        checkpoint = session.checkpoint if session else self._headers
+        assert checkpoint is not None
+        if session and session.applied:
+            result = job(replace(checkpoint, name=FIXED))
+            result = replace(
+                result,
+                model=f"{checkpoint.name} with {counted(len(session.applied), 'fix', 'fixes')} in memory",
+                fixes=[*session.applied, *result.fixes],
+                reproduce=f"{self._fix_line(out=FIXED)} && {result.reproduce}",
+            )
+        else:
+            result = job(checkpoint)
+        stage.checks[name] = Check(self._reproducible(result), asked, code, session.revisions[-1] if session else None)
+
+    def open_other(self, source: str, progress: Progress) -> Checkpoint:
+        """A trainer's checkpoint, or an older one."""
+        opened, subject = abandonable(f"Opening {source}", partial(open_checkpoint, source), progress), self.subject
+        names = {subject.trainer: "demo-trainer", subject.reference: "demo-bf16"} if subject and subject.demo else {}
+        return replace(opened, name=names.get(source, opened.name))
+
+    def apply_plan(self, point: int, progress: Progress) -> None:
+        """In place of any point that was applied before."""
+        from workbench.jobs.plan import keeping_in_bf16
+
+        session, check = self.need_session(), self._need_stage().checks["plan"]
+        chosen, result = [*check.result.trade_offs, *check.result.alternatives][point], check.result
+        if chosen.added_bytes and not chosen.modules:
+            raise WorkbenchError(f"That point is another checkpoint. Write it with `quantize`: {chosen.label}.")
+        while session.revisions[-1] is not check.revision and len(session.revisions) > 1:
+            self.undo(progress)
+        engines = [(engine.name, engine.version) for engine in result.engines] or [
+            (result.engine.name, result.engine.version)
+        ]
+        if chosen.modules:
+            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines)], progress)
 
     def export(self, folder: str, progress: Progress) -> None:
-        self._need_stage().out = str(self._need_session().export(folder, progress))
+        self._need_stage().out = str(self.need_session().export(folder, progress))
+
+    def close(self) -> None:
+        self._reset(None)
 
     def _reset(self, subject: Subject | None) -> None:
         self.subject, self.session, self.stage, self.question = subject, None, None, None
-        self._changed()
+        self.changed()
 
     def _show(self, result: JobResult) -> None:
         if self.stage is None:
@@ -166,27 +249,35 @@ class DashboardState:
         elif result.findings != self.stage.result.findings:
             self.stage.suggestions = None
         self.stage.result = result
-        self._changed()
+        self.changed()
 
     def _find_suggestions(self, progress: Progress) -> None:
         stage = self._need_stage()
         if stage.suggestions is None:
             progress("Trying fixes", 0, 0)
             troubled = any(found.severity != "info" for found in stage.result.findings)
-            stage.suggestions = self._need_session().suggestions(progress) if troubled else []
-            self._changed()
+            stage.suggestions = self.need_session().suggestions(progress) if troubled else []
+            self.changed()
+        if stage.catalog is None:
+            stage.catalog = Catalog(self.need_session().checkpoint)
+            self.changed()
 
     def _open_session(self) -> Session:
-        from workbench.jobs.session import Session  # loads torch, which the first audit does not wait for
+        # These load torch, which the first audit does not wait for.
+        from workbench.jobs.compare import open_reference
+        from workbench.jobs.session import Session
 
         subject, headers = self.subject, self._headers
         assert subject and headers
-        reference = None if subject.reference is None else open_checkpoint(subject.reference)
-        if subject.demo and reference:
-            reference = replace(reference, name="demo-bf16")
-        return Session(subject.model if subject.is_on_hub else headers, reference, subject.options)
+        model = open_checkpoint(subject.model) if subject.is_on_hub else headers
+        reference = open_reference(subject.reference, model, subject.options, False) if subject.reference else None
+        if isinstance(reference, Checkpoint):
+            return Session(model, replace(reference, name="demo-bf16") if subject.demo else reference, subject.options)
+        session = Session(model, None, subject.options)
+        session.recording = reference
+        return session
 
-    def _need_session(self) -> Session:
+    def need_session(self) -> Session:
         if self.session is None:
             raise WorkbenchError("That needs the model's weights, which are not open.")
         return self.session

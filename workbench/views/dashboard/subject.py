@@ -19,6 +19,7 @@ class Subject:
     options: Options = field(default_factory=Options)
     demo: bool = False
     trainer: str | None = None  # for the sync check, where it is not the reference
+    server: str | None = None
 
     @property
     def is_saved_result(self) -> bool:

@@ -1,5 +1,6 @@
 """The pane that shows our templates, and Jupyter's controls as the panels use them."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,17 +9,18 @@ import ipywidgets
 import traitlets
 from anywidget import AnyWidget
 
+from workbench.errors import WorkbenchError
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.worker import Worker
 from workbench.views.templating import fragment, plotly_script, static
 
-Picked = dict[str, Any]  # a layer, a layer and an expert, or a module's row
+Picked = dict[str, Any]  # what was clicked, as page.js words it
 
 
 class Pane(AnyWidget):  # type: ignore[misc]
     """HTML with live maps and plots. A FigureWidget would send its own 5 MB of plotly for every plot."""
 
-    _esm = static("page.js", "pane.js")
+    _esm = static("filter.js", "page.js", "pane.js")
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, macro: str = "", *arguments: object, on_pick: Callable[[Picked], None] | None = None) -> None:
@@ -50,6 +52,18 @@ class StyledPane(Pane):
     _css = static("base.css", "controls.css", "map.css", "dashboard.css")
 
 
+class Outcome:
+    """Panes that answer some controls, and are marked while those no longer say what was asked."""
+
+    def __init__(self, action: str, *panes: Any) -> None:
+        self._action, self._note, self._panes = action, Pane(), ipywidgets.VBox(panes)
+        self.widget = ipywidgets.VBox([self._note, self._panes])
+
+    def mark(self, stale: object) -> None:
+        self._note.show(*(("stale", self._action) if stale else ()))
+        (self._panes.add_class if stale else self._panes.remove_class)("fp8-stale")
+
+
 class Panel:
     """`refresh` is called after every change of state, from any thread but never from two at once."""
 
@@ -57,6 +71,14 @@ class Panel:
 
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         self.state, self.worker = state, worker
+        self._python = Pane()
+
+    def watch(self, *controls: Any) -> None:
+        for control in controls:
+            control.observe(lambda _: self.state.changed(), "value")
+
+    def show_python(self, code: str) -> None:
+        self._python.show(*(("python", code) if code else ()))
 
     def refresh(self) -> None:
         raise NotImplementedError
@@ -83,6 +105,19 @@ def button(label: str, action: Callable[[], object], primary: bool = False, tool
     made = ipywidgets.Button(description=label, button_style="primary" if primary else "", tooltip=tooltip)
     made.on_click(lambda _: action())
     return made
+
+
+def on_enter(action: Callable[[], object], *fields: Any) -> None:
+    for field in fields:
+        field.on_msg(lambda _, message, buffers: message.get("event") == "submit" and action())
+
+
+def whole_number(field: Any, least: int) -> int:
+    """From a text field, since Jupyter's number fields silently turn a mistake into another number."""
+    typed = field.value.strip().replace(",", "")
+    if not re.fullmatch(r"[0-9]{1,9}", typed) or int(typed) < least:
+        raise WorkbenchError(f"{field.description} must be a whole number from {least} on, not {field.value!r}.")
+    return int(typed)
 
 
 def labelled(kind: Any, label: str, wide: bool = False, **settings: Any) -> Any:

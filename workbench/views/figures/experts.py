@@ -1,12 +1,24 @@
 """Layers against experts."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from workbench.checkpoint.names import locate, split_label
 from workbench.numerics.records import ExpertFigures, Figure
 from workbench.result import JobResult
-from workbench.views.figures.style import Grid, Plot, as_grid, counting_axis, figure, heatmap
+from workbench.views.figures import style
+from workbench.views.figures.style import ColourScale, Grid, Plot, as_grid, counting_axis, error_scale, heatmap
+from workbench.views.words import percent
+
+
+class _Measure(NamedTuple):
+    title: str
+    caption: str
+    read: Callable[[ExpertFigures], list[Figure]]
+    scale: Callable[..., ColourScale]  # from each stage's values
+    blank: str = style.NAN
 
 
 def _worst_weight(experts: ExpertFigures) -> list[Figure]:
@@ -14,34 +26,61 @@ def _worst_weight(experts: ExpertFigures) -> list[Figure]:
     return [None if None in errors else max(error or 0 for error in errors) for errors in by_expert]
 
 
-# Title, caption, number format, the least top of the colour scale (so that healthy rounding looks calm), and values.
-_MEASURES: tuple[tuple[str, str, str, float, Callable[[ExpertFigures], list[Figure]]], ...] = (
-    ("Output error", "Each expert's output, given the reference's input.", ".1%", 0.15, lambda e: e.output_error),
-    ("Weight error", "The worst of each expert's three matrices.", ".1%", 0.1, _worst_weight),
-    ("Load", "Tokens that the reference routes to each expert.", ",d", 1, lambda e: [*e.tokens]),
-    ("Routing change", "Each expert's tokens that FP8 sends elsewhere.", ".0%", 1, lambda e: e.routing_changed),
-)
+def _load(experts: ExpertFigures) -> list[Figure]:
+    return [count if experts.routed else None for count in experts.tokens]
+
+
+def _load_scale(*grids: Grid) -> ColourScale:
+    return ColourScale(0.5, max(float(np.nan_to_num(grid).max(initial=2)) for grid in grids), "{:,.0f}".format)
+
+
+def _measures(result: JobResult) -> list[_Measure]:
+    output = "Each expert's output, given the reference's input."
+    weights = [_Measure("Weight error", "The worst of each expert's matrices.", _worst_weight, error_scale)]
+    if not result.weights_compared:
+        output, weights = "What loading and rounded inputs do to each expert. Its weights were not compared.", []
+    routing, shares = "Each expert's tokens that quantizing sends elsewhere.", ColourScale(0, 1, percent, log=False)
+    return [
+        _Measure("Output error", output, lambda experts: experts.output_error, error_scale),
+        *weights,
+        _Measure("Load", "The tokens routed to each expert.", _load, _load_scale, "undefined"),
+        _Measure("Routing change", routing, lambda experts: experts.routing_changed, lambda *_: shares, "undefined"),
+    ]
 
 
 def expert_plots(result: JobResult) -> dict[str, dict[str, Plot]]:
     """By measure, a plot by stage. Before and after share one colour scale."""
     stages = {"Before": result.before, "After" if result.before else "": result}
-    layers = {
-        name: sparse
+    drawn = {
+        name: (sparse, _blamed(stage))
         for name, stage in stages.items()
         if stage and (sparse := {one.index: one.experts for one in stage.layers if one.experts and one.experts.tokens})
     }
     plots = {}
-    for title, caption, form, least, read in _MEASURES if layers else ():
-        grids = {name: as_grid(list(map(read, sparse.values()))) for name, sparse in layers.items()}
-        top = max(float(grid[np.isfinite(grid)].max(initial=least)) for grid in grids.values())
-        drawn = {name: _plot(title, caption, form, grid, list(layers[name]), top) for name, grid in grids.items()}
-        plots[title] = drawn
+    for measure in _measures(result) if drawn else ():
+        grids = {name: as_grid(list(map(measure.read, sparse.values()))) for name, (sparse, _) in drawn.items()}
+        scale = measure.scale(*grids.values())
+        plots[measure.title] = {
+            name: _plot(measure, scale, grids[name], list(sparse), blamed) for name, (sparse, blamed) in drawn.items()
+        }
     return plots
 
 
-def _plot(title: str, caption: str, form: str, values: Grid, layers: list[int], top: float) -> Plot:
-    traces = heatmap(values, layers, title.lower(), form, "layer %{y}, expert %{x}", top)
+def _blamed(result: JobResult) -> set[tuple[int, int]]:
+    """Single experts, by number and layer."""
+    blamed = set()
+    for name, fused in (split_label(label) for found in result.errors for label in found.modules):
+        place, single = locate(name, 0)
+        if place.layer is not None and (expert := fused if single is None else single) is not None:
+            blamed.add((expert, place.layer))
+    return blamed
+
+
+def _plot(measure: _Measure, scale: ColourScale, values: Grid, layers: list[int], blamed: set[tuple[int, int]]) -> Plot:
+    traces = heatmap(values, layers, measure.title.lower(), scale, "layer %{y}, expert %{x}", measure.blank)
+    if 0 < len(blamed) <= style.MOST_CROSSES:
+        traces.append(style.rings("named by an error", sorted(blamed)))
     x = counting_axis("expert", values.shape[1], range=[-0.5, values.shape[1] - 0.5])
     y = counting_axis("layer", len(layers), range=[layers[-1] + 0.5, layers[0] - 0.5])
-    return Plot(title, caption, figure(traces, x, y, min(max(90 + 12 * len(layers), 220), 560)), "expert")
+    drawn = style.figure(traces, x, y, min(max(90 + 12 * len(layers), 220), 560))
+    return Plot(measure.title, measure.caption, drawn, "expert")

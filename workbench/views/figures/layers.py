@@ -1,9 +1,10 @@
 """Error layer by layer. With fixes, before and after share the axes."""
 
 import math
+import textwrap
 from collections.abc import Callable
-from itertools import cycle
 
+from workbench.checkpoint.names import number_ranges
 from workbench.numerics.records import MATRIX_MARGIN, Figure, LayerFigures
 from workbench.result import JobResult
 from workbench.views.figures.style import (
@@ -18,8 +19,10 @@ from workbench.views.figures.style import (
     axis,
     counting_axis,
     figure,
+    log_ticks,
     text,
 )
+from workbench.views.words import percent
 
 _PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
 _ROW = 0.09  # of a plot's height
@@ -27,7 +30,17 @@ Series = dict[int, Figure]  # by layer; None is a NaN, and a layer that lacks th
 
 
 def layer_plots(result: JobResult) -> list[Plot]:
-    def plot(title: str, caption: str, y: str, name: str, has: Callable[[LayerFigures], object]) -> list[Plot]:
+    """Where the weights were not compared, there is nothing to say of them, and no error to expect."""
+
+    def plot(
+        title: str,
+        caption: str,
+        y: str,
+        name: str,
+        has: Callable[[LayerFigures], object],
+        *more: Spec,
+        nan: str = "NaN",
+    ) -> list[Plot]:
         def read(stage: JobResult | None, field: str) -> Series:
             return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
 
@@ -35,33 +48,41 @@ def layer_plots(result: JobResult) -> list[Plot]:
         if not now:
             return []
         lines = [_line(before, "before", ORANGE, "diamond", "dash")] if before else []
-        lines.append(_line(now, "after" if before else "measured", BLUE, "circle"))
+        lines += [_line(now, "after" if before else "measured", BLUE, "circle"), *more]
         stem = name.removesuffix("_error")
         expected = _expected_range(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
-        nans = {"NaN before": before, "NaN after": now} if before else {"NaN": now}
-        return [Plot(title, caption, _by_layer(result, expected + lines, nans, y), "layer")]
+        nans = {f"{nan} before": before, f"{nan} after": now} if before else {nan: now}
+        drawn = _by_layer(result, expected * compared + lines, nans, y)
+        return [Plot(title, caption, drawn, "weight" if name == "weight_error" else "layer")]
 
+    compared, worst = (
+        result.weights_compared,
+        {one.index: one.experts.worst_output for one in result.layers if one.experts},
+    )
+    experts = _line({layer: error for layer, (_, error) in worst.items()}, "worst expert", PURPLE, "triangle-up", "dot")
+    experts["text"] = [f"expert {expert}, {percent(error)}" for expert, error in worst.values()]
     return [
         *plot(
             "Isolated error",
-            "The experts, given the reference's input. A spike is the layer's own.",
+            "The experts' median, given an exact input. A spike is the layer's own.",
             "error of the experts' output",
             "moe_error",
             lambda layer: layer.experts,
+            experts,
         ),
         *plot(
             "Cumulative error",
-            "The hidden state, with FP8 running from the first layer on.",
+            "The hidden state, quantized from the first layer on.",
             "error of the layer's output",
             "hidden_error",
             lambda layer: layer.parts,
         ),
         *plot(
             "Worst weight",
-            "Each layer's worst matrix. The band shows what rounding costs.",
+            "Each layer's worst matrix or norm. A fault in one block may stay inside the band.",
             "error of the weights",
             "weight_error",
-            lambda layer: True,
+            lambda layer: compared,
         ),
         *plot(
             "Routing change",
@@ -69,6 +90,7 @@ def layer_plots(result: JobResult) -> list[Plot]:
             "share of tokens",
             "routing_changed",
             lambda layer: layer.experts,
+            nan="undefined",
         ),
     ]
 
@@ -87,31 +109,14 @@ def part_plots(result: JobResult) -> list[Plot]:
     ]
     nans: Series = {index: None for series in parts.values() for index, value in series.items() if value is None}
     drawn = _by_layer(result, lines, {"NaN": nans}, "error of the part's output")
-    plots = [Plot("Isolated error by part", "Each part, given the reference's input.", drawn, "layer")]
-    if costs := {layer.index: layer.cost for layer in result.layers if layer.cost is not None}:
+    plots = [Plot("Isolated error by part", "Each part, given an exact input.", drawn, "layer")]
+    if costs := {
+        layer.index: layer.cost for layer in result.layers if layer.cost is not None and result.weights_compared
+    }:
         bars = {"type": "bar", "x": list(costs), "y": list(costs.values()), "name": "cost", "marker": {"color": BLUE}}
         drawn = figure([bars], _layer_axis(result), axis("share of the KL", tickformat=".3~%"), 280, showlegend=False)
         plots.append(Plot("Cost", "Estimated for healthy layers. Keep the costliest in BF16 first.", drawn, "layer"))
     return plots
-
-
-def trade_off_plot(result: JobResult) -> Plot:
-    points = result.trade_offs
-    line = _line({}, "KL", BLUE, "circle") | {
-        "x": [point.added_bytes / 1e6 for point in points],
-        "y": [point.kl for point in points],
-        "hovertemplate": "%{x:,.1f} MB more: KL %{y:.3g}<extra></extra>",
-    }
-    line |= {"name": "the plan", "error_y": {"array": [point.kl_standard_error for point in points], "thickness": 1}}
-    others = [
-        line
-        | {"name": text(point.label.replace("`", "")), "x": [point.added_bytes / 1e6], "y": [point.kl], "error_y": {}}
-        | {"mode": "markers", "marker": {"color": colour, "symbol": symbol, "size": 9}}
-        for point, (colour, symbol) in zip(result.alternatives, cycle(_PART_STYLES[1:]))
-    ]
-    y = axis("KL (nats)", **{"type": "log"} if others else {"rangemode": "tozero"})
-    drawn = figure([line, *others], axis("added size (MB)"), y, 260 + 60 * bool(others), showlegend=bool(others))
-    return Plot("Mixed precision", "What keeping the costliest parts in BF16 buys.", drawn)
 
 
 def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "solid") -> Spec:
@@ -124,7 +129,8 @@ def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "soli
         "line": {"color": colour, "width": 2, "dash": dash},
         "marker": {"symbol": symbol, "size": (7 if len(series) < 30 else 5) + 3 * (dash == "dash")},
         "cliponaxis": False,
-        "hovertemplate": "layer %{x}: %{y:.3~%}",
+        "text": list(map(percent, series.values())),
+        "hovertemplate": "layer %{x}: %{text}",
     }
 
 
@@ -162,8 +168,11 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
     y = axis(y_title, tickformat=".3~%", range=[0, most * 1.1])
     if most > 2 or most > 200 * least:
         low, high = math.log10(least), math.log10(most)
-        y |= {"type": "log", "range": [low - 0.2, high + 0.05 * (high - low) + 0.2], "nticks": 6}
-        y |= {"tickformat": ".0e"} if most > 1000 else {}
+        ticks = log_ticks(
+            least / 1.6, most * 1.6, lambda share: percent(share) if share >= 1e-3 else f"{100 * share:g}%"
+        )
+        y |= {"type": "log", "range": [low - 0.2, high + 0.05 * (high - low) + 0.2]}
+        y |= {"tickvals": list(ticks), "ticktext": list(ticks.values())}
     broken = {name: [index for index, value in series.items() if value is None] for name, series in nans.items()}
     broken = {name: layers for name, layers in broken.items() if layers}
     marks = [
@@ -177,12 +186,12 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
             "showlegend": False,
             "cliponaxis": False,
             "marker": {"symbol": "x", "size": 9 if len(result.layers) < 30 else 7, "color": RED},
-            "hovertemplate": "layer %{x}: NaN or infinite<extra></extra>",
+            "hovertemplate": f"layer %{{x}}: {name}<extra></extra>",
         }
         for row, (name, layers) in enumerate(broken.items())
     ]
-    # NaNs have rows of their own above the scale, under a row for the label of the first bad layer.
-    marked = _first_bad_layer(result)
+    # NaNs have rows of their own above the scale, under a row for the label of the bad layers.
+    marked = _bad_layers(result)
     top = 1 - _ROW * bool(marked)
     y["domain"] = [0, top - _ROW * len(marks) - 0.03 * bool(marks)]
     if marks:
@@ -191,17 +200,18 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
     return figure(traces + marks, _layer_axis(result), y, 280, **marked)
 
 
-def _first_bad_layer(result: JobResult) -> Spec:
-    for stage, words in ((result, "first bad layer"), (result.before, "first bad layer, before")):
-        bad = next((layer.index for layer in (stage.layers if stage else []) if layer.status != "ok"), None)
-        if bad is not None:
-            left = bad <= result.layers[-1].index / 2
-            rule = {"type": "line", "x0": bad, "x1": bad, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
-            label = {"x": bad, "y": 1, "yref": "paper", "xanchor": "left" if left else "right", "yanchor": "top"}
+def _bad_layers(result: JobResult) -> Spec:
+    """Each layer with a fault of its own. Of those that only pass a NaN on, the first."""
+    for stage, when in ((result, ""), (result.before, ", before")):
+        layers = stage.layers if stage else []
+        first = [layer.index for layer in layers if layer.status != "ok"][:1]
+        if bad := sorted({*first, *(layer.index for layer in layers if layer.status == "faulty")}):
+            band = {"type": "rect", "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
+            words = textwrap.shorten(number_ranges(bad).strip("{}").replace(",", ", "), 48, placeholder=" …")
+            label = {"x": 0, "y": 1, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "top"}
+            label |= {"text": f"bad layer{'s' * (len(bad) > 1)}{when}: {words}", "showarrow": False}
             return {
-                "shapes": [rule | {"line": {"color": RED, "width": 1.5, "dash": "dot"}}],
-                "annotations": [
-                    label | {"text": f"{words}: {bad}", "showarrow": False, "borderpad": 3, "font": {"color": RED}}
-                ],
+                "shapes": [band | {"x0": at - 0.4, "x1": at + 0.4, "fillcolor": "rgba(213,94,0,0.16)"} for at in bad],
+                "annotations": [label | {"borderpad": 3, "font": {"color": RED}}],
             }
     return {}

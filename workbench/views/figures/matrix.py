@@ -4,30 +4,55 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from workbench.numerics.records import Figure
-from workbench.views.figures.style import BLUE, GREY, Plot, Spec, as_grid, axis, counting_axis, figure, heatmap
+import numpy as np
+
+from workbench.views.figures.style import (
+    BLUE,
+    GREY,
+    ColourScale,
+    Grid,
+    Plot,
+    Spec,
+    as_grid,
+    axis,
+    counting_axis,
+    error_scale,
+    figure,
+    heatmap,
+    rings,
+)
 
 if TYPE_CHECKING:
     from workbench.numerics.inspection import Inspection
 
-_CALM_TOP = 0.1  # healthy rounding is then a quarter of the way up the colour scale
+_SCALE_SPREAD = 100  # either side of the median
 
 
 def matrix_plots(seen: Inspection) -> list[Plot]:
-    block = "{} × {}".format(*seen.block)
-    top = max([_CALM_TOP, *(error for row in seen.block_errors for error in row if error)])
-    errors = _blocks(seen.block_errors, "error", ".1%", top)
-    plots = [Plot("Block errors", f"Against the reference, in blocks of {block}.", errors), _values(seen)]
-    if seen.scales:
-        scales = _blocks(seen.scales, "scale", ".2~e")
-        plots.insert(0, Plot("Block scales", "What the engine multiplies each block by.", scales))
+    plots = []
+    if seen.scales and not seen.never_loaded:
+        scales = as_grid(seen.scales)
+        usable = np.abs(scales[np.isfinite(scales) & (scales != 0)]).astype(np.float64)
+        low, middle, high = np.quantile(usable, (0, 0.5, 1)).tolist() if usable.size else (1, 1, 1)
+        ends = max(low, middle / _SCALE_SPREAD, 1e-37) / 1.5, min(min(high, middle * _SCALE_SPREAD) * 1.5, 3e38)
+        drawn = _blocks(scales, "scale", ColourScale(ends[0], max(ends[1], 2 * ends[0]), "{:.2g}".format))
+        plots.append(Plot("Block scales", "What the engine multiplies each block by.", drawn))
+    if seen.against:
+        errors, (row, column) = as_grid(seen.block_errors), seen.worst_block
+        drawn = _blocks(errors, "error", error_scale(errors))
+        if seen.faulty:
+            drawn["data"].append(rings("worst block", [(column, row * seen.whole_block[0] // seen.block[0])]))
+        rows, columns = map(min, seen.block, seen.shape)
+        plots += [
+            Plot("Block errors", f"Against {seen.against}, in blocks of {rows} × {columns}.", drawn),
+            _values(seen),
+        ]
     return plots
 
 
-def _blocks(rows: list[list[Figure]], title: str, form: str, top: float | None = None) -> Spec:
-    values = as_grid(rows)
+def _blocks(values: Grid, title: str, scale: ColourScale) -> Spec:
     height, width = values.shape
-    traces = heatmap(values, list(range(height)), title, form, "block row %{y}, column %{x}", top)
+    traces = heatmap(values, list(range(height)), title, scale, "block row %{y}, column %{x}")
     if width > 4:
         traces[0].pop("texttemplate", None)  # these plots are half as wide as the page
     x = counting_axis("block column (inputs)", width, range=[-0.5, width - 0.5])
@@ -54,11 +79,11 @@ def _values(seen: Inspection) -> Plot:
             "x": [pair[0] for pair in pairs],
             "y": [pair[1] for pair in pairs],
             "marker": {"color": BLUE, "size": 4, "opacity": 0.6},
-            "hovertemplate": "BF16 %{x}<br>loaded %{y}<extra></extra>",
+            "hovertemplate": "expected %{x}<br>loaded %{y}<extra></extra>",
         },
     ]
     caption = "Healthy values lie on the line, in small steps."
     if lost := len(seen.loaded_values) - len(pairs):
         caption = f"{lost:,} of {len(seen.loaded_values):,} sampled values are NaN or infinite, and cannot be drawn."
-    drawn = figure(traces, axis("BF16 reference"), axis("as the engine loads it", exponentformat="e"))
-    return Plot("FP8 against BF16", caption, drawn)
+    drawn = figure(traces, axis(seen.against), axis("as the engine loads it", exponentformat="e"))
+    return Plot("Values", caption, drawn)

@@ -2,13 +2,16 @@
 
 import base64
 import html
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench.numerics.records import Figure
+from workbench.views.words import percent
 
 Spec = dict[str, Any]
 Grid = NDArray[np.float32]
@@ -16,6 +19,8 @@ Grid = NDArray[np.float32]
 BLUE, ORANGE, RED, GREEN, PURPLE, GREY = "#2b8fd0", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#888888"
 _RULE = "rgba(136,136,136,0.22)"
 MOST_CROSSES = 300
+MOST_WORDED_CELLS = 4096  # larger maps are sent as numbers
+NAN = "NaN or infinite"
 MOST_LABELLED_CELLS = 100, 12  # in all, and across
 
 
@@ -24,7 +29,7 @@ class Plot:
     title: str
     caption: str
     figure: Spec
-    click: str = ""  # layer or expert: what a click on it picks
+    click: str = ""  # what a click on it picks: a layer, its worst weight, an expert, or a plan
 
 
 def text(words: object) -> str:
@@ -71,29 +76,51 @@ def as_grid(rows: list[list[Figure]]) -> Grid:
     return values.clip(-largest, largest).astype(np.float32)
 
 
-def heatmap(values: Grid, rows: list[int], title: str, form: str, hover: str, top: float | None = None) -> list[Spec]:
-    """`form` is a d3 number format. A NaN is drawn in red and crossed, never left blank."""
+class ColourScale(NamedTuple):
+    """Values beyond its ends take the ends' colours, so that one outlier does not flatten the rest."""
+
+    low: float
+    high: float
+    words: Callable[[float], str]
+    log: bool = True
+
+    def place(self, values: Grid) -> Grid:
+        clipped = values.clip(self.low, self.high)
+        return np.log10(clipped) if self.log else clipped
+
+
+def error_scale(*grids: Grid) -> ColourScale:
+    """From 1% to at least 30%, so that healthy rounding looks calm, and to at most ten times."""
+    largest = max(float(grid[np.isfinite(grid)].max(initial=0)) for grid in grids)
+    return ColourScale(0.01, min(max(largest, 0.3), 10), percent)
+
+
+def log_ticks(low: float, high: float, words: Callable[[float], str]) -> dict[float, str]:
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    leads = (1, 2, 5) if high < 30 * low else (1, 3) if high < 2000 * low else (1,)
+    values = (lead * 10.0**power for power in range(first, last + 1, (last - first) // 7 + 1) for lead in leads)
+    return {value: words(value).replace(".0%", "%") for value in values if 0.999 * low <= value <= 1.001 * high}
+
+
+def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover: str, blank: str = NAN) -> list[Spec]:
+    """A NaN is drawn in red and crossed, never left empty. `blank` says what it stands for."""
     finite = np.isfinite(values)
     cells = {"type": "heatmap", "y": rows, "hoverongaps": False}
     if max(values.shape) <= 64:
         cells |= {"xgap": 1, "ygap": 1}
     traces = []
     if finite.any():
-        trace = cells | {
-            "z": _packed(np.where(finite, values, np.nan).astype("<f4"), "f4"),
-            "zmin": (least := min(float(values[finite].min()), 0)),
-            "zmax": top or max(float(values[finite].max()), 0) or (0 if least else 1),
-            "colorscale": "Viridis",
-            "colorbar": {
-                "title": {"text": title, "side": "right", "font": {"size": 12}},
-                "tickformat": form,
-                "thickness": 10,
-                "outlinewidth": 0,
-            },
-            "hovertemplate": f"{hover}<br>{title}: %{{z:{form}}}<extra></extra>",
-        }
+        known, ends = np.where(finite, values, np.nan).astype("<f4"), scale.place(np.array(scale[:2], np.float32))
+        trace = cells | {"z": _packed(scale.place(known).astype("<f4"), "f4"), "colorscale": "Viridis"}
+        trace |= {"zmin": float(ends[0]), "zmax": float(ends[1]), "colorbar": _colour_bar(title, scale, values[finite])}
+        if values.size <= MOST_WORDED_CELLS:
+            trace["text"] = [[scale.words(value) for value in row] for row in np.nan_to_num(known).tolist()]
+            trace["hovertemplate"] = f"{hover}<br>{title}: %{{text}}<extra></extra>"
+        else:
+            trace["customdata"] = _packed(known, "f4")
+            trace["hovertemplate"] = f"{hover}<br>{title}: %{{customdata:.3~g}}<extra></extra>"
         if values.size <= MOST_LABELLED_CELLS[0] and values.shape[1] <= MOST_LABELLED_CELLS[1] and finite.all():
-            trace |= {"texttemplate": f"%{{z:{form}}}", "textfont": {"size": 11}}
+            trace |= {"texttemplate": "%{text}", "textfont": {"size": 11}}
         traces.append(trace)
     if not finite.all():
         where = np.argwhere(~finite)
@@ -109,15 +136,40 @@ def heatmap(values: Grid, rows: list[int], title: str, form: str, hover: str, to
         crosses = {
             "type": "scatter",
             "mode": "markers",
-            "name": f"NaN or infinite ({len(where):,})",
+            "name": f"{blank} ({len(where):,})",
             "showlegend": True,
             "x": crossed[:, 1].tolist(),
             "y": [rows[row] for row in crossed[:, 0]],
             "marker": {"symbol": "x", "size": 9, "color": "white", "line": {"color": RED, "width": 1}},
-            "hovertemplate": f"{hover}<br>NaN or infinite<extra></extra>",
+            "hovertemplate": f"{hover}<br>{blank}<extra></extra>",
         }
         traces += [mask, crosses]
     return traces
+
+
+def rings(name: str, points: Iterable[tuple[float, Figure]]) -> Spec:
+    """Marks that let clicks and hovering through to what lies under them."""
+    x, y = zip(*points, strict=True)
+    marker = {"symbol": "circle-open", "size": 15, "color": RED, "line": {"width": 2.5}}
+    trace = {"type": "scatter", "mode": "markers", "name": name, "x": list(x), "y": list(y), "marker": marker}
+    return trace | {"hoverinfo": "skip", "showlegend": True, "cliponaxis": False}
+
+
+def _colour_bar(title: str, scale: ColourScale, values: Grid) -> Spec:
+    if scale.log:
+        ticks = log_ticks(scale.low, scale.high, scale.words)
+    else:
+        ticks = {value: scale.words(value) for value in np.linspace(scale.low, scale.high, 5).tolist()}
+    if values.max() > 1.001 * scale.high:
+        ticks = {at: said for at, said in ticks.items() if at < 0.7 * scale.high}
+        ticks[scale.high] = f"≥ {scale.words(scale.high)}"
+    return {
+        "title": {"text": title, "side": "right", "font": {"size": 12}},
+        "tickvals": scale.place(np.array(list(ticks), np.float32)).tolist(),
+        "ticktext": list(ticks.values()),
+        "thickness": 10,
+        "outlinewidth": 0,
+    }
 
 
 def _packed(values: NDArray[Any], dtype: str) -> Spec:

@@ -1,4 +1,4 @@
-// Brings the templates' HTML to life, in the report and in the dashboard alike. It writes no HTML of its own.
+// Brings the templates' HTML to life, in the report and in the dashboard alike. It needs filter.js.
 
 const PLOT_CONFIG = {
   showSendToCloud: false,
@@ -11,7 +11,7 @@ const PLOT_CONFIG = {
 function activate(root, loadPlotly, tell = () => {}) {
   const listening = new AbortController();
   root.addEventListener("click", (event) => onClick(event.target, tell), { signal: listening.signal });
-  root.addEventListener("input", (event) => filterMap(event.target), { signal: listening.signal });
+  root.addEventListener("input", (event) => onFilter(event.target), { signal: listening.signal });
 
   // A plot is drawn when it first has a size, so those in closed tabs cost nothing.
   let Plotly;
@@ -35,22 +35,30 @@ function draw(Plotly, plot, tell) {
   if (plot.layout) return Plotly.relayout(plot, { width });
   const { data, layout } = JSON.parse(plot.querySelector("script").textContent);
   Plotly.newPlot(plot, data, { ...layout, width }, PLOT_CONFIG);
-  plot.on("plotly_click", ({ points: [{ x, y }] }) => {
-    if (plot.dataset.click === "layer") tell({ layer: x });
-    if (plot.dataset.click === "expert") tell({ layer: y, expert: x });
+  plot.on("plotly_click", ({ points: [{ x, y, customdata }] }) => {
+    const picks = { layer: { layer: x }, weight: { layer: x, weight: true }, expert: { layer: y, expert: x }, plan: { plan: customdata } };
+    if (plot.dataset.click) tell(picks[plot.dataset.click]);
   });
 }
 
-function onClick(target, tell) {
-  const finding = target.closest("[data-goto]");
-  if (finding && !String(getSelection())) return goToCell(finding);
-  const { cell, show: column, pane, inspect, copy } = target.dataset;
-  if (cell) chooseCell(target);
-  if (inspect) tell({ module: Number(inspect) });
+function onClick(clicked, tell) {
+  const target = clicked.closest("button");
+  if (!target) return;
+  const { cell, goto, show: column, pane, inspect, deployment, plan, copy } = target.dataset;
+  if (cell) showCell(target);
+  if (goto) goToCell(target);
+  if (inspect) tell({ label: inspect });
+  if (deployment) tell({ deployment: Number(deployment) });
+  if (plan) tell({ plan: Number(plan) });
   if (column || pane) {
-    for (const button of target.parentElement.children) button.setAttribute("aria-pressed", button === target);
+    for (const button of target.closest(".choices, table").querySelectorAll("button")) {
+      button.setAttribute("aria-pressed", button === target);
+    }
   }
-  if (column) target.closest(".map").dataset.column = column;
+  if (column) {
+    target.closest(".map").dataset.column = column;
+    filterMap(target.closest(".map").querySelector("input"));
+  }
   if (pane) {
     const panes = target.closest(".switch").querySelectorAll(":scope > .pane");
     panes.forEach((one, number) => (one.hidden = number !== Number(pane)));
@@ -66,31 +74,27 @@ function chooseCell(cell) {
   map.querySelector(`[data-of="${cell.dataset.cell}"]`).hidden = false;
 }
 
-function goToCell(finding) {
-  const map = finding.closest(".diagnosis").querySelector(".map");
+function showCell(cell) {
+  cell.closest(".towers details")?.setAttribute("open", "");
+  chooseCell(cell);
+  cell.closest(".map").querySelector(".module-details").scrollIntoView({ block: "nearest" });
+}
+
+function onFilter(input) {
+  const found = filterMap(input);
+  if (!input.value.trim() || !found.length) return;
+  for (const cell of found) cell.closest(".towers details")?.setAttribute("open", "");
+  showCell(found[0]);
+}
+
+function goToCell(link) {
+  const map = link.closest(".diagnosis").querySelector(".map");
   const filter = map.querySelector("input");
   filter.value = "";
   filterMap(filter);
-  const cell = map.querySelector(`[data-cell="${finding.dataset.goto}"]`);
-  cell.closest(".towers details")?.setAttribute("open", "");
-  chooseCell(cell);
-  map.querySelector(".module-details").scrollIntoView({ block: "nearest" });
+  const cell = map.querySelector(`[data-cell="${link.dataset.goto}"]`);
+  showCell(cell);
   cell.focus();
-}
-
-function filterMap(input) {
-  const map = input.closest(".map");
-  const words = input.value.toLowerCase().split(/\s+/);
-  let role = "";
-  for (const line of map.querySelectorAll(".line:not(.axis), .loose label")) {
-    role = line.matches("label") ? "" : line.querySelector(".role").textContent || role;
-    for (const cell of line.querySelectorAll(".cell")) {
-      const about = `${role} ${cell.title}`.toLowerCase();
-      cell.classList.toggle("dim", !words.every((word) => about.includes(word)));
-    }
-    line.hidden = !line.querySelector(".cell:not(.dim)");
-  }
-  map.querySelector(".no-match").hidden = Boolean(map.querySelector("button.cell:not(.dim)"));
 }
 
 async function copyText(button) {

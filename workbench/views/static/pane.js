@@ -32,7 +32,8 @@ export default {
   render({ model, el }) {
     let cleanUp, library;
     function tell(picked) {
-      el.closest(".widget-tab")?.firstChild.scrollIntoView({ block: "nearest" }); // the Inspector is about to open
+      const opensInspector = "layer" in picked || "label" in picked;
+      if (opensInspector) el.closest(".widget-tab")?.firstChild.scrollIntoView({ block: "nearest" });
       model.send(picked);
     }
     function show() {

@@ -1,0 +1,30 @@
+"""A server against the emulation, token by token."""
+
+from workbench.result import ServerInfo
+from workbench.views.figures.style import BLUE, GREY, ORANGE, Plot, axis, figure, log_ticks, text
+
+_FLOOR = 1e-7  # a logarithmic axis has no zero
+
+
+def server_plot(server: ServerInfo) -> Plot:
+    series = (
+        ("rounding noise", GREY, "line-ew-open", [token.noise_kl for token in server.by_token]),
+        ("prefill", BLUE, "circle", [None if token.decoded else token.kl for token in server.by_token]),
+        ("decoding", ORANGE, "diamond", [token.kl if token.decoded else None for token in server.by_token]),
+    )
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": name,
+            "y": [None if value is None else max(value, _FLOOR) for value in values],
+            "text": [text(repr(token.text)) for token in server.by_token],
+            "marker": {"color": colour, "symbol": symbol, "size": 6, "opacity": 0.75},
+            "hovertemplate": "token %{x}, after %{text}: KL %{y:.2g}",
+        }
+        for name, colour, symbol, values in series
+    ]
+    ticks = log_ticks(_FLOOR, 100, "{:g}".format)
+    y = axis("KL (nats)", type="log", tickvals=list(ticks), ticktext=list(ticks.values()))
+    caption = "From the server to the emulation. A sound server stays near the noise."
+    return Plot("The server, token by token", caption, figure(traces, axis("token"), y, 300))
