@@ -3,8 +3,10 @@
 import sys
 import tempfile
 from functools import partial
+from itertools import permutations, product
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ import workbench
 from benchmarks.process import measure
 from benchmarks.speed import WORKBENCH, granite, granite_fp8
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import locate
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.engines import choose_engine
@@ -20,8 +23,8 @@ from workbench.fixes.quantizing import quantized
 from workbench.numerics.regression import change_between
 
 
-def noisy_fp8(bf16: Checkpoint, noise: float, seed: int) -> Checkpoint:
-    """Quantized after every weight is moved by this share. All rounding falls anew, the hardest case for a pairing."""
+def noisy_fp8(bf16: Checkpoint, noise: float, seed: int, first_layer: int = 0) -> Checkpoint:
+    """Quantized after the weights are moved by this share, so that all rounding from that layer on falls anew."""
 
     def moved(tensor: LazyTensor, seed: int, index: int = 0) -> Tensor:
         values = (tensor.expert(index) if tensor.shape[2:] else tensor).read().float()
@@ -32,24 +35,26 @@ def noisy_fp8(bf16: Checkpoint, noise: float, seed: int) -> Checkpoint:
     changes = {
         name: Computed("BF16", tensor.shape, partial(moved, tensor, 1000 * seed + at), len(tensor.shape) == 3)
         for at, (name, tensor) in enumerate((name, bf16.tensors[name]) for name in matrices)
+        if (locate(name, 0)[0].layer or 0) >= first_layer
     }
     engine = choose_engine("rules")
     return quantized(bf16.with_tensors(changes), engine, engine.package.tested)
 
 
 def gate(fp8: Path) -> None:
-    recording, baseline, bf16 = (
-        fp8.with_name("reference.kl"),
-        fp8.with_name("baseline.json"),
-        open_checkpoint(granite()),
-    )
-    workbench.record(bf16, recording)
+    recording, baseline = fp8.with_name("reference.kl"), fp8.with_name("baseline.json")
+    workbench.record(bf16 := open_checkpoint(granite()), recording)
     baseline.write_text((first := workbench.compare(fp8, recording, engine="rules")).to_json())
-    for seed, noise in enumerate((0.002, 0.002, 0.013, 0.015, 0.018)):
-        result = workbench.compare(noisy_fp8(bf16, noise, seed), recording, baseline=baseline, engine="rules")
-        assert first.output and result.output
-        change = change_between(first.output.token_kl, result.output.token_kl)
-        print(f"noise {noise:.1%}: KL {first.output.kl} to {result.output.kl}, {change}, {result.status}", flush=True)
+    late = workbench.compare(noisy_fp8(bf16, 0.035, 0, 18), recording, baseline=baseline, engine="rules")
+    print("The last six layers made worse:", late, *(found.message for found in late.errors), flush=True)
+    equal, worse = (
+        [workbench.compare(noisy_fp8(bf16, noise, seed), recording, engine="rules") for seed in seeds]
+        for noise, seeds in ((0.002, (0, 1, 3, 5, 7)), (0.013, (2, 4, 6)))
+    )
+    for name, pairs in (("equal", permutations([first, *equal], 2)), ("worse", product([first, *equal], worse))):
+        changes = [change_between(*(one.output.token_kl for one in pair if one.output)) for pair in pairs]
+        failed = sum(change.deviations > 0 and not change.is_noise for change in changes)
+        print(f"{name}: {failed} of {len(changes)} fail; {fmean(change.typical for change in changes):+.0%} typically")
 
 
 def plan(fp8: Path) -> None:

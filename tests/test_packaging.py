@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -15,17 +16,25 @@ import uv
 from tests.needs import ROOT
 
 
-@pytest.fixture(scope="module")
-def command(tmp_path_factory):
-    """The wheel in a new environment. Libraries are borrowed from this one, less its link to the checkout."""
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def command(request, tmp_path_factory):
+    """Installed in a new environment. Libraries are borrowed from this one, less its link to the checkout."""
     folder = tmp_path_factory.mktemp("wheel")
 
     def run_uv(*words):
         subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True, cwd=folder)
 
-    run_uv("build", "--out-dir", folder, "--python", sys.executable, ROOT)  # the source archive, then its wheel
+    if request.param == "wheel":
+        run_uv("build", "--out-dir", folder, "--python", sys.executable, ROOT)  # the source archive, then its wheel
+        (source,) = folder.glob("*.whl")
+    else:  # from a repository of its own, since the tests may run on files that are not in one
+        shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*_cache", ".cache", ".git", ".venv"))
+        git = ["git", "-C", folder / "source", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "source"]):
+            subprocess.run([*git, *words], check=True)
+        source = f"git+{(folder / 'source').as_uri()}"
     run_uv("venv", "--python", sys.executable, "env")
-    run_uv("pip", "install", "--python", folder / "env", "--no-deps", *folder.glob("*.whl"))
+    run_uv("pip", "install", "--python", folder / "env", "--no-deps", source)
     (packages,) = (folder / "env").glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
     where = [folder / "env/bin/python", "-c", "from workbench.resources import DEMO_MODEL; print(DEMO_MODEL)"]
@@ -33,13 +42,13 @@ def command(tmp_path_factory):
     return folder / "env/bin/fp8-workbench"
 
 
-def test_wheel_runs_the_demo(command, tmp_path):
+def test_an_installed_copy_runs_the_demo(command, tmp_path):
     printed = subprocess.check_output([command, "demo"], cwd=tmp_path, text=True)
     assert "!!!!!!!!" in printed and "Paris" in printed
     assert "unquantized-in-fp8-module" in (tmp_path / "fp8-demo/report.html").read_text()
 
 
-def test_wheel_serves_its_notebooks(command, tmp_path):
+def test_an_installed_copy_serves_its_notebooks(command, tmp_path):
     jupyter = {"JUPYTER_PATH": f"{sys.prefix}/share/jupyter", "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime")}
     start = [command, "lab", "--no-browser"]
     with subprocess.Popen(start, cwd=tmp_path, env=os.environ | jupyter, stderr=subprocess.PIPE, text=True) as lab:

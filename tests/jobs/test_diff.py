@@ -29,7 +29,13 @@ def test_one_expert_and_one_field_are_named_and_nothing_else(demo_fp8, tmp_path)
 
 def test_each_runs_with_its_own_config(demo_bf16, tmp_path):
     result = workbench.diff(demo_bf16, reconfigured(demo_bf16, tmp_path / "new", num_experts_per_tok=1), **QUICK)
-    assert named(result) == {"config-changed": ["num_experts_per_tok"]} and result.output.kl > 0.05
+    assert named(result)["config-changed"] == ["num_experts_per_tok"] and result.output.kl > 0.05
+
+
+def test_a_ruinous_change_is_never_sound(demo_fp8, tmp_path):
+    new = edited(demo_fp8, tmp_path / "new", lambda tensors, _: tensors["model.norm.weight"].neg_())
+    result = workbench.diff(demo_fp8, new, **QUICK)
+    assert (result.status, list(named(result))) == ("undecided", ["kl-out-of-range", "tensor-changed"])
 
 
 def test_quantizing_changes_the_scheme_alone_and_gives_the_comparisons_kl(demo_bf16, demo_fp8):

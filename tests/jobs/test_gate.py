@@ -89,9 +89,13 @@ def test_a_baseline_of_other_tokens_or_another_reference_is_refused(demo_fp8, de
 def test_noise_is_rarely_called_a_regression():
     draw, alarms = np.random.default_rng(0), 0
     for _ in range(500):
-        change = change_between(*np.exp(draw.normal(-5, 2, 1024) + draw.normal(0, 1, (2, 1024))))
+        before, after = np.exp(draw.normal(-5, 1, 2048) + draw.normal(0, 1, (2, 2048)))
+        for side in (before, after):  # in each, chance spoils one prompt
+            side[draw.integers(32) * 64 :][:64] *= draw.uniform(1, 5)
+        change = change_between(before, after)
         alarms += change.deviations > 0 and not change.is_noise
-    assert alarms <= 3
+    assert alarms <= 5
+    assert not change_between(before, 1.1 * before * np.exp(draw.normal(0, 0.5, 2048))).is_noise
 
 
 def test_the_documented_job_gates_and_writes_a_card(demo_fp8, coarser, recording, baseline, tmp_path):

@@ -29,7 +29,7 @@ def test_the_plan_keeps_to_its_budget_and_lowers_kl(planned, demo_fp8, demo_bf16
     first, *_, last = result.trade_offs
     assert size_of(folder / "out") - size_of(demo_fp8) == last.added_bytes <= 0.2 * size_of(demo_fp8)
     assert first.added_bytes == 0 and last.kl < first.kl
-    assert {one.label for one in result.alternatives} >= {"all attention in BF16", "all in `--scheme nvfp4`"}
+    assert {one.label for one in result.alternatives} >= {"all attention in BF16", "all in the nvfp4 scheme"}
     before, after = (workbench.compare(model, demo_bf16, **QUICK) for model in (demo_fp8, folder / "out"))
     assert problems(after) == {} and after.output.kl < before.output.kl
 

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import workbench
+from tests.models import reconfigured
 from workbench import WorkbenchError
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.numerics.prompts import read_prompts
@@ -89,3 +91,29 @@ def test_tools_are_rendered(demo_bf16):
     assert "does not use `tools`" in tokenize(chats, 64, tokenizer, 512, 64).notes[0]
     tokenizer.chat_template = "{{ tools[0].name }}: {{ messages[0].content }}"
     assert tokenizer.decode(tokenize(chats, 64, tokenizer, 512, 64).sequences[0]) == "add: Hi"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ids.jsonl", '{"prompt": "text", "prompt_token_ids": [5, 6, 7]}\n{"input_ids": [8, 9]}'),
+        (
+            "server.txt",
+            "INFO Received request cmpl-1: params: SamplingParams(n=1)\n"
+            "DEBUG Request cmpl-1 details: prompt: 'a', prompt_token_ids: [5, 6, 7], prompt_embeds shape: None.\n"
+            "DEBUG Request cmpl-2 details: prompt: None, prompt_token_ids: [8, 9], prompt_embeds shape: None.\n",
+        ),
+    ],
+)
+def test_logged_token_ids_are_measured_as_they_are(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert tokenize(read_prompts(tmp_path / name), 64, None, 512, 64).sequences == [[5, 6, 7], [8, 9]]
+
+
+def test_a_long_prompt_runs_whole_and_kl_is_given_by_position_and_prompt(demo_fp8, demo_bf16, tmp_path):
+    models = (reconfigured(one, tmp_path / one.name, max_position_embeddings=4096) for one in (demo_fp8, demo_bf16))
+    output = workbench.compare(*models, prompts=[[7, 8, 9], [5, 6, 7] * 500], engine="rules").output
+    assert output.kl_by_position[-1].stop == 1500
+    assert {(one.prompt, one.tokens) for one in output.kl_by_prompt} == {(1, 3), (2, 1500)}
+    for split in (output.kl_by_position, output.kl_by_prompt):
+        assert sum(one.kl * one.tokens for one in split) / 1503 == pytest.approx(output.kl, rel=0.01)

@@ -105,7 +105,7 @@ def test_with_no_reference_nothing_is_compared_with_itself(screen):
     screen.inspect(1, "an expert's up projection", 3)
     expect(screen.inspected).to_contain_text(f"{expert(3, 'up')} ! warning")
     screen.inspect(0, "self_attn.q_proj")
-    expect(screen.inspected).to_contain_text("q_proj i not compared")
+    expect(screen.inspected).to_contain_text("q_proj not compared")
     expect(screen.shown.locator(".plot")).to_have_count(1)
     expect(screen.shown).not_to_contain_text(re.compile("0.0%|Block errors"))
 

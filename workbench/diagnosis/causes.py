@@ -152,4 +152,4 @@ def _gain_words(found: dict[Key, Cause], format: Format) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}" if share < 100 else f"{share:.2g} times their size"
+    return f"{share:.1%}" if share < 10 else f"{share:.2g} times their size"

@@ -10,6 +10,7 @@ from workbench.checkpoint.folder import GENERATION_CONFIG, SIDE_CONFIG, TOKENIZE
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import DERIVED_SUFFIXES
 from workbench.checkpoint.tensors import LazyTensor, read_bytes
+from workbench.diagnosis.causes import percent
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding
 from workbench.diagnosis.tokenizer import changed_tokenizer
 from workbench.intent.weights import Weights
@@ -76,7 +77,7 @@ class Differences:
             "scheme-changed": (new.catalog.labels(self.requantized), ("is", "are", "the same but for another scheme")),
         }
         worst = max(self.errors.values(), default=math.nan)
-        size = f"The largest change is {worst:.2%} of a weight." if math.isfinite(worst) else ""
+        size = f"The weights that changed most moved by {percent(worst)}." if math.isfinite(worst) else ""
         found = [
             finding(code, "info", names, about(names, *words), size * (code == "tensor-changed"))
             for code, (names, words) in lists.items()

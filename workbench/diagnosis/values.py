@@ -1,6 +1,7 @@
 """Checks of the stored values themselves, streamed in pieces. Needs numpy, and no torch for files."""
 
 import re
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -34,7 +35,7 @@ Faults = Iterator[tuple[str, list[str]]]  # a key of `_FAULTS`, and the modules 
 TINY_SCALE = 1e-19  # its square is the smallest normal float32
 # Other loose tensors, such as masks and clipping bounds, may be infinite by design.
 _LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
-_REPORT_EVERY = 1 << 25  # bytes
+_REPORT_EVERY = 0.1  # seconds
 _BATCH_BYTES = 1 << 30  # of a hub model, on disk at once
 _AGAIN = "quantize again from the BF16 original (`--reference`)."
 
@@ -130,13 +131,13 @@ class ValueScan:
     def _read(self, task: str, names: list[str]) -> None:
         checkpoint = self._checkpoint
         tensors = {name: checkpoint.tensors[name] for name in names if name in self._left}
-        total, done, due = total_bytes(tensors), 0, 0
+        total, done, due = total_bytes(tensors), 0, 0.0
         for batch in _batches(tensors):
             with prefetched(map(tensors.__getitem__, batch), self._progress):
                 for name in batch:
-                    if done >= due and total > _REPORT_EVERY:
+                    if time.monotonic() > due:  # by time, since a small scale may need its whole weight read
                         self._progress(task, done, total)
-                        due = done + _REPORT_EVERY
+                        due = time.monotonic() + _REPORT_EVERY
                     done += byte_size(tensors[name].dtype, tensors[name].shape)
                     for fault, labels in _faults(checkpoint, self._intent, name, self._is_weight(name)):
                         self._found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels

@@ -1,5 +1,6 @@
 """`diff`: what changed between two checkpoints, and how far their predictions moved."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -7,7 +8,8 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.diagnosis.coverage import Gap
 from workbench.diagnosis.differences import Differences
-from workbench.diagnosis.finding import claim, finding
+from workbench.diagnosis.divergence import KL_CEILING
+from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.jobs.audit import Audit
@@ -36,14 +38,22 @@ def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progres
         differences.compare(list(sides[1].slots))
         findings = differences.findings()
     identical = not findings
-    if output and output.kl is None:
-        findings.append(finding("kl-out-of-range", "error", [], claim("One of the two gives NaN or infinite logits")))
+    findings += _too_far(output) if output else ()
     result = audit.result("diff", findings)
     checked = ["Every tensor, the configs and the tokenizer against the old checkpoint's."]
     checked += [f"KL from the old one on {output.tokens:,} tokens, each emulated as it is served."] if output else []
     line = options.command_line("diff", old, new)
     result = replace(result, reference=old.name, output=output, identical=identical, reproduce=line)
     return covering(result, checked, gaps, "the new one's config and headers, and what changed")
+
+
+def _too_far(output: OutputFigures) -> Iterator[Finding]:
+    if output.kl is None:
+        side, severity = ("new", "error") if output.perplexity is None else ("old", "warning")
+        yield finding("kl-out-of-range", severity, [], claim(f"The {side} one gives NaN or infinite logits"), kl=None)
+    elif output.kl > KL_CEILING:
+        opening = claim(f"KL between the two is {output.kl:.3g}, more than any usable quantization gives")
+        yield finding("kl-out-of-range", "warning", [], opening, "One is broken, or they are two models.", kl=output.kl)
 
 
 def _run(

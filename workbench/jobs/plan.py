@@ -184,7 +184,7 @@ def _other_schemes(audit: Audit, reference: Checkpoint, asked: Sequence[str] | N
             if asked is not None:
                 raise
         else:
-            yield f"all in `--scheme {name}`", table.engine.weights(other, table.engine.predict(other))
+            yield f"all in the {name} scheme", table.engine.weights(other, table.engine.predict(other))
 
 
 def _measure(

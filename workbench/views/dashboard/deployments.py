@@ -14,8 +14,8 @@ _CELL = "deployment"
 
 
 class Deployments(CheckPanel):
-    name, title, action = "matrix", "Deployments", "Try them all"
-    question = "On which GPUs and parallel sizes does it start? This reads only headers."
+    name, title, action = "matrix", "Every GPU and size", "Try them all"
+    question = "Where does it start, and on which kernels? This reads only headers."
     needs_weights = False
 
     def job(self, subject: Subject, progress: Progress) -> Job:

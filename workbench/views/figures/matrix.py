@@ -9,6 +9,7 @@ import numpy as np
 from workbench.views.figures.style import (
     BLUE,
     GREY,
+    RED,
     ColourScale,
     Grid,
     Plot,
@@ -19,7 +20,6 @@ from workbench.views.figures.style import (
     error_scale,
     figure,
     heatmap,
-    rings,
 )
 
 if TYPE_CHECKING:
@@ -41,7 +41,10 @@ def matrix_plots(seen: Inspection) -> list[Plot]:
         errors, (row, column) = as_grid(seen.block_errors), seen.worst_block
         drawn = _blocks(errors, "error", error_scale(errors))
         if seen.faulty:
-            drawn["data"].append(rings("worst block", [(column, row * seen.whole_block[0] // seen.block[0])]))
+            row = row * seen.whole_block[0] // seen.block[0]
+            box = {"type": "rect", "x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
+            box |= {"name": "worst block", "showlegend": True, "line": {"color": RED, "width": 3}}
+            drawn["layout"]["shapes"] = [box]
         rows, columns = map(min, seen.block, seen.shape)
         plots += [
             Plot("Block errors", f"Against {seen.against}, in blocks of {rows} × {columns}.", drawn),

@@ -24,7 +24,7 @@ def server_plot(server: ServerInfo) -> Plot:
         }
         for name, colour, symbol, values in series
     ]
-    ticks = log_ticks(_FLOOR, 100, "{:g}".format)
+    ticks = log_ticks(_FLOOR, 10 * max(token.kl or _FLOOR for token in server.by_token) + 1e-3, "{:g}".format)
     y = axis("KL (nats)", type="log", tickvals=list(ticks), ticktext=list(ticks.values()))
     caption = "From the server to the emulation. A sound server stays near the noise."
     return Plot("The server, token by token", caption, figure(traces, axis("token"), y, 300))

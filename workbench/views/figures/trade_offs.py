@@ -13,7 +13,7 @@ def trade_off_plot(result: JobResult, live: bool = False) -> Plot:
     own = result.trade_offs
     traces = [_points(own, 0, "the plan", BLUE, "circle") | {"mode": "lines+markers"}]
     for at, (point, style) in enumerate(zip(result.alternatives, cycle(_STYLES)), len(own)):
-        traces.append(_points([point], at, text(point.label.replace("`", "")), *style))
+        traces.append(_points([point], at, text(point.label), *style))
     y = axis("KL (nats)", rangemode="tozero")
     known = [point.kl for point in (*own, *result.alternatives) if point.kl]
     if known and max(known) > 4 * min(known):
