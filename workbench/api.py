@@ -46,8 +46,8 @@ def audit(
 ) -> Result:
     """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
     options = Options(engine, tp, hide_modules_to_not_convert, gpu=gpu, launch=launch, sample=sample, layers=layers)
-    values = values or sample is not None or layers is not None
-    checkpoint = open_checkpoint(model, values=values, stream=True)
+    values = values or options.reads_part
+    checkpoint = open_checkpoint(model, values=values, stream=True, in_part=options.reads_part)
     if sample is None:
         return _counted(audit_checkpoint(checkpoint, options, values, progress, on_finding), checkpoint)
     from workbench.jobs.sample import sample_checkpoint
@@ -106,10 +106,11 @@ def compare(
 
     given = engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu, launch
     options = Options(*given, sample=sample, layers=layers, max_kl=max_kl, baseline=baseline)
-    if server is not None and (sample is not None or layers is not None):
+    if server is not None and options.reads_part:
         raise WorkbenchError("--server is held against the whole model, so it takes no --sample or --layers.")
     gate = Gate(options, reference is not None)
-    checkpoint = open_checkpoint(model, stream=server is None)  # a server's check runs the layers several times
+    # A server's check runs the layers several times.
+    checkpoint = open_checkpoint(model, stream=server is None, in_part=options.reads_part)
     original = None if reference is None else open_reference(reference, checkpoint, options, stream=server is None)
     weights = original if isinstance(original, Checkpoint) else None
     running = None if server is None else Server(server, checkpoint.name)  # first, so that a wrong URL costs no time

@@ -24,6 +24,7 @@ from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.outputs import check_outputs
 from workbench.paths import cleaning_up_on_termination, real_path, user_path
 from workbench.result import JobResult
+from workbench.views.card import check_card_path
 from workbench.views.result import Result, as_result, load_result
 from workbench.views.terminal import plain, progress_bar, show_early, show_result
 
@@ -194,6 +195,8 @@ def compare(
     card: Annotated[Path | None, typer.Option(help="Also write a section for a model card.")] = None,
 ) -> None:
     """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
+    if card is not None:
+        check_card_path(user_path(card))
     _run(partial(api.compare, on_finding=_early(model, reference)), dict(locals()))
 
 

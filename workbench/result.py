@@ -24,7 +24,7 @@ from workbench.weight_sync.checks import SyncRow
 
 SCHEMA_VERSION = 1
 RECORDING, STORED_WEIGHTS = "a recording", "the stored weights"
-DIFFERENCES = {f"{what}-changed" for what in ("tensor", "config", "scheme", "tokenizer")} | {
+DIFFERENCES = {f"{what}-changed" for what in ("tensor", "layout", "config", "scheme", "tokenizer")} | {
     "tensor-added",
     "tensor-dropped",
 }

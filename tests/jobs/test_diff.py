@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 import workbench
-from tests.models import edited, reconfigured, with_json
+from tests.faults import FAULTS
+from tests.models import edited, problems, reconfigured, with_json
 
 QUICK = {"engine": "rules", "tokens": 128, "device": "cpu"}
 EXPERT = "model.layers.1.mlp.experts.3.down_proj"
@@ -57,3 +58,15 @@ def test_a_changed_template_is_named(demo_fp8, tmp_path):
     (shutil.copytree(demo_fp8, tmp_path / "new") / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     (found,) = workbench.diff(demo_fp8, tmp_path / "new", **QUICK).findings
     assert (found.code, found.details["files"]) == ("tokenizer-changed", ["chat_template.jinja"])
+
+
+@pytest.mark.parametrize("fault", ["experts_named_as_mixtrals", "scale_in_another_dialect", "wrapper_prefix"])
+def test_the_same_values_under_other_names_are_not_identical(demo_fp8, tmp_path, fault):
+    result = workbench.diff(edited(demo_fp8, tmp_path / "old", FAULTS[fault].plant), demo_fp8, **QUICK)
+    assert result.identical is False and "layout-changed" in named(result)
+
+
+@pytest.mark.parametrize("fault", ["zero_scale", "nan_byte"])
+def test_a_bad_value_in_the_new_one_is_an_error(demo_fp8, tmp_path, fault):
+    result = workbench.diff(demo_fp8, edited(demo_fp8, tmp_path / "new", FAULTS[fault].plant), **QUICK)
+    assert problems(result)[FAULTS[fault].code] == set(FAULTS[fault].modules) and not result.ok

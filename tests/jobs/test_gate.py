@@ -108,5 +108,26 @@ def test_the_documented_job_gates_and_writes_a_card(demo_fp8, coarser, recording
         done = subprocess.run([sys.executable, "-m", "workbench", *words, "--engine", "rules"], cwd=tmp_path)
         assert done.returncode == status
     card, output = (tmp_path / "card.md").read_text(), json.loads((tmp_path / "result.json").read_text())["output"]
-    assert all(words in card for words in ("FP8", "router (3)", "±", f"{output['perplexity']:.3g}", "the original has"))
+    assert all(
+        words in card for words in ("FP8", "router (3)", "±", f"{output['perplexity']:.3g}", "the reference has")
+    )
     assert demo_fp8.parent.name not in card and "reference.kl" not in card
+
+
+def test_a_card_never_replaces_other_text(demo_fp8, tmp_path):
+    (card := tmp_path / "README.md").write_text("# My model\n")
+    done = subprocess.run([sys.executable, "-m", "workbench", "compare", demo_fp8, "--card", card])
+    assert (done.returncode, card.read_text()) == (2, "# My model\n")
+
+
+def test_a_card_follows_what_is_quantized_at_load(demo_bf16):
+    card = workbench.compare(demo_bf16, launch="--quantization fp8 --kv-cache-dtype fp8", **QUICK).to_card()
+    assert all(words in card for words in ("FP8, at load", "| KV cache | fp8", "KL from the reference"))
+
+
+def test_a_model_against_its_own_recording_or_sample_is_undecided(demo_fp8, tmp_path):
+    workbench.record(demo_fp8, tmp_path / "own.kl", tokens=64)
+    assert workbench.compare(demo_fp8, tmp_path / "own.kl", **QUICK).status == "undecided"
+    assert workbench.compare(demo_fp8, demo_fp8, sample="20%", **QUICK).status == "undecided"
+    with pytest.raises(workbench.WorkbenchError, match="is a recording"):
+        workbench.diff(tmp_path / "own.kl", demo_fp8)

@@ -6,7 +6,8 @@ import pytest
 
 import workbench
 from tests import needs
-from tests.models import problems, tensors_of
+from tests.faults import FAULTS
+from tests.models import edited, problems, tensors_of
 
 QUICK = {"engine": "rules", "tokens": 1024, "device": "cpu"}
 
@@ -62,3 +63,12 @@ def test_a_budget_that_buys_nothing_says_so(demo_fp8, demo_bf16):
 def test_one_prompt_cannot_both_choose_and_judge(demo_fp8, demo_bf16):
     with pytest.raises(workbench.WorkbenchError, match="two prompts"):
         workbench.plan(demo_fp8, demo_bf16, prompts=["Only one."], **QUICK)
+
+
+def test_a_broken_model_or_a_wrong_reference_gets_no_plan(demo_fp8, demo_bf16, tmp_path):
+    broken = edited(demo_fp8, tmp_path / "broken", FAULTS["scales_doubled"].plant)
+    other = edited(demo_bf16, tmp_path / "other", lambda all, _: all.update({n: t.flip(0) for n, t in all.items()}))
+    for pair in ((broken, demo_bf16), (demo_fp8, other)):
+        with pytest.raises(workbench.WorkbenchError, match="cannot be planned for"):
+            workbench.plan(*pair, out=tmp_path / "out", **QUICK)
+    assert not (tmp_path / "out").exists()

@@ -98,3 +98,10 @@ def test_only_the_chosen_layers_are_read(hub, demo_bf16, layers, found):
 def test_bad_layers_are_refused(demo_fp8, layers):
     with pytest.raises(workbench.WorkbenchError, match="--layers"):
         workbench.audit(demo_fp8, layers=layers, engine="rules")
+
+
+def test_a_mirror_that_ignores_ranges_is_not_downloaded_for_a_sample(hub, tmp_path):
+    hub.ranges = False
+    with pytest.raises(workbench.WorkbenchError, match="only whole files"):
+        workbench.compare("org/fp8", "org/bf16", sample="10%", engine="rules")
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))

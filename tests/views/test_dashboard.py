@@ -15,8 +15,10 @@ from tests.models import edited, tensors_of
 from tests.needs import vllm
 from tests.views.board import Board
 from tests.views.lab_server import PATIENCE
+from workbench.fixes.plan import Fix
 from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.session import Session
+from workbench.progress import silent
 
 
 @pytest.fixture(autouse=True)
@@ -245,3 +247,10 @@ def test_the_demo_has_the_same_figures_in_a_terminal(tmp_path):
 
     board = Board(tokens=DEFAULT_TOKENS)
     assert board.press(board.fixes.apply).result.output == run_demo(tmp_path / "demo").output
+
+
+def test_a_plan_is_gone_once_other_fixes_are_applied(demo_fp8, demo_bf16):
+    board = Board(demo_fp8, demo_bf16, tokens=512)
+    assert board.press(board.plan.check).page.select("[data-plan]")
+    board.dashboard._state.apply([Fix("rewrite-ignore-list", "Merge", options={"version": "0.35.0"})], silent)
+    assert not board.page.select("[data-plan]")

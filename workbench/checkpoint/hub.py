@@ -50,7 +50,7 @@ class _Listing(NamedTuple):
     shards: list[str]
 
 
-def open_hub(repo: str, revision: str | None, access: str) -> Checkpoint:
+def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False) -> Checkpoint:
     """`access` is headers, stream (values are fetched when they are read) or download."""
     name, traffic = f"{repo}@{revision}" if revision else repo, Traffic()
     try:
@@ -68,6 +68,8 @@ def open_hub(repo: str, revision: str | None, access: str) -> Checkpoint:
                 absent = [] if access == "download" else [s for s in shards if not (folder / s).exists()]
                 headers = dict(zip(absent, pool.map(lambda s: links[s].header(repo, s), absent), strict=True))
                 if access == "stream" and not all(link.serves_ranges for link in links.values()):
+                    if in_part:
+                        raise WorkbenchError(f"{name}: this hub sends only whole files, so no part can be read alone.")
                     headers = {}
                 download(shard for shard in shards if shard not in headers)
     except _Offline as offline:

@@ -32,6 +32,7 @@ class Differences:
         self._equal: dict[str, bool] = {}
         self.errors: dict[Key, float] = {}  # of the weights that changed
         self.requantized: set[Key] = set()
+        self.moved: set[Key] = set()  # the same values, stored in another way
 
     def compare(self, keys: list[Key]) -> None:
         old, new = self._old, self._new
@@ -52,6 +53,8 @@ class Differences:
                 self.requantized.add(key)
             elif error != 0:
                 self.errors[key] = error
+            elif not alike or _headers(old, key) != _headers(new, key):
+                self.moved.add(key)
 
     def _is_equal(self, name: str) -> bool:
         if name not in self._equal:
@@ -74,6 +77,10 @@ class Differences:
                 [*old.catalog.labels(old.slots.keys() - new.slots), *before - after],
                 ("is", "are", "gone"),
             ),
+            "layout-changed": (
+                new.catalog.labels(self.moved),
+                ("has", "have", "the same values under another name, dtype or layout"),
+            ),
             "scheme-changed": (new.catalog.labels(self.requantized), ("is", "are", "the same but for another scheme")),
         }
         worst = max(self.errors.values(), default=math.nan)
@@ -84,6 +91,12 @@ class Differences:
             if names
         ]
         return [*found, *_settings(old.checkpoint, new.checkpoint)]
+
+
+def _headers(weights: Weights, key: Key) -> list[object]:
+    module, tensors = weights.slots[key].module, weights.checkpoint.tensors
+    names = (name for name in module.tensor_names if name != module.input_scale)
+    return [(name, tensors[name].dtype, tensors[name].shape) for name in names]
 
 
 def _same(old: LazyTensor | None, new: LazyTensor | None) -> bool:

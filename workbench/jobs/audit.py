@@ -29,7 +29,7 @@ from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResul
 RUNNING_ENGINE = "kernels, CUDA graphs and weight updates in a running engine"
 OTHER_LAYERS = Gap("the values of all other layers, the embedding and the head", "not asked for (`--layers`)")
 _VALUES_UNREAD = Gap("the stored values, for NaN weights and bad scales", "not asked for (`--values`)")
-_NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
+NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Audit:
             checked.append(f"What the engine builds and loads: {_info(table)}{_predicted_share(table)}.")
         checked += filter(None, (values, weights))
         gaps = [*open_questions(findings), *dict.fromkeys(gap for table in self.tables for gap in _engine_gaps(table))]
-        gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, _NOT_COMPARED)) if not done]
+        gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, NOT_COMPARED)) if not done]
         gaps.append(
             Gap(RUNNING_ENGINE, "they leave no trace in a checkpoint (`compare --server URL`, `workbench.verify`)")
         )

@@ -49,8 +49,8 @@ class Compared:
 
 def open_reference(source: Source, model: Checkpoint, options: Options, stream: bool) -> Checkpoint | Recording:
     if isinstance(source, Checkpoint) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
-        return open_checkpoint(source, stream=stream)
-    if any(option is not None for option in (options.prompts, options.sample, options.layers)):
+        return open_checkpoint(source, stream=stream, in_part=options.reads_part)
+    if options.prompts is not None or options.reads_part:
         raise WorkbenchError(f"{path} is a recording, so it takes no --prompts, --sample or --layers.")
     return read_recording(path, Tokenizer.find(model))
 

@@ -1,5 +1,6 @@
 """What a comparison did and did not measure."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import moves_rounding_error
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
-from workbench.jobs.audit import OTHER_LAYERS, layer_words
+from workbench.jobs.audit import NOT_COMPARED, OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
 from workbench.numerics.comparison import Comparison, Measurement
 from workbench.numerics.pair import ModelPair
@@ -48,6 +49,13 @@ def with_coverage(
     if recording:
         result = replace(result, against=RECORDING)
         notes.append(_RECORDED)
+        gaps.append(Gap("the weights, config, tokenizer and template against the reference's", "a recording has none"))
+        if recording.digest == measured.digests[0] and not at_load:
+            gaps.append(Gap(_AGAINST_ORIGINAL, "the recording is of these very weights", attempted=True))
+        elif math.isnan(recording.fp8_kl):
+            notes.append("The recording is of a model that is quantized too, so a fault that both have is not seen.")
+        asked = [gap for gap in result.coverage.unchecked if gap != NOT_COMPARED]
+        result = replace(result, coverage=replace(result.coverage, unchecked=asked))
     elif pair.self_referenced and at_load:
         result = replace(result, against=STORED_WEIGHTS)
         notes.append("The engine quantizes this model while loading, so its stored weights were the reference.")
@@ -122,13 +130,18 @@ def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
         yield "The reference is quantized too. It was run dequantized, so a fault that both have is not seen."
 
 
-def _reference_gaps(pair: ModelPair, setup: Setup, at_load: bool) -> Iterator[Gap]:
+def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Gap]:
     model, reference = pair.model.checkpoint, pair.reference.checkpoint
     if not at_load and model.folder and reference.folder and model.folder.samefile(reference.folder):
         yield Gap(_AGAINST_ORIGINAL, "the model and the reference are the same folder", attempted=True)
     elif _is_quantized(reference) and not _is_quantized(model):
         why = "the reference is quantized and the model is not, so the two seem to be swapped"
         yield Gap(_AGAINST_ORIGINAL, why, attempted=True)
+
+
+def _reference_gaps(pair: ModelPair, setup: Setup, at_load: bool) -> Iterator[Gap]:
+    model, reference = pair.checkpoints
+    yield from unfit_reference(pair, at_load)
     if not setup.configs_compared:
         yield Gap("the config against the reference's", "one of the two models could not be built")
     if lacking := [one.name for one in (model, reference) if not _has_tokenizer(one)]:

@@ -11,6 +11,7 @@ from workbench.diagnosis.differences import Differences
 from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.diagnosis.values import ValueScan
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_setup import tokens_for
@@ -37,14 +38,17 @@ def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progres
             gaps.append(Gap("KL between the two", f"they cannot be run side by side: {error}", attempted=True))
         differences.compare(list(sides[1].slots))
         findings = differences.findings()
+        (scan := ValueScan(new, progress)).scales()
+        scan.weights({sides[1].slots[key].module.name for key in differences.errors})
     identical = not findings
+    findings += scan.findings()
     findings += _too_far(output) if output else ()
-    result = audit.result("diff", findings)
+    result = audit.result("diff", findings, "The new one's scales, and its changed weights for NaN.")
     checked = ["Every tensor, the configs and the tokenizer against the old checkpoint's."]
     checked += [f"KL from the old one on {output.tokens:,} tokens, each emulated as it is served."] if output else []
     line = options.command_line("diff", old, new)
     result = replace(result, reference=old.name, output=output, identical=identical, reproduce=line)
-    return covering(result, checked, gaps, "the new one's config and headers, and what changed")
+    return covering(result, checked, gaps, "the new one's config, headers and scales, and what changed")
 
 
 def _too_far(output: OutputFigures) -> Iterator[Finding]:

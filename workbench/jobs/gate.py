@@ -16,7 +16,7 @@ class Gate:
         """Refuses what it can before the work."""
         self._limit, self._path = options.max_kl, options.baseline
         self._is_set = self._limit is not None or self._path is not None
-        if self._is_set and (not has_reference or options.sample is not None or options.layers is not None):
+        if self._is_set and (not has_reference or options.reads_part):
             raise WorkbenchError("--max-kl and --baseline need a KL: give --reference, and no --sample or --layers.")
         self._baseline = None if self._path is None else read_result(self._path)
         output = self._baseline and self._baseline.output

@@ -62,6 +62,10 @@ class Options:
             )
 
     @property
+    def reads_part(self) -> bool:
+        return self.sample is not None or self.layers is not None
+
+    @property
     def engine_choices(self) -> list[str]:
         chosen = [self.engine] if isinstance(self.engine, str | os.PathLike) else self.engine
         return list(dict.fromkeys(map(os.fspath, chosen))) or ["auto"]

@@ -13,7 +13,10 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
-from workbench.diagnosis.finding import counted
+from workbench.diagnosis.divergence import KL_CEILING
+from workbench.diagnosis.finding import Finding, counted
+from workbench.diagnosis.measured import check_measurement
+from workbench.diagnosis.values import ValueScan
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.plan import Fix
@@ -24,6 +27,7 @@ from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_setup import naming, tokens_for
 from workbench.jobs.session import Session
+from workbench.numerics.comparison import compare_weights
 from workbench.numerics.meta_model import MetaModel
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.prompts import read_prompts
@@ -52,13 +56,13 @@ def plan_precision(
     if out is not None:
         check_destination(out, model, reference)
     budget, audit = parse_size(extra, "--extra", total_bytes(model.tensors)), Audit.of(model, options, progress)
-    if errors := [found for found in audit.findings if found.severity == "error"]:
-        raise WorkbenchError(f"{model.name} has an error, `{errors[0].code}`. Run `fix` first.")
+    _require_sound(model, audit.findings)
     pair, runtime = ModelPair.of(audit.table.loaded_weights(), reference), make_runtime(options.device, options.memory)
     planner = _Planner(audit, pair, Search(options.engines, reference, progress))
     others = dict(_other_schemes(audit, reference, schemes))
     with runtime.computing(), naming(model):
-        meta_model = runnable(pair.model, runtime)
+        meta_model, weights = runnable(pair.model, runtime), compare_weights(pair, progress, lambda *_: None)
+        _require_sound(model, check_measurement(pair, weights, audit.findings, ValueScan(model, progress), progress))
         choosing, unseen = _split(
             tokens_for(meta_model, read_prompts(options.prompts), options, runtime, reference, model)
         )
@@ -74,8 +78,8 @@ def plan_precision(
 
     curve = [planner.point(label, units, outputs[label]) for label, units in picks.items()]
     alternatives = [planner.point(label, units, outputs[label]) for label, units in plain.items()]
-    for label, weights in others.items():
-        added = total_bytes(weights.checkpoint.tensors) - total_bytes(model.tensors)
+    for label, other in others.items():
+        added = total_bytes(other.checkpoint.tensors) - total_bytes(model.tensors)
         alternatives.append(TradeOff([], added, outputs[label].kl, label, outputs[label].kl_standard_error))
     planned = outputs[next(label for label, units in picks.items() if units == chosen)]
     notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
@@ -95,6 +99,12 @@ def plan_precision(
     )
     checked = f"KL on {unseen.count:,} tokens. The plan was chosen on {choosing.count:,} others."
     return covering(result, [checked], scope="the planned config and headers, and its KL")
+
+
+def _require_sound(model: Checkpoint, findings: list[Finding]) -> None:
+    for found in findings:
+        if found.severity == "error" or found.code == "wrong-reference":
+            raise WorkbenchError(f"{model.name} cannot be planned for. {found.summary} `compare` has the details.")
 
 
 def keeping_in_bf16(model: Checkpoint, units: list[str], engines: list[tuple[str, str]]) -> Fix:
@@ -202,8 +212,8 @@ def _measure(
         runs[0].logits(), [run.logits() for run in runs[1:]], tokens, runs[0].vocabulary, runtime.device
     )
     outputs = {label: output_figures(wanted, one, one, tokens) for label, one in zip(models, scores, strict=True)}
-    if next(iter(outputs.values())).kl is None:
-        raise WorkbenchError("The model's output is NaN or infinite. Run `compare` to see why.")
+    if (kl := next(iter(outputs.values())).kl) is None or kl > KL_CEILING:
+        raise WorkbenchError("The model's output is too far from the reference's for a plan. Run `compare` to see why.")
     return outputs
 
 

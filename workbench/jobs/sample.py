@@ -18,6 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
+from workbench.jobs.compare_coverage import unfit_reference
 from workbench.jobs.options import Options
 from workbench.numerics import sampling
 from workbench.numerics.comparison import Measurement, layer_weights
@@ -108,9 +109,10 @@ def sample_checkpoint(
     )
     values = f"{scale_words}, and {rows} for NaN."
     weights = f"The same rows against the reference. A fault was seen if it covers {reach}." if reference else ""
+    gaps = [_UNSEEN, *[_CHANGED] * changed, *(unfit_reference(pair, False) if reference else ())]
     result = audit.result(command, findings, values, "" if changed else weights)
     return replace(
-        covering(result, [], [_UNSEEN, *[_CHANGED] * changed], "loading, scales and a sample of the weights"),
+        covering(result, [], gaps, "loading, scales and a sample of the weights"),
         reference=reference.name if reference else None,
         layers=measured.layers if reference else [],
         reproduce=options.command_line(command, model, reference=reference, values=command == "audit"),

@@ -16,11 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from workbench.checkpoint.sources import RECORDING_FORMAT, is_marked_as_recording
 from workbench.errors import WorkbenchError
 from workbench.numerics.scorer import TOKENS_AT_ONCE, LogitSource, TokenScores
 from workbench.numerics.text import Tokenizer, Tokens
 
-FORMAT, VERSION = "fp8-workbench recording", "1"
+VERSION = "1"
 KEPT = 256
 _TINY = 1e-12
 
@@ -63,7 +64,9 @@ class Recording:
             **{name: getattr(self, name).contiguous() for name in ("logprobs", "threshold", "loss")},
         }
         facts = {"vocabulary": self.vocabulary, "digest": self.digest, "fp8_kl": self.fp8_kl}
-        return save(tensors, {"format": FORMAT, "version": VERSION} | {key: str(fact) for key, fact in facts.items()})
+        return save(
+            tensors, {"format": RECORDING_FORMAT, "version": VERSION} | {key: str(fact) for key, fact in facts.items()}
+        )
 
 
 def _excess(log_ratio: Tensor) -> Tensor:
@@ -90,22 +93,24 @@ def sample_vocabulary(source: LogitSource, count: int, vocabulary: list[tuple[in
 
 def is_recording(path: Path) -> bool:
     """Also a damaged one, unless it lies in a checkpoint's folder."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return FORMAT.encode() in file.read(4096) or not path.with_name("config.json").exists()
+    return path.is_file() and (is_marked_as_recording(path) or not path.with_name("config.json").exists())
 
 
 def read_recording(path: Path, tokenizer: Tokenizer | None) -> Recording:
     try:
         with safe_open(path, "pt") as file:
             facts, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if facts.get("format") != FORMAT:
+        if facts.get("format") != RECORDING_FORMAT:
             raise ValueError("it is another kind of safetensors file")
         if facts["version"] != VERSION:
             raise WorkbenchError(f"{path} is not a recording of version {VERSION}. A newer fp8-workbench may read it.")
         sequences = [ids.tolist() for ids in tensors["tokens"].split(tensors["lengths"].tolist())]
-        tokens = Tokens(sequences, tokenizer, (), tuple(tensors["prompts"].tolist()))
+        tokens = Tokens(
+            sequences,
+            tokenizer,
+            ("The recording sets the tokens, so --tokens has no effect.",),
+            tuple(tensors["prompts"].tolist()),
+        )
         ids, logprobs, threshold, loss = (tensors[name] for name in ("ids", "logprobs", "threshold", "loss"))
         vocabulary, every = int(facts["vocabulary"]), torch.cat([ids.flatten(), tensors["tokens"]])
         fits = ids.shape == logprobs.shape and len(ids) == len(threshold) == tokens.count

@@ -1,8 +1,8 @@
 """Whether KL has changed between two runs on the same tokens.
 
 Tokens differ from one another by orders of magnitude, and that cancels when each is held against itself. A broad change
-shows in the mean of the logarithms; one in a few tokens shows in the mean of the differences. Those are summed over runs
-of tokens, since one flipped routing can raise the KL of all the rest of a prompt.
+shows in the mean of the logarithms; one in a few tokens shows in the mean of the differences. Those are summed over
+runs of tokens, since one flipped routing can raise the KL of all the rest of a prompt.
 """
 
 from collections.abc import Sequence

@@ -139,7 +139,9 @@ def _other_rows(result: JobResult) -> Iterator[ModuleRow]:
     for found in result.findings if not result.sync else ():  # a sync's findings have the trainer's names
         status = "changed" if found.code in DIFFERENCES else found.severity
         named: dict[Place, list[str]] = defaultdict(list)
-        for label in found.modules if status != "info" and found.code != "scheme-changed" else ():
+        for label in (
+            found.modules if status != "info" and found.code not in ("scheme-changed", "layout-changed") else ()
+        ):
             named[locate(split_label(label)[0], 0)[0]].append(label)
         for place, labels in named.items():
             if (place.layer, place.part, found.code) not in marked:

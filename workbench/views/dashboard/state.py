@@ -78,7 +78,13 @@ class DashboardState:
         result = replace(stage.result, generations=stage.answers, out=stage.out)
         if result.fixes and self.session:
             # Only a plan names the very fixes that were ticked; `fix` alone makes its own choice.
-            result = replace(result, command="fix", reproduce=self._fix_line(dry_run=True))
+            line, session = self._fix_line(dry_run=True), self.session
+            if session.recording:
+                fixed, name = replace(session.checkpoint, name=FIXED), session.recording.name
+                line = (
+                    f"{self._fix_line(out=FIXED)} && {session.options.command_line('compare', fixed, reference=name)}"
+                )
+            result = replace(result, command="fix", reproduce=line)
         return as_result(self._reproducible(result))
 
     def _fix_line(self, **more: object) -> str:
@@ -144,14 +150,14 @@ class DashboardState:
             return None
         return abandonable("Asking the server", partial(Server, url, session.original.name), progress)
 
-    def apply(self, fixes: list[Fix], progress: Progress) -> None:
+    def apply(self, fixes: list[Fix], progress: Progress, plan: Check | None = None) -> None:
+        """The `plan` that they come from stays on the page, so that another of its points can be tried."""
         session, before = self.need_session(), self._need_stage()
         session.apply(fixes)
         try:
             plan_file = saved_plan([applied.fix for applied in session.applied])
             stage = Stage(session.audit(progress=progress), plan_file=plan_file)
-            # A plan's curve stays, so that another of its points can be tried.
-            stage.checks = {name: check for name, check in before.checks.items() if name == "plan"}
+            stage.checks = {"plan": plan} if plan else {}
             self.stage = self._stages[session.revisions[-1]] = stage
         except BaseException:
             session.undo()
@@ -231,7 +237,7 @@ class DashboardState:
             (result.engine.name, result.engine.version)
         ]
         if chosen.modules:
-            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines)], progress)
+            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines)], progress, check)
 
     def export(self, folder: str, progress: Progress) -> None:
         self._need_stage().out = str(self.need_session().export(folder, progress))
