@@ -48,6 +48,14 @@ def test_an_export_is_sound_and_its_plan_writes_it_again(folder, tmp_path):
     assert (tmp_path / "again/config.json").read_text() == (folder / "fixed/config.json").read_text()
 
 
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/reference.kl")), ids=lambda path: path.parent.name)
+def test_a_recording_opens_whole(path, demo_fp8, demo_bf16):
+    recorded, direct = (workbench.compare(demo_fp8, one, **QUICK | {"tokens": 24}) for one in (path, demo_bf16))
+    assert recorded.digests == direct.digests
+    assert recorded.output.reference_perplexity == pytest.approx(direct.output.reference_perplexity, rel=0.05)
+    assert recorded.output.kl == pytest.approx(direct.output.kl, abs=0.005, rel=0.3)  # CPUs round BF16 sums differently
+
+
 def test_the_stored_plans_hold_every_action_of_release_1():
     paths = [*STORED.glob("1/plans/*.json"), STORED / "1/export/fixed/fp8-workbench-plan.json"]
     stored = {fix["action"] for path in paths for fix in json.loads(path.read_text())["fixes"]}
@@ -62,7 +70,12 @@ def released(request):
 def test_every_released_call_and_command_line_still_works(released):
     now = surface()["calls"]
     for call, parameters in released["calls"].items():
-        assert parameters.items() <= now[call].items(), call
+        for name, was in parameters.items():
+            described = now[call][name]
+            if described.get("repeats") and not was["repeats"]:  # left out, it now takes its function's default
+                default = now[call.removeprefix("fp8-workbench ")][name.removeprefix("--")]["default"]
+                described = described | {"repeats": False, "default": default.strip("'")}
+            assert described == was, (call, name)
         assert not [name for name in now[call].keys() - parameters.keys() if now[call][name]["required"]], call
 
 
