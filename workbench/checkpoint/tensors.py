@@ -88,6 +88,7 @@ class Shard:
     remote: Remote | None = None
     traffic: Traffic = field(default_factory=Traffic)
     counted: set[tuple[int, int]] = field(default_factory=set, repr=False)  # reading the same bytes again is free
+    on_read: Callable[[Shard, int, memoryview], None] | None = field(default=None, repr=False)  # with its data offset
 
 
 class Stored(NamedTuple):
@@ -125,7 +126,12 @@ class Stored(NamedTuple):
             yield buffer[: size - start]
 
     def _fill(self, buffer: memoryview, start: int) -> None:
-        shard, path, offset = self.shard, self.shard.path, self.shard.data_start + self.offset + start
+        self._read_into(buffer, self.shard.data_start + self.offset + start)
+        if on_read := self.shard.on_read:
+            on_read(self.shard, self.offset + start, buffer)
+
+    def _read_into(self, buffer: memoryview, offset: int) -> None:
+        shard, path = self.shard, self.shard.path
         if path is None:
             if shard.remote is None:
                 raise WorkbenchError(f"{shard.name}: only the header was fetched, so its values cannot be read.")

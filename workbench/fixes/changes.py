@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from workbench.checkpoint.digest import digest_of
+from workbench.checkpoint.digest import Digester
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import counted
@@ -56,7 +56,7 @@ def replaced_tensors(before: Checkpoint, after: Checkpoint) -> set[str]:
 def bound_to_tensors(fix: Fix, before: Checkpoint, after: Checkpoint) -> Fix:
     """Undoing a fault in tensors that do not have it would break them. Plans of release 1 carry no digest."""
     names = replaced_tensors(before, after)
-    digest = digest_of(before, names)[:32] if names else ""
+    digest = Digester().of(before, names)[:32] if names else ""
     if names and fix.made_for not in ("", digest):
         raise WorkbenchError(
             f'"{fix.title}" was made for other values than {before.name} has in {abbreviate(names)}. '

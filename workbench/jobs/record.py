@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from workbench.checkpoint.digest import joined, layer_digest
+from workbench.checkpoint.digest import Digester, joined
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.engines import choose_engine
@@ -42,14 +42,13 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
     with prefetched(layer_of(None, reference), progress), runtime.computing(), naming(reference):
         meta_model = runnable(every[0], runtime)
         tokens = tokens_for(meta_model, prompts, options, runtime, reference, reference)
-        runs, digests = (
-            [Served.start(one, meta_model, tokens, runtime) for one in every],
-            [layer_digest(reference, None)],
-        )
+        runs = [Served.start(one, meta_model, tokens, runtime) for one in every]
+        digests = [Digester().of_layer(reference, None)]
         for layer in range(len(meta_model)):
-            with prefetched(layer_of(layer, reference), progress):
+            tensors = layer_of(layer, reference)
+            with prefetched(tensors, progress), Digester().listening(tensors) as digester:
                 runs = [run.through(layer, partial(progress, "Running layers", layer, len(meta_model))) for run in runs]
-                digests.append(layer_digest(reference, layer))
+                digests.append(digester.of_layer(reference, layer))
         source, *others = (run.logits() for run in runs)
         own, *usual = score(source, others, tokens, runs[0].vocabulary, runtime.device)
         ids, logprobs, threshold = sample_vocabulary(source, tokens.count, runs[0].vocabulary)

@@ -12,7 +12,7 @@ import torch
 
 from workbench.checkpoint.architecture import architecture_settings
 from workbench.checkpoint.catalog import EMBEDDING, Key
-from workbench.checkpoint.digest import joined, layer_digest
+from workbench.checkpoint.digest import Digester, joined
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.numerics.activations import Clipping
 from workbench.numerics.expected_error import WeightCheck, WeightErrors
@@ -62,10 +62,11 @@ class Comparison:
         sides, streams = self._enter(len(outcomes))
         for index in range(len(outcomes), count):
             tick = partial(progress, "Comparing layers", index, count + 1)
-            with prefetched(layer_of(index, *self.pair.checkpoints), progress, f"Downloading layer {index}"):
+            tensors = layer_of(index, *self.pair.checkpoints)
+            with prefetched(tensors, progress, f"Downloading layer {index}"), Digester().listening(tensors) as digester:
                 tick()
                 outcome, streams = self._layer(index, sides, tick).run(streams)
-                outcomes.append(replace(outcome, digests=self._digests(index)))
+                outcomes.append(replace(outcome, digests=self._digests(digester, index)))
                 after_layer(index, outcome.checks)
             if self.layer_cache is not None:
                 self.layer_cache.record(index, self._fingerprint(index), outcomes[-1], streams)
@@ -82,13 +83,14 @@ class Comparison:
             return measured
 
         weight_errors = WeightErrors()
-        output, transform_kl = measure_output(
-            self.pair, sides, streams, self.tokens, self.runtime, weight_errors, self.recording
-        )
-        checks = weight_errors.checks()
-        if EMBEDDING not in checks:
-            self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
-            checks |= weight_errors.checks()
+        with Digester().listening(layer_of(None, *self.pair.checkpoints)) as digester:
+            output, transform_kl = measure_output(
+                self.pair, sides, streams, self.tokens, self.runtime, weight_errors, self.recording
+            )
+            checks = weight_errors.checks()
+            if EMBEDDING not in checks:
+                self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
+                checks |= weight_errors.checks()
         if output.kl_expected == output.kl and any(check.faulty for check in checks.values()):
             output = replace(output, kl_expected=None)
         broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
@@ -99,13 +101,14 @@ class Comparison:
             first_non_finite=f"layer {broken.figures.index}, {broken.non_finite_part}" if broken else None,
             kernel_gap=figure(max(gaps)) if gaps else None,
         )
-        digests = tuple(map(joined, zip(self._digests(None), *(outcome.digests for outcome in outcomes), strict=True)))
+        by_layer = self._digests(digester, None), *(outcome.digests for outcome in outcomes)
+        digests = tuple(map(joined, zip(*by_layer, strict=True)))
         checks |= measured.checks
         return replace(measured, checks=checks, output=output, transform_kl=transform_kl, digests=digests)
 
-    def _digests(self, layer: int | None) -> tuple[str, str]:
+    def _digests(self, digester: Digester, layer: int | None) -> tuple[str, str]:
         model, reference = self.pair.checkpoints
-        return layer_digest(model, layer), "" if reference is model else layer_digest(reference, layer)
+        return digester.of_layer(model, layer), "" if reference is model else digester.of_layer(reference, layer)
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
         """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
