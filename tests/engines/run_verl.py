@@ -1,6 +1,6 @@
 """Run by vLLM's Python: what verl's real `quant_weights` does with each tensor, given vLLM's real model.
 
-Arguments: the folder that holds `worker`, then verl's source folders. Cases come on standard input.
+Arguments: the folder of our package, then verl's source folders. Cases come on standard input.
 """
 
 import importlib
@@ -11,12 +11,17 @@ import types
 from pathlib import Path
 
 
+def empty_packages(source, *names):
+    """Their own imports need libraries that this Python lacks."""
+    for name in names:
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(Path(source, *name.split(".")))]
+
+
 def import_verl(source):
     for name in [name for name in sys.modules if name.split(".")[0] == "verl"]:
         del sys.modules[name]
-    for name in ("verl", "verl.utils", "verl.utils.vllm"):  # empty, since their own imports need a cluster's libraries
-        sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = [str(Path(source, *name.split(".")))]
+    empty_packages(source, "verl", "verl.utils", "verl.utils.vllm")
     return importlib.import_module("verl.utils.vllm.vllm_quant_utils")
 
 
@@ -34,7 +39,7 @@ def sent(verl, build, name, shape):
 
 
 def answer(case, releases):
-    from worker import building
+    from workbench.engines.vllm.worker import building
 
     build = building.build(Path(case["folder"]), {"has_code": False, "arguments": [], "layers": 0})
     return [{name: sent(verl, build, name, shape) for name, shape in case["tensors"].items()} for verl in releases]
@@ -42,9 +47,9 @@ def answer(case, releases):
 
 def main():
     os.environ["VERL_DISABLE_TRITON_FP8"] = "1"
-    sys.path.append(sys.argv[1])
-    importlib.import_module("worker.fake_gpu").install((9, 0))
-    importlib.import_module("worker.building")
+    empty_packages(Path(sys.argv[1]).parent, "workbench", "workbench.engines", "workbench.engines.vllm")
+    importlib.import_module("workbench.engines.vllm.worker.fake_gpu").install((9, 0))
+    importlib.import_module("workbench.engines.vllm.worker.building")
     importlib.import_module("vllm.model_executor.layers.quantization.fp8")
     importlib.import_module("torch.distributed").get_rank = lambda: 0
     releases = [import_verl(source) for source in sys.argv[2:]]

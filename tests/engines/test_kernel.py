@@ -12,7 +12,7 @@ from tests.models import problems, tiny_model
 from tests.numerics.moe_cases import SCHEMES, random_case
 from workbench.engines import choose_engine
 from workbench.engines.process import ProbeError, process_for
-from workbench.engines.vllm import WORKER
+from workbench.engines.vllm import PACKAGE
 from workbench.engines.vllm.fused_moe import TritonKernel
 from workbench.jobs.compare import choose_kernel
 from workbench.numerics import engine_kernel
@@ -23,7 +23,7 @@ QUICK = {"tokens": 8, "device": "cpu", "engine": "rules"}
 @pytest.fixture(scope="module")
 def python():
     yield (python := needs.vllm())
-    process_for(WORKER, python, "kernel", "cpu").close()
+    process_for(PACKAGE, python, "kernel", "cpu").close()
 
 
 def gap(ours, theirs):

@@ -13,7 +13,6 @@ from tests import needs
 from tests.engines import tiny
 from workbench.checkpoint.tensors import dtype_name
 from workbench.engines import choose_engine
-from workbench.engines.vllm import worker
 from workbench.weight_sync.senders import CRASHES, PASSES, QUANTIZES
 
 RELEASES = ("verl-0.9.0", "verl-0.9.1")
@@ -43,8 +42,8 @@ def really_sent(tmp_path_factory):
         (folder / "config.json").write_text(json.dumps(tiny.quantized(family).config))
         shapes = {name: tensor.shape for name, tensor in tiny.plain(family, layout).tensors.items()}
         questions.append({"folder": str(folder), "tensors": shapes})
-    script, workers = Path(__file__).with_name("run_verl.py"), Path(worker.__file__).parent.parent
-    command = [needs.vllm(), script, workers, *map(needs.tool, RELEASES)]
+    script = Path(__file__).with_name("run_verl.py")
+    command = [needs.vllm(), script, needs.ROOT / "workbench", *map(needs.tool, RELEASES)]
     subprocess.run(command, input=json.dumps(questions), text=True, check=True)
     answers = {case: json.loads((folder / "sent.json").read_text()) for case, folder in folders.items()}
     return {case: dict(zip(RELEASES, sent, strict=True)) for case, sent in answers.items()}

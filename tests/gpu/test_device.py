@@ -58,7 +58,7 @@ def test_the_defaults_use_the_card_and_any_installed_kernel(card, scheme, tmp_pa
     with card():
         result = workbench.compare(tmp_path / "fp8", tmp_path / "bf16", tokens=8)
     assert problems(result) == {} and any("on cuda" in line for line in result.checked)
-    assert (result.output.kernel_gap is not None) == bool(DEFAULT_ENGINE.installed()), result.notes
+    assert (result.output.kernel_gap is not None) == bool(DEFAULT_ENGINE.package.installed()), result.notes
 
 
 def test_static_input_scales(card, demo_bf16, tmp_path):

@@ -15,12 +15,18 @@ def dead_entries(table: ModuleTable, listed: NameList) -> list[str]:
     names = {name for row in table.rows for name in (row.first.name, row.place.group)}
     names.update(checkpoint.outside_experts, (name.rpartition(".")[0] for name in checkpoint.outside_experts))
     used = {row.decision.ignore_entry for row in table.rows}
-    return [
+    dead = [
         entry
         for entry in listed.unused(names)
         if entry not in checkpoint.modules and (listed.key, entry) not in used
         if entry != "lm_head"  # a tied head has no tensor
     ]
+    if not dead:
+        return []
+    # An entry may go by the engine's name for a module.
+    plain = (row.first for row in table.rows if row.format.plain and row.built.format.plain and row.place.is_linear)
+    engines_own = set(table.engine.ignore_entries(checkpoint, plain, table.report.version))
+    return [entry for entry in dead if entry not in engines_own]
 
 
 def misspelt_entry(dead: list[str], row: Row) -> str | None:

@@ -142,6 +142,8 @@ class ValueScan:
                     for fault, labels in _faults(checkpoint, self._intent, name, self._is_weight(name)):
                         self._found[fault, locate(name, checkpoint.layer_count)[0].tower == "draft"] += labels
                     del self._left[name]
+        if tensors:
+            self._progress(task, total, total)
 
 
 def _batches(tensors: dict[str, LazyTensor]) -> Iterator[list[str]]:

@@ -9,6 +9,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.scheme import Scheme
 from workbench.formats.weight import Weight
+from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Rows, Weights
 from workbench.numerics.hypotheses import partner
 
@@ -17,12 +18,8 @@ Read = Callable[[Weights, Key, Rows], Weight]
 
 class FaultyWeights(Weights):
     def __init__(self, model: Weights, read: Read) -> None:
-        self.checkpoint, self.intent, self.catalog, self.slots = (
-            model.checkpoint,
-            model.intent,
-            model.catalog,
-            model.slots,
-        )
+        self.checkpoint, self.intent = model.checkpoint, model.intent
+        self.catalog, self.slots = model.catalog, model.slots
         self._model, self._read = model, read
 
     def read(self, key: Key, rows: Rows = None) -> Weight:
@@ -33,6 +30,9 @@ class FaultyWeights(Weights):
 
     def input_scale(self, key: Key) -> Tensor | None:
         return self._model.input_scale(key)
+
+    def rotations(self, key: Key) -> list[Rotation]:
+        return self._model.rotations(key)
 
     def kv_cache(self, layer: int) -> KvCache | None:
         return self._model.kv_cache(layer)
