@@ -23,7 +23,7 @@ from workbench.numerics.text import Tokenizer, Tokens
 
 VERSION = "1"
 KEPT = 256
-_TINY = 1e-12
+_LEAST_REST = 1e-5  # below this, float32 log-probabilities cannot tell what is left of 1
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ class Recording:
         """[T], from another model's log-probabilities of the same ids."""
         own, other, threshold = self.logprobs.double(), logprobs.double(), self.threshold.double()[:, None]
         sure = own >= threshold
-        rest, other_rest = ((1 - (side.exp() * sure).sum(1, keepdim=True)).clamp(min=_TINY) for side in (own, other))
+        rest, other_rest = (
+            (1 - (side.exp() * sure).sum(1, keepdim=True)).clamp(min=0) + _LEAST_REST for side in (own, other)
+        )
         shift = (other_rest / rest).log()
         # As r − 1 − log r, whose terms are never negative, a sum has far less noise than as −log r.
         exact = (own.exp() * _excess(other - own) * sure).sum(1, keepdim=True) + rest * _excess(shift)

@@ -15,7 +15,7 @@ from workbench.numerics.records import Figure
 DEVIATIONS = 3.0  # standard errors
 LEAST_CHANGE = 0.02
 _RUN, _FEWEST_RUNS = 64, 8
-_FLOOR = 1e-6  # below this, float32 logits cannot resolve a token's KL
+_FLOOR = 1e-5  # below this, float32 logits cannot resolve a token's KL
 
 
 class Change(NamedTuple):
