@@ -134,7 +134,8 @@ def test_a_release_that_does_not_exist_leaves_only_its_log(index):
 def interrupt_install(index, how):
     """Returns uv's process."""
     index.open.clear()
-    with subprocess.Popen([*COMMAND, "install", "9.2.0"]) as command:
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    with subprocess.Popen(["env", "--default-signal=INT", *COMMAND, "install", "9.2.0"]) as command:
         assert index.asked.wait(120)
         (uv,) = psutil.Process(command.pid).children()
         command.send_signal(how)

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -164,8 +165,9 @@ class Computed:
         if self.by_row:
             rows = range(self.shape[0])[start:stop]
             return torch.stack([self.make(row).to(dtype).reshape(self.shape[1:]) for row in rows])
-        whole = self.make().to(dtype).reshape(self.shape)
-        return whole[start:stop] if self.shape else whole
+        if self.shape and len(range(self.shape[0])[start:stop]) < self.shape[0]:
+            return _made_whole(self)[start:stop].clone()  # a view would keep the whole alive
+        return self.make().to(dtype).reshape(self.shape)
 
     def expert(self, index: int) -> Computed:
         return Computed(self.dtype, self.shape[1:], lambda: self.read(index, index + 1))
@@ -179,6 +181,12 @@ class Computed:
 
 
 LazyTensor = Stored | Computed
+
+
+@lru_cache(maxsize=2)
+def _made_whole(tensor: Computed) -> torch.Tensor:
+    """An embedding is read a row at a time, and a head a tile at a time."""
+    return tensor.read()
 
 
 def read_bytes(tensor: LazyTensor) -> bytes:
