@@ -103,8 +103,9 @@ def test_with_no_vllm_auto_is_the_rules_and_vllm_fails(monkeypatch):
     def absent(name):
         raise metadata.PackageNotFoundError(name)
 
+    model = tiny.plain("llama")  # first, since importing transformers asks for versions
     monkeypatch.setattr(metadata, "version", absent)
-    assert choose_engine("auto").load(tiny.plain("llama")).basis == "predicted"
+    assert choose_engine("auto").load(model).basis == "predicted"
     with pytest.raises(WorkbenchError, match="engine install"):
         choose_engine("vllm")
 
