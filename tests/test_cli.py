@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 import workbench
 from tests.faults import FAULTS
 from tests.models import edited
+from tests.public_surface import commands
 from workbench import cli
 
 RULES = ("--engine", "rules")
@@ -137,9 +139,20 @@ def test_comparison_needs_nothing_that_a_bare_gpu_machine_lacks(demo_fp8):
 def test_strict_fails_what_is_undecided(run, demo_fp8):
     words = "compare", demo_fp8, "--reference", demo_fp8, "--tokens", 16, *RULES
     status, printed = run(*words)
-    assert status == 0 and printed.startswith("undecided")
-    assert run(*words, "--strict")[0] == 1
+    assert status == 1 and printed.startswith("undecided")
+    assert run(*words, "--no-strict", "--json", "r.json")[0] == 0
+    assert [run("report", "r.json", *flag)[0] for flag in ((), ("--strict",), ("--no-strict",))] == [1, 1, 0]
     assert run("audit", demo_fp8, "--strict", *RULES)[0] == 0
+
+
+def test_no_strict_still_fails_what_is_broken(run, broken):
+    assert run("audit", broken, "--no-strict", *RULES)[0] == 1
+
+
+def test_every_command_with_a_result_has_the_shared_options():
+    shared = {"--json", "--html", "--markdown", "--strict", "--no-strict", "--quote-prompts"}
+    without = {name for name, flags in commands(typer.main.get_command(cli.app)).items() if not shared <= flags.keys()}
+    assert without == {"lab", "generate", "engine install", "engine list"}
 
 
 def test_kl_is_printed_with_its_error_bar(run, demo_fp8, demo_bf16):

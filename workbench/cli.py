@@ -1,4 +1,4 @@
-"""The `fp8-workbench` command. Exit status: 0, no error; 1, errors (with --strict, or undecided); 2, could not run."""
+"""The `fp8-workbench` command. Exit status: 0, sound; 1, broken or undecided; 2, could not run."""
 
 import gc
 import itertools
@@ -6,7 +6,9 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, wraps
+from inspect import Signature, signature
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +24,7 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.plan import plan_document
 from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.outputs import check_outputs
-from workbench.paths import cleaning_up_on_termination, real_path, user_path
+from workbench.paths import cleaning_up_on_termination, user_path, write_file
 from workbench.result import JobResult
 from workbench.views.card import check_card_path
 from workbench.views.result import Result, as_result, load_result
@@ -63,10 +65,33 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By defaul
 Memory = Annotated[str | None, typer.Option(help="A budget such as 4GB. By default 80% of what is free.")]
 Sample = Annotated[str | None, typer.Option(help="Read only this much, such as 500MB or 2%, spread over the model.")]
 Layers = Annotated[str | None, typer.Option(help="Read only these layers, such as 0-3,60.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Also exit with 1 if the status is undecided.")]
-Json = Annotated[Path | None, typer.Option("--json", help="Also write the result as JSON.")]
-Html = Annotated[Path | None, typer.Option("--html", help="Also write a report that opens offline.")]
-Markdown = Annotated[Path | None, typer.Option("--markdown", help="Also write a summary to paste into a bug report.")]
+_Job = tuple[Callable[..., JobResult], dict[str, Any]]  # and its arguments, which carry the command's own names
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """The options of every command that gives a result."""
+
+    json: Annotated[Path | None, typer.Option(help="Also write the result as JSON.")] = None
+    html: Annotated[Path | None, typer.Option(help="Also write a report that opens offline.")] = None
+    markdown: Annotated[Path | None, typer.Option(help="Also write a summary to paste into a bug report.")] = None
+    strict: Annotated[bool, typer.Option(help="Exit with 1 if the status is undecided.")] = True
+    quote_prompts: Annotated[
+        bool, typer.Option("--quote-prompts", help="Let the report and the summary quote your prompts.")
+    ] = False
+
+
+def _result_command(command: Callable[..., _Job]) -> Callable[..., None]:
+    """Adds the shared options to a command, and runs the job that it names."""
+    own, shared = signature(command).parameters, signature(_Shared).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        options = _Shared(**{name: given.pop(name) for name in shared})
+        _run(*command(**given), options)
+
+    run.__signature__ = Signature([*own.values(), *shared.values()])  # type: ignore[attr-defined]
+    return app.command()(run)
 
 
 def _plan_text(result: Result) -> str:
@@ -77,14 +102,13 @@ def _ignore_text(result: Result) -> str:
     return dumps(result.ignore, indent=2) + "\n"
 
 
-def _run(job: Callable[..., JobResult], arguments: dict[str, Any]) -> None:
-    """Calls the job with the command's own arguments, which carry the same names, and writes the files asked for."""
+def _run(job: Callable[..., JobResult], arguments: dict[str, Any], shared: _Shared) -> None:
     writers: dict[str, Callable[[Result], str]] = {"json": Result.to_json, "html": Result.to_html}
     writers |= {"markdown": Result.to_markdown, "card": Result.to_card}
     writers |= {"plan_file": _plan_text, "ignore_list": _ignore_text}
     given = {name: value for name, value in arguments.items() if value is not None}
     files = [(user_path(given.pop(name)), writer) for name, writer in writers.items() if name in given]
-    strict = given.pop("strict", False)
+    files += [(user_path(path), writers[name]) for name, path in vars(shared).items() if name in writers and path]
     check_outputs(
         [path for path, _ in files],
         sources=(given[name] for name in ("model", "reference", "trainer", "old", "new") if name in given and files),
@@ -95,14 +119,13 @@ def _run(job: Callable[..., JobResult], arguments: dict[str, Any]) -> None:
         result = as_result(job(**given, progress=progress))
     show_result(result)
     for path, writer in files:
-        real_path(path).parent.mkdir(parents=True, exist_ok=True)
-        real_path(path).write_text(writer(result), "utf-8", errors="replace")
+        write_file(path, writer(result).encode(errors="replace"), replace=True)
         Console().print(plain(f"Wrote {path}"), soft_wrap=True)
-    raise typer.Exit(0 if (result.status == "sound" if strict else result.ok) else 1)
+    raise typer.Exit({"sound": 0, "broken": 1, "undecided": int(shared.strict)}[result.status])
 
 
-@app.command()
-def demo(out: Annotated[Path, typer.Option(help="Where the models and the report go.")] = Path("fp8-demo")) -> None:
+@_result_command
+def demo(out: Annotated[Path, typer.Option(help="Where the models and the report go.")] = Path("fp8-demo")) -> _Job:
     """Break a tiny trained model, diagnose it and fix it. Needs no network, GPU or engine."""
     from workbench.jobs.demo import run_demo
 
@@ -111,7 +134,7 @@ def demo(out: Annotated[Path, typer.Option(help="Where the models and the report
     folder = next(
         f for f in itertools.chain([user_path(out)], numbered) if not any((f / name).exists() for name in taken)
     )
-    _run(run_demo, {"folder": folder, "json": folder / "result.json", "html": folder / "report.html"})
+    return run_demo, {"folder": folder, "json": folder / "result.json", "html": folder / "report.html"}
 
 
 @app.command()
@@ -128,7 +151,7 @@ def lab(
     launch_lab(model, reference, folder, port, browser)
 
 
-@app.command()
+@_result_command
 def audit(
     model: Model,
     values: Annotated[bool, typer.Option("--values", help="Also read every tensor, for NaN and bad scales.")] = False,
@@ -137,35 +160,28 @@ def audit(
     gpu: Gpu = None,
     launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    strict: Strict = False,
     sample: Sample = None,
     layers: Layers = None,
-) -> None:
+) -> _Job:
     """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
     arguments = dict(locals())
     gc.disable()  # a million small objects and no cycles: collecting would double the time
-    _run(partial(api.audit, on_finding=_early(model)), arguments)
+    return partial(api.audit, on_finding=_early(model)), arguments
 
 
-@app.command()
+@_result_command
 def matrix(
     model: Model,
     gpu: Annotated[list[str] | None, typer.Option(help=f"{_GPU_HELP} Repeat it; by default all those named.")] = None,
     tp: Annotated[list[int] | None, typer.Option(help="A parallel size. Repeat it; by default 1, 2, 4 and 8.")] = None,
     engine: Engines = None,
     launch: Launch = None,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-) -> None:
+) -> _Job:
     """One table for a model card: each GPU and parallel size, with its status, kernels and memory."""
-    _run(api.matrix, dict(locals()))
+    return api.matrix, dict(locals())
 
 
-@app.command()
+@_result_command
 def compare(
     model: Model,
     reference: Reference = None,
@@ -184,20 +200,16 @@ def compare(
     gpu: Gpu = None,
     launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    strict: Strict = False,
     sample: Sample = None,
     layers: Layers = None,
     max_kl: Annotated[float | None, typer.Option(help="Fail if KL is above this.")] = None,
     baseline: Annotated[Path | None, typer.Option(help="Fail if KL has risen since this --json result.")] = None,
     card: Annotated[Path | None, typer.Option(help="Also write a section for a model card.")] = None,
-) -> None:
+) -> _Job:
     """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
     if card is not None:
         check_card_path(user_path(card))
-    _run(partial(api.compare, on_finding=_early(model, reference)), dict(locals()))
+    return partial(api.compare, on_finding=_early(model, reference)), dict(locals())
 
 
 def _early(*sources: str | None) -> OnFinding:
@@ -206,7 +218,7 @@ def _early(*sources: str | None) -> OnFinding:
     return show_early if remote or sys.stderr.isatty() else ignore_finding
 
 
-@app.command()
+@_result_command
 def diff(
     old: Model,
     new: Model,
@@ -217,15 +229,12 @@ def diff(
     engine: Engine = "auto",
     gpu: Gpu = None,
     launch: Launch = None,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-) -> None:
+) -> _Job:
     """Name what changed between two checkpoints of one model, and measure KL between them."""
-    _run(api.diff, dict(locals()))
+    return api.diff, dict(locals())
 
 
-@app.command()
+@_result_command
 def record(
     reference: Model,
     out: Annotated[Path, typer.Option(help="A new file, for --reference.")],
@@ -233,14 +242,12 @@ def record(
     tokens: Tokens = DEFAULT_TOKENS,
     device: Device = None,
     memory: Memory = None,
-    json: Json = None,
-    html: Html = None,
-) -> None:
+) -> _Job:
     """Save a reference's token ids and log-probabilities, so that later comparisons need no BF16 weights."""
-    _run(api.record, dict(locals()))
+    return api.record, dict(locals())
 
 
-@app.command()
+@_result_command
 def plan(
     model: Model,
     reference: Annotated[str, typer.Option(help="The BF16 original: a folder or a hub id.")],
@@ -257,12 +264,9 @@ def plan(
     engine: Engines = None,
     gpu: Gpu = None,
     launch: Launch = None,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-) -> None:
+) -> _Job:
     """Choose what to keep in BF16 by KL saved per byte, and measure that on prompts that did not choose it."""
-    _run(api.plan, dict(locals()))
+    return api.plan, dict(locals())
 
 
 @app.command()
@@ -287,7 +291,7 @@ def generate(
     Console().print(plain(made.text).plain, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-@app.command()
+@_result_command
 def fix(
     model: Model,
     out: Annotated[Path | None, typer.Option(help="A new folder for the fixed checkpoint.")] = None,
@@ -305,17 +309,13 @@ def fix(
     gpu: Gpu = None,
     launch: Launch = None,
     hide_modules_to_not_convert: Hide = False,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    strict: Strict = False,
     link: Annotated[bool, typer.Option("--link", help="Hard-link untouched shards instead of copying them.")] = False,
-) -> None:
+) -> _Job:
     """Apply the smallest set of fixes that clears the errors, check again, and write a new checkpoint."""
-    _run(api.fix, dict(locals()))
+    return api.fix, dict(locals())
 
 
-@app.command()
+@_result_command
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder for the FP8 checkpoint.")],
@@ -323,18 +323,18 @@ def quantize(
         str, typer.Option(help="FP8: block, channel or tensor. 4-bit weights: nvfp4, mxfp4 or int4.")
     ] = "block",
     ignore: Annotated[list[str] | None, typer.Option(help="A name, glob or re: pattern to keep in BF16.")] = None,
-    pow2_scales: Annotated[bool, typer.Option("--pow2-scales", help="Block scales that are powers of two.")] = False,
+    pow2_scales: Annotated[
+        bool | None, typer.Option(help="Block scales that are powers of two. By default, as the deployment needs.")
+    ] = None,
     engine: Engine = "rules",
     gpu: Gpu = None,
     launch: Launch = None,
-    json: Json = None,
-    html: Html = None,
-) -> None:
+) -> _Job:
     """Write a BF16 model as FP8 that the engine loads. Routers and the head stay in BF16."""
-    _run(api.quantize, dict(locals()))
+    return api.quantize, dict(locals())
 
 
-@app.command()
+@_result_command
 def sync(
     model: Model,
     trainer: Annotated[str, typer.Option(help="The trainer's BF16 checkpoint.")],
@@ -347,23 +347,15 @@ def sync(
     engine: Engine = "auto",
     gpu: Gpu = None,
     launch: Launch = None,
-    json: Json = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    strict: Strict = False,
-) -> None:
+) -> _Job:
     """Check an RL weight update: what the sender sends against what the engine holds."""
-    _run(api.sync, dict(locals()))
+    return api.sync, dict(locals())
 
 
-@app.command()
-def report(
-    result: Annotated[Path, typer.Argument(help="A file written by --json.")],
-    html: Html = None,
-    markdown: Markdown = None,
-) -> None:
+@_result_command
+def report(result: Annotated[Path, typer.Argument(help="A file written by --json.")]) -> _Job:
     """Show a saved result again, with no model at hand."""
-    _run(lambda path, progress: load_result(path), {"path": result, "html": html, "markdown": markdown})
+    return lambda path, progress: load_result(path), {"path": result}
 
 
 @engine_app.command("install")

@@ -1,11 +1,14 @@
 """Paths that users give, and the guards on where we write."""
 
 import os
+import re
+import shutil
 import signal
 import sys
 import threading
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
@@ -23,11 +26,50 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or an open descriptor: it is written to, and never replaced."""
+    named = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))
+    return path.exists() and not path.is_dir() and (bool(named) or not path.is_file())
+
+
 def check_writable(path: Path) -> None:
     """For use before the work, which may take hours."""
-    nearest = next(place for place in (real_path(path), *real_path(path).parents) if os.path.lexists(place))
-    if not (nearest.is_dir() or nearest == real_path(path)) or not os.access(nearest, os.W_OK):
-        raise WorkbenchError(f"{path} cannot be written: {nearest} is not a folder that you may write to.")
+    if is_stream(path):
+        return
+    folder = next(place for place in real_path(path).parents if os.path.lexists(place))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise WorkbenchError(f"{path} cannot be written: {folder} is not a folder that you may write to.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise WorkbenchError(f"{path} cannot be written: it is read-only.")
+
+
+def write_file(path: Path, data: bytes, replace: bool) -> None:
+    """The file appears whole or not at all. Without `replace`, one that exists or appears meanwhile is refused."""
+    target = real_path(path)
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if replace and is_stream(path):
+            with path.open("ab") as stream:
+                stream.write(data)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with cleaning_up_on_termination(), ExitStack() as undo:
+            with partial.open("xb") as file:
+                undo.callback(partial.unlink, missing_ok=True)
+                if target.is_file():
+                    shutil.copymode(target, partial)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if not replace:
+                target.touch(exist_ok=False)  # only one writer gets the name, also where there are no hard links
+                undo.callback(target.unlink)
+            partial.replace(target)
+            undo.pop_all()
+    except OSError as error:
+        if isinstance(error, FileExistsError) and os.path.lexists(target):
+            raise WorkbenchError(f"{path} exists. Name a new file.") from None
+        raise WorkbenchError(f"{path} could not be written: {error.strerror or error}.") from None
 
 
 @contextmanager
