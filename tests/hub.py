@@ -3,9 +3,11 @@
 import json
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 COMMIT, TOKEN = "1" * 40, "hf_" + "t" * 34
 REFUSALS = {
@@ -38,6 +40,18 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(info).encode())
         stat = (folder / file).stat()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(f"{file} {stat.st_mtime_ns}".encode()).hexdigest()}"'}
+        if self.server.cdn and file.endswith(".safetensors"):
+            self.server.signed += 1
+            signature = urlencode({"range": self.headers.get("range", ""), "number": self.server.signed})
+            headers |= {"Location": f"{self.server.cdn.endpoint}{self.path}?{signature}", "X-Linked-Size": stat.st_size}
+            return self.answer(302, b"", headers)
+        if "number" in (signature := dict(parse_qsl(urlsplit(self.path).query))):
+            self.server.uses[signature["number"]] += 1
+            expired = self.server.uses[signature["number"]] > self.server.most_uses
+            other_range = signature.get("range") not in (None, self.headers.get("range"))
+            if expired or other_range or "authorization" in self.headers:
+                self.server.refused += 1
+                return self.answer(403, b"{}")
         with (folder / file).open("rb") as opened:
             if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))):
                 start = opened.seek(int(wanted[1]))
@@ -50,7 +64,15 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body, headers=None):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+        headers = {"Content-Length": len(body), **(headers or {})}
+        if self.command == "GET" and self.server.cut and re.search(self.server.cut, self.path):
+            request = urlsplit(self.path).path, self.headers.get("range")
+            self.server.cuts[request] += 1
+            if self.server.cuts[request] <= self.server.most_cuts:
+                body = body[: len(body) // 2]
+                if status == 206 and not self.server.states_length:
+                    del headers["Content-Length"]
+        for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
@@ -66,6 +88,10 @@ def serving(folder, **others):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.others, server.ranges, server.sent = folder, others, True, []
         server.hiccup, server.failed = None, set()  # a status that each request gets once
+        server.cut, server.most_cuts, server.cuts = "", 1, Counter()  # responses to these paths stop half way
+        server.states_length = True  # of a range that is cut
+        server.cdn, server.signed = None, 0  # another server, which shards are redirected to
+        server.uses, server.most_uses, server.refused = Counter(), float("inf"), 0  # of signed addresses, at the CDN
         server.handle_error = lambda *arguments: None  # the client hangs up on a whole shard
         server.socket.listen(64)
         server.endpoint = f"http://127.0.0.1:{server.server_port}"

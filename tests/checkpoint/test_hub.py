@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http, get_session
 
 import workbench
@@ -27,7 +27,8 @@ def moved(monkeypatch, tmp_path):
 def hub(monkeypatch, tmp_path, moved):
     listing = fp8_moe()
     listing.ignore_list().remove("model.layers.1.mlp.gate")
-    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    for module in (_http, file_download):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     with serving(listing.write(tmp_path / "served", shards=2, filled=True)) as server:
         point_at(server, monkeypatch, tmp_path)
         yield server
@@ -67,6 +68,43 @@ def test_one_failure_of_each_request_ends_nothing(hub, status, values):
     hub.hiccup = status
     assert finds_the_router("org/model", values=values)
     assert len(hub.failed) >= 5
+
+
+@pytest.fixture
+def cdn(hub, monkeypatch):
+    """It holds each address to the range that it was signed for, and takes no token. Headers are over 128 KiB."""
+    for shard in hub.folder.glob("*.safetensors"):
+        raw = shard.read_bytes()
+        end = 8 + int.from_bytes(raw[:8], "little")
+        shard.write_bytes((end - 8 + 2**17).to_bytes(8, "little") + raw[8:end] + b" " * 2**17 + raw[end:])
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with serving(hub.folder) as hub.cdn:
+        yield hub.cdn
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_a_signed_address_is_reused_only_if_it_serves_every_range(hub, cdn, values):
+    assert finds_the_router("org/model", values=values)
+    assert (hub.signed, cdn.refused) == (4, 0)  # for each shard, the first read and all the rest
+
+
+def test_an_address_that_has_expired_is_signed_again(cdn):
+    cdn.most_uses = 2
+    assert finds_the_router("org/model", values=True) and cdn.refused
+
+
+@pytest.mark.parametrize("states_length", [True, False])
+def test_one_cut_of_each_response_ends_nothing(hub, cdn, states_length):
+    hub.cut, cdn.cut, cdn.states_length = "api/|json", "safetensors", states_length
+    assert finds_the_router("org/model", values=True)
+    assert len(hub.cuts) >= 3 and len(cdn.cuts) >= 3
+
+
+@pytest.mark.parametrize("cut", ["api/", "config.json", "safetensors$"])
+def test_a_response_that_is_always_cut_is_not_called_offline(hub, cut):
+    hub.cut, hub.most_cuts = cut, float("inf")
+    with pytest.raises(workbench.WorkbenchError, match=r"^org/model: the hub's response broke off"):
+        workbench.audit("org/model", engine="rules")
 
 
 def test_a_token_opens_a_gated_model(hub, monkeypatch):

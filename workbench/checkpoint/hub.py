@@ -1,12 +1,13 @@
 """Checkpoints on the Hugging Face hub: by range requests, or a full download."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from threading import Lock
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -40,6 +41,8 @@ _TRIES = 3
 _FIRST_READ = 1 << 17  # most headers fit, and then take one request
 _TIMEOUT_SECONDS = 30
 _RETRIED = (408, 429, *range(500, 600))
+_CUTS = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name: the client's releases differ in HTTP library
+T = TypeVar("T")
 
 
 class _Listing(NamedTuple):
@@ -72,8 +75,8 @@ def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False
                         raise WorkbenchError(f"{name}: this hub sends only whole files, so no part can be read alone.")
                     headers = {}
                 download(shard for shard in shards if shard not in headers)
-    except _Offline as offline:
-        return _from_cache(name, repo, revision, offline)
+    except _Unreachable as unreachable:
+        return _from_cache(name, repo, revision, unreachable)
     for shard, header in headers.items() if access == "stream" else ():
         for tensor in islice(header.values(), 1):
             tensor.shard.remote = RemoteShard(links[shard].fetch)
@@ -86,7 +89,7 @@ def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False
 
 
 def _fetch_listing(name: str, repo: str, revision: str | None, traffic: Traffic) -> _Listing:
-    info = _model_info(repo, revision, traffic)
+    info = _retried(lambda: _model_info(repo, revision, traffic))
     files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
     if CONFIG not in files:
         choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
@@ -100,7 +103,7 @@ def _fetch_listing(name: str, repo: str, revision: str | None, traffic: Traffic)
 def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> str:
     cached = try_to_load_from_cache(repo, file, revision=revision)
     try:
-        path = hf_hub_download(repo, file, revision=revision)
+        path = _retried(lambda: hf_hub_download(repo, file, revision=revision))
     except errors.HfHubHTTPError as error:
         if error.response.status_code < 500:
             raise
@@ -113,7 +116,7 @@ def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> s
 
 
 def _model_info(repo: str, revision: str | None, traffic: Traffic) -> Json:
-    """The client's `model_info` never retries. A lost connection is not retried here either: the cache answers."""
+    """The client's `model_info` never retries. Nor do we if there is no connection: the cache answers."""
     validate_repo_id(repo)
     url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
     response = http_backoff(
@@ -138,36 +141,51 @@ class _Link:
 
     def __init__(self, name: str, url: str, traffic: Traffic) -> None:
         self._name, self._url, self.traffic = name, url, traffic
-        self._signed = ""  # where the hub sends us. Going straight there spares its rate limit
+        self._resolved, self._resolving = "", Lock()
         self._size, self.serves_ranges = UNKNOWN_SIZE, True
 
     def header(self, repo: str, shard: str) -> dict[str, Stored]:
         # The client's header reader misses a cut file, and takes a whole shard from a mirror that ignores ranges.
-        first = self._request(0, _FIRST_READ)
+        first = _retried(lambda: self._request(self._url, 0, _FIRST_READ))
 
         def read(start: int, count: int) -> bytes:
             held = min(start + count, self._size) <= len(first)
-            return (first if held else self._request(0, start + count))[start : start + count]
+            return (first if held else self._read(0, start + count))[start : start + count]
 
         return parse_header(read, self._size, f"{repo}/{shard}", shard)
 
     def fetch(self, start: int, count: int) -> bytes:
         with _explained(self._name):
-            for _ in range(_TRIES - 1):
-                try:
-                    return self._whole(start, count)
-                except Exception:  # a connection that breaks off, or a signed address that has expired
-                    self._signed = ""
-            return self._whole(start, count)
-
-    def _whole(self, start: int, count: int) -> bytes:
-        received = self._request(start, count)
+            received = self._read(start, count)
         if len(received) < count or (start and not self.serves_ranges):
             raise WorkbenchError(f"{self._name}: the hub did not send the part of a file that was asked for.")
         return received
 
-    def _request(self, start: int, count: int) -> bytes:
-        url = self._signed or self._url
+    def _read(self, start: int, count: int) -> bytes:
+        try:
+            return _retried(lambda: self._request(self._address(), start, count))
+        except errors.HfHubHTTPError:  # a signed address expires
+            self._resolved = ""
+            return _retried(lambda: self._request(self._url, start, count))
+
+    def _address(self) -> str:
+        """Where the hub sends us. Going straight there spares its rate limit."""
+        with self._resolving:
+            if not (address := self._resolved):
+                # With no range: an address that is signed for one range serves no other.
+                response = http_backoff(
+                    "HEAD",
+                    self._url,
+                    headers=build_hf_headers(),
+                    timeout=_TIMEOUT_SECONDS,
+                    retry_on_status_codes=_RETRIED,
+                )
+                hf_raise_for_status(response)
+                elsewhere = urlsplit(str(response.url)).netloc != urlsplit(self._url).netloc
+                address = self._resolved = str(response.url) if elsewhere else self._url
+            return address
+
+    def _request(self, url: str, start: int, count: int) -> bytes:
         headers = {"range": f"bytes={start}-{start + count - 1}", "accept-encoding": "identity"}
         headers |= build_hf_headers() if url == self._url else {}
         with http_stream_backoff(
@@ -185,21 +203,42 @@ class _Link:
             size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
         self.traffic.add(len(received))
         self._size, self.serves_ranges = int(size) if size.isdecimal() else UNKNOWN_SIZE, response.status_code == 206
-        self._signed = str(response.url) if urlsplit(str(response.url)).netloc != urlsplit(self._url).netloc else ""
+        if size.isdecimal() and len(received) < min(count, int(size) - start):  # it ended with no error
+            raise EOFError
         return bytes(received[:count])
 
 
-class _Offline(WorkbenchError):
+def _retried(request: Callable[[], T]) -> T:
+    """The client's backoff does not cover a response that breaks off."""
+    for _ in range(_TRIES - 1):
+        try:
+            return request()
+        except Exception as error:
+            if not _is_cut(error):
+                raise
+    return request()
+
+
+def _is_cut(error: BaseException) -> bool:
+    return isinstance(_cause(error), EOFError) or type(_cause(error)).__name__ in _CUTS
+
+
+def _cause(error: BaseException) -> BaseException:
+    """The client wraps the first failure in its own "not in the cache"."""
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+
+
+class _Unreachable(WorkbenchError):
     pass
 
 
-def _from_cache(name: str, repo: str, revision: str | None, offline: _Offline) -> Checkpoint:
+def _from_cache(name: str, repo: str, revision: str | None, unreachable: _Unreachable) -> Checkpoint:
     try:
         cached = open_folder(Path(hf_hub_download(repo, CONFIG, revision=revision, local_files_only=True)).parent, name)
     except (errors.LocalEntryNotFoundError, WorkbenchError):
-        raise offline from None
+        raise unreachable from None
     if cached.absent:  # a partial download is not a fault of the checkpoint
-        raise offline
+        raise unreachable
     return replace(cached, notes=(*cached.notes, f"The hub could not be reached; the cached {name} was used."))
 
 
@@ -210,9 +249,7 @@ def _explained(name: str) -> Iterator[None]:
     except WorkbenchError:
         raise
     except Exception as error:
-        # The client wraps the first failure in its own "not in the cache".
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-        raise _in_words(name, cause) from None
+        raise _in_words(name, _cause(error)) from None
 
 
 def _in_words(name: str, error: BaseException) -> WorkbenchError:
@@ -236,9 +273,11 @@ def _in_words(name: str, error: BaseException) -> WorkbenchError:
         return WorkbenchError(
             f"{name}: the hub's rate limit was reached. Wait a few minutes, or log in for a higher one."
         )
+    if _is_cut(error):
+        return _Unreachable(f"{name}: the hub's response broke off {_TRIES} times. Try again, and check any proxy.")
     transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     if transport or isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
-        return _Offline(
+        return _Unreachable(
             f"{name} is not a folder here, and the hub cannot be reached (offline). No whole copy is cached."
         )
     return WorkbenchError(f"{name}: could not be read from the hub: {' '.join(str(error).split())}")
