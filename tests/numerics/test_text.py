@@ -7,6 +7,7 @@ import workbench
 from tests.models import reconfigured
 from workbench import WorkbenchError
 from workbench.checkpoint.sources import open_checkpoint
+from workbench.numerics.prompt_rows import Chat
 from workbench.numerics.prompts import read_prompts
 from workbench.numerics.text import Tokenizer, tokenize
 
@@ -65,12 +66,93 @@ def test_prompts_are_used_whole_up_to_the_limit(demo_bf16):
     [
         ("p.json", '[\n "One, two",\n {"text": "Say \\"é\\""}\n]'),
         ("p.csv", 'id,Prompt\r\n1,"One, two"\r\n2,"Say ""é"""\r\n,\r\n'),
+        ("p.csv", 'prompt\nOne, two\nSay "é"\n'),
+        ("p.csv", '"prompt"\n"One, two"\n\n"Say ""é"""\n'),
+        ("p.tsv", 'text\nOne, two\nSay "é"\n'),
+        ("p.csv", 'prompt,response,category\n"One,", two,small talk\n"Say ""é""",,\n'),
         ("p.csv", '\ufefftext;id\nOne, two;1\n"Say ""é""";2'),
     ],
 )
 def test_an_array_or_a_table_gives_its_prompts(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     assert read_prompts(tmp_path / name) == ["One, two", 'Say "é"']
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("id,prompt\n1,Write a haiku, about rain.", "line 2 has more cells"),
+        ("prompt,\nWrite a haiku, about rain.", "line 2 has more cells"),
+        ('prompt\n"Hello," she said.', "line 2: broken CSV .the line's end expected"),
+        ("prompt,prompt\nOne,Two", "two columns are named `prompt`"),
+        ("prompt,passage\nWho came?,The first boats came in at dawn.", "line 2: `passage` holds text"),
+    ],
+)
+def test_a_table_that_would_lose_text_is_refused(tmp_path, content, said):
+    (tmp_path / "p.csv").write_text(content)
+    with pytest.raises(WorkbenchError, match=f"p.csv.*{said}"):
+        read_prompts(tmp_path / "p.csv")
+
+
+FACTS = {"id": "a 1", "reward": 1.0, "attention_mask": [1, 1], "lang": "en", "meta": {"why": "a long note on this row"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "wanted"),
+    [
+        ({"prompt_token_ids": [5, 6], "response_token_ids": [7, 8]}, [5, 6, 7, 8]),
+        ({"prompt_token_ids": [5, 6], "token_ids": [7, 8], "prompt": "a", "text": "b"}, [5, 6, 7, 8]),
+        ({"prompt_ids": [5, 6], "completion_ids": [7, 8], "completion": "b"}, [5, 6, 7, 8]),
+        ({"prompt_token_ids": [5, 6], "input_ids": [5, 6, 7, 8]}, [5, 6, 7, 8]),
+        ({"input_ids": [5, 6, 7, 8], "response_ids": [7, 8]}, [5, 6, 7, 8]),
+        ({"prompt_token_ids": [5, 6], "response_token_ids": [5, 6]}, [5, 6, 5, 6]),
+        ({"prompt_ids": [5, 6], "response_ids": [7], "input_ids": [5, 6, 7]}, [5, 6, 7]),
+        ({"prompt": "One,", "completion": " two"}, "One, two"),
+        ({"prompt": "One,", "text": " two"}, "One, two"),
+        ({"prompt": "One,", "response": "two", "text": "Q: One, A: two"}, "Q: One, A: two"),
+        ({"text": "Q: One?", "question": "One?"}, "Q: One?"),
+        ({"prompt": "Hi", "messages": CHAT}, Chat(CHAT)),
+        ({"messages": CHAT[:1], "response": "Hello"}, Chat(CHAT)),
+        ({"messages": CHAT, "response": "Hello"}, Chat(CHAT)),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, Chat(CHAT)),
+        (
+            {"system": "Be kind", "prompt": "Hi", "output": "Hello"},
+            Chat([{"role": "system", "content": "Be kind"}, *CHAT]),
+        ),
+    ],
+)
+def test_a_row_is_measured_with_its_response_once(row, wanted):
+    assert read_prompts([row, row | FACTS]) == [wanted, wanted]
+
+
+def test_text_and_token_ids_of_one_row_are_joined(demo_bf16):
+    tokenizer = Tokenizer.find(open_checkpoint(demo_bf16))
+    asked, said = tokenizer.encode("The harbour"), tokenizer.encode(" was quiet")
+    rows = [
+        {"prompt": "The harbour", "response_token_ids": said},
+        {"prompt_token_ids": asked, "response": " was quiet"},
+        {"input_ids": asked + said, "response": " was quiet"},
+    ]
+    assert tokenize(read_prompts(rows), 999, tokenizer, 512, 64).sequences == [asked + said] * 3
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ({"context": "Rain"}, "`context` holds"),
+        ({"passage": "東京は日本の首都です。"}, "`passage` holds"),
+        ({"choices": [{"text": "Yes"}]}, "`choices` holds"),
+        ({"generated_tokens": [7, 8]}, "`generated_tokens` holds"),
+        ({"response": "Yes", "completion": "No"}, "`completion` holds"),
+        ({"response_token_ids": [[7], [8]]}, "list of whole numbers"),
+        ({"response": ["Yes", "No"]}, "a response must be"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "`text` holds"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type `image_url`"),
+    ],
+)
+def test_a_row_that_would_lose_text_or_tokens_is_refused(more, said):
+    with pytest.raises(WorkbenchError, match=f"Prompt 1: .*{said}"):
+        read_prompts([{"prompt": "Hi"} | more])
 
 
 def test_only_what_is_used_of_a_long_line_is_tokenized_and_the_cuts_are_noted(demo_bf16):

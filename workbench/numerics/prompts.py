@@ -7,32 +7,28 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.numerics.prompt_rows import JSON_FIELDS, PROMPT_FIELDS, is_chat, is_ids, parse_json, read_row
+from workbench.numerics.prompt_rows import Chat as Chat
+from workbench.numerics.prompt_rows import Prompt as Prompt
 from workbench.paths import user_path
 from workbench.resources import shipped
 
 MAX_TEXT_CHARACTERS = 200_000_000
-_IDS = ("prompt_token_ids", "input_ids", "token_ids")
-_FIELDS = ("text", "prompt", "messages")
+_NO_DELIMITER = "\uffff"  # no character, so a single column keeps its commas
 _LOGGED_IDS = re.compile(r"""\b(?:prompt_token_ids|input_ids)['"]?(?:: |=)(\[\d[\d, ]*\])""")
 _LOG_LINE = re.compile(r"\b(?:Received request|Receive: obj=)")
 
 
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None = None
-
-
-Prompt = str | Chat | list[int]
 # A file, or prompts: each is text, token ids, a list of messages, or a record as a file would hold it.
 PromptSource = str | os.PathLike[str] | Sequence[str | list[int] | list[dict[str, Any]] | dict[str, Any]] | None
 
 
 def read_prompts(source: PromptSource) -> list[Prompt]:
     if source is not None and not isinstance(source, str | os.PathLike):
-        return [_prompt(prompt, f"Prompt {number}") for number, prompt in enumerate(source, 1)]
+        return [read_row(prompt, f"Prompt {number}") for number, prompt in enumerate(source, 1)]
     path = user_path(source or shipped("data") / "prompts.jsonl")
     text = _read_text(path)
     prompts = _from_table(text, path) if path.suffix.lower() in (".csv", ".tsv") else _from_text(text, path)
@@ -58,37 +54,55 @@ def _read_text(path: Path) -> str:
 
 def _from_text(text: str, path: Path) -> list[Prompt]:
     whole = _json_or_none(text)
-    if isinstance(whole, list) and not (_is_chat(whole) or _is_ids(whole)):
-        return [_prompt(record, f"{path}, item {number}") for number, record in enumerate(whole, 1)]
-    if _is_record(whole) or _is_chat(whole) or _is_ids(whole):
-        return [_prompt(whole, f"{path}, line 1")]
+    if isinstance(whole, list) and not (is_chat(whole) or is_ids(whole)):
+        return [read_row(record, f"{path}, item {number}") for number, record in enumerate(whole, 1)]
+    if _is_record(whole) or is_chat(whole) or is_ids(whole):
+        return [read_row(whole, f"{path}, line 1")]
     split = text.split("\n")  # splitlines would also cut at U+2028
     lines = {number: line.strip() for number, line in enumerate(split, 1) if line.strip()}
     first = next(iter(lines.values()), "")
     if path.suffix.lower() == ".json" and first.startswith("[") and _json_or_none(first) is None:
-        _parse(text, str(path))  # a broken array, so that the message has the right line
+        parse_json(text, str(path))  # a broken array, so that the message has the right line
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(_json_or_none(first)):
         places = {f"{path}, line {number}": line for number, line in lines.items()}
-        return [_prompt(_parse(line, where), where) for where, line in places.items()]
+        return [read_row(parse_json(line, where), where) for where, line in places.items()]
     logged = _LOGGED_IDS.findall(text) if path.suffix.lower() == ".log" or _LOG_LINE.search(text) else []
-    return [_parse(ids, str(path)) for ids in logged] or list(lines.values())
+    return [parse_json(ids, str(path)) for ids in logged] or list(lines.values())
 
 
 def _from_table(text: str, path: Path) -> list[Prompt]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS))
-    for delimiter in ",;\t":  # spreadsheets in much of Europe write semicolons
-        rows = csv.reader(io.StringIO(text.lstrip("\n")), delimiter=delimiter, strict=True)
+    for delimiter in (_NO_DELIMITER, ",", ";", "\t"):  # spreadsheets in much of Europe write semicolons
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
         try:
-            header = [heading.strip().lower() for heading in next(rows, [])]
+            header = [heading.strip().lower() for heading in _trimmed(next(filter(_trimmed, rows), []))]
         except csv.Error:
             continue
-        if columns := [header.index(field) for field in _FIELDS[:2] if field in header]:
+        if not set(header).isdisjoint(PROMPT_FIELDS):
             try:
-                cells = (next((row[at] for at in columns if at < len(row) and row[at].strip()), "") for row in rows)
-                return [cell.strip() for cell in cells if cell]
+                return [one for row in rows if (one := _from_cells(header, row, f"{path}, line {rows.line_num}"))]
             except csv.Error as error:
-                raise WorkbenchError(f"{path}, line {rows.line_num}: broken CSV ({error}).") from None
+                cause = str(error).replace(repr(_NO_DELIMITER), "the line's end")
+                raise WorkbenchError(f"{path}, line {rows.line_num}: broken CSV ({cause}).") from None
     raise WorkbenchError(f"{path}: its first line must name a column `text` or `prompt`.")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells at the end."""
+    return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
+
+
+def _from_cells(header: list[str], cells: list[str], where: str) -> Prompt:
+    if len(cells := _trimmed(cells)) > len(header):
+        raise WorkbenchError(f"{where} has more cells than there are headings. Put text with a delimiter in quotes.")
+    row: dict[str, Any] = {}
+    for name, cell in zip(header, cells, strict=False):
+        if cell.strip() and name in row:
+            raise WorkbenchError(f"{where}: two columns are named `{name}`.")
+        if cell.strip():
+            row[name] = parse_json(cell, f"{where}, `{name}`") if name in JSON_FIELDS else cell
+    prompt = read_row({"text": ""} | row, where)
+    return prompt.strip() if isinstance(prompt, str) else prompt
 
 
 def _json_or_none(text: str) -> Any:
@@ -98,49 +112,5 @@ def _json_or_none(text: str) -> Any:
         return None
 
 
-def _parse(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) and "\n" in text else ""
-        cause = getattr(error, "msg", error)
-        raise WorkbenchError(f"{where}{line}: broken JSON ({cause}). Give an array, or one object a line.") from None
-
-
 def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and not value.keys().isdisjoint((*_FIELDS, *_IDS))
-
-
-def _is_ids(value: object) -> bool:
-    return bool(value) and isinstance(value, list) and all(type(id) is int and id >= 0 for id in value)
-
-
-def _is_chat(value: object) -> bool:
-    return bool(value) and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)
-
-
-def _prompt(prompt: Any, where: str) -> Prompt:
-    tools = None
-    if isinstance(prompt, dict):
-        tools, given = (
-            prompt.get("tools") or None,
-            [prompt[key] for key in (*_IDS, *_FIELDS) if prompt.get(key) is not None],
-        )
-        prompt = next(filter(None, given), given[0] if given else None)
-    if isinstance(prompt, str) or _is_ids(prompt):
-        return prompt
-    if not _is_chat(prompt):
-        raise WorkbenchError(
-            f"{where}: expected an object with `text`, `prompt`, `input_ids`, or `messages` with a `role` each."
-        )
-    if isinstance(tools, str):  # as many data sets store them
-        tools = _parse(tools, f"{where}, `tools`")
-    if tools is not None and not isinstance(tools, list):
-        raise WorkbenchError(f"{where}: `tools` must be a list.")
-    return Chat([turn | {"content": _content(turn.get("content"))} for turn in prompt], tools)
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(str(part.get("text", "")) if isinstance(part, dict) else str(part) for part in content)
-    return "" if content is None else str(content)
+    return isinstance(value, dict) and not value.keys().isdisjoint(PROMPT_FIELDS)

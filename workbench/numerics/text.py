@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
-from workbench.numerics.prompts import Chat, Prompt
+from workbench.numerics.prompt_rows import Answered, Chat, Prompt
 from workbench.numerics.records import TokenError, figure
 
 TEMPLATE, OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
@@ -58,13 +58,22 @@ class Tokenizer:
         """With `most`, only as much of the text is tokenized as gives that many ids."""
         if isinstance(prompt, list):
             return prompt[:most]
+        if isinstance(prompt, Answered):
+            ids, response = self.encode(prompt.prompt, ask=True, most=most), prompt.response
+            if isinstance(response, str):
+                held = prompt.maybe_whole and response.strip() in self.decode(ids)
+                response = [] if held else self._encode_text(response, False, most)
+            return (ids + response)[:most]
         templated = isinstance(prompt, Chat) and self.chat_template is not None
         if isinstance(prompt, Chat):
             prompt = self.render(prompt, ask) if templated else "\n".join(turn["content"] for turn in prompt.messages)
+        return self._encode_text(prompt, not templated, most)
+
+    def _encode_text(self, prompt: str, special: bool, most: int | None) -> list[int]:
         length = len(prompt) if most is None else 4 * (most + _SPARE_TOKENS)
         while True:
             text = prompt[:length].encode(errors="replace").decode()
-            ids = self._inner.encode(text, add_special_tokens=not templated).ids
+            ids = self._inner.encode(text, add_special_tokens=special).ids
             if most is None or length >= len(prompt) or len(ids) >= most + _SPARE_TOKENS:
                 return ids[:most]
             length *= 2
@@ -184,7 +193,8 @@ def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None) -> t
         notes.append(
             f"--tokens {limit} covered {len(encoded):,} of {len(prompts):,} prompts{partly}. The rest was dropped."
         )
-    chats = [prompt for prompt in prompts[: len(encoded)] if isinstance(prompt, Chat)]
+    used = (one.prompt if isinstance(one, Answered) else one for one in prompts[: len(encoded)])
+    chats = [prompt for prompt in used if isinstance(prompt, Chat)]
     template = tokenizer and tokenizer.chat_template
     if chats and template is None:
         notes.append("There is no chat template, so messages were joined as plain text, with no roles or tools.")
