@@ -108,3 +108,4 @@ class OutputFigures:
     kl_by_position: list[PositionKl] = field(default_factory=list)
     kl_by_prompt: list[PromptKl] = field(default_factory=list)  # the worst first
     token_kl: list[Figure] = field(default_factory=list, repr=False)  # so that two runs compare token by token
+    builtin_prompts: bool = False  # otherwise the tokens count as the user's, and are private

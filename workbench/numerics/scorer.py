@@ -96,6 +96,7 @@ def output_figures(reference: TokenScores, model: TokenScores, control: TokenSco
         kl_by_position=list(_by_position(kl.cpu(), tokens)),
         kl_by_prompt=sorted(_by_prompt(kl.cpu(), tokens), key=lambda one: -math.inf if one.kl is None else -one.kl),
         token_kl=list(map(figure, kl.tolist())),
+        builtin_prompts=tokens.builtin,
     )
 
 

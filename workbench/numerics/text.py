@@ -12,6 +12,7 @@ from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
 from workbench.numerics.prompt_rows import Answered, Chat, Prompt
+from workbench.numerics.prompts import read_prompts
 from workbench.numerics.records import TokenError, figure
 
 TEMPLATE, OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
@@ -126,6 +127,7 @@ class Tokens:
     tokenizer: Tokenizer | None
     notes: tuple[str, ...] = ()  # on how they differ from the prompts that were given
     prompts: tuple[int, ...] = ()  # for each sequence, the number of its prompt, from 1
+    builtin: bool = False  # known to be from the built-in prompts, which a report may quote
 
     @property
     def digest(self) -> str:
@@ -176,7 +178,7 @@ def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, voc
         (number, ids[at : at + window]) for number, ids in enumerate(encoded, 1) for at in range(0, len(ids), window)
     ]
     numbers, sequences = zip(*sorted(pieces, key=lambda piece: -len(piece[1])), strict=True)
-    return Tokens(list(sequences), tokenizer, tuple(notes), numbers)
+    return Tokens(list(sequences), tokenizer, tuple(notes), numbers, builtin=prompts == read_prompts(None))
 
 
 def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None) -> tuple[list[list[int]], list[str]]:
