@@ -112,7 +112,9 @@ def assemble(
     elif not index and not stale and index_name(files) == INDEX:
         defects += [FileDefect("stray-weights", file, "it is no part of the model") for file in unread]
     absent = {tensor: index[tensor] for tensor in filterfalse(tensors.__contains__, index)}
-    checkpoint = Checkpoint(name, config, tensors, side_config, folder, absent, tuple(notes), tuple(defects))
+    checkpoint = Checkpoint(
+        name, config, tensors, side_config, folder, absent, tuple(notes), tuple(defects), shards=tuple(headers)
+    )
     if checkpoint.layer_count > MAX_LAYERS or checkpoint.expert_count > MAX_EXPERTS:
         raise WorkbenchError(f"{folder / CONFIG} is past the limit of {MAX_LAYERS} layers or {MAX_EXPERTS} experts.")
     for shard in (next(iter(header.values())).shard for header in headers.values() if header):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from threading import Lock
@@ -82,6 +83,8 @@ def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False
             tensor.shard.remote = RemoteShard(links[shard].fetch)
     every = {shard: headers[shard] if shard in headers else read_header(folder / shard) for shard in shards}
     checkpoint = replace(assemble(name, folder, files, index, every), commit=commit or "")
+    hub_files = {file: partial(_download_later, name, repo, file, version, checkpoint.traffic) for file in files}
+    checkpoint = replace(checkpoint, hub_files=hub_files)
     checkpoint.traffic.add(traffic.bytes)
     for link in links.values():
         link.traffic = checkpoint.traffic
@@ -113,6 +116,12 @@ def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> s
     if path != cached and not file.endswith(".safetensors"):  # a shard's bytes count as they are read
         traffic.add(Path(path).stat().st_size)
     return path
+
+
+def _download_later(name: str, repo: str, file: str, revision: str | None, traffic: Traffic) -> None:
+    """For an export, which needs files that no check reads."""
+    with _explained(f"{name} ({file})"):
+        _download(repo, file, revision, traffic)
 
 
 def _model_info(repo: str, revision: str | None, traffic: Traffic) -> Json:
@@ -239,7 +248,8 @@ def _from_cache(name: str, repo: str, revision: str | None, unreachable: _Unreac
         raise unreachable from None
     if cached.absent:  # a partial download is not a fault of the checkpoint
         raise unreachable
-    return replace(cached, notes=(*cached.notes, f"The hub could not be reached; the cached {name} was used."))
+    note = f"The hub could not be reached; the cached {name} was used. It may lack files that no check reads."
+    return replace(cached, notes=(*cached.notes, note))
 
 
 @contextmanager

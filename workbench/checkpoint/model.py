@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +42,9 @@ class Checkpoint:
     )  # in place of the folder's; None removes
     commit: str = ""  # on the hub
     traffic: Traffic = field(default_factory=Traffic, repr=False)
+    shards: tuple[str, ...] = field(default=(), repr=False)  # the files that it was read from
+    # All that its repository on the hub holds. Calling one downloads it into `folder`.
+    hub_files: Mapping[str, Callable[[], object]] = field(default_factory=dict, repr=False)
 
     def read_file(self, name: str) -> bytes | None:
         """A file beside the weights, such as the tokenizer's. None if there is none."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from workbench.checkpoint.companions import find_companions
 from workbench.checkpoint.copying import bytes_on_disk, copy_sparse, hard_link, reflink
 from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG
 from workbench.checkpoint.model import Checkpoint
@@ -23,7 +24,6 @@ from workbench.paths import check_writable, cleaning_up_on_termination, real_pat
 from workbench.progress import Progress, silent
 
 SHARD_BYTES = 5 * 10**9
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 Tensors = dict[str, LazyTensor]
 MapWork = Callable[[Callable[[list[str]], int], Iterable[list[str]]], Iterable[int]]
 
@@ -44,9 +44,10 @@ def write_checkpoint(
     progress: Progress = silent,
     link: bool = False,
     map_work: MapWork = map,
-) -> None:
-    """With `link`, untouched shards are hard links, so writing to one of them would change the source.
+) -> list[str]:
+    """Gives notes on the source's files that were left out.
 
+    With `link`, untouched shards are hard links, so writing to one of them would change the source.
     `map_work` may make several modules' tensors at once.
     """
     check_destination(out, checkpoint)
@@ -59,16 +60,18 @@ def write_checkpoint(
             try:
                 shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
                 partial.mkdir()
-                _fill(checkpoint, partial, extra_files or {}, progress, link, map_work)
+                notes = _fill(checkpoint, partial, extra_files or {}, progress, link, map_work)
                 check_destination(target)
                 partial.rename(target)
+                return notes
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
                 lock.unlink(missing_ok=True)
     except Timeout:
         raise WorkbenchError(f"{out} is being written by another process.") from None
     except OSError as error:
-        raise WorkbenchError(f"{out} could not be written: {error.strerror or error}. Nothing was kept.") from None
+        cause = f"{error.strerror or error}" + (f" ({error.filename})" if error.filename else "")
+        raise WorkbenchError(f"{out} could not be written: {cause}. Nothing was kept.") from None
 
 
 def _fill(
@@ -78,22 +81,32 @@ def _fill(
     progress: Progress,
     link: bool,
     map_work: MapWork,
-) -> None:
+) -> list[str]:
     shards = _plan_shards(checkpoint)
     names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     if len(shards) == 1:
         names = ["model.safetensors"]
+    written = {CONFIG, SIDE_CONFIG, INDEX, *extra_files, *checkpoint.files}
+    companions, notes = find_companions(checkpoint, written, folder)
     to_write, to_copy = {}, {}
     for name, (tensors, whole) in zip(names, shards, strict=True):
         if whole is None:
             to_write[name] = tensors
         elif not (hard_link if link else reflink)(whole, folder / name):
             to_copy[name] = whole
+    for name, path in companions.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not reflink(path, folder / name):
+            to_copy[name] = path
     needed = sum(map(total_bytes, to_write.values())) + sum(map(bytes_on_disk, to_copy.values()))
     if needed > (free := shutil.disk_usage(folder).free):
         raise WorkbenchError(
             f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
-            + (" With --link, on the source's file system, untouched shards would take none." if to_copy else "")
+            + (
+                " With --link, on the source's file system, untouched shards would take none."
+                if to_copy.keys() & names
+                else ""
+            )
         )
     done = 0
     for name, tensors in to_write.items():
@@ -112,14 +125,13 @@ def _fill(
         "weight_map": dict(sorted(weight_map.items())),
     }
     documents = {CONFIG: checkpoint.config, SIDE_CONFIG: checkpoint.side_config, INDEX: index, **extra_files}
-    if checkpoint.folder:
-        _copy_companions(checkpoint.folder, folder, {*documents, *checkpoint.files})
     for name, content in checkpoint.files.items():
         if content is not None:
             (folder / name).write_bytes(content)
     for name, document in documents.items():
         if document is not None:
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+    return notes
 
 
 def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | None]]:
@@ -168,15 +180,3 @@ def _write_shard(path: Path, tensors: Tensors, map_work: MapWork) -> Generator[i
     yield from map_work(write, [list(names) for _, names in groupby(tensors, owner_of)])
     with path.open("r+b") as whole:
         os.fsync(whole.fileno())
-
-
-def _copy_companions(source: Path, target: Path, replaced: set[str]) -> None:
-    """The tokenizer and other files, but no weights in other formats: those would now be stale."""
-    for folder, subfolders, files in os.walk(source):
-        here = Path(folder)
-        subfolders[:] = [name for name in subfolders if name[0] != "." and not (here / name / CONFIG).exists()]
-        for name in files:
-            relative = (here / name).relative_to(source)
-            if (here / name).is_file() and str(relative) not in replaced and not name.endswith(_OTHER_WEIGHTS):
-                (target / relative).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(here / name, target / relative)
