@@ -170,3 +170,33 @@ def test_no_output_lands_on_what_the_run_reads_or_exports(run, demo_fp8, tmp_pat
     status, printed = run("fix", "m", "--out", "out", "--prompts", "prompts.txt", "--json", output, *RULES)
     assert status == 2 and output in printed
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_another_kind_of_file_is_refused_before_the_work(run, demo_bf16, tmp_path):
+    (tmp_path / "serve.yaml").write_text("tensor-parallel-size: 1\n")
+    status, printed = run("quantize", demo_bf16, "--out", "out", "--json", "serve.yaml")
+    assert status == 2 and "serve.yaml holds" in printed and not (tmp_path / "out").exists()
+    assert (tmp_path / "serve.yaml").read_text() == "tensor-parallel-size: 1\n"
+
+
+def test_a_file_that_appears_during_the_work_is_kept_and_the_others_are_written(run, broken, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "show_result", lambda result: (tmp_path / "r.json").write_text("mine"))
+    assert run("audit", broken, *RULES, "--json", "r.json", "--markdown", "r.md")[0] == 2
+    assert (tmp_path / "r.json").read_text() == "mine" and (tmp_path / "r.md").exists()
+
+
+def test_standard_output_gets_only_the_file(demo_fp8, tmp_path):
+    words = [sys.executable, "-m", "workbench", "audit", demo_fp8, *RULES, "--json", "/dev/stdout"]
+    assert json.loads(subprocess.run(words, capture_output=True, check=True).stdout)["status"] == "sound"
+    (tmp_path / "log").write_text("earlier\n")
+    with (tmp_path / "log").open("a") as log:
+        subprocess.run([*words, "--html", "/dev/null"], stdout=log, check=True)
+    assert (tmp_path / "log").read_text().startswith('earlier\n{"schema_version"')
+
+
+def test_prompts_are_quoted_only_with_the_option(run, demo_fp8, demo_bf16, tmp_path):
+    (tmp_path / "p.txt").write_text("QxQxQx one\nQxQxQx two\n")
+    run("compare", demo_fp8, "--reference", demo_bf16, "--prompts", "p.txt", *RULES, "--json", "r", "--html", "r.html")
+    assert "QxQx" not in (tmp_path / "r.html").read_text()
+    run("report", "r", "--html", "r.html", "--quote-prompts")
+    assert "QxQx" in (tmp_path / "r.html").read_text()

@@ -6,10 +6,10 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial, wraps
 from inspect import Signature, signature
-from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,13 +21,12 @@ from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.engines import DEFAULT_ENGINE, ENGINES, read_choice
 from workbench.engines.gpus import GPUS
 from workbench.errors import WorkbenchError
-from workbench.fixes.plan import plan_document
 from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.outputs import check_outputs
-from workbench.paths import cleaning_up_on_termination, user_path, write_file
+from workbench.paths import cleaning_up_on_termination, user_path
 from workbench.result import JobResult
-from workbench.views.card import check_card_path
-from workbench.views.result import Result, as_result, load_result
+from workbench.views.result import as_result, load_result
+from workbench.views.saving import KINDS, check_replaceable, save
 from workbench.views.terminal import plain, progress_bar, show_early, show_result
 
 _NAMES = ", ".join(ENGINES)
@@ -94,33 +93,32 @@ def _result_command(command: Callable[..., _Job]) -> Callable[..., None]:
     return app.command()(run)
 
 
-def _plan_text(result: Result) -> str:
-    return dumps(plan_document([applied.fix for applied in result.fixes]), indent=2) + "\n"
-
-
-def _ignore_text(result: Result) -> str:
-    return dumps(result.ignore, indent=2) + "\n"
-
-
 def _run(job: Callable[..., JobResult], arguments: dict[str, Any], shared: _Shared) -> None:
-    writers: dict[str, Callable[[Result], str]] = {"json": Result.to_json, "html": Result.to_html}
-    writers |= {"markdown": Result.to_markdown, "card": Result.to_card}
-    writers |= {"plan_file": _plan_text, "ignore_list": _ignore_text}
-    given = {name: value for name, value in arguments.items() if value is not None}
-    files = [(user_path(given.pop(name)), writer) for name, writer in writers.items() if name in given]
-    files += [(user_path(path), writers[name]) for name, path in vars(shared).items() if name in writers and path]
+    asked = [(name, value) for name, value in (*arguments.items(), *vars(shared).items()) if value is not None]
+    files = [(user_path(path), kind) for kind, path in asked if kind in KINDS]
+    given = {name: value for name, value in asked if name in arguments and name not in KINDS}
     check_outputs(
         [path for path, _ in files],
         sources=(given[name] for name in ("model", "reference", "trainer", "old", "new") if name in given and files),
         inputs=(user_path(given[name]) for name in ("prompts", "plan", "path", "baseline") if name in given),
         export=user_path(given["out"]) if "out" in given else None,
     )
+    for path, kind in files:
+        check_replaceable(path, kind)
     with progress_bar() as progress:
         result = as_result(job(**given, progress=progress))
-    show_result(result)
-    for path, writer in files:
-        write_file(path, writer(result).encode(errors="replace"), replace=True)
-        Console().print(plain(f"Wrote {path}"), soft_wrap=True)
+    piped = any(str(path) in ("/dev/stdout", "/dev/fd/1") for path, _ in files)
+    with redirect_stdout(sys.stderr if piped else sys.stdout):  # so that the pipe gets only the file
+        show_result(result)
+        refusals = []
+        for path, kind in files:
+            try:
+                save(result, kind, path, shared.quote_prompts)
+                Console().print(plain(f"Wrote {path}"), soft_wrap=True)
+            except WorkbenchError as refusal:  # the others may hold hours of work
+                refusals.append(str(refusal))
+    if refusals:
+        raise WorkbenchError(" ".join(refusals))
     raise typer.Exit({"sound": 0, "broken": 1, "undecided": int(shared.strict)}[result.status])
 
 
@@ -207,8 +205,6 @@ def compare(
     card: Annotated[Path | None, typer.Option(help="Also write a section for a model card.")] = None,
 ) -> _Job:
     """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault."""
-    if card is not None:
-        check_card_path(user_path(card))
     return partial(api.compare, on_finding=_early(model, reference)), dict(locals())
 
 

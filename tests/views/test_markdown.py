@@ -8,7 +8,7 @@ from workbench.result import Generation
 
 
 def rendered(result):
-    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(result.to_markdown())
+    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(result.to_markdown(quote_prompts=True))
     return BeautifulSoup(html, "html.parser")
 
 

@@ -26,7 +26,7 @@ def show(page, tmp_path):
     path = tmp_path / "report.html"
 
     def open_report(result):
-        path.write_text(result.to_html(), "utf-8")
+        path.write_text(result.to_html(quote_prompts=True), "utf-8")
         page.goto(path.as_uri())
         for plot in page.locator(".plot:visible").all():
             expect(plot.locator(".xtitle")).to_be_attached()

@@ -8,7 +8,7 @@ from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG
 from workbench.checkpoint.sources import folder_of
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import PLAN_FILE
-from workbench.paths import check_writable, real_path
+from workbench.paths import check_writable, is_stream, real_path
 
 
 def check_outputs(outputs: list[Path], sources: Iterable[str], inputs: Iterable[Path], export: Path | None) -> None:
@@ -16,6 +16,8 @@ def check_outputs(outputs: list[Path], sources: Iterable[str], inputs: Iterable[
     folders = [folder for source in sources if (folder := folder_of(source))]
     read = [*folders, *inputs]
     for number, output in enumerate(outputs):
+        if is_stream(output):
+            continue
         path = real_path(output)
         if path.is_dir() or (export and real_path(export).is_relative_to(path)):
             raise WorkbenchError(f"{output} cannot be written: it is a folder.")

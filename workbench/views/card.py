@@ -1,22 +1,24 @@
-"""A section for a model card. It names no local path."""
+"""A section for a model card. It names no local path, and quotes no prompt."""
 
+import re
 from collections import Counter
-from pathlib import Path
 
-from workbench.errors import WorkbenchError
 from workbench.formats import bits_of, format_of_dtype
 from workbench.result import STORED_WEIGHTS, JobResult
 from workbench.views.markdown import code, grid, prose
 from workbench.views.words import number, percent
 
 _HEADING = "## Quantization"
+_ROWS = "Scheme|Size|Kept in BF16|KV cache|KL from the reference|Same top token|Perplexity|Status"
+_CARD = re.compile(
+    rf"{_HEADING}\n\n\|  \|  \|\n\| --- \| --- \|\n(\| ({_ROWS}) \| .* \|\n)+\n"
+    r"Measured by fp8-workbench \S*, with the arithmetic of .* emulated\. The error bar is one standard error\."
+)
 
 
-def check_card_path(path: Path) -> None:
-    """It is only a section, so it must not take the place of a whole card."""
-    text = path.read_text("utf-8", errors="replace").strip() if path.is_file() else ""
-    if text and not (text.startswith(_HEADING) and "\n#" not in text):
-        raise WorkbenchError(f"{path} holds other text, which --card would replace. Name a new file.")
+def is_card(text: str) -> bool:
+    """With no row or sentence added."""
+    return bool(_CARD.fullmatch(text.strip()))
 
 
 def render_card(result: JobResult) -> str:

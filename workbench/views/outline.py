@@ -77,7 +77,7 @@ class Outline:
         # In a few words each, and first what the run set out to check.
         self.unchecked = result.coverage.unchecked
         coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)
-        lists = [notes, *(coverage if result.ok else [])] if brief else [*coverage, notes]
+        lists = [notes, *([] if result.errors else coverage)] if brief else [*coverage, notes]
         self.lists = {title: lines for title, lines in lists if lines}
 
     @property
@@ -147,5 +147,7 @@ def _answer(made: Generation, result: JobResult) -> Answer:
         return Answer(made, made.label.capitalize(), "ok" if fixed and result.status == "sound" else "", fixed)
     # A model is called broken only if an error was found in it.
     return (
-        Answer(made, "As opened", "", False) if (result.before or result).ok else Answer(made, "Broken", "error", False)
+        Answer(made, "Broken", "error", False)
+        if (result.before or result).errors
+        else Answer(made, "As opened", "", False)
     )

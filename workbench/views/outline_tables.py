@@ -135,15 +135,12 @@ def kl_tables(result: JobResult) -> list[Table]:
     positions = [
         Row((f"{p.start:,} to {p.stop - 1:,}", f"{p.tokens:,}", number(p.kl))) for p in result.output.kl_by_position
     ]
-    prompts = [Row((str(p.prompt), p.text, f"{p.tokens:,}", number(p.kl))) for p in result.output.kl_by_prompt]
+    worst = result.output.kl_by_prompt[:WORST_PROMPTS]
+    start = [Column("start", "code")] if any(p.text for p in worst) else []
+    prompts = [Row((str(p.prompt), *([p.text] if start else []), f"{p.tokens:,}", number(p.kl))) for p in worst]
     tables = [
         Table("positions", "KL by position", (Column("position in the prompt"), *figures), positions),
-        Table(
-            "prompts",
-            "KL of the worst prompts",
-            (Column("prompt", "number"), Column("start", "code"), *figures),
-            prompts[:WORST_PROMPTS],
-        ),
+        Table("prompts", "KL of the worst prompts", (Column("prompt", "number"), *start, *figures), prompts),
     ]
     return [table for table in tables if len(table.rows) > 1]
 

@@ -1,4 +1,4 @@
-"""What leaves the machine in a report holds no access token and no home path."""
+"""What leaves the machine in a report holds no access token or home path, and the user's prompts only if asked."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
+from workbench.resources import DEMO_PROMPT
 from workbench.result import JobResult
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "JUPYTER_TOKEN")
@@ -18,9 +19,12 @@ _SECRETS = (
 # A saved result may come from someone else's machine.
 _HOMES = (r"/(?:home|Users)/[^/\s'\"`]+", r"[A-Za-z]:\\Users\\[^\\\s'\"`]+", r"/root(?![\w.-])")
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"'"|[^\s'])+""")  # as shlex.join writes them
+_UNQUOTED = "The prompts are not quoted. With `--quote-prompts`, the report shows them."
 
 
-def shareable(result: JobResult) -> JobResult:
+def shareable(result: JobResult, quote_prompts: bool = False) -> JobResult:
+    if not quote_prompts and (unquoted := _without_prompts(result)) != result:
+        result = replace(unquoted, notes=[*result.notes, _UNQUOTED])
     own = [re.escape(value) for name in _SECRET_VARIABLES if len(value := os.environ.get(name, "").strip()) >= 8]
     secrets = re.compile("|".join([*own, *_SECRETS]))
     home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
@@ -30,6 +34,20 @@ def shareable(result: JobResult) -> JobResult:
     homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
     clean = _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
     return replace(clean, reproduce=_SHELL_WORD.sub(_tilde_outside, clean.reproduce))
+
+
+def _without_prompts(result: JobResult) -> JobResult:
+    """Less their tokens, and what a model answered to them. The figures stay."""
+    result = replace(result, before=result.before and _without_prompts(result.before))
+    output, server = result.output, result.server
+    if output and output.builtin_prompts:
+        return replace(result, generations=[made for made in result.generations if made.prompt == DEMO_PROMPT])
+    if output:
+        output = replace(output, worst_tokens=[], kl_by_prompt=[replace(one, text="") for one in output.kl_by_prompt])
+    if server:
+        server = replace(server, by_token=[replace(token, text="") for token in server.by_token])
+    layers = [replace(layer, worst_tokens=[]) for layer in result.layers]
+    return replace(result, output=output, server=server, layers=layers, generations=[])
 
 
 def _tilde_outside(word: re.Match[str]) -> str:

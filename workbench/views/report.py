@@ -9,13 +9,13 @@ from workbench.views.privacy import shareable
 from workbench.views.templating import plotly_script, render, static
 
 
-def render_report(result: JobResult) -> str:
-    shared = shareable(result)
+def render_report(result: JobResult, quote_prompts: bool = False) -> str:
+    shared = shareable(result, quote_prompts)
     page = render(
         "report.html",
         result=shared,
         outline=Outline(shared),
-        summary=render_markdown(result),
+        summary=render_markdown(result, quote_prompts),
         style=Markup(static("base.css", "controls.css", "map.css", "report.css")),
         script=Markup(static("filter.js", "page.js")),
     )

@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 class Result(JobResult):
     before: Result | None
 
-    def to_html(self) -> str:
-        """A report in one file, which draws offline."""
+    def to_html(self, *, quote_prompts: bool = False) -> str:
+        """A report in one file, which draws offline. Only with `quote_prompts` does it quote your prompts."""
         from workbench.views.report import render_report
 
-        return render_report(self)
+        return render_report(self, quote_prompts)
 
-    def to_markdown(self) -> str:
-        """A short summary to paste into a bug report."""
+    def to_markdown(self, *, quote_prompts: bool = False) -> str:
+        """A short summary to paste into a bug report. Only with `quote_prompts` does it quote your prompts."""
         from workbench.views.markdown import render_markdown
 
-        return render_markdown(self)
+        return render_markdown(self, quote_prompts)
 
     def to_card(self) -> str:
         """A section for a model card, in Markdown."""

@@ -18,9 +18,9 @@ def server_plot(server: ServerInfo) -> Plot:
             "mode": "markers",
             "name": name,
             "y": [None if value is None else max(value, _FLOOR) for value in values],
-            "text": [text(repr(token.text)) for token in server.by_token],
+            "text": [text(f", after {token.text!r}") if token.text else "" for token in server.by_token],
             "marker": {"color": colour, "symbol": symbol, "size": 6, "opacity": 0.75},
-            "hovertemplate": "token %{x}, after %{text}: KL %{y:.2g}",
+            "hovertemplate": "token %{x}%{text}: KL %{y:.2g}",
         }
         for name, colour, symbol, values in series
     ]
