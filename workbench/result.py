@@ -9,25 +9,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.checkpoint.parsing import read_json
-from workbench.diagnosis.coverage import Coverage, Gap
+from workbench.diagnosis.coverage import FIXES, NOT_ASKED, Check, Coverage, Gap, not_asked, not_run, ran
 from workbench.diagnosis.disagreements import Disagreement
-from workbench.diagnosis.finding import Finding, counted
+from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.engines import DEFAULT_ENGINE, title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
-from workbench.migrations import old_coverage, with_parts
+from workbench.migrations import with_checklist, with_parts
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures
 from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
 
 SCHEMA_VERSION = 1
 RECORDING, STORED_WEIGHTS = "a recording", "the stored weights"
-DIFFERENCES = {f"{what}-changed" for what in ("tensor", "layout", "config", "scheme", "tokenizer")} | {
-    "tensor-added",
-    "tensor-dropped",
-}
+DIFFERENCES = {f"{what}-changed" for what in ("tensor", "layout", "config", "scheme", "tokenizer", "file")}
+DIFFERENCES |= {"tensor-added", "tensor-dropped"}
 
 
 @dataclass(frozen=True)
@@ -216,12 +214,12 @@ class JobResult:
 
     @property
     def ok(self) -> bool:
-        return not self.errors
+        return self.status == "sound"
 
     @property
     def status(self) -> str:
         """broken, undecided or sound."""
-        return "broken" if self.errors else "undecided" if self.coverage.open_gaps else "sound"
+        return "broken" if self.errors else self.coverage.status
 
     @property
     def verdict(self) -> str:
@@ -243,6 +241,8 @@ class JobResult:
         warnings = sum(found.severity == "warning" for found in self.findings)
         words = f"No error in what was checked{f' ({scope})' if scope else ''}"
         words += f", and {counted(warnings, 'warning')}." if warnings else "."
+        if cleared and any((check.name, check.outcome) == (FIXES, NOT_ASKED) for check in self.coverage.checks):
+            return f"Cleared {cleared}, but the output was not measured against the original. {words}"
         return f"Fixed {cleared}. {words}" if cleared else words
 
     def __repr__(self) -> str:
@@ -250,14 +250,29 @@ class JobResult:
 
     def to_json(self) -> str:
         document = {"schema_version": self.schema_version, "status": self.status, "verdict": self.verdict, **vars(self)}
-        return json.dumps(document, default=vars, allow_nan=False) + "\n"
+        return json.dumps(document, default=_fields, allow_nan=False) + "\n"
+
+
+def _fields(record: object) -> dict[str, Any]:
+    left_out = "findings" if isinstance(record, Check) else ""
+    return {name: value for name, value in vars(record).items() if name != left_out}
+
+
+def with_checks(result: JobResult, *checks: Check, needs: Iterable[str] = (), scope: str = "") -> JobResult:
+    """The one way in which a result gains findings, coverage and so a status. `needs` widens its claim."""
+    coverage = result.coverage.extended(checks, needs, scope)
+    return replace(
+        result,
+        findings=worst_first([*result.findings, *(found for check in checks for found in check.findings)]),
+        coverage=coverage,
+        checked=coverage.checked,
+        not_checked=list(map(str, coverage.unchecked)),
+    )
 
 
 def covering(result: JobResult, checked: Iterable[str] = (), gaps: Iterable[Gap] = (), scope: str = "") -> JobResult:
-    """With more that was and was not checked."""
-    unchecked = sorted([*gaps, *result.coverage.unchecked], key=lambda gap: not gap.attempted)
-    coverage = Coverage([*result.coverage.checked, *checked], unchecked, scope or result.coverage.scope)
-    return replace(result, coverage=coverage, checked=coverage.checked, not_checked=list(map(str, unchecked)))
+    left = ((not_run if gap.attempted else not_asked)("engine", gap.why, gap.what) for gap in gaps)
+    return with_checks(result, *(ran("engine", line) for line in checked), *left, scope=scope)
 
 
 def read_result(path: str | os.PathLike[str]) -> JobResult:
@@ -279,7 +294,5 @@ def read_result(path: str | os.PathLike[str]) -> JobResult:
 
 def _migrated(result: JobResult) -> JobResult:
     before = _migrated(result.before) if result.before else None
-    coverage = result.coverage
-    if not coverage.checked:
-        coverage = old_coverage(result.checked, result.not_checked, result.findings)
+    coverage = with_checklist(result.coverage, result.checked, result.not_checked, result.findings)
     return replace(result, findings=list(map(with_parts, result.findings)), before=before, coverage=coverage)

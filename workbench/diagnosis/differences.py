@@ -3,16 +3,19 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.folder import GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from workbench.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from workbench.checkpoint.inventory import model_files, same_file
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import DERIVED_SUFFIXES
 from workbench.checkpoint.tensors import LazyTensor, read_bytes
 from workbench.diagnosis.causes import percent
+from workbench.diagnosis.coverage import FILES, WEIGHTS, Check, not_run
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding
-from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES, changed_tokenizer
 from workbench.intent.weights import Weights
 from workbench.numerics.expected_error import WeightErrors
 from workbench.numerics.records import MATRIX_MARGIN
@@ -21,6 +24,7 @@ from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE
 _OF_THE_SAVE = ("transformers_version", "_name_or_path")
 _QUANTIZATION = ("quantization_config", "compression_config", SIDE_CONFIG)
 _MOST_SHOWN = 12
+_READ_ELSEWHERE = (CONFIG, SIDE_CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE)
 
 
 class Differences:
@@ -33,6 +37,28 @@ class Differences:
         self.errors: dict[Key, float] = {}  # of the weights that changed
         self.requantized: set[Key] = set()
         self.moved: set[Key] = set()  # the same values, stored in another way
+        self._faulty: set[Key] = set()  # further apart than rounding leaves them
+
+    @property
+    def beyond_rounding(self) -> bool:
+        """Whether the two may compute different things, once all has been compared."""
+        old, new = self._old, self._new
+        scales_differ = not all(map(self._is_equal, _unslotted(old) | _unslotted(new)))
+        return bool(self._faulty) or scales_differ or old.slots.keys() != new.slots.keys()
+
+    def unjudged(self) -> Iterator[Check]:
+        """Differences in what the text model does not run."""
+        old, new = self._old, self._new
+        keys = {key for key in self._faulty | (old.slots.keys() - new.slots) if key.tower != "text"}
+        if keys:
+            what = f"{counted(len(keys), 'weight')} of the vision tower or the draft layers"
+            yield not_run(WEIGHTS, "they were changed or dropped, and are never run", what)
+        if files := [name for name, alike in self._files.items() if not alike]:
+            yield not_run(FILES, "what the change does is not known", f"`{'`, `'.join(files)}`")
+
+    @cached_property
+    def _files(self) -> dict[str, bool]:
+        return dict(_changed_files(self._old.checkpoint, self._new.checkpoint))
 
     def compare(self, keys: list[Key]) -> None:
         old, new = self._old, self._new
@@ -45,10 +71,13 @@ class Differences:
             ).block and before.format is after.format
             if alike and all(map(self._is_equal, names)):
                 continue
-            error = math.inf
+            error, faulty = math.inf, True
             if old.slots[key].shape == new.slots[key].shape and old.readable(key) and new.readable(key):
-                (errors := WeightErrors()).add(key, new.stored(key), old.stored(key))
-                error = next((check.error for check in errors.checks().values()), 0)
+                finer, coarser = sorted((old.stored(key), new.stored(key)), key=lambda one: one.scheme.rounding_error)
+                (errors := WeightErrors()).add(key, coarser, finer)
+                error, _, faulty = errors.checks().get(key, (0, 0, False))
+            if faulty:
+                self._faulty.add(key)
             if not alike and error <= MATRIX_MARGIN * math.hypot(before.rounding_error, after.rounding_error):
                 self.requantized.add(key)
             elif error != 0:
@@ -90,6 +119,9 @@ class Differences:
             for code, (names, words) in lists.items()
             if names
         ]
+        if files := list(self._files):
+            opening = claim(f"{counted(len(files), 'other file')} changed", f": `{'`, `'.join(files)}`.")
+            found.append(finding("file-changed", "info", [], opening, files=files))
         return [*found, *_settings(old.checkpoint, new.checkpoint)]
 
 
@@ -129,6 +161,17 @@ def _settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
         acts = [found.summary.replace("the reference's", "the old one") for found in changed_tokenizer(new, old)]
         opening = claim("The tokenizer or chat template changed", f": `{'`, `'.join(files)}`.")
         yield finding("tokenizer-changed", "info", [], opening, *acts, files=files)
+
+
+def _changed_files(old: Checkpoint, new: Checkpoint) -> Iterator[tuple[str, bool]]:
+    """Those that no other check reads, each with whether the change is known to be harmless."""
+    before, after = ({name for name in model_files(side) if name not in _READ_ELSEWHERE} for side in (old, new))
+    for name in sorted(before | after):
+        if name not in before or name not in after:
+            # transformers 5 saves `tokenizer.json` alone.
+            yield name, name not in before or (name in OTHER_VOCABULARIES and new.read_file(TOKENIZER) is not None)
+        elif not same_file(old, new, name):
+            yield name, False
 
 
 def _configs(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from workbench.checkpoint.architecture import architecture_settings, family_of
 from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.coverage import CONFIG, Check, not_run, ran
 from workbench.diagnosis.finding import Finding, claim, finding
-from workbench.numerics.configs import FieldChange
+from workbench.numerics.configs import FieldChange, config_changes
 from workbench.numerics.expected_error import DRIFT
 from workbench.numerics.metrics import relative_error
 from workbench.numerics.pair import ModelPair
@@ -12,7 +15,20 @@ from workbench.numerics.pair import ModelPair
 TIED = "tie_word_embeddings"
 
 
-def changed_config(changes: list[FieldChange]) -> Iterator[Finding]:
+def check_config(model: Checkpoint, reference: Checkpoint, changes: list[FieldChange] | None = None) -> Check:
+    """`changes` are given where they are known already."""
+    settings = [(side.model_type, architecture_settings(side)) for side in (model, reference)]
+    if changes is None and settings[0] != settings[1]:
+        if not (family_of(model) and family_of(reference)):
+            return not_run(CONFIG, "they differ, and transformers cannot build the model to tell whether that matters")
+        try:
+            changes = config_changes(model, reference)
+        except Exception as error:  # transformers reports a bad config in many ways
+            return not_run(CONFIG, f"they differ, and transformers refuses one of them: {error}")
+    return ran(CONFIG, "The config against the reference's.", _changed_config(changes or []))
+
+
+def _changed_config(changes: list[FieldChange]) -> Iterator[Finding]:
     if changes:
         names = ", ".join(f"`{change.name}`" for change in changes)
         values = (f"`{c.name}` is {_shown(c.model)} and should be {_shown(c.reference)}" for c in changes)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from workbench.checkpoint.folder import TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.coverage import TOKENIZER, Check, not_run, ran
 from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding, quoted
 from workbench.errors import WorkbenchError
 from workbench.numerics.prompts import Chat, read_prompts
-from workbench.numerics.text import Tokenizer, stop_tokens
+from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE, Tokenizer, stop_tokens
 
 _TURNS = [{"role": role, "content": f"The {role}'s words."} for role in ("system", "user", "assistant", "user")]
 _TOOL = {
@@ -15,6 +17,27 @@ _TOOL = {
 }
 _CHATS = Chat(_TURNS[1:2]), Chat(_TURNS[1:]), Chat(_TURNS), Chat(_TURNS[1:2], [_TOOL])
 _AWKWARD_TEXT = "  Mixed CASE, 1234567.89 and naïve e\u0301;\tcamelCase_x\r\n\n中文 🙂 "
+
+
+# What engines read where there is no `tokenizer.json`. We cannot run these, so only equal bytes settle them.
+OTHER_VOCABULARIES = (
+    *("vocab.json", "merges.txt", "vocab.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer.model", "spiece.model", "tiktoken.model", "qwen.tiktoken", "tekken.json"),
+)
+
+
+def check_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Check]:
+    findings, sides = list(changed_tokenizer(model, reference)), (model, reference)
+    lacking = [side.name for side in sides if side.read_file("tokenizer.json") is None]
+    if not lacking:
+        yield ran(TOKENIZER, "The vocabulary, chat template and stop tokens against the reference's.", findings)
+        return
+    yield ran(TOKENIZER, "The stop tokens against the reference's.", findings)
+    names = (*OTHER_VOCABULARIES, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE)
+    if len(lacking) == 1:
+        yield not_run(TOKENIZER, f"there is no tokenizer.json in {lacking[0]}")
+    elif differing := [name for name in names if model.read_file(name) != reference.read_file(name)]:
+        yield not_run(TOKENIZER, f"`{differing[0]}` differs, and there is no tokenizer.json to tell if that matters")
 
 
 def changed_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:

@@ -103,6 +103,9 @@ class ValueScan:
         names = filter(self._is_weight, self._left)
         self._read("Reading values", [name for name in names if modules is None or owner_of(name) in modules])
 
+    def tensors(self, names: Iterable[str]) -> None:
+        self._read("Reading values", list(names))
+
     def findings(self, mismatches: list[Mismatch] | None = None) -> list[Finding]:
         """So far. `mismatches` are the unequal global scales to report, where a reference has explained the others."""
         found = self._found | {("zeros", False): self._erased}

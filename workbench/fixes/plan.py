@@ -21,6 +21,12 @@ class Fix:
     made_for: str = field(default="", compare=False)  # a digest of the tensors whose values it replaces
 
 
+def is_guess(fix: Fix) -> bool:
+    """Whether it changes what the model computes, in a way that its loading cannot show to be right."""
+    moves_values = fix.action.startswith(("turn-", "transpose-", "invert-", "swap-", "reorder-", "fill-"))
+    return moves_values or fix.code == "size-mismatch"
+
+
 def plan_document(fixes: list[Fix]) -> Json:
     return {"schema_version": PLAN_VERSION, "fixes": [asdict(fix) for fix in fixes]}
 

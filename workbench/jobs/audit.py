@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,7 +12,7 @@ from importlib import metadata
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate, number_ranges
 from workbench.checkpoint.tensors import total_bytes
-from workbench.diagnosis.coverage import Gap, open_questions
+from workbench.diagnosis.coverage import LOADING, VALUES, Check, not_asked, not_run, ran
 from workbench.diagnosis.deployed import as_deployed, weights_too_large
 from workbench.diagnosis.disagreements import Disagreement, disagreements, merged
 from workbench.diagnosis.files import unread_files
@@ -24,12 +24,12 @@ from workbench.engines.load_report import OBSERVED
 from workbench.jobs.deployments import with_launch_lines
 from workbench.jobs.options import Options
 from workbench.progress import Progress, silent
-from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, covering
+from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, with_checks
 
 RUNNING_ENGINE = "kernels, CUDA graphs and weight updates in a running engine"
-OTHER_LAYERS = Gap("the values of all other layers, the embedding and the head", "not asked for (`--layers`)")
-_VALUES_UNREAD = Gap("the stored values, for NaN weights and bad scales", "not asked for (`--values`)")
-NOT_COMPARED = Gap("weights and outputs against the BF16 original", "not asked for (`compare --reference`)")
+OTHER_LAYERS = not_asked(
+    VALUES, "not asked for (`--layers`)", "the values of all other layers, the embedding and the head"
+)
 
 
 @dataclass(frozen=True)
@@ -63,26 +63,19 @@ class Audit:
         table = ModuleTable.load(checkpoint, engine, progress)
         return Audit([table], check_headers(table), [])
 
-    def result(self, command: str, more: list[Finding], values: str = "", weights: str = "") -> JobResult:
-        """`values` and `weights` say what was read and what was compared with a reference, if anything was."""
+    def result(self, command: str, *checks: Check, needs: Iterable[str] = (), scope: str = "") -> JobResult:
+        """With a command's own checks beside these. `needs` names those that its claim takes."""
         checkpoint = self.table.checkpoint
-        more = with_launch_lines(self.table, [as_deployed(self.table, found) for found in more], silent)
-        findings = worst_first([*self.findings, *more])
-        checked = [f"The config and the headers of {counted(len(checkpoint.tensors), 'tensor')}."]
-        for table in (table for table in self.tables if table.report.knows_architecture):
-            checked.append(f"What the engine builds and loads: {_info(table)}{_predicted_share(table)}.")
-        checked += filter(None, (values, weights))
-        gaps = [*open_questions(findings), *dict.fromkeys(gap for table in self.tables for gap in _engine_gaps(table))]
-        gaps += [gap for done, gap in ((values, _VALUES_UNREAD), (weights, NOT_COMPARED)) if not done]
-        gaps.append(
-            Gap(RUNNING_ENGINE, "they leave no trace in a checkpoint (`compare --server URL`, `workbench.verify`)")
-        )
+        made = [self._loading(), *dict.fromkeys(gap for table in self.tables for gap in _engine_gaps(table))]
+        for check in checks:
+            deployed = with_launch_lines(self.table, [as_deployed(self.table, one) for one in check.findings], silent)
+            made.append(ran(check.name, check.what, deployed) if deployed else check)
         result = JobResult(
             command,
             checkpoint.name,
             _info(self.table),
-            findings,
-            module_rows(self.tables, findings),
+            [],
+            module_rows(self.tables, worst_first(found for check in made for found in check.findings)),
             engines=self.verdicts,
             disagreements=self.disagreements,
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
@@ -90,7 +83,13 @@ class Audit:
             deployment=_described(self.table),
             stored_bytes=total_bytes(checkpoint.tensors),
         )
-        return covering(result, checked, gaps, "the config, headers and values" if values else "the config and headers")
+        return with_checks(result, *made, needs=(LOADING, *needs), scope=scope or "the config and headers")
+
+    def _loading(self) -> Check:
+        what = f"The config and the headers of {counted(len(self.table.checkpoint.tensors), 'tensor')}"
+        engines = [f"{_info(one)}{_predicted_share(one)}" for one in self.tables if one.report.knows_architecture]
+        loaded = f", and what the engine builds and loads: {'; '.join(engines)}" if engines else ""
+        return ran(LOADING, f"{what}{loaded}.", self.findings)
 
 
 def _info(table: ModuleTable) -> EngineInfo:
@@ -103,21 +102,21 @@ def _verdict(table: ModuleTable, findings: list[Finding]) -> EngineVerdict:
     return EngineVerdict(report.version, report.basis, loads, codes, table.engine.name)
 
 
-def _engine_gaps(table: ModuleTable) -> Iterator[Gap]:
+def _engine_gaps(table: ModuleTable) -> Iterator[Check]:
     engine, report = table.engine, table.report
     ask = f"`fp8-workbench engine install VERSION`, then `--engine {engine.name}`"
     unknown = [row for row in table.rows if row.built.served and not row.built.format.supported]
     if not report.knows_architecture:
         why = report.why_unknown or f"the built-in rules do not know the architecture ({ask})"
-        yield Gap(f"what {table.release if report.why_unknown else engine.title} builds", why, attempted=True)
+        yield not_run(LOADING, why, f"what {table.release if report.why_unknown else engine.title} builds")
     elif names := [name for row in unknown if not table.unchecked_format(row) for name in row.names]:
         why = f"that could not be told for {abbreviate(names)}"
-        yield Gap(f"what {engine.title} builds for {counted(len(names), 'module')}", why, attempted=True)
-    yield from unread_files(table)
-    yield from (Gap(f"the effect of `{flag}`", "it is not followed", True) for flag in report.unfollowed)
-    yield from (Gap(what, why) for what, why in report.unchecked)
+        yield not_run(LOADING, why, f"what {engine.title} builds for {counted(len(names), 'module')}")
+    yield from (not_run(LOADING, gap.why, gap.what) for gap in unread_files(table))
+    yield from (not_run(LOADING, "it is not followed", f"the effect of `{flag}`") for flag in report.unfollowed)
+    yield from (not_asked(LOADING, why, what) for what, why in report.unchecked)
     if report.basis != OBSERVED:
-        yield Gap(f"the real {engine.title}'s loader", f"the built-in rules answered ({ask})")
+        yield not_asked(LOADING, f"the built-in rules answered ({ask})", f"the real {engine.title}'s loader")
 
 
 def _predicted_share(table: ModuleTable) -> str:
@@ -156,11 +155,10 @@ def audit_checkpoint(
         scan.weights()
         where = f" of {layer_words(layers)}" if layers else ""
         read = f"Every stored value{where}, for NaN weights, bad scales, and norms or a head of zeros."
-        result = audit.result("audit", scan.findings(), read)
-        if layers:
-            result = covering(result, gaps=[OTHER_LAYERS], scope=f"the config, headers, and values{where}")
+        checks = [ran(VALUES, read, scan.findings()), *([OTHER_LAYERS] if layers else [])]
+        result = audit.result("audit", *checks, needs=[VALUES], scope=f"the config, headers and values{where}")
     else:
-        result = audit.result("audit", [])
+        result = audit.result("audit")
     return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))
 
 

@@ -12,18 +12,19 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of
+from workbench.diagnosis.coverage import ACTIVATIONS, CONFIG, OUTPUTS, TOKENIZER, VALUES, WEIGHTS, Check, not_run, ran
 from workbench.diagnosis.divergence import kl_out_of_range
-from workbench.diagnosis.finding import Finding, OnFinding, counted, ignore_finding
+from workbench.diagnosis.finding import Finding, OnFinding, ignore_finding
 from workbench.diagnosis.kv_cache import clipped_cache
 from workbench.diagnosis.measured import check_kernel, check_measurement, different_model
-from workbench.diagnosis.settings import changed_config
-from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.diagnosis.settings import check_config
+from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
 from workbench.engines.engine import Engine
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
-from workbench.jobs.audit import Audit, layer_words, tensors_in
-from workbench.jobs.compare_coverage import with_coverage
+from workbench.jobs.audit import Audit, tensors_in
+from workbench.jobs.compare_coverage import Run
 from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, tokens_for
 from workbench.jobs.options import Options
 from workbench.numerics.calls import NotRunnable
@@ -33,7 +34,8 @@ from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.meta_model import needs_remote_code
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.prompts import read_prompts
-from workbench.numerics.recording import Recording, is_recording, read_recording
+from workbench.numerics.recording import Recording
+from workbench.numerics.recording_file import is_recording, read_recording
 from workbench.numerics.runtime import make_runtime
 from workbench.numerics.text import Tokenizer
 from workbench.progress import Progress, silent
@@ -44,6 +46,7 @@ from workbench.result import Digests, JobResult
 class Compared:
     result: JobResult
     pair: ModelPair
+    checks: list[Check]  # less the audit's, for commands that build on a comparison
     comparison: Comparison | None = None  # None where the layers could not be run
 
 
@@ -99,7 +102,8 @@ class _Job:
         runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
         setup = set_up(pair, audit.findings, runtime.device)
         if setup.other_model:
-            return Compared(self._result([different_model(pair, setup.other_model)]), pair)
+            shapes = ran(WEIGHTS, "The shapes against the reference's.", [different_model(pair, setup.other_model)])
+            return Compared(self._result([shapes], [WEIGHTS], "the shapes"), pair, [shapes])
         if pair.self_referenced and needs_remote_code(model):
             raise WorkbenchError(
                 f"{setup.obstacle}. `audit --values` works, and so does a comparison of weights with --reference."
@@ -124,18 +128,20 @@ class _Job:
                 raise WorkbenchError(
                     f"{pair.reference.checkpoint.name} has no weight that matches one of {model.name}."
                 )
-            findings = _findings(audit, pair, setup, measured, self.scan, self.progress)
+            if layers is None:  # the vision tower and the draft layers are not run
+                self.scan.weights({slot.module.name for key, slot in pair.model.slots.items() if key.tower != "text"})
+            settings, findings = self._findings(setup, measured)
         if saved:
             saved.discard()
-        count, where = counted(len(measured.checks), "weight"), f" of {layer_words(layers)}" if layers else ""
-        values = f"Every scale{where}, and the text model's weights{' there' * bool(layers)} for NaN."
-        weights = f"{count} against the reference, each against what {pair.model.format_name} rounding explains."
-        result = self._result(findings, values, "" if pair.self_referenced else weights)
-        result = replace(result, layers=measured.layers, output=measured.output, notes=[*result.notes, *notes])
+        run = Run(pair, self.recording, setup, measured, comparison, layers, findings)
+        checks = [*settings, *run.checks()]
+        result = self._result(checks, run.needs, run.scope)
+        notes = [*result.notes, *notes, *run.notes(result.findings)]
+        result = replace(result, layers=measured.layers, output=measured.output, against=run.against, notes=notes)
         if comparison and measured.output:
             reference = self.recording.digest if self.recording else measured.digests[1]
             result = replace(result, digests=Digests(comparison.tokens.digest, reference, measured.digests[0]))
-        return Compared(with_coverage(result, pair, setup, measured, comparison, layers), pair, comparison)
+        return Compared(result, pair, checks, comparison)
 
     def _measure(self, comparison: Comparison | None, layers: set[int] | None) -> Measurement:
         """A layer's input comes from all those before it, so of chosen layers only the leading ones are run."""
@@ -160,30 +166,64 @@ class _Job:
                 if found.code != UNEXPLAINED:
                     self.on_finding(found)
 
-    def _result(self, findings: list[Finding], *checked: str) -> JobResult:
+    def _result(self, checks: list[Check], needs: list[str], scope: str) -> JobResult:
         pair = self.pair
         reference = self.recording or (None if pair.self_referenced else pair.reference.checkpoint)
         name = reference.name if reference else None
         line = self.options.command_line("compare", pair.model.checkpoint, reference=name)
-        return replace(self.audit.result("compare", findings, *checked), reference=name, reproduce=line)
+        result = self.audit.result("compare", *checks, needs=needs, scope=scope)
+        return replace(result, reference=name, reproduce=line)
+
+    def _findings(self, setup: Setup, measured: Measurement) -> tuple[list[Check], dict[str, list[Finding]]]:
+        """The checks of the config and the tokenizer, and what each of the other checks found."""
+        pair, (model, reference) = self.pair, self.pair.checkpoints
+        settings: list[Check] = []
+        if self.recording:
+            settings = check_recorded_settings(model, self.recording)
+        elif not pair.self_referenced:
+            settings = [check_config(model, reference, setup.changes), *check_tokenizer(model, reference)]
+        known = [
+            *self.audit.findings,
+            *(found for check in settings if check.name == CONFIG for found in check.findings),
+        ]
+        findings = by_check(check_measurement(pair, measured, known, self.scan, self.progress))
+        if pair.self_referenced:
+            findings[VALUES] += findings[WEIGHTS]
+        known += [found for own in findings.values() for found in own]
+        divergence: list[Finding] = []
+        if any(found.code == "wrong-reference" for found in known):
+            settings = []
+        else:
+            findings[ACTIVATIONS] += (cache := list(clipped_cache(model, measured, known)))
+            known += cache
+            if all(found.severity != "error" for found in known):
+                divergence = list(kl_out_of_range(pair, measured))
+        kernel = list(check_kernel(pair, measured, self.audit.table.engine.title, known))
+        findings[OUTPUTS] = kernel if any(found.severity == "error" for found in kernel) else divergence + kernel
+        return settings, findings
 
 
-def _findings(
-    audit: Audit, pair: ModelPair, setup: Setup, measured: Measurement, scan: ValueScan, progress: Progress
-) -> list[Finding]:
-    config = list(changed_config(setup.changes))
-    findings = check_measurement(pair, measured, [*audit.findings, *config], scan, progress)
-    if not any(found.code == "wrong-reference" for found in findings):
-        findings += config
-        findings += clipped_cache(pair.model.checkpoint, measured, [*audit.findings, *findings])
-        if all(found.severity != "error" for found in (*audit.findings, *findings)):
-            findings += kl_out_of_range(pair, measured)
-        if not pair.self_referenced:
-            findings += changed_tokenizer(pair.model.checkpoint, pair.reference.checkpoint)
-    others = [found for found in (*findings, *audit.findings) if found.code != "kl-out-of-range"]
-    kernel = list(check_kernel(pair, measured, audit.table.engine.title, others))
-    blamed = any(found.severity == "error" for found in kernel)
-    return [*(found for found in findings if not (blamed and found.code == "kl-out-of-range")), *kernel]
+def by_check(findings: list[Finding]) -> dict[str, list[Finding]]:
+    split: dict[str, list[Finding]] = {VALUES: [], WEIGHTS: [], ACTIVATIONS: []}
+    for found in findings:
+        stored = found.code in (
+            "nan-weight",
+            "zero-weight",
+            "bad-scale",
+            "tiny-scale",
+            "global-scale-mismatch",
+            "stands-out",
+        )
+        ranged = "clipping" in found.code or "overflow" in found.code
+        split[VALUES if stored else ACTIVATIONS if ranged else WEIGHTS].append(found)
+    return split
+
+
+def check_recorded_settings(model: Checkpoint, recording: Recording) -> list[Check]:
+    if recording.reference is None:
+        why = "recordings of version 1 hold none, so run `record` again"
+        return [not_run(CONFIG, why), not_run(TOKENIZER, why)]
+    return [check_config(model, recording.reference), *check_tokenizer(model, recording.reference)]
 
 
 def choose_kernel(choice: str, engine: Engine, device: str) -> MoeKernel | None:

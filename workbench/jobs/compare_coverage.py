@@ -1,22 +1,32 @@
-"""What a comparison did and did not measure."""
+"""What a comparison claims, and what it did and did not measure."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.folder import TOKENIZER
 from workbench.checkpoint.model import Checkpoint
-from workbench.diagnosis.coverage import Gap
-from workbench.diagnosis.finding import counted
+from workbench.diagnosis.coverage import (
+    ACTIVATIONS,
+    CONFIG,
+    OUTPUTS,
+    TOKENIZER,
+    VALUES,
+    WEIGHTS,
+    Check,
+    not_asked,
+    not_run,
+    ran,
+)
+from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.measured import moves_rounding_error
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
-from workbench.jobs.audit import NOT_COMPARED, OTHER_LAYERS, layer_words
+from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
 from workbench.numerics.comparison import Comparison, Measurement
 from workbench.numerics.pair import ModelPair
-from workbench.result import RECORDING, STORED_WEIGHTS, JobResult, covering
+from workbench.numerics.recording import Recording
+from workbench.result import RECORDING, STORED_WEIGHTS
 
 FEWEST_TOKENS = 16
 _NO_REFERENCE = (
@@ -31,87 +41,134 @@ _ROUNDED_TWICE = (
     "This deployment's kernel quantizes block weights a second time, to scales that are powers of two, and the figures "
     "include that. `quantize --pow2-scales` writes weights that it leaves as they are."
 )
-_AGAINST_ORIGINAL = "the weights against the BF16 original"
 
 
-def with_coverage(
-    result: JobResult,
-    pair: ModelPair,
-    setup: Setup,
-    measured: Measurement,
-    comparison: Comparison | None,
-    layers: set[int] | None,
-) -> JobResult:
-    partial, recording = layers is not None and measured.output is None, comparison and comparison.recording
-    notes, checked = list(result.notes), []
-    gaps = [OTHER_LAYERS] if partial else list(_unmatched(pair, measured, comparison))
-    at_load = any(map(pair.model.is_quantized_at_load, measured.checks))
-    if recording:
-        result = replace(result, against=RECORDING)
-        notes.append(_RECORDED)
-        gaps.append(Gap("the weights, config, tokenizer and template against the reference's", "a recording has none"))
-        if recording.digest == measured.digests[0] and not at_load:
-            gaps.append(Gap(_AGAINST_ORIGINAL, "the recording is of these very weights", attempted=True))
-        elif math.isnan(recording.fp8_kl):
-            notes.append("The recording is of a model that is quantized too, so a fault that both have is not seen.")
-        asked = [gap for gap in result.coverage.unchecked if gap != NOT_COMPARED]
-        result = replace(result, coverage=replace(result.coverage, unchecked=asked))
-    elif pair.self_referenced and at_load:
-        result = replace(result, against=STORED_WEIGHTS)
-        notes.append("The engine quantizes this model while loading, so its stored weights were the reference.")
-    elif pair.self_referenced:
-        notes.append(_NO_REFERENCE.format(pair.model.format_name))
-    elif not any(found.code == "wrong-reference" for found in result.findings):
-        notes += _reference_notes(pair, measured)
-        gaps += _reference_gaps(pair, setup, at_load)
-        checked += ["The config against the reference's."] if setup.configs_compared else []
-        if _has_tokenizer(pair.model.checkpoint) and _has_tokenizer(pair.reference.checkpoint):
-            checked.append("The vocabulary, chat template and stop tokens against the reference's.")
-    if partial and layers:
-        run = {layer.index for layer in measured.layers if layer.parts}
-        checked += [f"The outputs of {layer_words(run)}."] if run else []
-        gaps.append(Gap("the outputs of the other layers, and KL", "a layer's input comes from all those before it"))
-        return covering(
-            replace(result, notes=notes), checked, gaps, f"loading, and the weights of {layer_words(layers)}"
+@dataclass(frozen=True)
+class Run:
+    pair: ModelPair
+    recording: Recording | None
+    setup: Setup
+    measured: Measurement
+    comparison: Comparison | None  # None where no layer was run
+    layers: set[int] | None  # the chosen ones
+    findings: dict[str, list[Finding]]  # by check
+
+    @property
+    def _partial(self) -> set[int]:
+        return (self.layers if self.measured.output is None else None) or set()
+
+    @property
+    def _at_load(self) -> bool:
+        return any(map(self.pair.model.is_quantized_at_load, self.measured.checks))
+
+    @property
+    def _wrong_reference(self) -> bool:
+        return any(found.code == "wrong-reference" for found in self.findings[WEIGHTS])
+
+    @property
+    def against(self) -> str:
+        return RECORDING if self.recording else STORED_WEIGHTS if self.pair.self_referenced and self._at_load else ""
+
+    @property
+    def needs(self) -> list[str]:
+        two_models = (self.recording or not self.pair.self_referenced) and not self._wrong_reference
+        return [
+            VALUES,
+            *((CONFIG, TOKENIZER) if two_models else ()),
+            *(() if self.pair.self_referenced else (WEIGHTS,)),
+            *(() if self._partial else (OUTPUTS,)),
+        ]
+
+    @property
+    def scope(self) -> str:
+        if self._partial:
+            return f"loading, and the weights of {layer_words(self._partial)}"
+        if self.comparison is None:
+            return "the config, headers and weights"
+        outputs = f"outputs on {counted(self.comparison.tokens.count, 'token')}"
+        if self.recording:
+            return f"loading, and {outputs} against a recording"
+        if self.pair.self_referenced and not self._at_load:
+            return f"loading, and {outputs} with no reference"
+        return f"loading, weights, and {outputs} against the reference"
+
+    def checks(self) -> Iterator[Check]:
+        where = f" of {layer_words(self._partial)}" if self._partial else ""
+        yield ran(VALUES, f"Every scale and weight{where}, for NaN and bad scales.", self.findings[VALUES])
+        yield from self._weights()
+        if not self._partial:
+            yield from self._outputs()
+            return
+        yield OTHER_LAYERS
+        if run := {layer.index for layer in self.measured.layers if layer.parts}:
+            yield ran(ACTIVATIONS, f"The outputs of {layer_words(run)}.", self.findings[ACTIVATIONS])
+        why = "a layer's input comes from all those before it"
+        yield not_asked(OUTPUTS, why, "the outputs of the other layers, and KL")
+
+    def _weights(self) -> Iterator[Check]:
+        pair, measured = self.pair, self.measured
+        if self.recording and self.recording.digest == measured.digests[0] and not self._at_load:
+            yield not_run(WEIGHTS, "the recording is of these very weights")
+        elif self.recording:
+            yield not_asked(WEIGHTS, "a recording holds none")
+        if pair.self_referenced:
+            return
+        count, rounding = counted(len(measured.checks), "weight"), f"{pair.model.format_name} rounding"
+        yield ran(
+            WEIGHTS, f"{count} against the reference, each against what {rounding} explains.", self.findings[WEIGHTS]
         )
-    if comparison is None:
-        notes.append(f"{setup.obstacle}. Only weights were compared.")
-        gaps.insert(0, Gap("layer outputs and KL", setup.obstacle, attempted=True))
-        return covering(replace(result, notes=notes), checked, gaps, "the config, headers and weights")
+        yield from () if self._wrong_reference else unfit_reference(pair, self._at_load)
+        if (left := sum(key not in measured.checks for key in pair.model.slots)) and not self._partial:
+            why = "the text model does not run them" if self.comparison else "they have no match"
+            yield not_asked(WEIGHTS, why, f"{counted(left, 'tensor')} against the reference")
 
-    tokens, runtime = comparison.tokens, comparison.runtime
-    notes += tokens.notes
-    if tokens.count < FEWEST_TOKENS:
-        why = f"{counted(tokens.count, 'token')} cannot show a fault; it takes at least {FEWEST_TOKENS}"
-        gaps.append(Gap("layer outputs and KL", why, attempted=True))
-    if cache := pair.model.report.kv_cache:
-        if KvCache.supports(cache):
-            checked.append(f"The KV cache's rounding to {cache}, emulated. It is part of KL.")
-        else:
-            gaps.append(Gap("the rounding of the KV cache", f"{cache} is not emulated", attempted=True))
-    if any(_is_rounded_twice(pair, key) for key in measured.checks):
-        notes.append(_ROUNDED_TWICE)
-    if any(found.details.get("refusal") for found in result.findings):
-        notes.append("The engine would refuse this checkpoint. The figures are for what it would hold if it did not.")
-    how = f"{pair.model.format_name} kernels emulated in torch"
-    if runtime.kernel and measured.output and measured.output.kernel_gap is not None:
-        how = f"{runtime.kernel.title}'s own fused-MoE kernel for the experts"
-    notes += runtime.kernel.notes if runtime.kernel else []
-    count = counted(tokens.count, "token")
-    checked.append(f"Every layer and every expert on {count}, on {runtime.device.type}, with {how}.")
-    scope = f"loading, and outputs on {count} with no reference"
-    if recording:
-        scope = f"loading, and outputs on {count} against a recording"
-    elif at_load or not pair.self_referenced:
-        scope = f"loading, weights, and outputs on {count} against the reference"
-    return covering(replace(result, notes=notes), checked, gaps, scope)
+    def _outputs(self) -> Iterator[Check]:
+        if self.comparison is None:
+            yield not_run(OUTPUTS, self.setup.obstacle)
+            return
+        model, output = self.pair.model, self.measured.output
+        count, runtime = counted(self.comparison.tokens.count, "token"), self.comparison.runtime
+        if self.comparison.tokens.count < FEWEST_TOKENS:
+            yield not_run(OUTPUTS, f"{count} cannot show a fault; it takes at least {FEWEST_TOKENS}")
+        if self.recording and output and output.kl_expected is None:
+            why = f"the recording does not say what {model.format_name} costs this model, so run `record` again"
+            yield not_run(OUTPUTS, why, "whether this KL is too high")
+        ranges = "The range of the activations"
+        if KvCache.supports(cache := model.report.kv_cache):
+            ranges += f", and the KV cache's rounding to {cache}, emulated. That is part of KL"
+        elif cache:
+            yield not_run(OUTPUTS, f"{cache} is not emulated", "the rounding of the KV cache")
+        yield ran(ACTIVATIONS, f"{ranges}.", self.findings[ACTIVATIONS])
+        how = f"{model.format_name} kernels emulated in torch"
+        if runtime.kernel and output and output.kernel_gap is not None:
+            how = f"{runtime.kernel.title}'s own fused-MoE kernel for the experts"
+        what = f"Every layer and every expert on {count}, on {runtime.device.type}, with {how}."
+        yield ran(OUTPUTS, what, self.findings[OUTPUTS])
 
-
-def _unmatched(pair: ModelPair, measured: Measurement, comparison: Comparison | None) -> Iterator[Gap]:
-    left = [key for key in pair.model.slots if key not in measured.checks]
-    if left:
-        why = "the text model does not run them, or the reference has no match" if comparison else "they have no match"
-        yield Gap(f"the values of {counted(len(left), 'tensor')}", why)
+    def notes(self, findings: list[Finding]) -> Iterator[str]:
+        pair = self.pair
+        if self.recording:
+            yield _RECORDED
+            if self.recording.is_quantized:
+                yield "The recording is of a model that is quantized too, so a fault that both have is not seen."
+        elif pair.self_referenced and self._at_load:
+            yield "The engine quantizes this model while loading, so its stored weights were the reference."
+        elif pair.self_referenced:
+            yield _NO_REFERENCE.format(pair.model.format_name)
+        elif not self._wrong_reference:
+            yield from _reference_notes(pair, self.measured)
+        if self._partial:
+            return
+        if self.comparison is None:
+            yield f"{self.setup.obstacle}. Only weights were compared."
+            return
+        yield from self.comparison.tokens.notes
+        if any(_is_rounded_twice(pair, key) for key in self.measured.checks):
+            yield _ROUNDED_TWICE
+        if any(found.details.get("refusal") for found in findings):
+            yield "The engine would refuse this checkpoint. The figures are for what it would hold if it did not."
+        if kernel := self.comparison.runtime.kernel:
+            yield from kernel.notes
 
 
 def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
@@ -126,26 +183,16 @@ def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
             "Many weights are further from the reference than rounding to nearest leaves them, as after GPTQ. Where "
             "no cause explains that, they were judged by the output's KL."
         )
-    if _is_quantized(pair.reference.checkpoint):
+    if is_quantized(pair.reference.checkpoint):
         yield "The reference is quantized too. It was run dequantized, so a fault that both have is not seen."
 
 
-def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Gap]:
-    model, reference = pair.model.checkpoint, pair.reference.checkpoint
-    if not at_load and model.folder and reference.folder and model.folder.samefile(reference.folder):
-        yield Gap(_AGAINST_ORIGINAL, "the model and the reference are the same folder", attempted=True)
-    elif _is_quantized(reference) and not _is_quantized(model):
-        why = "the reference is quantized and the model is not, so the two seem to be swapped"
-        yield Gap(_AGAINST_ORIGINAL, why, attempted=True)
-
-
-def _reference_gaps(pair: ModelPair, setup: Setup, at_load: bool) -> Iterator[Gap]:
+def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Check]:
     model, reference = pair.checkpoints
-    yield from unfit_reference(pair, at_load)
-    if not setup.configs_compared:
-        yield Gap("the config against the reference's", "one of the two models could not be built")
-    if lacking := [one.name for one in (model, reference) if not _has_tokenizer(one)]:
-        yield Gap("the vocabulary and chat template", f"there is no {TOKENIZER} in {' or '.join(lacking)}")
+    if not at_load and model.folder and reference.folder and model.folder.samefile(reference.folder):
+        yield not_run(WEIGHTS, "the model and the reference are the same folder")
+    elif is_quantized(reference) and not is_quantized(model):
+        yield not_run(WEIGHTS, "the reference is quantized and the model is not, so the two seem to be swapped")
 
 
 def _is_rounded_twice(pair: ModelPair, key: Key) -> bool:
@@ -153,9 +200,5 @@ def _is_rounded_twice(pair: ModelPair, key: Key) -> bool:
     return pair.model.kernel_scheme(key, scheme).requantized and not scheme.power_of_two
 
 
-def _is_quantized(checkpoint: Checkpoint) -> bool:
+def is_quantized(checkpoint: Checkpoint) -> bool:
     return not all(format_of(module).plain for module in checkpoint.modules.values())
-
-
-def _has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return checkpoint.read_file(TOKENIZER) is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -35,8 +35,7 @@ from workbench.numerics.text import Tokenizer, Tokens, tokenize
 class Setup:
     meta_models: tuple[MetaModel, MetaModel] | None = None  # the model's and the reference's, if they can be run
     obstacle: str = ""  # otherwise why not
-    changes: list[FieldChange] = field(default_factory=list)
-    configs_compared: bool = False
+    changes: list[FieldChange] | None = None  # in the config, where both could be built
     other_model: str = ""  # the evidence that the reference is another model altogether
 
 
@@ -88,7 +87,7 @@ def _set_up(pair: ModelPair, known: list[Finding], device: torch.device) -> Setu
     obstacle = obstacle or why_not_runnable(reference)
     if not obstacle:
         require_same_experts(theirs, pair.original)
-    return Setup(None if obstacle else (own, theirs), obstacle or "", changes, not pair.self_referenced)
+    return Setup(None if obstacle else (own, theirs), obstacle or "", None if pair.self_referenced else changes)
 
 
 @contextmanager

@@ -6,14 +6,30 @@ from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
-from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.coverage import (
+    ACTIVATIONS,
+    CONFIG,
+    FAILED,
+    NOT_ASKED,
+    OUTPUTS,
+    TOKENIZER,
+    VALUES,
+    WEIGHTS,
+    Check,
+    not_run,
+    open_questions,
+    ran,
+)
 from workbench.diagnosis.differences import Differences
 from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.diagnosis.settings import check_config
+from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.jobs.audit import Audit
+from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.compare_setup import tokens_for
 from workbench.jobs.options import Options
 from workbench.numerics.calls import NotRunnable
@@ -23,32 +39,52 @@ from workbench.numerics.runtime import Runtime, make_runtime
 from workbench.numerics.scorer import output_figures, score
 from workbench.numerics.served import Served, runnable
 from workbench.progress import Progress
-from workbench.result import JobResult, covering
+from workbench.result import JobResult
 
 
 def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progress: Progress) -> JobResult:
-    """The findings that are no differences are the new one's."""
+    """It claims that the new one has no fault of its own, and computes what the old one does but for rounding."""
     audit, runtime = Audit.of(new, options, progress), make_runtime(options.device, options.memory)
     sides = ModuleTable.load(old, options.engines[0], progress).loaded_weights(), audit.table.loaded_weights()
-    differences, output, gaps = Differences(*sides), None, []
+    differences, scan, output = Differences(*sides), ValueScan(new, progress), None
     with prefetched(layer_of(None, old, new), progress), runtime.computing():
         try:
-            output = _run(sides, differences, options, runtime, progress)
+            output = _run(sides, differences, scan, options, runtime, progress)
+            served = f"KL from the old one on {output.tokens:,} tokens, each emulated as it is served."
+            checks = [ran(OUTPUTS, served, _too_far(output))]
         except NotRunnable as error:
-            gaps.append(Gap("KL between the two", f"they cannot be run side by side: {error}", attempted=True))
+            checks = [not_run(OUTPUTS, f"they cannot be run side by side: {error}", "KL between the two")]
         differences.compare(list(sides[1].slots))
-        findings = differences.findings()
-        (scan := ValueScan(new, progress)).scales()
-        scan.weights({sides[1].slots[key].module.name for key in differences.errors})
-    identical = not findings
-    findings += scan.findings()
-    findings += _too_far(output) if output else ()
-    result = audit.result("diff", findings, "The new one's scales, and its changed weights for NaN.")
-    checked = ["Every tensor, the configs and the tokenizer against the old checkpoint's."]
-    checked += [f"KL from the old one on {output.tokens:,} tokens, each emulated as it is served."] if output else []
+        found = differences.findings()
+        scan.tensors(new.tensors)
+    checks.append(ran(VALUES, "Every value of the new one, for NaN weights and bad scales.", scan.findings()))
+    checks.append(ran(WEIGHTS, "Every tensor and file against the old one's.", found))
+    against_old = [check_config(new, old), *check_tokenizer(new, old)]
+    if differences.beyond_rounding and output and all(check.outcome != FAILED for check in checks):
+        # Smoothing, GPTQ and new input scales are told from faults only by a whole comparison.
+        compared = compare_checkpoint(audit, old, options, progress).checks
+        checks += [check for check in compared if check.name == ACTIVATIONS]
+        against_old += [check for check in compared if check.name in (WEIGHTS, OUTPUTS) and check.outcome != NOT_ASKED]
+    checks += [*map(_undecided_if_failed, against_old), *differences.unjudged()]
+    result = audit.result(
+        "diff",
+        *checks,
+        needs=(VALUES, CONFIG, TOKENIZER, WEIGHTS, OUTPUTS),
+        scope="the new one's loading and values, and that it computes what the old one does",
+    )
     line = options.command_line("diff", old, new)
-    result = replace(result, reference=old.name, output=output, identical=identical, reproduce=line)
-    return covering(result, checked, gaps, "the new one's config, headers and scales, and what changed")
+    return replace(result, reference=old.name, output=output, identical=not found, reproduce=line)
+
+
+def _undecided_if_failed(check: Check) -> Check:
+    """Either of the two may be the right one."""
+    faults = [one for one in check.findings if one.severity == "error" or any(open_questions(check.name, [one]))]
+    if not faults:
+        return replace(check, what=check.what.replace("the reference", "the old one"), findings=())
+    why = (
+        f"with the old one as the reference, `compare` finds `{faults[0].code}`, and only the original can settle that"
+    )
+    return not_run(check.name, why, f"which of the two has the right {check.name}")
 
 
 def _too_far(output: OutputFigures) -> Iterator[Finding]:
@@ -63,6 +99,7 @@ def _too_far(output: OutputFigures) -> Iterator[Finding]:
 def _run(
     sides: tuple[LoadedWeights, LoadedWeights],
     differences: Differences,
+    scan: ValueScan,
     options: Options,
     runtime: Runtime,
     progress: Progress,
@@ -76,6 +113,7 @@ def _run(
     for layer in range(count := len(meta_models[0])):
         with prefetched(layer_of(layer, old, new), progress):
             differences.compare(sides[1].catalog.layers[layer])
+            scan.tensors(new.layer_tensors.get(layer, []))
             runs = [run.through(layer, partial(progress, "Comparing layers", layer, count)) for run in runs]
     before, after = score(runs[0].logits(), [runs[1].logits()], tokens, runs[0].vocabulary, runtime.device)
     return replace(output_figures(before, after, after, tokens), kl_expected=None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
+from workbench.diagnosis.coverage import LOADING, ran
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
 from workbench.fixes.suggestions import keep_in_bf16
@@ -14,9 +15,10 @@ from workbench.formats import format_of
 from workbench.intent import read_intent
 from workbench.jobs.audit import Audit
 from workbench.jobs.session import Session
+from workbench.numerics.meta_model import why_not_runnable
 from workbench.paths import real_path
 from workbench.progress import Progress
-from workbench.result import JobResult, TradeOff, covering
+from workbench.result import JobResult, TradeOff, with_checks
 
 QUICK_BYTES = 8 * 10**9  # up to this size, values are read unasked
 ROUNDS = 4  # fixing one fault can uncover another
@@ -37,7 +39,8 @@ def fix_checkpoint(
     if keep_bf16 < 0 or (keep_bf16 and session.reference is None):
         raise WorkbenchError("--keep-bf16 takes a number of layers, and needs the BF16 original as --reference.")
     replayed = None if plan is None else read_plan(plan)
-    read_values = total_bytes(session.original.tensors) <= QUICK_BYTES if values is None else values
+    is_small = total_bytes(session.original.tensors) <= QUICK_BYTES
+    read_values = is_small if values is None else values
     static = read_intent(session.original).default.activations == "static"
 
     def check() -> JobResult:
@@ -51,6 +54,8 @@ def fix_checkpoint(
             break
         session.apply(fixes)
         result = check()
+    if session.applied and not result.layers and read_values and is_small and not why_not_runnable(session.checkpoint):
+        result = session.compare(progress)  # NaN and scales that stand out show with no reference
     harmful: list[Fix] = []
     if session.made_worse():
         harmful = _drop_harmful(session, check)
@@ -60,19 +65,15 @@ def fix_checkpoint(
 
     notes = list(result.notes)
     notes += [f'"{fix.title}" was tried and left out, since it did not lower KL.' for fix in harmful]
-    if session.applied and (session.reference is None or result.output is None):
-        notes.append(
-            "The fixes' effect on the output was not measured: that takes --reference and layers that can be run."
-        )
     if result.errors and result.engines:
         notes += session.conflicts(progress)
     if result.errors and session.reference is None:
         notes.append("Lost or damaged values can only be mended from the BF16 original: give it with --reference.")
-    if out is not None and (session.applied or result.ok):
+    if out is not None and (session.applied or not result.errors):
         written = Audit.of(open_checkpoint(real_path(session.export(out, progress, link))), session.options, progress)
         known = {found.code for found in result.errors}
         new = [found for found in written.findings if found.severity == "error" and found.code not in known]
-        result = covering(replace(result, findings=[*new, *result.findings]), ["The written files, read back."])
+        result = with_checks(result, ran(LOADING, "The written files, read back.", new))
     else:
         notes.append("Nothing was written" + (": this was a dry run." if out is None else ", since no fix applies."))
         out = None

@@ -1,14 +1,16 @@
 """`--max-kl` and `--baseline`: limits that make a comparison fail."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
+from statistics import fmean
 
-from workbench.diagnosis.finding import Finding, claim, finding, worst_first
+from workbench.diagnosis.coverage import KL_LIMIT, ran
+from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import Options
 from workbench.numerics.records import OutputFigures, figure
 from workbench.numerics.regression import change_between
-from workbench.result import JobResult, covering, read_result
+from workbench.result import JobResult, read_result, with_checks
 
 
 class Gate:
@@ -19,25 +21,27 @@ class Gate:
         if self._is_set and (not has_reference or options.reads_part):
             raise WorkbenchError("--max-kl and --baseline need a KL: give --reference, and no --sample or --layers.")
         self._baseline = None if self._path is None else read_result(self._path)
-        output = self._baseline and self._baseline.output
-        if self._baseline and not (output and output.token_kl and output.kl is not None and self._baseline.digests):
-            raise WorkbenchError(f"{self._path} holds no KL by token. Make it again with `compare --reference`.")
+        if self._baseline and (why := _why_unfit(self._baseline)):
+            raise WorkbenchError(f"{self._path} cannot be a baseline: {why}. Make it again with `compare --reference`.")
 
     def applied(self, result: JobResult) -> JobResult:
         if not self._is_set:
             return result
         if result.output is None or result.output.kl is None:
             unmet = claim("KL is not finite or could not be measured, so its limit is not met")
-            return replace(
-                result, findings=worst_first([*result.findings, finding("kl-above-limit", "error", [], unmet)])
+            return with_checks(
+                result, ran(KL_LIMIT, "That there is a KL.", [finding("kl-above-limit", "error", [], unmet)])
             )
-        findings, checked = list(self._above_limit(result.output.kl)), []
-        checked += [] if self._limit is None else [f"KL against the limit of {self._limit:g}."]
+        checks = []
+        if self._limit is not None:
+            checks.append(
+                ran(KL_LIMIT, f"KL against the limit of {self._limit:g}.", self._above_limit(result.output.kl))
+            )
         if self._baseline and self._baseline.output:
             self._require_same(result, self._baseline)
-            findings += _regression(self._baseline.output, result.output)
-            checked.append("KL against the baseline's, token by token.")
-        return covering(replace(result, findings=worst_first([*result.findings, *findings])), checked)
+            risen = _regression(self._baseline.output, result.output)
+            checks.append(ran(KL_LIMIT, "KL against the baseline's, token by token.", risen))
+        return with_checks(result, *checks, needs=[KL_LIMIT])
 
     def _above_limit(self, kl: float) -> Iterator[Finding]:
         if self._limit is not None and kl > self._limit:
@@ -45,12 +49,29 @@ class Gate:
             yield finding("kl-above-limit", "error", [], opening, kl=kl, limit=self._limit)
 
     def _require_same(self, result: JobResult, baseline: JobResult) -> None:
-        assert result.digests and baseline.digests
-        if result.digests.tokens != baseline.digests.tokens:
+        assert result.digests and baseline.digests and result.output and baseline.output
+        if (result.digests.tokens, result.output.tokens) != (baseline.digests.tokens, baseline.output.tokens):
             raise WorkbenchError(f"{self._path} was measured on other tokens. Use the same --prompts and --tokens.")
         references = {result.digests.reference, baseline.digests.reference}
         if baseline.reference is None or (len(references) > 1 and "" not in references):
             raise WorkbenchError(f"{self._path} was measured against another reference.")
+
+
+def _why_unfit(baseline: JobResult) -> str:
+    """Any model would pass against a bad one."""
+    output = baseline.output
+    if faults := [
+        f for f in baseline.findings if f.severity == "error" or f.code in ("kl-out-of-range", "wrong-reference")
+    ]:
+        return f"it is the result of a model with the finding `{faults[0].code}`"
+    if not (output and output.token_kl and output.kl is not None and baseline.digests):
+        return "it holds no KL by token"
+    figures = [kl for kl in output.token_kl if kl is not None and 0 <= kl < math.inf]
+    if not len(figures) == len(output.token_kl) == output.tokens:
+        return f"it is damaged, since `token_kl` must hold a KL for each of its {output.tokens:,} tokens"
+    if not math.isclose(fmean(figures), output.kl, rel_tol=0.01):
+        return "it is damaged, since the mean of `token_kl` is not its `kl`"
+    return ""
 
 
 def _regression(before: OutputFigures, after: OutputFigures) -> Iterator[Finding]:

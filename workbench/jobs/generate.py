@@ -22,12 +22,12 @@ def generate_as_loaded(
     checkpoint: Checkpoint, prompt: str, max_tokens: int, raw: bool, options: Options, progress: Progress
 ) -> Generation:
     audit = Audit.of(checkpoint, options, progress)
-    checked, weights = audit.result("audit", []), audit.table.loaded_weights()
+    checked, weights = audit.result("audit"), audit.table.loaded_weights()
     if obstacle := size_obstacle(checkpoint.name, checked.findings):
         raise WorkbenchError(f"{obstacle}. {checked.errors[0].message}")
     made = generate_text(weights, prompt, max_tokens, raw, options, progress)
     emulated = f"{weights.format_name} arithmetic emulated, as loaded by {checked.engine}."
-    faults = [] if checked.ok else [f"The audit finds {checked.verdict}"]
+    faults = [] if checked.ok else [f"From the audit: {checked.verdict}"]
     return replace(made, notes=[emulated, *made.notes, *faults])
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.coverage import DEPLOYMENTS, Check, not_run, ran
+from workbench.diagnosis.finding import claim, counted, finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines import ENGINES
 from workbench.engines.deployment import Deployment
@@ -18,7 +20,7 @@ from workbench.jobs.audit import Audit
 from workbench.jobs.deployments import Starter
 from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.result import JobResult, MatrixCell, covering
+from workbench.result import JobResult, MatrixCell
 
 SIZES = (1, 2, 4, 8)
 MOST_PROBES = 4  # at once; each is a gigabyte
@@ -45,7 +47,7 @@ def check_matrix(
     for audit in audits:
         engine, shared = (
             audit.table.engine,
-            (audit.table, _without_deployment(audit).result("matrix", []), Starter(audit.table)),
+            (audit.table, _without_deployment(audit).result("matrix"), Starter(audit.table)),
         )
         for deployment in _grid(engine, checkpoint, cards, sizes) if engine in asked else [engine.deployment]:
             wanted[deployment] = shared
@@ -61,20 +63,35 @@ def check_matrix(
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROBES)) as pool:
         list(pool.map(fill, groups.values()))
-    starts = any(cell.status != "broken" for deployment, cell in cells.items() if wanted[deployment][0].engine in asked)
+    own_cells = [cell for deployment, cell in cells.items() if wanted[deployment][0].engine in asked]
+    starts = any(cell.status != "broken" for cell in own_cells)
     own = Audit.joined([_without_deployment(audit) if starts else audit for audit in audits[: len(asked)]])
     sound = sum(cell.status == "sound" for cell in cells.values())
     scope = f"the config and headers; it starts in {sound} of {len(cells)} deployments"
     more = [word for gpu in gpus for word in ("--gpu", gpu)] + [word for tp in sizes for word in ("--tp", str(tp))]
     every = Audit.joined(audits)
     return replace(
-        covering(own.result("matrix", []), scope=scope),
+        own.result("matrix", *_checks(own, own_cells), needs=[DEPLOYMENTS], scope=scope),
         matrix=[cells[deployment] for deployment in wanted],
         engines=every.verdicts,
         disagreements=every.disagreements,
         deployment=None,
         reproduce=" ".join([replace(options, gpu=None).command_line("matrix", checkpoint), *more]),
     )
+
+
+def _checks(audit: Audit, cells: list[MatrixCell]) -> Iterator[Check]:
+    """The claim is that each engine which was asked for starts the model somewhere, and that every cell is known."""
+    findings = []
+    for table in audit.tables if all(found.severity != "error" for found in audit.findings) else ():
+        own = [cell for cell in cells if (cell.engine, cell.version) == (table.engine.name, table.report.version)]
+        if all(cell.status == "broken" for cell in own):
+            opening = claim(f"{table.release} starts it in none of the deployments that were tried")
+            fix = "try other cards or sizes, with `--gpu` and `--tp`."
+            findings.append(finding("no-deployment", "error", [], opening, own[-1].reason, fix=fix))
+    yield ran(DEPLOYMENTS, f"Whether it starts in each of {counted(len(cells), 'deployment')}.", findings)
+    if unknown := [cell for cell in cells if cell.status == "undecided" and cell.reason]:
+        yield not_run(DEPLOYMENTS, unknown[0].reason.rstrip("."), counted(len(unknown), "deployment"))
 
 
 def _other_installed(first: Engine) -> Iterator[Engine]:
@@ -105,7 +122,7 @@ def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Dep
     try:
         start = starter.start(deployment, tick)
     except WorkbenchError as error:
-        return replace(cell, status="undecided" if base.ok else "broken", reason=str(error))
+        return replace(cell, status="broken" if base.errors else "undecided", reason=str(error))
     kernels: dict[bool, set[str]] = {False: set(), True: set()}
     for place, modules in starter.first_layers.places.items():
         built = start.report.built[modules[0].name]

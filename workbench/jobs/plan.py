@@ -13,10 +13,9 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
+from workbench.diagnosis.coverage import OUTPUTS, ran
 from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, counted
-from workbench.diagnosis.measured import check_measurement
-from workbench.diagnosis.values import ValueScan
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.plan import Fix
@@ -25,21 +24,20 @@ from workbench.fixes.search import Search
 from workbench.formats import SCHEMES, format_of
 from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.jobs.audit import Audit
-from workbench.jobs.compare_setup import naming, tokens_for
+from workbench.jobs.compare import compare_checkpoint
+from workbench.jobs.compare_setup import naming
 from workbench.jobs.session import Session
-from workbench.numerics.comparison import compare_weights
-from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.comparison import Comparison
 from workbench.numerics.pair import ModelPair
-from workbench.numerics.prompts import read_prompts
 from workbench.numerics.records import OutputFigures
 from workbench.numerics.regression import change_between
 from workbench.numerics.runtime import Runtime, make_runtime
 from workbench.numerics.scorer import output_figures, score
 from workbench.numerics.sensitivity import KeptWeights, kl_shares
-from workbench.numerics.served import Served, runnable
+from workbench.numerics.served import Served
 from workbench.numerics.text import Tokens
 from workbench.progress import Progress
-from workbench.result import JobResult, TradeOff, covering
+from workbench.result import JobResult, TradeOff
 from workbench.sizes import parse_size
 
 CHOOSING_TOKENS = 512  # at the most, since every layer's probe runs through all later layers
@@ -57,15 +55,17 @@ def plan_precision(
         check_destination(out, model, reference)
     budget, audit = parse_size(extra, "--extra", total_bytes(model.tensors)), Audit.of(model, options, progress)
     _require_sound(model, audit.findings)
-    pair, runtime = ModelPair.of(audit.table.loaded_weights(), reference), make_runtime(options.device, options.memory)
+    compared = compare_checkpoint(audit, reference, options, progress)
+    _require_sound(model, compared.result.findings)
+    if (comparison := compared.comparison) is None:
+        raise WorkbenchError(
+            f"{model.name} cannot be planned for. {compared.result.verdict} `compare` has the details."
+        )
+    pair, meta_model, runtime = compared.pair, comparison.meta_model, make_runtime(options.device, options.memory)
     planner = _Planner(audit, pair, Search(options.engines, reference, progress))
     others = dict(_other_schemes(audit, reference, schemes))
     with runtime.computing(), naming(model):
-        meta_model, weights = runnable(pair.model, runtime), compare_weights(pair, progress, lambda *_: None)
-        _require_sound(model, check_measurement(pair, weights, audit.findings, ValueScan(model, progress), progress))
-        choosing, unseen = _split(
-            tokens_for(meta_model, read_prompts(options.prompts), options, runtime, reference, model)
-        )
+        choosing, unseen = _split(comparison.tokens)
         base = Served.start(planner.keeping(planner.units), meta_model, choosing, runtime)
         shares = kl_shares(pair, base, choosing, planner.units, lambda at: progress("Ranking", at, len(meta_model)))
         picks: dict[str, list[str]] = {"as it is": []}
@@ -74,7 +74,7 @@ def plan_precision(
         picks = {label: units for at, (label, units) in enumerate(picks.items()) if units not in [*picks.values()][:at]}
         plain = {"all attention in BF16": planner.attention} if planner.attention else {}
         models = {label: planner.keeping(units) for label, units in (picks | plain).items()} | others
-        outputs = _measure(DequantizedWeights(pair.original), models, meta_model, unseen, runtime, progress)
+        outputs = _measure(comparison, models, unseen, runtime, progress)
 
     curve = [planner.point(label, units, outputs[label]) for label, units in picks.items()]
     alternatives = [planner.point(label, units, outputs[label]) for label, units in plain.items()]
@@ -84,8 +84,15 @@ def plan_precision(
     planned = outputs[next(label for label, units in picks.items() if units == chosen)]
     notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
     session.apply([planner.fix(chosen)] if chosen else [])
-    result = Audit.of(session.checkpoint, options, progress).result("plan", [])
-    result = replace(
+    kl = ran(OUTPUTS, f"The plan's KL on {unseen.count:,} tokens. It was chosen on {choosing.count:,} others.")
+    result = Audit.of(session.checkpoint, options, progress).result(
+        "plan",
+        *compared.checks,
+        kl,
+        needs=compared.result.coverage.needs,
+        scope="the model against the reference, and the plan's loading and KL",
+    )
+    return replace(
         result,
         reference=reference.name,
         output=planned,
@@ -97,8 +104,6 @@ def plan_precision(
         out=str(session.export(out, progress)) if out is not None else None,
         reproduce=options.command_line("plan", model, reference=reference, extra=str(extra), out=out),
     )
-    checked = f"KL on {unseen.count:,} tokens. The plan was chosen on {choosing.count:,} others."
-    return covering(result, [checked], scope="the planned config and headers, and its KL")
 
 
 def _require_sound(model: Checkpoint, findings: list[Finding]) -> None:
@@ -198,14 +203,11 @@ def _other_schemes(audit: Audit, reference: Checkpoint, asked: Sequence[str] | N
 
 
 def _measure(
-    reference: Weights,
-    models: dict[str, Weights],
-    meta_model: MetaModel,
-    tokens: Tokens,
-    runtime: Runtime,
-    progress: Progress,
+    comparison: Comparison, models: dict[str, Weights], tokens: Tokens, runtime: Runtime, progress: Progress
 ) -> dict[str, OutputFigures]:
-    runs = [Served.start(weights, meta_model, tokens, runtime) for weights in (reference, *models.values())]
+    meta_model, reference = comparison.meta_model, DequantizedWeights(comparison.pair.original)
+    runs = [Served.start(reference, comparison.reference_model, tokens, runtime)]
+    runs += [Served.start(weights, meta_model, tokens, runtime) for weights in models.values()]
     for layer in range(len(meta_model)):
         runs = [run.through(layer, partial(progress, "Measuring the plans", layer, len(meta_model))) for run in runs]
     wanted, *scores = score(

@@ -1,52 +1,66 @@
-"""`record`: saves what a reference predicts."""
+"""`record`: saves what a reference predicts, and all else that a later comparison needs of it."""
 
-import math
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from workbench.checkpoint.architecture import architecture_settings
 from workbench.checkpoint.digest import Digester, joined
+from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
+from workbench.diagnosis.coverage import OUTPUTS, VALUES, not_run, ran
+from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES
+from workbench.diagnosis.values import ValueScan
 from workbench.engines import choose_engine
+from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.fixes.quantizing import quantized
+from workbench.fixes.rewriting import rewrite
+from workbench.formats import format_of
 from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.jobs.compare_coverage import FEWEST_TOKENS, is_quantized
 from workbench.jobs.compare_setup import naming, tokens_for
 from workbench.jobs.options import Options
 from workbench.jobs.outputs import check_outputs
 from workbench.numerics.prompts import read_prompts
-from workbench.numerics.recording import Recording, sample_vocabulary
+from workbench.numerics.recording import RECORDED_SCHEMES, Recording, sample_vocabulary
+from workbench.numerics.recording_file import recording_bytes
 from workbench.numerics.runtime import make_runtime
 from workbench.numerics.scorer import score
 from workbench.numerics.served import Served, runnable
-from workbench.paths import real_path
+from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE
+from workbench.paths import write_file
 from workbench.progress import Progress
-from workbench.result import Digests, EngineInfo, JobResult, covering
+from workbench.result import Digests, EngineInfo, JobResult, with_checks
 
 
 def record_reference(reference: Checkpoint, out: Path, options: Options, progress: Progress) -> JobResult:
-    """It also runs the reference in block FP8, so that a later comparison knows what KL to expect."""
+    """It also runs the reference quantized, so that a later comparison knows what KL to expect."""
     check_outputs([out], [str(reference.folder)] if reference.folder else [], [], None)
     if out.exists():
         raise WorkbenchError(f"{out} exists. Name a new file.")
-    runtime, prompts, engine = (
-        make_runtime(options.device, options.memory),
-        read_prompts(options.prompts),
-        choose_engine("rules"),
-    )
-    every: list[Weights] = [DequantizedWeights(Weights(reference))]
-    with suppress(WorkbenchError):  # it is quantized already
-        fp8 = quantized(reference, engine, engine.package.tested)
-        every.append(engine.weights(fp8, engine.predict(fp8)))
+    runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
+    engine, scan = choose_engine("rules"), ValueScan(reference, progress)
+    weights, rounded = DequantizedWeights(Weights(reference)), dict(_in_each_scheme(reference, engine))
+
+    def require_sound_values(layer: int | None) -> None:
+        scan.tensors(reference.layer_tensors.get(layer, []))
+        for found in (found for found in scan.findings([]) if found.severity == "error"):
+            raise WorkbenchError(f"{reference.name} was not recorded. {found.explanation}")
+
     with prefetched(layer_of(None, reference), progress), runtime.computing(), naming(reference):
-        meta_model = runnable(every[0], runtime)
+        meta_model = runnable(weights, runtime)
         tokens = tokens_for(meta_model, prompts, options, runtime, reference, reference)
-        runs = [Served.start(one, meta_model, tokens, runtime) for one in every]
+        require_sound_values(None)
+        runs = [Served.start(one, meta_model, tokens, runtime) for one in (weights, *rounded.values())]
         digests = [Digester().of_layer(reference, None)]
         for layer in range(len(meta_model)):
             tensors = layer_of(layer, reference)
             with prefetched(tensors, progress), Digester().listening(tensors) as digester:
+                require_sound_values(layer)
                 runs = [run.through(layer, partial(progress, "Running layers", layer, len(meta_model))) for run in runs]
                 digests.append(digester.of_layer(reference, layer))
         source, *others = (run.logits() for run in runs)
@@ -54,10 +68,20 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
         ids, logprobs, threshold = sample_vocabulary(source, tokens.count, runs[0].vocabulary)
     if not logprobs.isfinite().all():
         raise WorkbenchError(f"{reference.name} gives NaN or infinite logits, so nothing was recorded.")
-    facts = meta_model.vocabulary, joined(digests), usual[0].kl.mean().item() if usual else math.nan
-    saved = Recording(str(out), tokens, ids, logprobs, threshold, own.loss.cpu(), *facts).to_bytes()
-    real_path(out).parent.mkdir(parents=True, exist_ok=True)
-    real_path(out).write_bytes(saved)
+    recording = Recording(
+        name=str(out),
+        tokens=tokens,
+        ids=ids,
+        logprobs=logprobs,
+        threshold=threshold,
+        loss=own.loss.cpu(),
+        vocabulary=meta_model.vocabulary,
+        digest=joined(digests),
+        scheme_kl={name: scores.kl.mean().item() for name, scores in zip(rounded, usual, strict=True)},
+        is_quantized=is_quantized(reference),
+        reference=_without_tensors(reference),
+    )
+    write_file(out, saved := recording_bytes(recording), replace=False)
     result = JobResult(
         "record",
         reference.name,
@@ -70,6 +94,39 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
             f"The reference's perplexity is {own.perplexity:.4g}. The file has {len(saved) / 1e6:.1f} MB.",
         ],
         reproduce=options.command_line("record", reference, out=out),
-        digests=Digests(tokens.digest, facts[1], facts[1]),
+        digests=Digests(tokens.digest, recording.digest, recording.digest),
     )
-    return covering(result, [f"The logits of {tokens.count:,} tokens, for NaN."], scope="that the reference runs")
+    checks = [
+        ran(VALUES, "The text model's values, for NaN and bad scales.", scan.findings([])),
+        ran(OUTPUTS, f"The logits of {tokens.count:,} tokens, for NaN."),
+    ]
+    if tokens.count < FEWEST_TOKENS:
+        checks.append(not_run(OUTPUTS, f"a comparison takes at least {FEWEST_TOKENS} tokens"))
+    return with_checks(result, *checks, needs=(VALUES, OUTPUTS), scope="that the reference runs")
+
+
+def _in_each_scheme(reference: Checkpoint, engine: Engine) -> Iterator[tuple[str, Weights]]:
+    if is_quantized(reference):
+        weights = Weights(reference)
+        keys = (key for key, slot in weights.slots.items() if format_of(slot.module).quantized)
+        plain = rewrite(weights, {key: partial(weights.stored, key) for key in keys}, quantize=False)
+        reference = replace(plain, config=_plain_config(reference), side_config=None)
+    for name in RECORDED_SCHEMES:
+        with suppress(WorkbenchError):  # no matrix fits this scheme
+            rounded = quantized(reference, engine, engine.package.tested, name)
+            yield name, engine.weights(rounded, engine.predict(rounded))
+
+
+def _plain_config(reference: Checkpoint) -> dict[str, object]:
+    """With no quantization, and no path of the machine that saved it."""
+    named = {"model_type": reference.model_type, "architectures": [reference.architecture]}
+    text = architecture_settings(reference) | {"model_type": reference.text_config.get("model_type")}
+    if reference.text_config is reference.config:
+        return text | named
+    return named | {"text_config": text, "eos_token_id": reference.config.get("eos_token_id")}
+
+
+def _without_tensors(reference: Checkpoint) -> Checkpoint:
+    names = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE]
+    names += () if reference.read_file(TOKENIZER) else OTHER_VOCABULARIES
+    return Checkpoint(reference.name, _plain_config(reference), {}, files={n: reference.read_file(n) for n in names})

@@ -1,39 +1,43 @@
 """`--sample`: scales, vectors and a few rows of each matrix, within a budget of bytes."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 
-from workbench.checkpoint.architecture import family_of
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import prefetched
-from workbench.checkpoint.tensors import LazyTensor, total_bytes
-from workbench.diagnosis.coverage import Gap
-from workbench.diagnosis.finding import Finding, counted
+from workbench.checkpoint.tensors import LazyTensor, Stored, total_bytes
+from workbench.diagnosis.coverage import CONFIG, TOKENIZER, VALUES, WEIGHTS, Check, not_asked, not_run, ran
+from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import check_measurement
-from workbench.diagnosis.settings import changed_config
-from workbench.diagnosis.tokenizer import changed_tokenizer
+from workbench.diagnosis.settings import check_config
+from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
 from workbench.errors import WorkbenchError
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
+from workbench.jobs.compare import by_check
 from workbench.jobs.compare_coverage import unfit_reference
 from workbench.jobs.options import Options
 from workbench.numerics import sampling
 from workbench.numerics.comparison import Measurement, layer_weights
-from workbench.numerics.configs import config_changes
 from workbench.numerics.expected_error import DRIFT, WeightCheck
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.sampling import Sample, cost, judge_rows, kinds_of, largest_sample, spread
 from workbench.progress import Progress
-from workbench.result import JobResult, covering
+from workbench.result import JobResult
 from workbench.sizes import parse_size
 
 FIRST_SHARE = 0.7  # of what is left after the scales; the rest is for whatever looks odd
 _RESERVE = 0.97  # merged requests take in a few bytes between their ranges
-_UNSEEN = Gap("a fault in other rows or in one block, layer outputs and KL", "only a sample was read (`--sample`)")
-_CHANGED = Gap("the sampled weights", "the model was smoothed or rotated, which only a full `compare` follows", True)
+_UNSEEN = not_asked(
+    VALUES, "only a sample was read (`--sample`)", "a fault in other rows or in one block, layer outputs and KL"
+)
+_CHANGED = not_run(
+    WEIGHTS, "the model was smoothed or rotated, which only a full `compare` follows", "the sampled weights"
+)
 
 
 def sample_checkpoint(
@@ -97,7 +101,9 @@ def sample_checkpoint(
         within = [*(scales if every_scale else _scales(pair, list(checks)))]
         suspects = (*vectors, *(key for key in checks if checks[key].faulty and key.layer is not None))
         within += [pair.model.slots[key].module.weight for key in suspects]
-        findings = _findings(audit, sampled, measured, ValueScan(model, progress, within), progress)
+        outer = _outer_rows(pair, samples[0], checks)
+        scan = ValueScan(model.with_tensors(outer) if outer else model, progress, [*within, *outer])
+        findings = by_check(check_measurement(sampled, measured, audit.findings, scan, progress))
 
     read = {key for sample in samples for key in sample.keys}
     scale_words = "Every scale" if every_scale else "The scales of the sampled matrices"
@@ -107,12 +113,17 @@ def sample_checkpoint(
         if len(read) == len(matrices)
         else "one projection of all a layer's experts, or a whole dense matrix"
     )
-    values = f"{scale_words}, and {rows} for NaN."
-    weights = f"The same rows against the reference. A fault was seen if it covers {reach}." if reference else ""
-    gaps = [_UNSEEN, *[_CHANGED] * changed, *(unfit_reference(pair, False) if reference else ())]
-    result = audit.result(command, findings, values, "" if changed else weights)
+    made, needs = [ran(VALUES, f"{scale_words}, and {rows} for NaN.", findings[VALUES]), _UNSEEN], [VALUES]
+    if reference:
+        weights = f"The same rows against the reference. A fault was seen if it covers {reach}."
+        made += [_CHANGED if changed else ran(WEIGHTS, weights, findings[WEIGHTS]), *unfit_reference(pair, False)]
+        made += _unmatched(pair, layers)
+        needs.append(WEIGHTS)
+        if all(found.code != "wrong-reference" for found in findings[WEIGHTS]):
+            made += [check_config(model, reference), *check_tokenizer(model, reference)]
+            needs += CONFIG, TOKENIZER
     return replace(
-        covering(result, [], gaps, "loading, scales and a sample of the weights"),
+        audit.result(command, *made, needs=needs, scope="loading, scales and a sample of the weights"),
         reference=reference.name if reference else None,
         layers=measured.layers if reference else [],
         reproduce=options.command_line(command, model, reference=reference, values=command == "audit"),
@@ -132,14 +143,20 @@ def _is_transformed(pair: ModelPair, vectors: dict[Key, WeightCheck]) -> bool:
     return rotated or 2 * len(moved) > len(layers)
 
 
-def _findings(
-    audit: Audit, pair: ModelPair, measured: Measurement, scan: ValueScan, progress: Progress
-) -> list[Finding]:
-    model, reference = pair.checkpoints
-    findings = check_measurement(pair, measured, audit.findings, scan, progress)
-    if not pair.self_referenced and not any(found.code == "wrong-reference" for found in findings):
-        findings += (
-            changed_config(config_changes(model, reference)) if family_of(model) and family_of(reference) else ()
-        )
-        findings += changed_tokenizer(model, reference)
-    return findings
+def _outer_rows(pair: ModelPair, sample: Sample, checks: dict[Key, WeightCheck]) -> dict[str, LazyTensor]:
+    """The sampled rows of a head or an embedding that has a NaN among them. The rest of it is gigabytes."""
+    rows = {}
+    for key in (key for key in sample.keys if key.layer is None and key in checks):
+        name = pair.model.slots[key].module.weight
+        if not math.isfinite(checks[key].error):
+            tensor = pair.model.checkpoint.tensors[name]
+            rows[name] = tensor.rows(*sample.span(key, tensor.shape[0])) if isinstance(tensor, Stored) else tensor
+    return rows
+
+
+def _unmatched(pair: ModelPair, layers: set[int] | None) -> list[Check]:
+    """A tied head may be stored on one side only, so this is of the layers."""
+    keys = {key for side in (pair.model, pair.reference) for key in side.slots if key.tower == "text"}
+    chosen = (key for key in keys if key.layer is not None and (layers is None or key.layer in layers))
+    left = sum(not pair.comparable(key) for key in chosen)
+    return [not_run(WEIGHTS, "only one of the two has them in that shape", counted(left, "weight"))] if left else []

@@ -10,7 +10,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
-from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.coverage import ENGINE, FAILED, FIXES, NOT_ASKED, Check, not_asked, not_run, ran
 from workbench.diagnosis.divergence import KL_FLOOR
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
@@ -19,7 +19,7 @@ from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.changes import bound_to_tensors, describe_changes
-from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
+from workbench.fixes.plan import PLAN_FILE, Fix, is_guess, plan_document
 from workbench.fixes.search import Search
 from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.jobs.audit import Audit, audit_checkpoint
@@ -33,7 +33,7 @@ from workbench.numerics.pair import ModelPair
 from workbench.numerics.recording import Recording
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
-from workbench.result import AppliedFix, Generation, JobResult, covering
+from workbench.result import AppliedFix, Generation, JobResult, with_checks
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,24 @@ class Session:
         if latest is None or not self.applied:
             return latest
         result = replace(latest, fixes=self.applied, before=self.revisions[0].result)
-        if self.made_worse():
-            return covering(result, gaps=[Gap("that the fixes help", "KL is higher than without them", attempted=True)])
-        return result
+        # An error is fixed only when the check that found it has run again. A server has the old weights.
+        earlier = result.before.coverage.checks if result.before else []
+        needs = [c.name for c in earlier if c.outcome == FAILED or (c.outcome != NOT_ASKED and c.name != ENGINE)]
+        return with_checks(result, self._proof(latest), needs=needs)
+
+    def _proof(self, latest: JobResult) -> Check:
+        if latest.output and latest.outputs_compared:
+            if self.made_worse():
+                return not_run(FIXES, "KL is higher than without them", "that the fixes help")
+            return ran(FIXES, "The output with the fixes, against the reference.")
+        if guess := next((one.fix for one in self.applied if is_guess(one.fix)), None):
+            return not_run(FIXES, f'only a comparison with `--reference` can show that "{guess.title}" is right')
+        return not_asked(FIXES, "that takes `--reference`, and layers that can be run")
 
     def made_worse(self) -> bool:
         """Whether KL has risen with the fixes by more than its noise. Only a reference can tell."""
         before, after = (result and result.output for result in (self.revisions[at].result for at in (0, -1)))
-        if self.reference is None or not before or not after or before.kl is None:
+        if (self.reference or self.recording) is None or not before or not after or before.kl is None:
             return False
         return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + KL_FLOOR
 

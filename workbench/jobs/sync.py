@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.diagnosis.coverage import CONFIG, NOT_RUN, SENDER, TOKENIZER, not_asked, ran
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.diagnosis.settings import check_config
+from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.options import Options
 from workbench.progress import Progress
-from workbench.result import JobResult, covering
+from workbench.result import JobResult
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
 from workbench.weight_sync.senders import CRASHES, Sender, choose_sender
 from workbench.weight_sync.update import OwnSender, Update
@@ -34,24 +37,31 @@ def check_sync(
 
     faults = list(sync_findings(title, update.sent, update.held, format_name))
     findings = [*faults, *([unplaced_finding(update.unplaced)] if update.unplaced else [])]
-    result = audit.result("sync", findings)
+    basis = (
+        "as that release's code is known to act" if isinstance(chosen, Sender) and chosen.emulated else "as it chooses"
+    )
+    sends = ran(SENDER, f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}.", findings)
     if measure and CRASHES not in update.sent.values():
         # Known to the comparison, so that the damage is not blamed a second time.
         known = [replace(found, modules=update.damaged_modules()) for found in faults[:1]]
         table = ModuleTable(update.received(), audit.table.engine, audit.table.report)
-        after = Audit([table], [*audit.findings, *known], [])
-        compared = compare_checkpoint(after, trainer, options, progress).result
-        measured = [found for found in compared.findings if found not in after.findings]
-        figures = {name: getattr(compared, name) for name in ("layers", "output", "coverage", "notes")}
-        result = replace(audit.result("sync", [*findings, *measured]), **figures)
-    elif measure:
-        result = replace(result, notes=[*result.notes, "The sender crashes, so there is no synced model to measure."])
-    basis = (
-        "as that release's code is known to act" if isinstance(chosen, Sender) and chosen.emulated else "as it chooses"
-    )
-    sends = f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}."
+        compared = compare_checkpoint(Audit([table], [*audit.findings, *known], []), trainer, options, progress)
+        synced, checks, needs = compared.result, compared.checks, compared.result.coverage.needs
+    else:
+        synced = audit.result("sync")
+        checks, needs = [check_config(served, trainer), *check_tokenizer(served, trainer)], [CONFIG, TOKENIZER]
+        if measure:
+            synced = replace(
+                synced, notes=[*synced.notes, "The sender crashes, so there is no synced model to measure."]
+            )
+    # An update sends no tokenizer, and trainers often save none.
+    checks = [not_asked(c.name, c.why, c.what) if (c.name, c.outcome) == (TOKENIZER, NOT_RUN) else c for c in checks]
+    scope = f"what the sender `{title}` sends, and {synced.coverage.scope}"
     return replace(
-        covering(result, [sends], scope=f"what the sender `{title}` sends, and {result.coverage.scope}"),
+        audit.result("sync", sends, *checks, needs=[SENDER, *needs], scope=scope),
+        layers=synced.layers,
+        output=synced.output,
+        notes=synced.notes,
         reference=trainer.name,
         sync=sync_rows(update.trained.catalog, update.sent, update.held, format_name),
         reproduce=options.command_line("sync", served, trainer=trainer, sender=sender),

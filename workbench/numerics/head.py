@@ -6,7 +6,6 @@ from functools import lru_cache
 import torch
 
 from workbench.checkpoint.catalog import EMBEDDING, HEAD
-from workbench.formats import DEFAULT_SCHEME
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight, row_tiles
 from workbench.numerics.expected_error import WeightErrors
@@ -69,9 +68,9 @@ def measure_output(
     scores = dict(zip(sources, rest, strict=True))
     if recording:
         model = TokenScores(recording.kl(watched.logprobs.cpu()), scores["model"].top_id.cpu(), scores["model"].loss)
-        # KL grows as the square of the rounding error.
-        coarsest = max(pair.model.scheme(key).rounding_error for key in pair.model.slots if not key.expert)
-        expected = recording.fp8_kl * max(coarsest / DEFAULT_SCHEME.rounding_error, 1) ** 2
+        schemes = (pair.model.scheme(key) for key in pair.model.slots if not key.expert)
+        input_kl = scores.get("control", scores["model"]).kl.mean().item()
+        expected = recording.expected_kl(max(schemes, key=lambda scheme: scheme.rounding_error), input_kl)
         return replace(output_figures(recording.own_scores, model, model, tokens), kl_expected=figure(expected)), 0
     output = output_figures(wanted, scores["model"], scores.get("control", scores["model"]), tokens)
     return output, figure(scores.get("reference", wanted).kl.mean().item())

@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
-from workbench.checkpoint.sources import RECORDING_FORMAT, is_marked_as_recording
-from workbench.errors import WorkbenchError
+from workbench.checkpoint.model import Checkpoint
+from workbench.formats import DEFAULT_SCHEME, SCHEMES
+from workbench.formats.scheme import Scheme
 from workbench.numerics.scorer import TOKENS_AT_ONCE, LogitSource, TokenScores
-from workbench.numerics.text import Tokenizer, Tokens
+from workbench.numerics.text import Tokens
 
-VERSION = "1"
 KEPT = 256
+# `record` measures what each of these costs: the default, and those that round more coarsely.
+RECORDED_SCHEMES = {
+    name: scheme for name, scheme in SCHEMES.items() if scheme is DEFAULT_SCHEME or scheme.format.bits < 8
+}
 _LEAST_REST = 1e-5  # below this, float32 log-probabilities cannot tell what is left of 1
 
 
@@ -36,7 +37,9 @@ class Recording:
     loss: Tensor
     vocabulary: int
     digest: str  # of the reference's weights
-    fp8_kl: float  # what block FP8 costs this model on these tokens; NaN if that is not known
+    scheme_kl: dict[str, float]  # what a correct quantization costs this model on these tokens, by `--scheme`
+    is_quantized: bool
+    reference: Checkpoint | None  # its config and tokenizer, with no tensors. Version 1 has neither
 
     @property
     def own_scores(self) -> TokenScores:
@@ -56,19 +59,15 @@ class Recording:
         bounded = (other - own - shift).minimum((rest.log() - threshold).clamp(min=0) + 1)
         return (exact + (threshold.exp() * _excess(bounded) * ~sure).sum(1, keepdim=True))[:, 0].float()
 
-    def to_bytes(self) -> bytes:
-        tokens = self.tokens
-        tensors = {
-            "tokens": torch.tensor([id for ids in tokens.sequences for id in ids], dtype=torch.int32),
-            "lengths": torch.tensor(list(map(len, tokens.sequences)), dtype=torch.int32),
-            "prompts": torch.tensor(tokens.prompts, dtype=torch.int32),
-            "ids": self.ids.int(),
-            **{name: getattr(self, name).contiguous() for name in ("logprobs", "threshold", "loss")},
-        }
-        facts = {"vocabulary": self.vocabulary, "digest": self.digest, "fp8_kl": self.fp8_kl}
-        return save(
-            tensors, {"format": RECORDING_FORMAT, "version": VERSION} | {key: str(fact) for key, fact in facts.items()}
-        )
+    def expected_kl(self, scheme: Scheme, input_kl: float) -> float:
+        """Of a model whose coarsest scheme this is, and whose rounded inputs cost `input_kl`. NaN if not known."""
+        for name, kl in self.scheme_kl.items():
+            recorded = SCHEMES[name]
+            alike = (recorded.format, recorded.power_of_two) == (scheme.format, scheme.power_of_two)
+            if alike if scheme.format.bits < 8 else recorded is DEFAULT_SCHEME:
+                kl *= max(scheme.rounding_error / recorded.rounding_error, 1) ** 2  # it grows as the error's square
+                return kl + input_kl if recorded.activations == "none" else kl
+        return math.nan
 
 
 def _excess(log_ratio: Tensor) -> Tensor:
@@ -91,34 +90,3 @@ def sample_vocabulary(source: LogitSource, count: int, vocabulary: list[tuple[in
             ids = torch.cat([ids, torch.arange(first, last).expand(size, -1)], 1).gather(1, at)
         parts.append((ids[:, :-1], logits[:, :-1] - total, priorities[:, -1] - total[:, 0]))
     return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-
-def is_recording(path: Path) -> bool:
-    """Also a damaged one, unless it lies in a checkpoint's folder."""
-    return path.is_file() and (is_marked_as_recording(path) or not path.with_name("config.json").exists())
-
-
-def read_recording(path: Path, tokenizer: Tokenizer | None) -> Recording:
-    try:
-        with safe_open(path, "pt") as file:
-            facts, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if facts.get("format") != RECORDING_FORMAT:
-            raise ValueError("it is another kind of safetensors file")
-        if facts["version"] != VERSION:
-            raise WorkbenchError(f"{path} is not a recording of version {VERSION}. A newer fp8-workbench may read it.")
-        sequences = [ids.tolist() for ids in tensors["tokens"].split(tensors["lengths"].tolist())]
-        tokens = Tokens(
-            sequences,
-            tokenizer,
-            ("The recording sets the tokens, so --tokens has no effect.",),
-            tuple(tensors["prompts"].tolist()),
-        )
-        ids, logprobs, threshold, loss = (tensors[name] for name in ("ids", "logprobs", "threshold", "loss"))
-        vocabulary, every = int(facts["vocabulary"]), torch.cat([ids.flatten(), tensors["tokens"]])
-        fits = ids.shape == logprobs.shape and len(ids) == len(threshold) == tokens.count
-        if not (fits and 0 <= every.min() <= every.max() < vocabulary):
-            raise ValueError("its tensors do not fit one another")
-        facts_after = vocabulary, facts["digest"], float(facts["fp8_kl"])
-        return Recording(str(path), tokens, ids.long(), logprobs, threshold, loss, *facts_after)
-    except (SafetensorError, OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
-        raise WorkbenchError(f"{path} is neither a checkpoint nor a sound file from `record`: {error}.") from None
