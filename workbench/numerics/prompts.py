@@ -82,7 +82,7 @@ def _from_table(text: str, path: Path) -> list[Prompt]:
             try:
                 return [one for row in rows if (one := _from_cells(header, row, f"{path}, line {rows.line_num}"))]
             except csv.Error as error:
-                cause = str(error).replace(repr(_NO_DELIMITER), "the line's end")
+                cause = str(error).replace(f"'{_NO_DELIMITER}'", "the line's end")
                 raise WorkbenchError(f"{path}, line {rows.line_num}: broken CSV ({cause}).") from None
     raise WorkbenchError(f"{path}: its first line must name a column `text` or `prompt`.")
 
