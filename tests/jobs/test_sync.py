@@ -4,6 +4,8 @@ import torch
 import workbench
 from tests.engines import tiny
 from tests.models import edited, problems, tensors_of, tiny_model
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.weight_sync.given import in_parts
 
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
 FUSED = {f"model.layers.{layer}.mlp.experts.{leaf}" for layer in range(3) for leaf in ("gate_up_proj", "down_proj")}
@@ -86,9 +88,42 @@ def test_quantizer_is_right_for_fused_ragged_and_all_zero_blocks(tmp_path, schem
         assert (values - wanted).norm() <= 0.03 * wanted.float().norm(), name
 
 
-def test_quantizer_refuses_a_rank_s_slice(demo_fp8):
+@pytest.mark.parametrize("name", ["layers.0.self_attn.q_proj", "layers.0.mlp.gate", "embed_tokens", "norm"])
+def test_quantizer_refuses_a_rank_s_slice(demo_fp8, demo_bf16, name):
+    name = f"model.{name}.weight"
     with pytest.raises(workbench.WorkbenchError, match="Gather it whole"):
-        list(workbench.SyncQuantizer(demo_fp8)([("model.layers.0.self_attn.q_proj.weight", torch.ones(128, 256))]))
+        list(workbench.SyncQuantizer(demo_fp8)([(name, tensors_of(demo_bf16)[name].chunk(2)[0])]))
+
+
+def test_quantizer_refuses_a_model_with_nothing_quantized(demo_bf16):
+    with pytest.raises(workbench.WorkbenchError, match=f"nothing of .*{demo_bf16.name} quantized"):
+        workbench.SyncQuantizer(demo_bf16)
+
+
+@pytest.fixture
+def shard():
+    """As FSDP2 does, on the first of two ranks. torch's fake process group opens no socket."""
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield lambda whole: DTensor.from_local(whole.chunk(2)[0], DeviceMesh("cpu", [0, 1]), [Shard(0)])
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_proj.weight", "model.norm.weight"])
+def test_a_tensor_that_has_the_whole_shape_and_not_the_values_is_refused(demo_fp8, demo_bf16, shard, name):
+    whole = tensors_of(demo_bf16)[name]
+    takers = (
+        lambda pairs: list(workbench.SyncQuantizer(demo_fp8)(pairs)),
+        lambda pairs: list(in_parts(dict(pairs), open_checkpoint(demo_fp8))),
+        lambda pairs: workbench.sync(demo_fp8, demo_bf16, pairs, measure=False, engine="rules"),
+    )
+    for tensor, said in ((shard(whole), "is a DTensor"), (whole.to("meta"), "is on the meta device")):
+        assert tensor.shape == whole.shape
+        for take in takers:
+            with pytest.raises(workbench.WorkbenchError, match=f"`{name}` {said}"):
+                take([(name, tensor)])
 
 
 @pytest.mark.parametrize("sender", ["slime", "prime-rl"])

@@ -15,7 +15,7 @@ from workbench.checkpoint.tensors import Computed, LazyTensor, dtype_name
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.intent.weights import Weights
-from workbench.weight_sync.update import NamedTensors
+from workbench.weight_sync.update import NamedTensors, require_whole
 
 Given = Source | Mapping[str, Tensor] | NamedTensors
 
@@ -50,7 +50,7 @@ def _pairs(given: Mapping[str, Tensor] | NamedTensors) -> NamedTensors:
             and isinstance(pair[1], Tensor)
         ):
             raise WorkbenchError("`weights` must be a folder, a state dict, or an iterator of (name, tensor) pairs.")
-        yield pair
+        yield pair[0], require_whole(*pair)
 
 
 def _split(tensors: dict[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:

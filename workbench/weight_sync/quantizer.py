@@ -1,5 +1,6 @@
 """Our own sender: quantizes a trainer's tensors as the engine holds them."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,18 +15,23 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.rewriting import repack
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.weight_sync.update import NamedTensors, require_unpacked
+from workbench.weight_sync.update import NamedTensors, require_unpacked, require_whole
 
 
 class StreamQuantizer:
     def __init__(self, served: Checkpoint, report: LoadReport) -> None:
         require_unpacked(served)
+        if not any(report.held_format(module).quantized for module in served.modules.values()):
+            raise WorkbenchError(
+                f"An engine holds nothing of {served.name} quantized. Give the FP8 checkpoint that it was started "
+                "from, not the trainer's. An engine that quantizes at load takes BF16 as it is."
+            )
         self._weights, self._report = Weights(served), report
 
     def __call__(self, named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[Module, dict[Key, Tensor]] = {}  # parts of a fused tensor that arrive one by one
         for name, tensor in named_tensors:
-            matrices = self._matrices(name, tensor.detach())
+            matrices = self._matrices(name, require_whole(name, tensor).detach())
             if not matrices:
                 yield name, tensor
             for key, matrix in matrices.items():
@@ -46,13 +52,20 @@ class StreamQuantizer:
         first = Key(place.layer, parts[0], expert or 0, place.tower)
         if not place.projection:
             first = Key(place.layer, common_name(locate(name, served.layer_count)[0].part), None, place.tower)
-        if first not in slots or not self._report.held_format(slots[first].module).quantized:
+        if first not in slots:
+            return {}
+        fused = bool(place.projection) and expert is None
+        if not self._report.held_format(slots[first].module).quantized:
+            experts = (served.expert_count or len(tensor)) if fused else 1
+            if tensor.numel() != (size := experts * len(parts) * math.prod(slots[first].shape)):
+                raise WorkbenchError(
+                    f"`{name}` has {tensor.numel():,} values, but the engine holds {size:,}. Gather it whole."
+                )
             return {}
         if tensor.element_size() == 1:
             raise WorkbenchError(f"`{name}` is {tensor.dtype} already. Send the trainer's unquantized weights.")
         rows, columns = slots[first].shape
         whole = rows * len(parts), columns
-        fused = bool(place.projection) and expert is None
         # A square fused tensor is read as transformers 5 holds it: [experts, outputs, inputs].
         if fused and tensor.shape[1:] == whole[::-1] != whole:
             tensor = tensor.mT

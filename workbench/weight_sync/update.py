@@ -104,6 +104,17 @@ def require_unpacked(served: Checkpoint) -> None:
         )
 
 
+def require_whole(name: str, tensor: Tensor) -> Tensor:
+    """A distributed tensor states the whole's shape, and holds one rank's share."""
+    if any(kind.__name__ in ("DTensor", "ShardedTensor") for kind in type(tensor).__mro__):
+        raise WorkbenchError(
+            f"`{name}` is a {type(tensor).__name__}. Gather it whole on every rank first, as `full_tensor()` does."
+        )
+    if tensor.is_meta:
+        raise WorkbenchError(f"`{name}` is on the meta device, so it has no values.")
+    return tensor
+
+
 def _is_predicate(sender: Any, name: str) -> TypeGuard[Callable[[str], bool]]:
     """Both kinds of function take one argument, so it is tried on a name."""
     try:
@@ -116,7 +127,9 @@ def _collect(stream: NamedTensors) -> dict[str, LazyTensor]:
     """Copies each tensor, since a sender may reuse its buffers."""
     return {
         name: Computed(
-            dtype_name(tensor.dtype), tuple(tensor.shape), partial(torch.detach, tensor.to("cpu", copy=True))
+            dtype_name(tensor.dtype),
+            tuple(tensor.shape),
+            partial(torch.detach, require_whole(name, tensor).to("cpu", copy=True)),
         )
         for name, tensor in stream
     }
