@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.leftovers import nothing_left_behind  # noqa: F401 (every test uses it)
+
 # Before anything can import vLLM or the hub client.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers

@@ -382,6 +382,9 @@ def list_installed() -> None:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads slow a busy machine tenfold
+    # oneDNN keeps the code that it compiles for a thousand shapes, and each expert's rows are another shape.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     gc.set_threshold(100_000)  # importing torch makes many objects and no garbage
     try:

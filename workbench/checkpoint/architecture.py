@@ -1,6 +1,7 @@
 """The model that transformers builds from a config, with no weights. A checkpoint's own code is never run."""
 
 import copy
+import threading
 from typing import Any
 
 from workbench.checkpoint.model import Checkpoint
@@ -9,6 +10,7 @@ from workbench.checkpoint.parsing import Json
 _NOT_ARCHITECTURE = ("model_type", "quantization_config", "compression_config", "auto_map", "torch_dtype", "dtype")
 # These ask for extra outputs, or for kernels from the hub.
 _SWITCHED_OFF = ("output_hidden_states", "output_attentions", "output_router_logits", "use_mamba_kernels")
+_BUILDING = threading.Lock()  # torch and transformers each keep some of a build's state for the whole process
 
 
 def family_of(checkpoint: Checkpoint) -> str | None:
@@ -39,6 +41,8 @@ def build_empty(family: str, settings: Json) -> Any:
     import torch
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+    from workbench.torch_state import DefaultDtype, Settings
+
     kind = CONFIG_MAPPING[family]
     settings = kind._decode_special_floats(copy.deepcopy(settings))  # JSON has no infinity
     settings |= {key: False for key in _SWITCHED_OFF if key in settings or hasattr(kind, key) and "use_" in key}
@@ -47,16 +51,19 @@ def build_empty(family: str, settings: Json) -> Any:
     else:
         config, model_class = kind(**settings), MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     attention = "sdpa" if model_class._supports_sdpa else "eager"
-    with torch.device("meta"):
-        model = model_class._from_config(
-            config, dtype=torch.bfloat16, attn_implementation=attention, experts_implementation="eager"
-        )
-    decoder = decoder_of(model)
-    for module in decoder.modules():
-        if computed := [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]:
-            for name in computed:
-                setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
-            decoder._init_weights(module)  # as `from_pretrained` does
+    with _BUILDING, Settings().applied():
+        # Given a dtype, transformers would make it the default of every thread for a while.
+        with torch.device("meta"), DefaultDtype(torch.bfloat16):
+            model = model_class._from_config(
+                config, dtype=None, attn_implementation=attention, experts_implementation="eager"
+            )
+        decoder = decoder_of(model)
+        config.dtype = decoder.config.dtype = torch.bfloat16
+        for module in decoder.modules():
+            if computed := [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]:
+                for name in computed:
+                    setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+                decoder._init_weights(module)  # as `from_pretrained` does
     return model.eval()
 
 

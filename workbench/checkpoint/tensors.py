@@ -107,7 +107,7 @@ class Stored(NamedTuple):
 
         rows = range(self.shape[0])[start:stop] if self.shape else range(1)
         row_bytes = byte_size(self.dtype, self.shape[1:])
-        raw = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
+        raw = torch.empty(len(rows) * row_bytes, dtype=torch.uint8, device="cpu")
         self._fill(raw.numpy().data, rows.start * row_bytes)
         return raw.view(torch_dtype(self.dtype)).view((len(rows), *self.shape[1:]) if self.shape else ())
 

@@ -1,6 +1,5 @@
 """The device, the memory budget, and reading ahead of the arithmetic."""
 
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +16,7 @@ from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
 from workbench.formats.weight import Weight
 from workbench.sizes import parse_size
+from workbench.torch_state import Settings, ieee_float32, use_cores
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
@@ -48,11 +48,8 @@ class Runtime:
         """On a CPU, threads that each read and multiply one small matrix beat threads that share each product."""
         cores = torch.get_num_threads()
         workers = min(cores, most, MOST_WORKERS)
-        try:
-            with ThreadPoolExecutor(workers, initializer=_use_cores, initargs=(cores // workers,)) as pool:
-                yield from pool.map(work, items)
-        finally:
-            torch.set_num_threads(cores)  # or new threads would inherit the workers' setting
+        with ThreadPoolExecutor(workers, initializer=use_cores, initargs=(cores // workers,)) as pool:
+            yield from pool.map(Settings().applied()(work), items)
 
     def read_ahead(
         self, items: Iterable[Item], read: Callable[[Item], list[Weight]]
@@ -60,6 +57,7 @@ class Runtime:
         """Each item's weights on the device, the next ones being read and copied while the caller computes."""
         stream = _copy_stream(self.device) if self.device.type == "cuda" else None
 
+        @Settings().applied()
         def fetch(item: Item) -> tuple[Item, list[Weight]]:
             if stream is None:
                 return item, read(item)
@@ -86,7 +84,7 @@ class Runtime:
     @contextmanager
     def computing(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), _ieee_float32():
+            with Settings().applied(), ieee_float32():
                 yield
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
@@ -107,34 +105,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@contextmanager
-def _ieee_float32() -> Iterator[None]:
-    """TF32 would add error of its own to every sum. Restores both of torch's settings for it, old and new."""
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    new_settings = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"  # first, since reading the old setting raises while a new one contradicts it
-    old_setting = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(old_setting)
-        for backend, setting in zip(backends, new_settings, strict=True):
-            backend.fp32_precision = "none"  # follows the global setting again, if that is where the value came from
-            if backend.fp32_precision != setting:
-                backend.fp32_precision = setting
-
-
-def _use_cores(count: int) -> None:
-    torch.get_num_threads()  # a thread's first call resets it to the global setting
-    torch.set_num_threads(count)
-
-
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
-    # oneDNN keeps the code that it compiles for a thousand shapes, and each expert's rows are another shape.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
     chosen = _device(device)
     budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
     if chosen.type == "cuda":
