@@ -1,5 +1,6 @@
 """A pretend CUDA device, for machines with none. It computes on the CPU, and refuses what torch refuses on a card:
-mixing devices, and handing a card's memory to NumPy. It says nothing of a real card's kernels, streams or speed."""
+mixing devices, and handing a card's memory to NumPy. Like a card, it divides by a number on the host by multiplying
+with its reciprocal. It says nothing else of a real card's kernels, streams or speed."""
 
 import threading
 from collections import Counter
@@ -17,6 +18,8 @@ from workbench.numerics import runtime
 
 CARD = torch.device("cuda", 0)
 WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "equal", "bincount"}
+DIVISIONS = {"div": torch.mul, "__truediv__": torch.mul, "true_divide": torch.mul, "divide": torch.mul}
+DIVISIONS |= dict.fromkeys(("div_", "__idiv__", "__itruediv__", "true_divide_", "divide_"), torch.Tensor.mul_)
 MEMORY = 8 << 30
 calls = Counter()
 _counting = threading.Lock()  # several readers copy at once
@@ -46,6 +49,9 @@ class OnCard(torch.Tensor):
         on_host = [t for t in tree_leaves(checked) if isinstance(t, torch.Tensor) and t.is_cpu and t.ndim]
         if on_host and name not in ("copy_", "_has_compatible_shallow_copy_type"):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found cuda and cpu")
+        if name in DIVISIONS and not isinstance(args[1], OnCard) and not (kwargs or {}).get("rounding_mode"):
+            exact = torch.promote_types(args[0].dtype, torch.float32)
+            func, args = DIVISIONS[name], (args[0], torch.as_tensor(args[1], dtype=exact).reciprocal().item())
         return super().__torch_function__(func, types, args, kwargs)
 
 

@@ -1,6 +1,7 @@
 """The GPU path. Those marked `gpu` need a card, and no network, vLLM or Jupyter; their twins use a pretend one."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from tests.faults import FAULTS
 from tests.gpu import pretend
 from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
 from workbench.engines import DEFAULT_ENGINE
+from workbench.formats import MXFP8_INPUTS, SCHEMES
+from workbench.formats.exact import next_power_of_two
+from workbench.formats.kv_cache import KvCache
+from workbench.formats.quantize import convert, quantize, quantize_activations, shared_global_scale
+from workbench.formats.weight import Weight
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
 from workbench.numerics.runtime import make_runtime
@@ -85,13 +91,64 @@ def test_fault_is_found_inspected_and_fixed(card, name, demo_fp8, demo_bf16, tmp
         assert "Paris" in session.generate("What is the capital of France?").text
 
 
-def test_sync_quantizer_stays_on_the_tensors_device(card, demo_fp8, demo_bf16):
-    quantizer, served = workbench.SyncQuantizer(demo_fp8), tensors_of(demo_fp8)
+def same_bits(one, other):
+    return torch.equal(*(tensor.cpu().flatten().view(torch.uint8) for tensor in (one, other)))
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
+def test_sync_quantizer_stays_on_the_card_and_sends_the_bits_that_quantize_wrote(card, scheme, demo_bf16, tmp_path):
+    workbench.quantize(demo_bf16, tmp_path / "fp8", scheme=scheme)
+    quantizer, served = workbench.SyncQuantizer(tmp_path / "fp8"), tensors_of(tmp_path / "fp8")
     with card():
         sent = dict(quantizer((name, tensor.to("cuda")) for name, tensor in tensors_of(demo_bf16).items()))
         assert sent.keys() == served.keys() and all(tensor.is_cuda for tensor in sent.values())
-        for name, tensor in sent.items():  # a card's division may round the other way
-            assert (tensor.cpu().float() - served[name].float()).norm() <= 0.01 * served[name].float().norm()
+        assert [name for name, tensor in sent.items() if not same_bits(tensor, served[name])] == []
+
+
+ROUNDINGS = SCHEMES | {
+    "mxfp8": MXFP8_INPUTS,
+    "static": replace(SCHEMES["tensor"], activations="static"),
+    "powers of two": replace(SCHEMES["block"], power_of_two=True),
+    "requantized": replace(SCHEMES["block"], requantized=True),
+    "zero points": replace(SCHEMES["int4"], symmetric=False),
+    "nvfp4 inputs": replace(SCHEMES["nvfp4"], activations="group"),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_scales_and_codes_are_the_same_bits_on_a_card(card, name):
+    def rounded(matrix):
+        scheme, on_host = ROUNDINGS[name], torch.tensor(0.0037)
+        weight = quantize(matrix, scheme)
+        yield from (*weight.tensors().values(), *weight.served().tensors().values())
+        yield from (quantize_activations(matrix, scheme), quantize_activations(matrix, scheme, on_host))
+        yield KvCache("fp8_e4m3", None).rounded(matrix.float(), "k")
+        if scheme.has_global_scale:
+            yield shared_global_scale([weight, Weight(matrix * 3)], scheme)
+            yield from (convert(one, scheme, on_host).scale for one in (weight, Weight(matrix)))
+
+    matrices = torch.randn(12, 128, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    wanted = [tensor for matrix in matrices for tensor in rounded(matrix)]
+    with card():
+        got = [tensor for matrix in matrices.to("cuda") for tensor in rounded(matrix)]
+        assert all(same_bits(*pair) for pair in zip(got, wanted, strict=True))
+
+
+def test_rounding_up_to_a_power_of_two_is_exact(card):
+    powers = torch.tensor([2.0**exponent for exponent in range(-60, 60)])
+    given = torch.cat([powers.nextafter(powers / 2), powers, powers.nextafter(powers * 2)])
+    with card():
+        assert same_bits(next_power_of_two(given.to("cuda")), torch.cat([powers, powers, powers * 2]))
+        assert str(next_power_of_two(torch.tensor([torch.nan, torch.inf]).to("cuda")).tolist()) == "[nan, inf]"
+
+
+def test_the_pretend_card_divides_by_a_number_as_a_card_does():
+    values = torch.arange(1.0, 100)
+    with pretend.pretend_card():
+        there = values.to("cuda")
+        for quotient in (there / 448, there / torch.tensor(448.0), there.clone().div_(448)):
+            assert same_bits(quotient, values * (1 / 448)) and not same_bits(quotient, values / 448)
+        assert same_bits(there / torch.tensor(448.0).to("cuda"), values / 448)
 
 
 @pytest.mark.parametrize("card", [pytest.param(nullcontext, marks=REAL)])

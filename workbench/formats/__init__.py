@@ -1,6 +1,6 @@
 """Number formats: what a byte means. Other packages ask a `Format`, and never test which one it is.
 
-Only `weight`, `quantize` and `kv_cache` import torch when they load, so a header audit can use the rest.
+Only `exact`, `weight`, `quantize` and `kv_cache` import torch when they load, so a header audit can use the rest.
 """
 
 from functools import cache

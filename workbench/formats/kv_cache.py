@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.formats.exact import divide
 from workbench.formats.quantize import AMAX_FLOOR
 
 _DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -30,5 +31,5 @@ class KvCache:
     def rounded(self, x: Tensor, kind: str) -> Tensor:
         dtype = _DTYPES[self.dtype]
         largest = torch.finfo(dtype).max
-        scale = self.limit(x, kind) / largest
+        scale = divide(self.limit(x, kind), largest)
         return ((x.float() / scale).clamp(-largest, largest).to(dtype).float() * scale).to(x.dtype)

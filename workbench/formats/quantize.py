@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from workbench.formats.exact import divide, next_power_of_two
 from workbench.formats.fp8 import FP8, SMALLEST_E4M3
 from workbench.formats.scheme import Scheme
 from workbench.formats.weight import Weight, as_blocks, from_blocks, row_tiles
@@ -18,10 +19,10 @@ _GLOBAL_SCALE_SLACK = 1.02  # producers compute it in BF16
 def scale_for(amax: Tensor, scheme: Scheme, by_reciprocal: bool = False, global_scale: Tensor | None = None) -> Tensor:
     """The scale that puts `amax` at the top of the format's range. Under a global scale, it is rounded to E4M3."""
     floored, largest = amax.float().clamp(min=AMAX_FLOOR), scheme.format.max_value
-    scale = floored * (1 / largest) if by_reciprocal else floored / largest
+    scale = floored * (1 / largest) if by_reciprocal else divide(floored, largest)
     if global_scale is not None:
-        return FP8.encode((scale / global_scale).clamp_(min=SMALLEST_E4M3)).float() * global_scale
-    return (scale / scheme.format.headroom).log2().ceil().exp2() if scheme.power_of_two else scale
+        return FP8.encode(divide(scale, global_scale).clamp_(min=SMALLEST_E4M3)).float() * global_scale
+    return next_power_of_two(divide(scale, scheme.format.headroom)) if scheme.power_of_two else scale
 
 
 def largest_value(scheme: Scheme) -> float:
@@ -30,7 +31,7 @@ def largest_value(scheme: Scheme) -> float:
 
 
 def global_scale_for(values: Tensor, scheme: Scheme) -> Tensor:
-    return torch.maximum(values.amax(), -values.amin()).float().clamp(min=AMAX_FLOOR) / largest_value(scheme)
+    return divide(torch.maximum(values.amax(), -values.amin()).float().clamp(min=AMAX_FLOOR), largest_value(scheme))
 
 
 def quantize(matrix: Tensor, scheme: Scheme, global_scale: Tensor | None = None) -> Weight:
@@ -65,7 +66,7 @@ def convert(weight: Weight, scheme: Scheme, global_scale: Tensor | None = None) 
         if global_scale is None or weight.scale is None:
             return weight
         # Only the scales are rounded again. Under their own global scale, they come out as they were.
-        scale = FP8.encode(weight.scale / global_scale).float() * global_scale
+        scale = FP8.encode(divide(weight.scale, global_scale)).float() * global_scale
         return replace(weight, scale=scale, global_scale=global_scale)
     values = weight.data if weight.scale is None else weight.values()
     if not scheme.block[0] or 128 % scheme.block[0]:  # a block would span two tiles
@@ -89,7 +90,7 @@ def shared_global_scale(weights: Iterable[Weight], scheme: Scheme) -> Tensor:
         else:
             needed.append(global_scale_for(weight.data if weight.scale is None else weight.values(), scheme))
     slack = _GLOBAL_SCALE_SLACK if own else 1
-    return torch.stack([*own, *(scale / slack for scale in needed)]).nan_to_num(0, 0).max().clamp(min=1e-30)
+    return torch.stack([*own, *(divide(scale, slack) for scale in needed)]).nan_to_num(0, 0).max().clamp(min=1e-30)
 
 
 def needs_whole_batch(scheme: Scheme, input_scale: Tensor | None) -> bool:
@@ -124,5 +125,5 @@ def quantize_activations(
         amax = amax.clamp(max=scheme.activation_limit or math.inf)
         # Group kernels multiply by the reciprocal. That last bit matters, since BF16 inputs often fall on ties.
         scale = scale_for(amax, scheme, by_reciprocal=scheme.activations == "group")
-    decoded, factor = scheme.format.decode(scheme.format.encode(groups / scale))
+    decoded, factor = scheme.format.decode(scheme.format.encode(divide(groups, scale)))
     return from_blocks(decoded.mul_(factor).mul_(scale), x.shape)

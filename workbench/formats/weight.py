@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.formats.exact import divide, next_power_of_two
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 
@@ -50,12 +51,12 @@ class Weight:
         if self.scheme.requantized:
             blocks, format = as_blocks(self.values(), self.block), self.scheme.format
             amax = torch.maximum(blocks.amax(-1), -blocks.amin(-1)).amax(-2).clamp(min=_REQUANTIZING_FLOOR)
-            scale = (amax / format.max_value).log2().ceil().exp2()
+            scale = next_power_of_two(divide(amax, format.max_value))
             codes = format.encode(from_blocks(blocks.div_(scale[..., :, None, :, None]), self.data.shape))
             return replace(self, data=codes, scale=scale, scheme=replace(self.scheme, requantized=False))
         if self.shared_scale is None:
             return self
-        codes = self.scheme.format.encode(self.values() / self.shared_scale)
+        codes = self.scheme.format.encode(divide(self.values(), self.shared_scale))
         return replace(self, data=codes, scale=self.shared_scale, shared_scale=None)
 
     def values(self) -> Tensor:
