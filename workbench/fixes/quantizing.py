@@ -1,9 +1,10 @@
 """A BF16 model quantized, as a lazy checkpoint that the engine loads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.packing import Packing
@@ -13,6 +14,7 @@ from workbench.fixes.config_edits import with_true_ignore_list
 from workbench.fixes.layout import relayout
 from workbench.fixes.rewriting import rewrite
 from workbench.formats import SCHEMES, format_of
+from workbench.formats.weight import Weight
 from workbench.intent import read_intent
 from workbench.intent.matching import NameList
 from workbench.intent.weights import Weights
@@ -29,7 +31,9 @@ def quantized(
     scheme: str = "block",
     ignore: Sequence[str] = (),
     pow2_scales: bool = False,
+    on_read: Callable[[Weight], None] = lambda matrix: None,
 ) -> Checkpoint:
+    """`on_read` is shown each of the source's matrices as it is read to be quantized."""
     if scheme not in SCHEMES:
         raise WorkbenchError(f"--scheme {scheme!r} is not known. Choose from {', '.join(SCHEMES)}.")
     if pow2_scales and scheme != "block":
@@ -38,7 +42,7 @@ def quantized(
         raise WorkbenchError(f"{source.name} is quantized already. Give the BF16 model, or use `fix`.")
     if source.absent:
         raise WorkbenchError(f"{source.name} is incomplete: {min(source.absent.values())} or part of it is missing.")
-    unwanted = NameList("--ignore", tuple(ignore), origin="The command")
+    unwanted = _unwanted(ignore)
     # A tensor's own name, and its name once experts are laid out for the engine, both count.
     chosen = for_family(replace(SCHEMES[scheme], power_of_two=True) if pow2_scales else SCHEMES[scheme], source)
     # In a family that the rules do not know, names are kept, but producers always pack experts one by one.
@@ -67,8 +71,28 @@ def quantized(
     ]
     if not keys:
         raise WorkbenchError(f"{source.name} has no attention, MLP or expert weights left to quantize.")
-    rewritten = rewrite(weights, {key: partial(weights.stored, key) for key in keys}, quantize=True)
+
+    def read(key: Key) -> Weight:
+        on_read(matrix := weights.stored(key))
+        return matrix
+
+    rewritten = rewrite(weights, {key: partial(read, key) for key in keys}, quantize=True)
     return with_true_ignore_list(rewritten, [(type(engine), version)])
+
+
+def ignored_with(source: Checkpoint, made: Checkpoint, ignore: Sequence[str]) -> list[str]:
+    """The modules that no pattern matches, left in BF16 because they are fused with one that is matched."""
+    unwanted, rest = _unwanted(ignore), {}
+    for checkpoint in (source, made) if ignore else ():  # experts may be matched by their names in either
+        for group, modules in checkpoint.groups.items():
+            others = [module.name for module in modules if not unwanted.match(module)]
+            if len(others) < len(modules) and _worth_quantizing(modules[0]):
+                rest[group] = others
+    return [name for names in rest.values() for name in names]
+
+
+def _unwanted(ignore: Sequence[str]) -> NameList:
+    return NameList("--ignore", tuple(ignore), origin="The command")
 
 
 def _worth_quantizing(module: Module) -> bool:

@@ -1,6 +1,6 @@
 """`quantize`: writes a BF16 model quantized, and audits what it wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,9 +8,15 @@ from pathlib import Path
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
+from workbench.diagnosis.coverage import LOADING, VALUES, Check, not_asked, ran
+from workbench.diagnosis.finding import Finding, about, finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.fixes.quantizing import quantized
-from workbench.jobs.audit import audit_checkpoint
+from workbench.diagnosis.values import ValueScan
+from workbench.engines import ENGINES
+from workbench.fixes.quantizing import ignored_with, quantized
+from workbench.formats import format_of
+from workbench.formats.weight import Weight
+from workbench.jobs.audit import Audit
 from workbench.jobs.options import Options
 from workbench.numerics.runtime import MOST_WORKERS, make_runtime
 from workbench.progress import Progress
@@ -22,13 +28,66 @@ def quantize_checkpoint(
     out: Path,
     scheme: str,
     ignore: Sequence[str],
-    pow2_scales: bool,
+    pow2_scales: bool | None,
     options: Options,
     progress: Progress,
 ) -> JobResult:
+    """With `pow2_scales` None, block scales are powers of two if the deployment would otherwise round them again."""
     check_destination(out, source)
-    table = ModuleTable.load(source, options.engines[0], progress)
-    made = quantized(source, table.engine, table.report.version, scheme, ignore, pow2_scales)
-    write_checkpoint(made, out, {}, progress, map_work=partial(make_runtime("cpu").map, most=MOST_WORKERS))
-    result = audit_checkpoint(open_checkpoint(out), options, False, progress)
-    return replace(result, command="quantize", reference=source.name, out=str(out))
+    table, finite = ModuleTable.load(source, options.engines[0], progress), True
+
+    def check(matrix: Weight) -> None:
+        """Here, since rounding may hide an infinity."""
+        nonlocal finite
+        if not all(bound.isfinite() for bound in matrix.data.aminmax()):
+            finite = False
+
+    make = partial(quantized, source, table.engine, table.report.version, scheme, ignore, on_read=check)
+    made, notes = make(pow2_scales=bool(pow2_scales)), []
+    if pow2_scales is None and scheme == "block" and _rounds_again(ModuleTable.load(made, table.engine, progress)):
+        made = make(pow2_scales=True)
+        notes.append(
+            f"The scales are powers of two, since {table.release} on `{table.engine.deployment.gpu.name}` would round "
+            "others a second time. `--no-pow2-scales` writes those."
+        )
+    notes += write_checkpoint(made, out, {}, progress, map_work=partial(make_runtime("cpu").map, most=MOST_WORKERS))
+    written = open_checkpoint(out)
+    # The source is read again only to name what is wrong in it.
+    values = _values(written if finite else source, progress)
+    audit = Audit.of(written, options, progress)
+    audit = replace(audit, findings=[*audit.findings, *_also_kept(ignored_with(source, made, ignore))])
+    asked = " and ".join(table.release for table in audit.tables)
+    scope = f"the config, headers and values, for {asked}"
+    result = audit.result("quantize", values, *_other_engines(audit), needs=[VALUES], scope=scope)
+    again = options.command_line("audit", written, values=True)
+    return replace(result, reference=source.name, out=str(out), notes=[*result.notes, *notes], reproduce=again)
+
+
+def _rounds_again(table: ModuleTable) -> bool:
+    held = table.loaded_weights()
+    return any(held.kernel_scheme(key, held.scheme(key)).requantized for key in held.slots)
+
+
+def _values(checkpoint: Checkpoint, progress: Progress) -> Check:
+    """What was quantized has been checked on its way."""
+    coded = (module for module in checkpoint.modules.values() if format_of(module).quantized)
+    checked = {name for module in coded for name in module.tensor_names}
+    rest = [name for name in checkpoint.tensors if name not in checked]
+    scan = ValueScan(checkpoint, progress, rest)
+    scan.tensors(rest)
+    return ran(
+        VALUES, "Every weight of the source, for NaN and infinity, and norms or a head of zeros.", scan.findings()
+    )
+
+
+def _also_kept(names: list[str]) -> Iterator[Finding]:
+    if names:
+        kept = about(names, "stays", "stay", "in BF16 too, beside what `--ignore` matches")
+        why = "Engines hold a layer's experts, q/k/v, and gate/up in one precision each, so one part decides for all."
+        yield finding("ignore-widened", "warning", names, kept, why)
+
+
+def _other_engines(audit: Audit) -> Iterator[Check]:
+    for name, engine in ENGINES.items():
+        if all(table.engine.name != name for table in audit.tables):
+            yield not_asked(LOADING, f"not asked for (`--engine {name}`)", f"whether {engine.package.title} loads it")
