@@ -16,11 +16,11 @@ import pytest
 import workbench
 from tests import needs
 from tests.engines import tiny
-from workbench.engines import probe, process
+from workbench.engines import choose_engine, probe, process
 from workbench.engines.deployment import H100
 from workbench.engines.installs import Installed, Package
-from workbench.engines.process import ProbeError
 from workbench.engines.vllm import PACKAGE, worker
+from workbench.engines.worker.no_gpu import is_our_failure
 
 probe_process = partial(probe.probe_process, PACKAGE)
 HEALTHY = tiny.quantized("qwen3_moe")
@@ -38,7 +38,15 @@ def python(newest, tmp_path, monkeypatch):
 
 
 def signalling(python, how):
-    return lambda *_: psutil.Process(probe_process(python, H100).pid).send_signal(how)
+    """As soon as it has found vLLM, which is long before it has imported it."""
+
+    def progress(*_):
+        running = probe_process(python, H100)
+        if running.pid and Path(psutil.Process(running.pid).cwd(), "version.json").exists():
+            running.silence_seconds = 0.5 if how == signal.SIGSTOP else running.silence_seconds
+            psutil.Process(running.pid).send_signal(how)
+
+    return progress
 
 
 def log_named_in(message):
@@ -49,22 +57,19 @@ MISHAPS = [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "no progress
 
 
 @pytest.mark.parametrize(("how", "words"), MISHAPS)
-def test_vllm_fails_rather_than_fall_back(python, how, words, monkeypatch):
-    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.5)
-    with pytest.raises(ProbeError, match=f"says nothing about the checkpoint.*{words}") as raised:
-        workbench.audit(HEALTHY, engine="vllm", progress=signalling(python, how))
-    assert log_named_in(str(raised.value)).exists()
+def test_a_probe_that_is_lost_leaves_the_run_undecided(python, how, words):
+    result = workbench.audit(HEALTHY, engine="vllm", progress=signalling(python, how))
+    assert (result.status, result.errors, result.engine.basis) == ("undecided", [], "observed")
+    assert words in result.not_checked[0] and log_named_in(result.not_checked[0]).exists()
     assert probe_process(python, H100).pid is None
 
 
 @pytest.mark.parametrize(("how", "words"), MISHAPS)
-def test_auto_falls_back_to_the_rules_and_says_so(python, how, words, monkeypatch):
-    monkeypatch.setattr(process, "SILENCE_SECONDS", 0.5)
+def test_auto_falls_back_to_the_rules_and_is_undecided(python, how, words):
     result = workbench.audit(HEALTHY, progress=signalling(python, how))
-    assert (result.engine.basis, result.findings) == ("predicted", [])
-    (note,) = result.notes
-    assert words in note and note.endswith("The built-in rules answered instead.")
-    assert log_named_in(note).exists()
+    assert (result.status, result.engine.basis, result.findings) == ("undecided", "predicted", [])
+    assert words in result.not_checked[0] and "the built-in rules answered instead" in result.not_checked[0]
+    assert log_named_in(result.not_checked[0]).exists()
 
 
 def test_a_python_whose_vllm_cannot_be_imported_exits_with_2(demo_fp8, tmp_path):
@@ -97,8 +102,8 @@ def slow():
 def test_a_crash_in_one_question_costs_no_restart(newest, slow):
     probe = shared_probe(newest)
     crash = when_building(lambda: [child.kill() for child in probe.children()])
-    with pytest.raises(ProbeError, match="says nothing about the checkpoint.*status -9"):
-        workbench.audit(slow, engine=newest, progress=crash)
+    result = workbench.audit(slow, engine=newest, progress=crash)
+    assert result.status == "undecided" and "status -9" in result.not_checked[0]
     assert shared_probe(newest) == probe
 
 
@@ -145,6 +150,40 @@ except OSError as error:
     offline = Path(worker.__file__).parent / "offline.py"
     said = subprocess.check_output([sys.executable, "-c", code, offline], env={})
     assert json.loads(said) == ["this process opens no connections", "1", "1"]
+
+
+def test_a_step_after_loading_that_fails_in_the_probe_decides_nothing(newest, monkeypatch):
+    ask, failed = (
+        process.EngineProcess.ask,
+        {"refused": {}, "failed": {"model.layers.0.mlp.experts": "TypeError: meta"}},
+    )
+    monkeypatch.setattr(process.EngineProcess, "ask", lambda *given: ask(*given) | {"post_load": failed})
+    for launch in (None, "-tp 2 --enable-expert-parallel"):
+        result = workbench.audit(HEALTHY, engine=newest, launch=launch)
+        assert (result.status, result.findings) == ("undecided", []) and "TypeError" in result.not_checked[0]
+
+
+@pytest.mark.parametrize("flag", ["moe-backend", "linear-backend"])
+def test_a_kernel_library_with_no_stand_in_is_not_vllms_refusal(newest, flag):
+    report = choose_engine(newest, flags=((flag, "humming"),)).load(HEALTHY)
+    assert not report.refusals and "no stand-in" in report.why_unknown
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "ours"),
+    [
+        ("/x/workbench/engines/worker/loading.py", "{}['key']", True),
+        ("/x/workbench/engines/vllm/worker/post_load.py", "None.shape", True),
+        ("/x/vllm/models/qwen.py", "(lambda: None)(1)", True),
+        ("/x/vllm/models/qwen.py", "import types; types.SimpleNamespace().uuid", True),
+        ("/x/vllm/models/qwen.py", "{}['layers.0.stray.weight']", False),
+        ("/x/workbench/engines/worker/origins.py", "def __torch_dispatch__(): [][1]\n__torch_dispatch__()", False),
+    ],
+)
+def test_an_error_of_a_stand_in_is_told_from_the_engines(file, code, ours):
+    with pytest.raises((LookupError, AttributeError, TypeError)) as raised:
+        exec(compile(code, file, "exec"))
+    assert is_our_failure(raised.value) == ours
 
 
 def test_a_model_that_needs_its_own_code_is_not_run_and_not_blamed(newest):

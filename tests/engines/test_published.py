@@ -68,13 +68,15 @@ def test_a_refusal_elsewhere_does_not_blame_scales_that_the_loader_renames(newes
     "name",
     [
         "QuantTrio--MiniMax-M2-AWQ",
+        "Qwen--Qwen3.5-122B-A10B-GPTQ-Int4",
         "nvidia--Qwen3.6-35B-A3B-NVFP4",
         "openai--gpt-oss-20b",
         "deepseek-ai--DeepSeek-V4-Flash",
     ],
 )
 def test_a_4_bit_model_is_sound(newest, name, tmp_path):
-    assert workbench.audit(rebuilt(name).write(tmp_path), engine=newest).status == "sound"
+    result = workbench.audit(rebuilt(name).write(tmp_path), engine=newest)
+    assert result.status == "sound" and "probe" not in " ".join(result.not_checked)
 
 
 @pytest.mark.parametrize(("spare_rows", "status"), [(0, "sound"), (4, "broken"), (-4, "broken")])

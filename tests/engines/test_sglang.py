@@ -10,7 +10,7 @@ from tests.engines import tiny
 from tests.models import problems
 from workbench import WorkbenchError
 from workbench.checkpoint.sources import open_checkpoint
-from workbench.engines import read_launch
+from workbench.engines import choose_engine, read_launch
 from workbench.engines.deployment import Deployment
 from workbench.engines.sglang.engine import Sglang
 from workbench.jobs.demo import write_broken_model
@@ -73,6 +73,21 @@ def test_the_demo_answers_as_sglang_holds_it(sglang, demo_bf16, tmp_path):
     assert workbench.compare(broken, demo_bf16, engine=sglang, tokens=32, device="cpu").status == "sound"
 
 
+def test_cache_scales_that_it_drops_are_an_error_only_under_an_fp8_cache(sglang, newest):
+    folder = needs.shared("produced/fp8-static-kv")
+    model = open_checkpoint(folder)
+    scales = {name for name in model.tensors if name.endswith((".k_scale", ".v_scale"))}
+    assert problems(workbench.audit(folder, engine=sglang)) == {}
+    result = workbench.audit(folder, engine=sglang, launch="sglang serve m --kv-cache-dtype fp8_e4m3")
+    assert (
+        problems(result) == {"tensor-not-loaded": scales}
+        and "fp8" not in result.errors[0].details["launch"].split()[-1]
+    )
+    assert problems(workbench.audit(folder, engine=newest, launch="--kv-cache-dtype fp8")) == {}
+    engine = choose_engine(sglang, kv_cache_dtype="fp8_e4m3")
+    assert engine.weights(model, engine.load(model)).kv_cache(0).scales == {"k": 1, "v": 1}
+
+
 def test_the_line_picks_the_engine_and_a_size_that_it_refuses_gets_another(sglang):
     result = workbench.audit(
         tiny.quantized("qwen3_moe"), launch="python3 -m sglang.launch_server --model-path x --tp 3"
@@ -95,7 +110,7 @@ def test_the_line_picks_the_engine_and_a_size_that_it_refuses_gets_another(sglan
             {"expert_parallel": True},
         ),
         ("bash -c 'sglang serve m --kv-cache-dtype fp8_e4m3 --api-key hunter2'", {"kv_cache_dtype": "fp8_e4m3"}),
-        ("sglang serve m --tp 8 --ep-size 2", {"unfollowed": ("--ep-size",)}),
+        ("sglang serve m --tp 8 --ep-size 2", {"unfollowed": ("--ep-size 2",)}),
     ],
 )
 def test_a_launch_line_is_read_and_written_back_with_no_secret(line, wanted):

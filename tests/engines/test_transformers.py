@@ -9,6 +9,7 @@ from tests import needs
 from tests.engines import tiny
 from tests.engines.test_forward import kl
 from tests.models import problems, tensors_of, tiny_model
+from workbench.intent import with_settings
 
 ENGINE = {"engine": "transformers"}
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
@@ -48,7 +49,26 @@ def test_a_global_scale_that_its_conversion_passes_over_is_seen(demo_bf16, tmp_p
     workbench.quantize(demo_bf16, tmp_path / "nvfp4", scheme="nvfp4")
     (found,) = workbench.audit(tmp_path / "nvfp4", **ENGINE).errors
     assert all(name.endswith("weight_global_scale") for name in found.details["tensors"])
+    assert "global scales" in found.message and "layout" not in found.message
     assert 1 < distance(tmp_path / "nvfp4", demo_bf16) < float("inf")
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100"])
+@pytest.mark.parametrize("scheme", ["tensor", "nvfp4"])
+def test_quantize_does_not_call_sound_what_it_cannot_use(demo_bf16, tmp_path, scheme, gpu):
+    result = workbench.quantize(demo_bf16, tmp_path / "out", scheme=scheme, gpu=gpu, **ENGINE)
+    assert result.status == "broken"
+    assert not any("no loader" in found.message or "layout" in found.message for found in result.errors)
+
+
+def test_the_list_that_it_is_said_to_read_is_the_one_that_it_reads():
+    model = tiny.quantized("qwen3_moe")
+    model = with_settings(model, {"ignored_layers": ["lm_head", "model.layers.0.self_attn.o_proj"]})
+    result = workbench.audit(model, **ENGINE)
+    (found,) = result.findings
+    assert result.status == "sound" and "transformers reads `modules_to_not_convert` alone" in found.message
+    alone = workbench.audit(with_settings(model, {"modules_to_not_convert": None}), **ENGINE)
+    assert problems(alone) == {"fp8-in-unquantized-module": {"model.layers.0.self_attn.o_proj"}}
 
 
 def test_one_bad_expert_is_blamed_alone_though_all_are_stacked_together():

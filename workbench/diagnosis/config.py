@@ -13,17 +13,18 @@ from workbench.formats import FORMATS
 
 def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     lists = {names.key: set(names.entries) for names in table.intent.ignore_lists}
-    read = table.report.ignore_key or next(iter(lists), "")
+    read, engine = table.report.ignore_key, table.engine.title
     if not table.intent.default.format.quantized:
         return
     for key, entries in lists.items():
-        if read in lists and (hidden := entries - lists[read]):
+        others = [lists[other] for other in lists if other != key and read in (other, "")]
+        if hidden := {entry for other in others for entry in entries - other}:
             yield finding(
                 "shadowed-ignore-list",
                 "warning",
                 [],
                 claim("The config has two ignore lists that disagree"),
-                f"{table.engine.title} reads `{read}` alone, and so misses",
+                f"{engine} reads `{read}` alone, and so misses" if read else "An engine that reads the other misses",
                 f"{counted(len(hidden), 'entry', 'entries')} of `{key}`: {abbreviate(hidden)}.",
                 fix="merge the two lists (config only).",
                 read_key=read,

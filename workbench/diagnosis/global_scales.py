@@ -69,7 +69,7 @@ def mismatch_findings(mismatches: list[Mismatch]) -> Iterator[Finding]:
             severity,
             names,
             about(names, "has", "have", "another global scale than the rest of the same fused module"),
-            "The engine keeps one for gate and up, and one for q, k and v.",
+            "An engine that fuses them keeps one for gate and up, and one for q, k and v.",
             f"So weights are off by a factor of up to {ratio:.3g}.",
             fix="give them one global scale, and fold the difference into their blocks' scales.",
             ratio=ratio,

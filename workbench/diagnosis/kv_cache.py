@@ -34,6 +34,16 @@ def absent_cache_scales(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
     if table.report.kv_cache != FP8_CACHE:
         return
     names = _scale_names(table.checkpoint)
+    if dropped := table.report.dropped_cache_scales.intersection(names.values()):
+        yield finding(
+            "tensor-not-loaded",
+            "error",
+            dropped,
+            about(dropped, "is", "are", f"dropped by {table.release}'s loader, though the KV cache is FP8"),
+            "The cache is then rounded with a scale of 1, and not with the calibrated one.",
+            fix="serve with the cache in BF16.",
+            fault="cache",
+        )
     absent = [name for name in names.values() if name not in table.checkpoint.tensors]
     # ModelOpt also declares a cache that is only cast, with no scales at all.
     promised = declared_cache(table.intent) and table.intent.dialect != "modelopt"

@@ -156,6 +156,16 @@ def _is_spare(table: ModuleTable, name: str) -> bool:
     return module.weight not in table.rejected and name not in needed
 
 
+def _lone_scale(table: ModuleTable, name: str) -> str:
+    """What this tensor is, if its weight arrives without it. The module's name and layout are then right."""
+    module = table.checkpoint.modules.get(owner_of(name))
+    if module is None or module.weight in table.rejected or name not in table.report.dropped:
+        return ""
+    return {module.scale: "scales", module.global_scale: "global scales", module.zero_point: "zero points"}.get(
+        name, ""
+    )
+
+
 def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
     first = next(iter(tensors), None)
     if first is None:
@@ -168,6 +178,11 @@ def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
         return Advice("The names carry a training wrapper's prefix.", "strip it.")
     if locate(first, 0)[0].tower == "vision":
         return Advice("The vision tower's names have another prefix than the model's.", "rename them.")
+    if scale := _lone_scale(table, first):
+        return Advice(
+            f"Its loader takes these modules' weights, but not their {scale} (`{first.rpartition('.')[2]}`).",
+            "serve it with another engine, or quantize it in a scheme that this one loads.",
+        )
     if advice := table.engine.explain_rejection(table.checkpoint, first):
         return advice
     if locate(owner_of(first), 0)[0].role == "expert":

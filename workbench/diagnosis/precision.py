@@ -88,8 +88,9 @@ def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
             "error" if report.knows_architecture else "warning",
             names,
             about(names, "is", "are", f"{differs} from the other parts of the same fused module"),
-            f"{table.release} holds q/k/v, gate/up, and a layer's experts in one parameter each, with one precision.",
-            "" if report.knows_architecture else table.may_be_convention,
+            f"{table.release} holds all its parts in one precision."
+            if report.knows_architecture
+            else f"An engine that fuses them holds them in one precision. {table.may_be_convention}",
             fix="make each such group uniform." if report.knows_architecture else "",
             cause=how,
         )
@@ -155,6 +156,8 @@ def _why_not_ignored(table: ModuleTable, row: Row, dead: dict[str, list[str]]) -
     if read in listed:
         return _Cause("unmatched-entry", read), listed[read]
     key, entry = next(iter(listed.items()))
+    if not read:  # so nothing is claimed about which list it takes
+        return _Cause("unmatched-entry", key), entry
     return _Cause("shadowed-list" if any(names.key == read for names in lists) else "unread-list", key), entry
 
 

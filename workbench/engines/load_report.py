@@ -82,8 +82,10 @@ class LoadReport:
     lacks_quant_method: bool = False  # so the engine passed over the quantization config
     notes: tuple[str, ...] = ()
     unchecked: tuple[tuple[str, str], ...] = ()  # steps of starting up that were not followed, and why
+    failed: tuple[tuple[str, str], ...] = ()  # those that our probe tried and could not run, so nothing is decided
     unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
     kv_cache: str = ""  # the cache's dtype where it is quantized: fp8_e4m3, fp8_e5m2, or the engine's name for another
+    dropped_cache_scales: frozenset[str] = frozenset()  # not loaded, which matters only to a quantized cache
     floors_tiny_scales: bool = False  # for the kernels that give NaN on them
     # The rest are always predicted.
     misread: frozenset[str] = frozenset()  # modules whose blocks it takes for another size than they have

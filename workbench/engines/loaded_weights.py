@@ -24,6 +24,8 @@ from workbench.intent.kv_cache import cache_scales
 from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Rows, Weights
 
+DTYPE_KEYS = ("dtype", "torch_dtype")
+
 
 class LoadedWeights(Weights, ABC):
     """Applies a report's casts, drops and unloaded scales. Each engine adds what it does to scales afterwards."""
@@ -39,6 +41,31 @@ class LoadedWeights(Weights, ABC):
             for name in gap.tensors
             if name.endswith(("scale", "scale_inv", "scale_2", "scales")) and not name.endswith(INPUT_SCALE_SUFFIXES)
         }
+
+    @property
+    def launch_dtype(self) -> str:
+        """Empty where the launch line leaves it to the config."""
+        asked = dict(self.deployment.flags).get("dtype", "auto")
+        return {"auto": "", "half": "float16"}.get(asked, asked)
+
+    @property
+    def dtype(self) -> str:
+        """What activations are served in."""
+        configs = self.checkpoint.config, self.checkpoint.text_config
+        stated = (config[key] for config in configs for key in DTYPE_KEYS if config.get(key))
+        return self.launch_dtype or self._auto_dtype(str(next(stated, "")))
+
+    def _auto_dtype(self, stated: str) -> str:
+        """With none stated, that of the weights."""
+        floats = (
+            {tensor.dtype for tensor in self.checkpoint.tensors.values()} & {"F16", "BF16", "F32"} if not stated else ()
+        )
+        return stated or ("float16" if floats == {"F16"} else "bfloat16")
+
+    @property
+    def residual_divisor(self) -> float:
+        """What the engine divides the residual stream by, to keep it within float16."""
+        return 1
 
     @abstractmethod
     def input_scale(self, key: Key) -> Tensor | None:
@@ -98,12 +125,11 @@ class LoadedWeights(Weights, ABC):
         return [] if rotations and self.slots[key].module.name in self.report.unrotated else rotations
 
     def kv_cache(self, layer: int) -> KvCache | None:
-        """A scale that is absent is its partner's, or else 1."""
+        """A scale that is absent or dropped is its partner's, or else 1."""
         if not KvCache.supports(self.report.kv_cache):
             return None
-        stored = {
-            kind: read_scale(self.checkpoint.tensors[name]) for kind, name in self._cache_scales.get(layer, {}).items()
-        }
+        names, dropped = self._cache_scales.get(layer, {}).items(), self.report.dropped_cache_scales
+        stored = {kind: read_scale(self.checkpoint.tensors[name]) for kind, name in names if name not in dropped}
         other = next(iter(stored.values()), torch.tensor(1.0))
         return KvCache(self.report.kv_cache, {kind: stored.get(kind, other) for kind in "kv"})
 
@@ -143,7 +169,8 @@ class LoadedWeights(Weights, ABC):
         """Equal for two checkpoints only if `read` gives the same."""
         module, tensors = self.slots[key].module, self.checkpoint.tensors
         stored = tuple(tensors[name] for name in module.tensor_names)
-        cache = [tensors[name] for name in self._cache_scales.get(key.layer or 0, {}).values()]
+        names = self._cache_scales.get(key.layer or 0, {}).values()
+        cache = [tensors[name] for name in names if name not in self.report.dropped_cache_scales]
         scheme = self.kernel_scheme(key, self.scheme(key))
         return key, stored, scheme, self.faithful(key), self.report.kv_cache, *cache, *self.rotations(key)
 

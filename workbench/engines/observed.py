@@ -30,6 +30,7 @@ from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN, UNSUPPORTED, Format
 from workbench.formats.scheme import Scheme
 from workbench.intent import read_intent
+from workbench.intent.kv_cache import cache_scales
 from workbench.intent.transforms import matrix_suffixes
 
 _CACHE_SCALE = r"(?:^|[._])(?:q|k|v|kv|prob)_(?:scale|zero_point)$|output_scale$"
@@ -154,13 +155,18 @@ class Observation:
             refusals=(*self._refusals(slices), *self._kernel_refusals()),
             misalignments=slices,
             lacks_quant_method=self.lacks_quant_method,
-            unchecked=tuple(self._unchecked()),
+            failed=tuple(self._failed()),
+            dropped_cache_scales=frozenset(self._dropped_cache_scales()),
         )
 
-    def _unchecked(self) -> Iterator[tuple[str, str]]:
+    def _failed(self) -> Iterator[tuple[str, str]]:
         if failed := self.answer["post_load"]["failed"]:
             why = f"the probe could not run it ({next(iter(failed.values()))[:100]})"
             yield f"the step after loading, for {len(failed):,} of the engine's modules", why
+
+    def _dropped_cache_scales(self) -> Iterator[str]:
+        stored = (name for scales in cache_scales(self.checkpoint).values() for name in scales.values())
+        return (name for name in stored if name not in self.went_to and name not in self.refused)
 
     def _kernel_refusals(self) -> Iterator[Refusal]:
         """For the formats that are checked. The others' kernels ask more of a GPU than the probe can fake."""

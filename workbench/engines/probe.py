@@ -53,6 +53,8 @@ class Probe(ABC):
         report = self._read(checkpoint, plain, whole)
         if whole["refusal"]:
             return report
+        if at_load:  # a plain start has no place for the cache's scales, and this one may
+            report = replace(report, dropped_cache_scales=frozenset())
         answer = _UNLOADED | {"writes": whole.get("writes")} | answer
         return _as_deployed(report, self._read(checkpoint, posed, answer), answer)
 
@@ -96,7 +98,7 @@ def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadR
         for name, module in whole.built.items()
         for other in [deployed.built[name]]
     }
-    taken = {name: getattr(deployed, name) for name in ("misalignments", "unchecked", "kv_cache")}
+    taken = {name: getattr(deployed, name) for name in ("misalignments", "failed", "kv_cache")}
     return replace(report, built=built, **taken)
 
 

@@ -57,9 +57,11 @@ class ProbeError(WorkbenchError):
 
 
 class CannotDrive(ProbeError):
-    """The process is sound, and the probe cannot take this release through this model."""
+    """The engine is there, and the probe did not get it through this model: it raised, crashed or hung."""
 
-    version = ""
+    def __init__(self, name: str, cause: str, log: Path, version: str) -> None:
+        super().__init__(name, cause, log)
+        self.version = version
 
 
 class EngineProcess:
@@ -108,16 +110,15 @@ class EngineProcess:
             raise ProbeError(self._name, f"{error.filename or self.python}: {error.strerror or error}") from None
         finally:
             self._lock.release()
-        if "failure" in answer and "version" in answer:
-            self._keep_log, undriven = True, CannotDrive(self._name, answer["failure"], self._log)
-            undriven.version = answer["version"]
-            raise undriven
         if "failure" in answer:
             raise self.failure(answer["failure"])
         return answer
 
     def failure(self, cause: str) -> ProbeError:
-        self._keep_log = True
+        """A probe's first act is to write down the release that it found."""
+        self._keep_log, found = True, self._folder / "version.json"
+        if found.exists():
+            return CannotDrive(self._name, cause, self._log, json.loads(found.read_bytes()))
         return ProbeError(self._name, cause, self._log)
 
     def close(self) -> None:

@@ -8,6 +8,12 @@ from workbench.formats.scheme import Scheme
 
 
 class SglangWeights(FusedWeights):
+    def _auto_dtype(self, stated: str) -> str:
+        narrowed = "bfloat16" if self.checkpoint.model_type.startswith("gemma") else "float16"
+        return stated if stated in ("float16", "bfloat16") else narrowed
+
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
+        if scheme.block == (128, 128) and key.expert is None and self.deployment.gpu.capability[0] == 10:
+            return replace(scheme, power_of_two=True, requantized=True)  # for DeepGEMM, its first choice there
         least = (10, 0) if scheme.storage else (8, 9)
         return scheme if self.deployment.gpu.capability >= least else replace(scheme, activations="none")

@@ -23,6 +23,8 @@ from workbench.formats.format import UNKNOWN
 from workbench.intent import read_intent
 
 _NO_QUANTIZER = "it has no loader for this `quant_method`, so it quantizes nothing"
+_UNSCALED = "it dequantizes while loading, and finds no scale by the name that it looks for"
+_IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers")
 
 
 class Observation:
@@ -48,7 +50,14 @@ class Observation:
             unloaded=tuple(self._unloaded()),
             refusals=tuple(refusal._replace(jointly=True) for refusal in merged_refusals(refused)),
             misread=frozenset(m.name for m in checkpoint.modules.values() if self._is_misread(m, built[m.name])),
+            ignore_key=self._ignore_key(),
         )
+
+    def _ignore_key(self) -> str:
+        """`ignored_layers` stands in only where the other key is absent. An empty list is not."""
+        if self.intent.dialect != "fp8":
+            return ""
+        return next((key for key in _IGNORE_KEYS if self.intent.settings.get(key) is not None), "")
 
     def _built(self, module: Module) -> EngineModule:
         if (name := self.went_to.get(module.weight)) is None:
@@ -65,6 +74,8 @@ class Observation:
         if seen.format.quantized:
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in self.leaves[path])
             return seen._replace(scale_leaf=next(leaves, ""))
+        if self.answer["dequantizes"] and stored.quantized:
+            return seen._replace(reason=_UNSCALED)
         return (
             seen if self.answer["quantized"] or self.intent.dialect == "none" else seen._replace(reason=_NO_QUANTIZER)
         )

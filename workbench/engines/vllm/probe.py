@@ -11,6 +11,7 @@ from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import OBSERVED, Advice, LoadReport, unknown_report
 from workbench.engines.observed import Observation, refused_whole
 from workbench.engines.probe import Probe
+from workbench.engines.process import CannotDrive, ProbeError
 from workbench.engines.vllm import PACKAGE, options
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.launch import arguments_of
@@ -31,7 +32,14 @@ _MISTRAL_FORMAT = (
 class VllmProbe(Probe):
     def load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int = 0) -> LoadReport:
         selector_for(checkpoint, Family())  # rejects a runaway pattern at once
-        report = super().load(checkpoint, progress, first_layers)
+        try:
+            report = super().load(checkpoint, progress, first_layers)
+        except ProbeError as error:
+            another_release = isinstance(error, CannotDrive) and error.version.partition("+")[0] != VERSION
+            if self._deployment.version != "auto" or another_release:
+                raise
+            why = f"the built-in rules answered instead. {error}".removesuffix(".")
+            return replace(predict(checkpoint, self._deployment), failed=(("what the installed vLLM builds", why),))
         if not self._deployment.gpu.amd:
             return report
         predicted = predict(checkpoint, self._deployment)
@@ -53,12 +61,18 @@ class VllmProbe(Probe):
         seen = Observation(checkpoint, answer, predicted, (family_of(checkpoint) or Family()).fuses)
         return replace(
             seen.report(deployment, options.scheme_at_load(read_intent(checkpoint), deployment)),
-            ignore_key=selector_for(checkpoint, Family()).key if answer["quantization"] else "",
+            ignore_key=_ignore_key(checkpoint, version) if answer["quantization"] else "",
             mtp_modules=predicted.mtp_modules if version.partition("+")[0] == VERSION else {},
             notes=tuple(_notes(answer)),
             kv_cache=cache_dtype(answer["kv_cache_dtype"]),
             floors_tiny_scales=Version(version) >= Version(VERSION),
         )
+
+
+def _ignore_key(checkpoint: Checkpoint, version: str) -> str:
+    if read_intent(checkpoint).dialect == "fp8" and Version(version) < Version("0.10.1"):
+        return "ignored_layers"  # it knew no other
+    return selector_for(checkpoint, Family()).key
 
 
 def _notes(answer: Json) -> Iterator[str]:

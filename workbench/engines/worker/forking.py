@@ -41,6 +41,7 @@ Answerer = Callable[[Question], dict[str, Any]]
 def serve(package: str, prepare: Callable[[], Answerer]) -> None:
     """`prepare` imports the engine."""
     version = metadata.version(package)  # a Python that lacks it ends here
+    publish(Path("version.json"), version)
     for name in [name for name in os.environ if name.startswith(f"{package.upper()}_")]:
         del os.environ[name]  # only the launch line's count
     # A real card stays untouched, and a pool of threads would not survive the fork.
@@ -51,7 +52,7 @@ def serve(package: str, prepare: Callable[[], Answerer]) -> None:
     except Exception as error:
         traceback.print_exc()
         for folder in questions():
-            publish(folder / "answer.json", {"version": version, "failure": summary(error)})
+            publish(folder / "answer.json", {"failure": summary(error)})
         return
     imported_by_child: list[str] = []
     for folder in questions():

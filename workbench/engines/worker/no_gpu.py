@@ -15,16 +15,26 @@ _NEEDS_GPU = re.compile(
     r"\b(CUDA|NVIDIA|NVML|driver|GPUs?|[Mm]eta (tensors?|device)|Meta|kernels?|backends?|capability)\b"
     r"|_OpNamespace|MagicMock|device meta"
 )
-_GPU_CODE = re.compile(r"/torch/(cuda|accelerator|distributed)/|/triton/|/flashinfer/|/(fake|no)_gpu\.py")
+_GPU_CODE = re.compile(r"/torch/(cuda|accelerator|distributed)/|/triton/|/flashinfer/")
+OUR_CODE = re.compile(r"/workbench/engines/(\w+/)?worker/")
+# A stand-in was called with other arguments than it takes, or asked for what it lacks.
+_STAND_IN = re.compile(
+    r"<(locals|lambda)>[\w.<>]*\(\)|'(types\.SimpleNamespace|GroupCoordinator|FakePlatform)' object"
+    r"|module '_(moe_)?C\w*' has no|'NoneType' object is not callable"
+)
 
 
 def is_our_failure(error: BaseException) -> bool:
-    """Whether an error may come from the lack of a GPU, and so says nothing about the checkpoint."""
+    """Whether an error may come from our own code or the lack of a GPU, and so says nothing about the checkpoint."""
     if not isinstance(error, (ValueError, LookupError, AssertionError, AttributeError, RuntimeError, TypeError)):
         return True
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    # Our modes pass the engine's calls on to torch, whose complaints about shapes then end in our frame.
+    passed_on = frame.name.startswith("__torch_") and isinstance(error, (RuntimeError, IndexError))
+    if (OUR_CODE.search(frame.filename) and not passed_on) or _STAND_IN.search(str(error)[:1000]):
+        return True
     unquoted = re.sub(r"[\w.]*\.[\w.]+", "", str(error)[:1000])  # a tensor's name is no evidence
-    return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(raised_in))
+    return bool(_NEEDS_GPU.search(unquoted) or _GPU_CODE.search(frame.filename))
 
 
 def card_of(capability: Sequence[int]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.engines.worker import forking
 from workbench.engines.worker.exchange import Unsupported, summary
-from workbench.engines.worker.no_gpu import card_of, is_our_failure
+from workbench.engines.worker.no_gpu import OUR_CODE, card_of, is_our_failure
 
 _ABOUT_QUANTIZATION = re.compile(r"/quantizers/|/quantization_config|/compressed_tensors/")
 _NEEDS_VALUES = re.compile(r"[Mm]eta (?:tensor|device|kernel)|device meta|Meta")
@@ -45,7 +45,7 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     offered, used = _watch(core_model_loading, origins, question)
     modeling_utils.log_state_dict_report = lambda **given: reports.append(given["loading_info"])
     modeling_utils.caching_allocator_warmup = lambda *args: None
-    _choose_quantizer_as_on_a_card(modeling_utils, torch)
+    quantizers = _choose_quantizer_as_on_a_card(modeling_utils, torch)
     config = transformers.AutoConfig.from_pretrained(question.model, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -62,6 +62,8 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     refused = {name: _last_error(text) for name, text in report.conversion_errors.items()}
     if unknown := next(filter(_NEEDS_VALUES.search, refused.values()), None):
         raise Unsupported(f"its conversion of these tensors needs their values ({unknown})")
+    if ours := next((name for name, text in report.conversion_errors.items() if _ends_in_our_code(text)), None):
+        raise Unsupported(refused[ours])
     refused |= {
         name: f"Size mismatch for {name}: {list(stored)} in the checkpoint, {list(built)} in the model."
         for name, stored, built in report.mismatched_keys
@@ -71,7 +73,8 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     sources = defaultdict(list, used | {name: offered[name] for name in (*refused, *unseen) if not used.get(name)})
     return {
         "refusal": "",
-        "quantized": getattr(model, "hf_quantizer", None) is not None,
+        "quantized": bool(quantizers),
+        "dequantizes": any(getattr(one.quantization_config, "dequantize", False) for one in quantizers),
         "parameters": {
             name: [str(tensor.dtype), type(model.get_submodule(name.rpartition(".")[0])).__name__, sources[name]]
             for name, tensor in parameters.items()
@@ -104,17 +107,28 @@ def _watch(loading: Any, origins: Any, question: forking.Question) -> tuple[dict
     return offered, used
 
 
-def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> None:
+def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> list[Any]:
+    """Gives a list that gains the one chosen, since a model that is dequantized forgets it."""
+    chosen: list[Any] = []
     choose, has_card = modeling_utils.get_hf_quantizer, torch.cuda.is_available
 
     def get_hf_quantizer(*args: Any, **kwargs: Any) -> Any:
         torch.cuda.is_available = lambda: True
         try:
-            return choose(*args, **kwargs)
+            made = choose(*args, **kwargs)
+            chosen.extend(filter(None, made[:1]))
+            return made
         finally:
             torch.cuda.is_available = has_card
 
     modeling_utils.get_hf_quantizer = get_hf_quantizer
+    return chosen
+
+
+def _ends_in_our_code(text: str) -> bool:
+    """Of a traceback. Our mode only passes calls on to torch."""
+    frames = re.findall(r'File "(.*)", line \d+, in (.*)', text)
+    return any(OUR_CODE.search(file) and function != "__torch_dispatch__" for file, function in frames[-1:])
 
 
 def _last_error(text: str) -> str:

@@ -25,7 +25,7 @@ from workbench.engines.worker.no_gpu import is_our_failure
 
 from . import fake_gpu
 from .arguments import engine_config, parse_arguments
-from .kernel_choice import is_kernel_refusal, kernel_of
+from .kernel_choice import is_kernel_refusal, kernel_of, may_lack_library
 
 _BAD_CONFIG = re.compile(
     r"Unknown quantization method|Unknown ModelOpt quant algo|implement the 'embedding' method"
@@ -43,6 +43,7 @@ class Build(Layers):
     unknown_model_type: bool = False  # whether that is why it was refused
     lacks_text_class: bool = False  # or it is that the config names no class for its text model
     without_kernel: set[Any] = field(default_factory=set)  # layers refused since no kernel runs their scheme
+    backends: tuple[str, ...] = ()  # as the launch line asks for them
 
     def describe(self) -> dict[str, Any]:
         method = self.config.model_config.quantization if self.config else None
@@ -67,7 +68,12 @@ class Build(Layers):
             "transposed": getattr(layer, "is_fused_checkpoint_transposed", False),
         }
 
+    def raise_if_ours(self, error: Exception) -> None:
+        if may_lack_library(error, self.backends, fake_gpu.has_kernel_libraries()):
+            raise Unsupported(f"it has no stand-in for this kernel's library ({summary(error)})") from error
+
     def _unquantized(self, layer: Any, error: Exception) -> Any:
+        self.raise_if_ours(error)
         refused = is_kernel_refusal(error) or (isinstance(error, ValueError) and not is_our_failure(error))
         if not refused or not isinstance(layer, (linear.LinearBase, _EXPERTS)):
             raise error
@@ -103,6 +109,7 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
     except ValueError as error:
         return Build(refusal=str(error))
     tp, dp = arguments.tensor_parallel_size, arguments.data_parallel_size
+    result.backends = tuple(getattr(arguments, f"{kind}_backend", None) or "auto" for kind in ("moe", "linear"))
     fake_gpu.pose_as_last_rank(tp, dp)
     if question["layers"]:
         _build_only_first(question["layers"])
@@ -127,6 +134,7 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
             return Build(refusal=summary(error), lacks_text_class=True)
         if "trust_remote_code" in str(error) or _UNKNOWN_TYPE in str(error):
             raise Unsupported(f"vLLM {vllm.__version__} cannot read this config without the model's code") from error
+        result.raise_if_ours(error)
         # Any other failure to build may be the probe's own, so only these count as refusals.
         said = summary(error)
         refused = reading_quantization or _BAD_CONFIG.search(said) or (tp * dp > 1 and _UNEVEN.search(said))

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import re
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 _CHOOSES = re.compile(
     r"/fused_moe/oracle/|/kernels/linear/__init__|/compressed_tensors_moe|/quantization/online/|/transform/module"
+)
+_ASKS_LIBRARIES = re.compile(r"/fused_moe/oracle/|/kernels/linear/__init__")
+# Those that need only vLLM's own extensions, a library that is faked, or another maker's card.
+_KNOWN_BACKENDS = re.compile(
+    r"auto|torch|marlin|machete|cutlass|aiter.*|xpu.*|.*triton|deep_gemm|flashinfer_(?!b12x).*"
 )
 _HOLDERS = (
     *(f"{name}_backend" for name in ("fp8", "nvfp4", "mxfp8", "mxfp4", "wna16", "wna16_moe")),
@@ -25,6 +31,14 @@ def kernel_of(layer: Any) -> str:
             if (kernel := getattr(owner, name, None)) is not None:
                 return getattr(kernel, "name", None) or type(kernel).__name__
     return type(method).__name__ if method else ""
+
+
+def may_lack_library(error: BaseException, backends: Iterable[str], libraries_faked: bool) -> bool:
+    """Whether a kernel may have been turned down only because the probe has no stand-in for its library."""
+    if not _ASKS_LIBRARIES.search(traceback.extract_tb(error.__traceback__)[-1].filename):
+        return False
+    never_offered = "Expected one of" in str(error)
+    return not never_offered and not (libraries_faked and all(map(_KNOWN_BACKENDS.fullmatch, backends)))
 
 
 def is_kernel_refusal(error: BaseException) -> bool:

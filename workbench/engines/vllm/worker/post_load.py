@@ -87,7 +87,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _replace_repacking() -> None:
-    """Steps that only move values about, and exist only as CUDA or as compiled code."""
+    """Steps that only move values about, and exist only as CUDA, numpy or compiled code."""
     from vllm import _custom_ops
 
     def marlin_repack(*args: Any, size_k: int, size_n: int, num_bits: int, **kwargs: Any) -> Any:
@@ -103,12 +103,20 @@ def _replace_repacking() -> None:
         grid = [-(-size // side) for size, side in zip(x.shape, block_size)]  # noqa: B905
         return x.to(torch.float8_e4m3fn), torch.ones(grid, dtype=torch.float32)
 
+    def pack_columns(codes: Any, num_bits: int, size_k: int, size_n: int) -> Any:
+        return codes.new_empty(size_k, size_n * num_bits // 32, dtype=torch.int32)
+
+    def unpack_columns(words: Any, num_bits: int, size_k: int, size_n: int) -> Any:
+        return words.new_empty(size_k, size_n)
+
     _custom_ops.gptq_marlin_repack = marlin_repack
     _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = marlin_moe_repack
     _custom_ops.machete_prepack_B = lambda words, *args, **kwargs: words
     _custom_ops.scaled_fp8_quant = quantize
     replaced = {
         "per_block_cast_to_fp8": cast_blocks,
+        "pack_cols": pack_columns,
+        "unpack_cols": unpack_columns,
         "transform_sf_into_required_layout": lambda sf, *args, **kwargs: sf,
         "get_mk_alignment_for_contiguous_layout": lambda *args: [128, 128],
         "_nvfp4_compute_scale_factor": lambda *args, **kwargs: 1.0,
