@@ -95,7 +95,7 @@ def pretend_card(cached=0):
         "mem_get_info": lambda device: (MEMORY - sum(kept), MEMORY),
         "empty_cache": kept.clear,
         "is_available": lambda: True,
-        "Stream": mock.Mock(),
+        "Stream": mock.MagicMock(),  # modules that are imported meanwhile evaluate `Stream | None`
         "stream": lambda stream: nullcontext(),
         "current_stream": mock.Mock(),
         "is_current_stream_capturing": lambda: False,
