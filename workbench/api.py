@@ -12,6 +12,7 @@ from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
+from workbench.isolation import isolated
 from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.matrix import check_matrix
 from workbench.jobs.options import DEFAULT_TOKENS, Options
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 Folder = str | os.PathLike[str]
 
 
+@isolated
 def audit(
     model: Source,
     *,
@@ -71,6 +73,7 @@ def matrix(
     return as_result(check_matrix(open_checkpoint(model, values=False), gpus, sizes, options, progress))
 
 
+@isolated
 def compare(
     model: Source,
     reference: Source | None = None,
@@ -122,6 +125,7 @@ def compare(
     return _counted(gate.applied(result), checkpoint, weights)
 
 
+@isolated
 def diff(
     old: Source,
     new: Source,
@@ -143,6 +147,7 @@ def diff(
     return _counted(diff_checkpoints(before, after, options, progress), before, after)
 
 
+@isolated
 def record(
     reference: Source,
     out: Folder,
@@ -161,6 +166,7 @@ def record(
     return _counted(record_reference(checkpoint, user_path(out), options, progress), checkpoint)
 
 
+@isolated
 def plan(
     model: Source,
     reference: Source,
@@ -192,6 +198,7 @@ def _counted(result: JobResult, *read: Checkpoint | None) -> Result:
     return as_result(replace(result, bytes_read=sum(one.bytes for one in {side.traffic for side in read if side})))
 
 
+@isolated
 def generate(
     model: Source,
     prompt: str,
@@ -213,6 +220,7 @@ def generate(
     return generate_as_loaded(open_checkpoint(model), prompt, max_tokens, raw, options, progress)
 
 
+@isolated
 def fix(
     model: Source,
     out: Folder | None = None,
@@ -248,6 +256,7 @@ def fix(
     )
 
 
+@isolated
 def quantize(
     model: Source,
     out: Folder,
@@ -255,7 +264,7 @@ def quantize(
     scheme: str = "block",
     ignore: Sequence[str] = (),
     engine: str = "rules",
-    pow2_scales: bool = False,
+    pow2_scales: bool | None = None,
     gpu: str | None = None,
     launch: str | None = None,
     progress: Progress = silent,
@@ -268,6 +277,7 @@ def quantize(
     return as_result(quantize_checkpoint(source, user_path(out), scheme, patterns, pow2_scales, options, progress))
 
 
+@isolated
 def sync(
     model: Source,
     trainer: Source,
@@ -296,6 +306,7 @@ def sync(
     return as_result(check_sync(served, trained, sender, options, measure, progress))
 
 
+@isolated
 def verify(llm: object, weights: Given, *, progress: Progress = silent) -> Result:
     """Names each matrix that a live engine holds stale, swapped, unscaled or not at all. It changes nothing.
 
@@ -313,6 +324,7 @@ class SyncQuantizer:
     checkpoint's names. All else passes through. Build it once, and call it for each update.
     """
 
+    @isolated
     def __init__(self, model: Source, *, engine: str = "rules") -> None:
         from workbench.weight_sync.quantizer import StreamQuantizer
 
@@ -321,5 +333,6 @@ class SyncQuantizer:
             served = open_checkpoint(model, values=True)
         self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine).engines[0]).report)
 
+    @isolated
     def __call__(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         return self._quantize(named_tensors)
