@@ -28,7 +28,7 @@ def main(served: Path) -> None:
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[0], recipe)
     sent = list(recipe["quantize"](weights.items()))
     steps = {
-        "the update": lambda: llm.collective_rpc(recipe["reload"], args=(list(recipe["quantize"](weights.items())),)),
+        "the update": lambda: recipe["send"](llm, recipe["quantize"](weights.items())),
         "verify, given BF16": lambda: workbench.verify(llm, weights).status,
         "verify, given what was sent": lambda: workbench.verify(llm, sent).status,
     }

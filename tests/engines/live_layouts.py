@@ -37,6 +37,46 @@ def kernel_layout(llm, backend):
         yield
 
 
+@contextmanager
+def rocm_layout(llm):
+    """Linears as vLLM's own functions leave them on an MI300: FNUZ codes, in rows that are padded."""
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    rocm = SimpleNamespace(is_rocm=lambda: True, is_fp8_fnuz=lambda: True)
+    with ExitStack() as stack:
+        padded = 0
+        for layer in llm.apply_model(lambda model: model)[0].modules():
+            if layer._parameters.get("weight_scale_inv") is not None:
+                with (
+                    mock.patch.object(fp8_utils, "current_platform", rocm),
+                    mock.patch("torch.accelerator.empty_cache"),
+                ):
+                    weight, scale = fp8_utils.process_fp8_weight_block_strategy(
+                        layer.weight.data.clone(), layer.weight_scale_inv.data
+                    )
+                _hold(stack, layer, weight=weight, weight_scale_inv=scale)
+                padded += not weight.is_contiguous()
+        yield padded
+
+
+@contextmanager
+def balanced(llm, held, routed):
+    """Place `p` holds expert `held[p]`, and the router believes that it holds `routed[p]`; None is no map yet."""
+    from vllm.distributed.eplb.eplb_state import EplbLayerState, compute_logical_maps
+
+    state = EplbLayerState()
+    if routed:
+        state.logical_to_physical_map = compute_logical_maps(torch.tensor([routed]), max(routed) + 1)[0][0]
+    with ExitStack() as stack:
+        for runner in llm.apply_model(lambda model: model)[0].modules():
+            if layer := runner._modules.get("routed_experts"):
+                moved = {n: t.data[held] for n, t in layer._parameters.items() if t is not None and "weight" in n}
+                _hold(stack, layer, **moved)
+                stack.enter_context(mock.patch.object(runner.router, "eplb_state", state))
+                stack.enter_context(mock.patch.object(layer.moe_config.moe_parallel_config, "enable_eplb", True))
+        yield
+
+
 def two_ranks(llm, expert_parallel, order=(0, 1)):
     """Per-channel FP8 experts, cut in two. Rank `r` is given the share of rank `order[r]`."""
 

@@ -5,26 +5,28 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 from real_vllm import ROOT, use_cpu_engine
 
 folder, bf16 = map(Path, sys.argv[1:])
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ["OMP_NUM_THREADS"] = "1"  # the engine's process is forked, which OpenMP's threads do not survive
 use_cpu_engine(folder / "block")
 
 import torch  # noqa: E402
 import vllm  # noqa: E402
-from live_layouts import kernel_layout, two_ranks  # noqa: E402
+from live_layouts import balanced, kernel_layout, rocm_layout, two_ranks  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 import workbench  # noqa: E402
 
-said = {}
+said, gaps = {}, {}
 
 
 def note(name, result):
     said[name] = [result.status, {found.code: found.modules for found in result.findings}]
+    gaps[name] = " ".join(map(str, result.coverage.open_gaps))
 
 
 def state(llm):
@@ -52,6 +54,72 @@ def double_scale(layer, experts):
     next(tensor for name, tensor in experts.named_parameters() if name.startswith("w2_weight_scale")).data[5] *= 2
 
 
+def check_update(name, llm, served, policy):
+    recipe = {"served": served}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[1], recipe)
+    for number in (1, 2):
+        with torch.no_grad():
+            for parameter in policy.parameters():
+                parameter *= 1 + 0.02 * torch.randn_like(parameter)
+        recipe["update"](llm, policy)
+        note(f"{name}, update {number}", workbench.verify(llm, policy.state_dict()))
+    (answer,) = llm.generate("The harbour was", vllm.SamplingParams(max_tokens=1, logprobs=1))
+    (token,), (logprobs,) = answer.outputs[0].token_ids, answer.outputs[0].logprobs
+    expected = policy(torch.tensor([answer.prompt_token_ids])).logits[0, -1].float().log_softmax(-1)[token]
+    said[f"{name}, log-probabilities"] = logprobs[token].logprob, expected.item()
+
+
+def check_balancing(llm, policy):
+    order, weights = [3, 0, 7, 1, 6, 2, 5, 4, 0, 5], policy.state_dict()
+    for name, routed in {"moved": order, "one copy wrong": [*order[:-1], 4], "no map": None}.items():
+        with balanced(llm, order, routed):
+            note(f"EPLB, {name}", workbench.verify(llm, weights))
+    with balanced(llm, order, None):
+        note("EPLB, no map or experts", workbench.verify(llm, {k: v for k, v in weights.items() if "experts" not in k}))
+
+
+def check_notebook():
+    """Its engine is in another process, as is vLLM's default."""
+    notebook = {}
+    for cell in json.loads((ROOT / "notebooks/5-rl-verify.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), notebook)
+    note("notebook, step 1", notebook["skipped"])
+    note("notebook, last step", notebook["results"][-1])
+    said["page"] = "weight-stale" in notebook["skipped"].to_markdown()
+    llm = notebook["llm"]
+    said["another process"] = llm.collective_rpc(lambda worker: os.getpid()) != [os.getpid()]
+    check_update("another process", llm, notebook["served"], notebook["policy"])
+    del os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"]
+    try:
+        workbench.verify(llm, bf16)
+    except workbench.WorkbenchError as error:
+        said["no functions"] = str(error)
+    llm.llm_engine.engine_core.shutdown()
+
+
+def check_llama4():
+    served, weights = folder / "llama4", load_file(folder / "llama4-bf16/model.safetensors")
+    llm = vllm.LLM(str(served), skip_tokenizer_init=True)
+    note("Llama 4", workbench.verify(llm, weights))
+    name = "model.layers.1.self_attn.k_proj.weight"
+    note("Llama 4, stale", workbench.verify(llm, weights | {name: weights[name].flip(0)}))
+    with (
+        mock.patch("workbench.engines.vllm.worker.digests.unpermuted", lambda values, *_: values),
+        mock.patch("workbench.engines.vllm.live._knows_loader", lambda checkpoint: False),
+    ):
+        note("unknown loader", workbench.verify(llm, weights))
+        name = "model.layers.1.self_attn.o_proj.weight"
+        note("unknown loader, stale", workbench.verify(llm, weights | {name: weights[name].flip(0)}))
+
+
+def check_rocm():
+    llm = vllm.LLM(str(folder / "wide"), skip_tokenizer_init=True)
+    with rocm_layout(llm) as said["ROCm, padded"]:
+        note("ROCm", workbench.verify(llm, folder / "wide-bf16"))
+        damaged(llm, "ROCm, zeroed", folder / "wide", lambda layer, _: layer.self_attn.o_proj.weight.data.zero_())
+
+
 def check(scheme):
     served, policy = folder / scheme, AutoModelForCausalLM.from_pretrained(bf16)
     llm = vllm.LLM(str(served))
@@ -72,18 +140,9 @@ def check(scheme):
         note(name, workbench.verify(two_ranks(llm, parallel), bf16))
         note(f"{name}, exchanged", workbench.verify(two_ranks(llm, parallel, order=(1, 0)), bf16))
 
-    recipe = {"served": served}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[1], recipe)
-    for number in (1, 2):
-        with torch.no_grad():
-            for parameter in policy.parameters():
-                parameter *= 1 + 0.02 * torch.randn_like(parameter)
-        recipe["update"](llm, policy)
-        note(f"{scheme}, update {number}", workbench.verify(llm, policy.state_dict()))
-    (answer,) = llm.generate("The harbour was", vllm.SamplingParams(max_tokens=1, logprobs=1))
-    (token,), (logprobs,) = answer.outputs[0].token_ids, answer.outputs[0].logprobs
-    expected = policy(torch.tensor([answer.prompt_token_ids])).logits[0, -1].float().log_softmax(-1)[token]
-    said[f"{scheme}, log-probabilities"] = logprobs[token].logprob, expected.item()
+    if scheme == "block":
+        check_balancing(llm, policy)
+    check_update(scheme, llm, served, policy)
     with torch.no_grad():
         weight = policy.model.layers[2].self_attn.o_proj.weight
         weight *= 1 + 0.003 * torch.randn_like(weight)
@@ -95,13 +154,10 @@ def check(scheme):
 
 
 torch.manual_seed(0)
+check_notebook()
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+check_llama4()
+check_rocm()
 for scheme in ("block", "channel", "tensor"):
     check(scheme)
-notebook = {}
-for cell in json.loads((ROOT / "notebooks/5-rl-verify.ipynb").read_text())["cells"]:
-    if cell["cell_type"] == "code":
-        exec("".join(cell["source"]), notebook)
-note("notebook, step 1", notebook["skipped"])
-note("notebook, last step", notebook["results"][-1])
-said["page"] = "weight-stale" in notebook["skipped"].to_markdown()
-(folder / "said.json").write_text(json.dumps(said))
+(folder / "said.json").write_text(json.dumps(said | {"gaps": gaps}))

@@ -9,6 +9,7 @@ import pytest
 import workbench
 from tests import needs
 from tests.faults import OUT, expert
+from tests.models import tiny_model
 
 SOUND = ["sound", {}]
 schemes = pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
@@ -20,7 +21,19 @@ def said(demo_bf16, tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
     for scheme in ("block", "channel", "tensor"):
         workbench.quantize(demo_bf16, folder / scheme, scheme=scheme)
-    subprocess.run([needs.vllm(), Path(__file__).with_name("run_live.py"), folder, demo_bf16], check=True)
+    tiny_model("qwen3_moe", folder / "wide-bf16", hidden_size=512, head_dim=128)  # ROCm pads rows of 512 bytes
+    workbench.quantize(folder / "wide-bf16", folder / "wide", scheme="block")
+    tiny_model(
+        "llama4_text",
+        folder / "llama4-bf16",
+        head_dim=64,
+        intermediate_size=128,
+        intermediate_size_mlp=256,
+        num_local_experts=4,
+    )
+    workbench.quantize(folder / "llama4-bf16", folder / "llama4", scheme="channel")
+    command = [needs.vllm(), Path(__file__).with_name("run_live.py"), folder, demo_bf16]
+    subprocess.run(command, check=True, timeout=1800)  # a message that the engine cannot read hangs it
     return json.loads((folder / "said.json").read_text())
 
 
@@ -41,7 +54,7 @@ def test_each_fault_is_named_and_nothing_else(said, scheme):
     assert status == "undecided" and all("layers.2" in name for name in findings["weight-absent"])
 
 
-@schemes
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor", "another process"])
 def test_the_documented_update_works_twice_in_a_row(said, scheme):
     assert said[f"{scheme}, update 1"] == said[f"{scheme}, update 2"] == SOUND
     engine, policy = said[f"{scheme}, log-probabilities"]
@@ -59,6 +72,33 @@ def test_each_rank_is_held_to_its_own_share(said, parallel):
     status, findings = said[f"{parallel}, exchanged"]
     assert said[parallel] == SOUND and status == "broken"
     assert all(".experts." in name for names in findings.values() for name in names)
+
+
+def test_balanced_experts_are_found_by_the_routers_map_and_every_copy_is_checked(said):
+    assert said["EPLB, moved"] == SOUND
+    status, findings = said["EPLB, one copy wrong"]
+    assert status == "broken" and list(findings) == ["weight-swapped"]
+    assert len(findings["weight-swapped"]) == 9 and all(".experts.4." in name for name in findings["weight-swapped"])
+    assert said["EPLB, no map"] == said["EPLB, no map or experts"] == ["undecided", {}]
+
+
+def test_rocms_padded_rows_are_read(said):
+    assert said["ROCm, padded"] == 4 and said["ROCm"] == SOUND
+    assert said["ROCm, zeroed"] == ["broken", {"weight-absent": [OUT]}]
+
+
+def test_llama_4s_permuted_q_and_k_are_read(said):
+    assert said["Llama 4"] == SOUND
+    assert said["Llama 4, stale"] == ["broken", {"weight-stale": ["model.layers.1.self_attn.k_proj"]}]
+
+
+def test_what_an_unknown_loader_may_have_done_is_undecided_and_the_rest_is_judged(said):
+    assert said["unknown loader"] == ["undecided", {}] and "q_proj" in said["gaps"]["unknown loader"]
+    assert said["unknown loader, stale"] == ["broken", {"weight-stale": ["model.layers.1.self_attn.o_proj"]}]
+
+
+def test_an_engine_in_another_process_that_takes_no_functions_gets_one_message(said):
+    assert said["another process"] and "VLLM_ALLOW_INSECURE_SERIALIZATION=1" in said["no functions"]
 
 
 def test_the_notebook_catches_the_skipped_experts_at_step_1(said):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import Shape
 
 
@@ -39,5 +40,6 @@ class HeldWeights(NamedTuple):
     model: str  # the folder or hub id that it was started from
     version: str
     digests: list[Digest]
-    unread: dict[str, str]  # by the engine's name for a module: the kernel whose layout is not known
+    unread: dict[str, str]  # by the engine's name for a module: the kernel or class whose layout is not known
     sketch: Callable[[Tensor], Tensor]  # what made the sketches
+    knows_loader: Callable[[Checkpoint], bool]  # whether all that loading does to this model's tensors is undone

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.catalog import HEAD, Key
+from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import abbreviate
 from workbench.checkpoint.sources import open_checkpoint
-from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding, about, counted, finding
 from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.engines.load_report import OBSERVED
@@ -18,9 +18,9 @@ from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
 from workbench.numerics.records import figure
 from workbench.progress import Progress
-from workbench.result import EngineInfo, JobResult, covering
+from workbench.result import EngineInfo, JobResult, with_checks
 from workbench.weight_sync.given import Given, in_parts
-from workbench.weight_sync.verifying import EXACT, Verification
+from workbench.weight_sync.verifying import EXACT, UNFOLLOWED, Verification
 
 _RELOAD = "send the update through the engine's reload API."
 # What is wrong, and the fix.
@@ -59,15 +59,19 @@ def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
             check.add(part)
     if not check.pairs and not held.unread:
         raise WorkbenchError(f"None of these weights is one of {held.model}, which the engine serves.")
-    result = JobResult("verify", held.model, EngineInfo(name, held.version, OBSERVED), list(_findings(check)), [])
-    count = counted(len({pair.key for pair in check.pairs}), "weight")
-    return covering(
-        result, [f"{count} as every rank holds them, by digests."], _gaps(check), f"{count} in the live engine"
+    faults = check.faults()
+    unfollowed = set(faults.get(UNFOLLOWED, ()))
+    count = counted(len({pair.key for pair in check.pairs} - unfollowed), "weight")
+    return with_checks(
+        JobResult("verify", held.model, EngineInfo(name, held.version, OBSERVED), [], []),
+        ran(ENGINE, f"{count} as every rank holds them, by digests.", _findings(check, faults)),
+        *_gaps(check, unfollowed),
+        needs=[ENGINE],
+        scope=f"{count} in the live engine",
     )
 
 
-def _findings(check: Verification) -> Iterator[Finding]:
-    faults = check.faults()
+def _findings(check: Verification, faults: dict[str, dict[Key, float]]) -> Iterator[Finding]:
     for kind, (what, fix) in _WORDS.items():
         if errors := faults.get(kind):
             names, error = check.served.catalog.labels(set(errors)), figure(median(errors.values()))
@@ -78,24 +82,23 @@ def _findings(check: Verification) -> Iterator[Finding]:
         yield finding("weight-absent", "warning", lacking, fault, fix="give `state_dict()`, which has the buffers too.")
 
 
-def _gaps(check: Verification) -> Iterator[Gap]:
-    def is_served(key: Key) -> bool:
-        return key.tower != "draft" and key != HEAD  # a head that is not held is tied
+def _gaps(check: Verification, unfollowed: set[Key]) -> Iterator[Check]:
+    def named(keys: set[Key], why: str) -> Check:
+        names = abbreviate(check.served.catalog.labels(keys & check.served.slots.keys()))
+        return not_run(ENGINE, f"{why} ({names})" if names else why, counted(len(keys), "weight"))
 
     if lacking := check.not_given():
-        yield Gap(
-            f"{counted(len(lacking), 'weight')} of the engine's", "they are not among those given", attempted=True
-        )
-    if unmatched := set(filter(is_served, check.unmatched)):
-        kernels = ", ".join(sorted(set(check.held.unread.values())))
-        known = abbreviate(check.served.catalog.labels(unmatched & check.served.slots.keys()))
-        why = f"the layout of {kernels} is not known" if kernels else "the engine holds nothing of that name and shape"
-        yield Gap(
-            f"{counted(len(unmatched), 'weight')} of those given", f"{why} ({known})" if known else why, attempted=True
-        )
+        yield not_run(ENGINE, "they are not among those given", f"{counted(len(lacking), 'weight')} of the engine's")
+    kernels = ", ".join(sorted(set(check.held.unread.values())))
+    why = f"the layout of {kernels} is not known" if kernels else "the engine holds nothing of that name and shape"
+    if unread := check.not_read():
+        yield named(unread, why)
+    elif kernels:  # on some ranks only
+        yield not_run(ENGINE, why, abbreviate(check.held.unread))
+    if unfollowed:
+        yield named(unfollowed, "they differ in every layer, and this architecture's loader may rearrange them")
     if (tolerance := check.tolerance()) > EXACT:
         why = "the engine's values were not quantized as we would. Give the quantized tensors for an exact check"
-        yield Gap(f"differences under {tolerance:.1%} in quantized matrices", why)
-    yield Gap(
-        "input and KV-cache scales, and tensors that the engine derives from its weights", "they are not digested"
-    )
+        yield not_asked(ENGINE, why, f"differences under {tolerance:.1%} in quantized matrices")
+    derived = "input and KV-cache scales, and tensors that the engine derives from its weights"
+    yield not_asked(ENGINE, "they are not digested", derived)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.catalog import HEAD, Key
 from workbench.engines.held import Digest, HeldWeights
 from workbench.formats import SCHEMES, format_of
 from workbench.formats.quantize import convert
@@ -21,6 +21,8 @@ EXACT = 2e-5  # what float32 sums in another order give
 ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
 OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
 ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
+NEAR = 0.25  # a relative error; rearranging a matrix gives 1 or more
+UNFOLLOWED = "unfollowed"
 
 
 class Pair(NamedTuple):
@@ -117,23 +119,34 @@ class Verification:
         return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), OTHER_QUANTIZER)
 
     def faults(self) -> dict[str, dict[Key, float]]:
-        """By kind, each matrix's relative error."""
+        """By kind, each matrix's relative error. A difference that the loader may have made is of kind `UNFOLLOWED`."""
         tolerance, alike = self.tolerance(), defaultdict(list)
         for pair in self.pairs:
             alike[pair.key.layer, pair.digest.shape, pair.digest.rank].append(pair)
         faults: dict[Key, tuple[str, float]] = {}
+        followed: set[tuple[str, str]] = set()  # parts that some layer shows to be held as they are stored
         for pair in self.pairs:
+            kind = ""
             if not pair.error <= max(tolerance if pair.rounded_here else EXACT, ROUNDED_AGAIN * pair.merged):
-                faults.setdefault(
-                    pair.key, (_kind(pair, alike[pair.key.layer, pair.digest.shape, pair.digest.rank]), pair.error)
-                )
+                kind = _kind(pair, alike[pair.key.layer, pair.digest.shape, pair.digest.rank])
+                faults.setdefault(pair.key, (kind, pair.error))
+            # A vector of nearly equal values is much the same in any order, and so shows nothing.
+            if not kind or (kind == "stale" and pair.error < NEAR and len(pair.digest.shape) == 2):
+                followed.add((pair.key.tower, pair.key.part))
+        known = self.held.knows_loader(self.served.checkpoint)
         kinds: dict[str, dict[Key, float]] = defaultdict(dict)
         for key, (kind, error) in faults.items():
-            kinds[kind][key] = error
+            certain = known or kind == "non-finite" or (key.tower, key.part) in followed
+            kinds[kind if certain else UNFOLLOWED][key] = error
         return kinds
 
     def not_given(self) -> set[Key]:
         return self.by_key.keys() - {pair.key for pair in self.pairs} - self.unmatched
+
+    def not_read(self) -> set[Key]:
+        """Given or served, with no digest that fits. A head that the engine does not hold is tied."""
+        served = {key for key in self.served.slots if key.tower == "text"} - self.by_key.keys()
+        return {key for key in self.unmatched | served if key.tower != "draft" and (key != HEAD or key in self.by_key)}
 
 
 def _kind(pair: Pair, siblings: list[Pair]) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import FUSED_PARTS, common_name, locate
 from workbench.checkpoint.parsing import Json
 from workbench.engines.held import Digest, HeldWeights
+from workbench.engines.vllm.families import family_of
 from workbench.engines.vllm.worker.digests import digests, sketch
 from workbench.errors import WorkbenchError
 
@@ -35,7 +37,12 @@ def held_weights(llm: Any) -> HeldWeights | None:
         for entry, row in zip(answer["entries"], torch.tensor(answer["sketches"], device="cpu"), strict=True)
     ]
     unread = {path: kernel for answer in answers for path, kernel in answer["unread"].items()}
-    return HeldWeights(llm.llm_engine.model_config.model, sys.modules["vllm"].__version__, found, unread, sketch)
+    model, version = llm.llm_engine.model_config.model, sys.modules["vllm"].__version__
+    return HeldWeights(model, version, found, unread, sketch, _knows_loader)
+
+
+def _knows_loader(checkpoint: Checkpoint) -> bool:
+    return family_of(checkpoint) is not None or checkpoint.architecture.startswith("Llama4")
 
 
 def _digest(entry: Json, row: torch.Tensor) -> Digest:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .kernel_choice import kernel_of
-from .layouts import expert_matrices, linear_matrix
+from .layouts import expert_matrices, linear_matrix, unpermuted
 
 SIDE = 8
 _ROWS_AT_ONCE = 4096
@@ -51,23 +51,23 @@ def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
     with torch.no_grad():
         for path, layer in model.named_modules():
             try:
-                for entry, values in _pieces(path, layer, fused, seen):
+                for entry, values in _pieces(path, layer, model.get_submodule(path.rpartition(".")[0]), fused, seen):
                     entries.append(
                         entry | {"shape": values.shape, "requantized": "deepgemm" in kernel_of(layer).lower()}
                     )
                     sketches.append(sketch(values))
             except NotImplementedError:
-                unread[path] = kernel_of(layer)
+                unread[path] = kernel_of(layer) or type(layer).__name__
     rows = torch.stack([one.to(sketches[0].device) for one in sketches]).tolist() if sketches else []
     return json.dumps({"entries": entries, "sketches": rows, "unread": unread})
 
 
-def _pieces(path: str, layer: Any, fused: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any], Tensor]]:
+def _pieces(path: str, layer: Any, owner: Any, fused: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any], Tensor]]:
     own = dict(layer.named_parameters(recurse=False))
     own |= {name: buffer for name, buffer in layer.named_buffers(recurse=False) if name.endswith("bias")}
     if "w2_weight" in own:
         moe = layer.moe_config.moe_parallel_config
-        for expert, projection, values, held in expert_matrices(layer, kernel_of(layer)):
+        for expert, projection, values, held in expert_matrices(layer, kernel_of(layer), owner):
             yield (
                 {
                     "name": path,
@@ -81,9 +81,10 @@ def _pieces(path: str, layer: Any, fused: Any, seen: set[int]) -> Iterator[tuple
             )
         return
     parent, _, leaf = path.rpartition(".")
-    split = {"rank": getattr(layer, "tp_rank", 0), "ranks": getattr(layer, "tp_size", 1)}
+    knows_rank = hasattr(layer, "tp_rank") and hasattr(layer, "tp_size")
+    split = {"rank": layer.tp_rank, "ranks": layer.tp_size} if knows_rank else {"rank": 0, "ranks": 1}
     for name, tensor in own.items():
-        if name.endswith(_DERIVED) or id(tensor) in seen:  # a tied head is the embedding
+        if name.endswith(_DERIVED) or not tensor.numel() or id(tensor) in seen:  # a tied head is the embedding
             continue
         seen.add(id(tensor))
         values, held = linear_matrix(layer, kernel_of(layer)) if name == "weight" else (tensor, {})
@@ -93,8 +94,8 @@ def _pieces(path: str, layer: Any, fused: Any, seen: set[int]) -> Iterator[tuple
             yield {"name": f"{path}.{name}", "start": start, **held}, values[: stop - start]
         elif len(widths) == len(fused.get(leaf, ())) > 1 and sum(widths) == len(values):
             for part, rows in zip(fused[leaf], values.split(widths)):  # noqa: B905
-                yield {"name": f"{parent}.{part}.{name}", **split, **held}, rows
-        elif split["ranks"] > 1 and len(widths) > 1:
+                yield {"name": f"{parent}.{part}.{name}", **split, **held}, unpermuted(rows, part, owner)
+        elif split["ranks"] > 1 and (len(widths) > 1 or leaf == "conv1d"):
             raise NotImplementedError  # each rank has a slice of each of several parts
         else:
             yield {"name": f"{path}.{name}".lstrip("."), **split, **held}, values

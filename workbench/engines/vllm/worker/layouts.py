@@ -16,7 +16,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
 _GATE_FIRST = ("TRITON", "BATCHED_TRITON", "DEEPGEMM", "BATCHED_DEEPGEMM", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
 _UP_FIRST = ("FLASHINFER_CUTLASS", "FLASHINFER_TRTLLM")
-_SHUFFLING = ("Marlin", "Humming", "Aiter", "Mxfp8", "B12x")
+_SHUFFLING = ("Marlin", "Humming", "Aiter", "Mxfp8", "B12x", "CPU", "XPU")
 Held = dict[str, Any]  # `granularity`, and for one scale its value
 
 
@@ -25,16 +25,24 @@ def linear_matrix(layer: Any, kernel: str) -> tuple[Tensor, Held]:
     weight = layer.weight
     if weight.dtype in _PLAIN:
         return weight, {}
-    if weight.dtype not in _FP8 or any(word in kernel for word in _SHUFFLING):
+    if weight.dtype not in _FP8 or weight.ndim != 2 or any(word in kernel for word in _SHUFFLING):
         raise NotImplementedError
-    if not weight.is_contiguous():  # per-channel and per-tensor weights are held as a transposed view
+    # Per-channel and per-tensor weights are held as a transposed view. ROCm pads rows, so neither kind is contiguous.
+    if weight.stride(1) != 1:
         weight = weight.t()
     if weight.shape[1] != getattr(layer, "input_size_per_partition", weight.shape[1]):
         raise NotImplementedError
     return _dequantized(weight, _scale(layer, "weight"), getattr(layer, "weight_block_size", None))
 
 
-def expert_matrices(layer: Any, kernel: str) -> Iterator[tuple[int, str, Tensor, Held]]:
+def unpermuted(values: Tensor, part: str, attention: Any) -> Tensor:
+    """Llama 4's loader puts the even rows of each head of q and k before its odd rows."""
+    if type(attention).__name__ != "Llama4Attention" or part not in ("q_proj", "k_proj") or values.ndim != 2:
+        return values
+    return values.unflatten(0, (-1, 2, attention.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def expert_matrices(layer: Any, kernel: str, parent: Any) -> Iterator[tuple[int, str, Tensor, Held]]:
     """Each local expert by its global number, with each projection [N, K]."""
     method, moe = layer.quant_method, layer.moe_config
     backend = (
@@ -48,7 +56,7 @@ def expert_matrices(layer: Any, kernel: str) -> Iterator[tuple[int, str, Tensor,
         backend not in (*_GATE_FIRST, *_UP_FIRST)
         or padded
         or (shuffled and not block)
-        or getattr(layer, "enable_eplb", False)
+        or hasattr(layer, "expert_substitution")
     ):
         raise NotImplementedError
     shapes = (2 * width, moe.hidden_dim), (moe.hidden_dim, width)
@@ -57,10 +65,7 @@ def expert_matrices(layer: Any, kernel: str) -> Iterator[tuple[int, str, Tensor,
         or layer.w2_weight[0].numel() != width * moe.hidden_dim
     ):
         raise NotImplementedError
-    mapping = getattr(layer, "expert_map", None)
-    for number, local in enumerate(range(len(layer.w2_weight)) if mapping is None else mapping.tolist()):
-        if not 0 <= local < len(layer.w2_weight):
-            continue
+    for number, local in _local_experts(layer, parent):
         for at, name in enumerate(("w13_weight", "w2_weight")):
             values = getattr(layer, name)[local]
             held: Held = {}
@@ -72,6 +77,23 @@ def expert_matrices(layer: Any, kernel: str) -> Iterator[tuple[int, str, Tensor,
             parts = ("down",) if at else ("up", "gate") if backend in _UP_FIRST else ("gate", "up")
             for part, matrix in zip(parts, values.chunk(len(parts))):  # noqa: B905
                 yield number, part, matrix, held
+
+
+def _local_experts(layer: Any, parent: Any) -> list[tuple[int, int]]:
+    """Each expert's number in the checkpoint, with its place in this rank's tensors."""
+    mapping, count = getattr(layer, "expert_map", None), len(layer.w2_weight)
+    local = dict(enumerate(range(count) if mapping is None else mapping.tolist()))
+    physical = [[number] for number in local]
+    parallel = layer.moe_config.moe_parallel_config
+    if getattr(parallel, "enable_eplb", False) or getattr(layer, "enable_eplb", False):
+        # Load balancing moves and copies experts. The router's map says where they are now.
+        table = getattr(getattr(parent, "eplb_state", layer), "logical_to_physical_map", None)
+        if table is None:
+            raise NotImplementedError
+        physical = table.tolist()
+    return [
+        (number, local[at]) for number, copies in enumerate(physical) for at in copies if 0 <= local.get(at, -1) < count
+    ]
 
 
 def _scale(layer: Any, name: str) -> Tensor:
@@ -93,7 +115,8 @@ def _dequantized(codes: Tensor, scale: Tensor, block: Any) -> tuple[Tensor, Held
         values[:, whole * block[1] :] *= by_row[:, -1:]
         return values, {"granularity": "block"}
     if scale.numel() == 1:
-        return codes.float() * scale.float().flatten(), {"granularity": "tensor", "scale": scale.item()}
+        stored = scale.item() / 2 if codes.dtype == torch.float8_e4m3fnuz else scale.item()  # ROCm doubles it
+        return codes.float() * scale.float().flatten(), {"granularity": "tensor", "scale": stored}
     if scale.numel() == rows:
         return codes.float() * scale.float().reshape(rows, 1), {"granularity": "channel"}
     raise NotImplementedError
