@@ -142,7 +142,7 @@ def test_quantization_at_load_is_no_fault_and_shows_what_is_quantized(release):
     assert held["expert"] == held["attention"] == ("BF16", "FP8") and held["head"] == ("BF16", "BF16")
 
 
-@pytest.mark.parametrize("launch", ["--quantization bitsandbytes", """--hf-overrides '{"num_experts": 2}'"""])
+@pytest.mark.parametrize("launch", ["--quantization bitsandbytes", "--moe-backend tritn", "--load-format dummy"])
 def test_a_flag_that_is_not_followed_leaves_the_verdict_open(launch):
     assert workbench.audit(tiny.plain("qwen3_moe"), engine="rules", launch=launch).status == "undecided"
 

@@ -6,8 +6,9 @@ import shlex
 import pytest
 
 import workbench
+from tests import needs
 from tests.engines import tiny
-from workbench.engines import gpus
+from workbench.engines import gpus, read_launch
 from workbench.jobs.options import Options
 
 SECRETS = "hf_" + "s" * 30, "sk-secret", "4242424242"
@@ -25,6 +26,19 @@ LINES = [
     f"""docker run -e VLLM_USE_DEEP_GEMM="0" --entrypoint bash vllm/vllm-openai -c "vllm serve m {FLAGS}" """,
     "$ VLLM_USE_DEEP_GEMM=0 vllm serve m \\ -tp 2 \\ --tensor-parallel 4 --kv-cache-dtype “fp8” -ep &",
     f"VLLM_USE_DEEP_GEMM=0 VLLM_API_KEY={SECRETS[1]} {FLAGS} --api-key={SECRETS[2]}",
+    f"VLLM_USE_DEEP_GEMM=0 vllm serve <your model> --api-key <YOUR_KEY> --hf-token=<a token> {FLAGS}",
+    "VLLM_USE_DEEP_GEMM=0 vllm serve m \u2013tp 4 \u2014kv-cache-dtype fp8 \u2013-enable\u2011expert-parallel",
+    '$env:VLLM_USE_DEEP_GEMM="0"\r\nvllm serve m `\r\n  -tp 4 `\r\n  -ep ` --kv-cache-dtype fp8',
+    "set VLLM_USE_DEEP_GEMM=0\nvllm serve m ^\n-tp 4 ^\n-ep --kv-cache-dtype fp8",
+    f"VLLM_USE_DEEP_GEMM=0 vllm serve m {FLAGS}\nvllm bench throughput -tp 1 --kv-cache-dtype auto\ncurl -q localhost",
+    f"VLLM_USE_DEEP_GEMM=0 nohup vllm serve m </dev/null >log 2>&1 {FLAGS} &",
+    f"VLLM_USE_DEEP_GEMM=0 vllm serve\n  m  # it's ours\n  # the cards\n  {FLAGS}",
+    "#!/bin/bash\nset -euo pipefail\nsource .venv/bin/activate\npkill -f 'vllm serve'\necho vllm serve\n"
+    "export VLLM_USE_DEEP_GEMM=0 VLLM_MLA_DISABLE=1\nunset VLLM_MLA_DISABLE\nVLLM_USE_DEEP_GEMM=1 python x.py\n"
+    f'vllm serve "$MODEL" --host $HOST --chat-template "a;b|c" {FLAGS}',
+    f"```bash\ndocker run -it -e VLLM_USE_DEEP_GEMM=0 rocm/vllm:latest\nvllm serve m {FLAGS}\n```",
+    f"srun --export=ALL,VLLM_USE_DEEP_GEMM=0,A=1 bash -lc 'cd /x; vllm serve m {FLAGS}'",
+    f"VLLM_USE_DEEP_GEMM=0 vllm serve m --no-enable-expert-parallel {FLAGS} -pcp 1 --load-format auto --swap-space 4",
 ]
 
 
@@ -44,6 +58,125 @@ def test_a_config_file_is_read_and_the_line_overrules_it(tmp_path):
     text += f"api-key: {SECRETS[1]}\r\n"
     (tmp_path / "x.yaml").write_bytes(text.encode())
     assert Options(launch=f"VLLM_USE_DEEP_GEMM=0 vllm serve -tp 4 --config {tmp_path}/x.yaml").launch == WANTED
+
+
+@pytest.mark.parametrize("off", ["--no-enable-expert-parallel", "--disable-expert-parallel"])
+def test_the_line_turns_off_what_the_file_or_an_earlier_flag_turned_on(tmp_path, off):
+    (tmp_path / "x.yaml").write_text("enable-expert-parallel: true")
+    for on in ("-ep", f"--config {tmp_path}/x.yaml"):
+        assert Options(launch=f"vllm serve m {on} {off}").launch == "vllm serve MODEL"
+
+
+def test_the_keys_of_a_config_file_are_sorted_as_flags_are(tmp_path):
+    text = (
+        f"enable-lora: false\nhf-overrides:\n  hidden_act: gelu\napi-key: [-{SECRETS[1]}, b]\ntensor-paralel-size: 2\n"
+    )
+    (tmp_path / "x.yaml").write_text(text)
+    wanted = """vllm serve MODEL --hf-overrides '{"hidden_act": "gelu"}' --tensor-paralel-size ..."""
+    assert Options(launch=f"vllm serve m --config {tmp_path}/x.yaml").launch == wanted
+
+
+UNFOLLOWED = {
+    "vllm serve m --trust-remote-code $EXTRA_ARGS": "$EXTRA_ARGS",
+    'vllm serve m --api-key $KEY "${MORE[@]}"': "$MORE",
+    'vllm serve "$@"': "$@",
+    "vllm serve m --port 80 $(cat flags)": "$@",
+    "vllm serve m\n$EXTRA_ARGS": "$EXTRA_ARGS",
+    f"vllm serve m --tensor-paralel-size {SECRETS[2]}": "--tensor-paralel-size",
+    f"vllm serve m --apikey={SECRETS[1]}": "--apikey",
+    "vllm serve m --tp 2": "--tp",
+    "vllm serve m -pcp 2": "--prefill-context-parallel-size 2",
+    "vllm serve m --revision v2": "--revision",
+    "vllm serve m --tokenizer other": "--tokenizer",
+    "vllm serve m --enable-lora": "--enable-lora",
+    f"vllm serve m --speculative-config.model {SECRETS[0]}": "--speculative-config",
+    "vllm serve m --kernel-config.linear_backend_per_quant.fp8 marlin": "--kernel-config",
+    f"""vllm serve m --hf-overrides '{{"api_key": "{SECRETS[1]}"}}'""": "--hf-overrides",
+    'vllm serve m --hf-overrides "$JSON"': "--hf-overrides",
+    "VLLM_STRICT_QUANT_SCHEME=1 vllm serve m": "VLLM_STRICT_QUANT_SCHEME",
+    f"VLLM_NEW={SECRETS[1]} vllm serve m": "VLLM_NEW",
+    "docker run -e VLLM_USE_DEEP_GEMM vllm/vllm-openai --model m": "VLLM_USE_DEEP_GEMM",
+    "docker run --env-file .env vllm/vllm-openai sh -c 'vllm serve m'": "--env-file",
+    "SGLANG_FP8_IGNORED_LAYERS=mlp sglang serve m": "SGLANG_FP8_IGNORED_LAYERS",
+    "sglang serve m --attn-dp-size 2": "--attn-dp-size 2",
+    "sglang serve m --dp 2 --enable-dp-attention": "--attn-dp-size 2",
+    "sglang serve m --moe-dense-tp-size 1": "--moe-dense-tp-size 1",
+    "sglang serve m --moe-dp-size 2": "--moe-dp-size 2",
+    "sglang serve m --quantization-param-path kv.json": "--quantization-param-path",
+    "sglang serve m --fp8-gemm-backend deep_gemm": "--fp8-gemm-backend deep_gemm",
+}
+EVERYDAY = [
+    "VLLM_LOGGING_LEVEL=DEBUG CUDA_VISIBLE_DEVICES=0,1 VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve org/m --host 0.0.0.0"
+    " --port 8000 --served-model-name a b --max-model-len 32k --gpu-memory-utilization 0.9 --max-num-seqs 64 -O3"
+    " --max_num_batched_tokens=8192 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes"
+    " --reasoning-parser qwen3 --no-enable-prefix-caching --limit-mm-per-prompt.video 0 --dtype auto --seed -1"
+    """ --disable-log-requests -cc '{"cudagraph_mode": "PIECEWISE"}' --distributed-executor-backend ray""",
+    "python -m sglang.launch_server --model org/m --host 0.0.0.0 --port 30000 --mem-frac 0.8 --context-length 4096"
+    " --trust-remote-code --tool-call-parser qwen25 --reasoning-parser qwen3 --disable-cuda-graph --dp 2",
+]
+
+
+def audit(line, **options):
+    engine = needs.sglang() if "sglang" in line else "rules"
+    return workbench.audit(tiny.quantized("qwen3_moe"), launch=line, **{"engine": engine} | options)
+
+
+@pytest.mark.parametrize(("line", "name"), UNFOLLOWED.items(), ids=UNFOLLOWED.values())
+def test_what_is_not_followed_is_named_and_survives_the_rewriting_without_its_secret(line, name):
+    result, kept = audit(line), Options(launch=line).launch
+    assert result.status == "undecided" and any(f"`{name}" in gap for gap in result.not_checked)
+    assert read_launch(kept) == read_launch(line) == read_launch(result.deployment.launch)
+    assert shlex.split(result.reproduce)[-1] == kept and not any(secret in result.to_json() for secret in SECRETS)
+
+
+def test_what_is_not_followed_is_undecided_under_the_real_vllm_too(newest):
+    assert audit("vllm serve m --enable-lora", engine=newest).status == "undecided"
+
+
+@pytest.mark.parametrize("line", EVERYDAY, ids=["vllm", "sglang"])
+def test_an_everyday_line_is_sound(line):
+    assert audit(line).status == "sound"
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        """--hf-overrides '{"rope_theta": 1e6}'""",
+        """--hf-overrides '{"rope_parameters": {"rope_theta": 1e6, "rope_type": "default"}}'""",
+        "--hf-overrides.num_experts_per_tok 1",
+    ],
+)
+def test_compare_runs_the_overridden_config(demo_fp8, demo_bf16, flag):
+    quick = {"engine": "rules", "tokens": 64, "device": "cpu"}
+    plain, result = (workbench.compare(demo_fp8, demo_bf16, launch=line, **quick) for line in (None, flag))
+    (found,) = result.errors
+    assert found.code == "config-mismatch" and found.details["overridden"] and result.output.kl > 2 * plain.output.kl
+
+
+@pytest.mark.parametrize(
+    ("flag", "overrides", "status"),
+    [
+        ("vllm serve m --hf-overrides", {"max_position_embeddings": 4096}, "sound"),
+        ("vllm serve m --hf-overrides", {"moe_intermediate_size": 512}, "broken"),
+        ("vllm serve m --hf-overrides", {"rope_theta": 1e6}, "undecided"),
+        ("vllm serve m --hf-overrides", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "undecided"),
+        ("vllm serve m --hf-overrides", {"top_kk": 1}, "undecided"),
+        (
+            "sglang serve m --json-model-override-args",
+            {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+            "sound",
+        ),
+        ("sglang serve m --json-model-override-args", {"moe_intermediate_size": 512}, "broken"),
+    ],
+)
+def test_an_override_counts_and_is_undecided_where_the_engine_may_take_it_otherwise(flag, overrides, status):
+    assert audit(f"{flag} '{json.dumps(overrides)}'").status == status
+
+
+def test_an_override_is_not_written_into_a_fixed_checkpoint(demo_fp8, tmp_path):
+    launch = "--hf-overrides.max_position_embeddings 4096"
+    workbench.fix(demo_fp8, tmp_path / "out", engine="rules", launch=launch, values=False)
+    assert json.loads((tmp_path / "out/config.json").read_text())["max_position_embeddings"] == 1024
 
 
 @pytest.mark.parametrize(
@@ -74,8 +207,21 @@ def test_nothing_in_a_line_is_run(tmp_path, form):
         ({"launch": "vllm serve m --config absent.yaml"}, "absent.yaml"),
         ({"launch": "ollama run m"}, "starts no engine"),
         ({"launch": "x" * 200_000}, "limit"),
+        ({"launch": "vllm serve m -tp <N>"}, "--tensor-parallel-size needs a plain value"),
+        ({"launch": f"vllm serve m --api-key -{SECRETS[1]}"}, "--api-key needs a value"),
+        ({"launch": "vllm serve m --api-key < KEY > -tp 2"}, "--api-key needs a value"),
+        ({"launch": f"vllm serve m --api-key{SECRETS[1]}"}, "missing space"),
+        ({"launch": f"vllm serve m --port 80 {SECRETS[1]}"}, "a word after --port"),
+        ({"launch": "vllm serve m tp 2"}, "a word after the model"),
+        ({"launch": "docker run vllm/vllm-openai 'vllm serve m -tp 2'"}, "a word after the model"),
+        ({"launch": "vllm serve m & -tp 2"}, "ends the command"),
+        ({"launch": "vllm serve m &\nvllm serve m -tp 2"}, "more than one server"),
+        ({"launch": "vllm serve m &\nsglang serve m --tp 2"}, "more than one server"),
+        ({"launch": "source env.sh; vllm serve m"}, "sources a file"),
+        ({"launch": "vllm serve m --hf-overrides [1]"}, "not a JSON object"),
+        ({"launch": "SGLANG_FP8_IGNORED_LAYERS=x"}, "starts SGLang"),
     ],
-    ids=range(10),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_card_or_line_gets_one_message(options, said):
     with pytest.raises(workbench.WorkbenchError, match=said) as refusal:

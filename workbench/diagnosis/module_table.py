@@ -80,9 +80,11 @@ class ModuleTable:
 
     @staticmethod
     def load(checkpoint: Checkpoint, engine: Engine, progress: Progress = silent) -> ModuleTable:
-        for names in read_intent(checkpoint).ignore_lists:  # refuses a runaway pattern before any engine meets it
+        """The table's checkpoint has the config that the engine reads, with the launch line's overrides."""
+        served = engine.overridden(checkpoint).checkpoint
+        for names in read_intent(served).ignore_lists:  # refuses a runaway pattern before any engine meets it
             names.unused(place.pattern for place in checkpoint.places if place.role != "expert" and names.has_patterns)
-        return ModuleTable(checkpoint, engine, engine.load(checkpoint, progress))
+        return ModuleTable(served, engine, engine.load(checkpoint, progress))
 
     @property
     def release(self) -> str:

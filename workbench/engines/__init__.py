@@ -1,10 +1,12 @@
 """What an engine builds from a checkpoint. Each engine is a folder; other packages see only an `Engine`."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
+from workbench.engines.launch import is_bare
 from workbench.engines.sglang.engine import Sglang
 from workbench.engines.transformers.engine import Transformers
 from workbench.engines.vllm.engine import Vllm
@@ -31,10 +33,17 @@ def choose_engine(choice: str, **settings: Any) -> Engine:
 
 
 def read_launch(line: str, likely: Iterable[type[Engine]] = ()) -> tuple[type[Engine], dict[str, Any]]:
-    """The engine that a line starts, and the `Deployment` fields that it sets. Bare flags go to the first `likely`."""
-    for engine in (*likely, *ENGINES.values()):
-        if (fields := engine.read_launch(line)) is not None:
-            return engine, fields
+    """The engine that a line starts, and the `Deployment` fields that it sets.
+
+    Bare flags go to the engine whose variables stand before them, or else to the first `likely`.
+    """
+    named = [engine for name, engine in ENGINES.items() if re.search(rf"\b{name.upper()}_\w+=", line)]
+    readers = dict.fromkeys((*named, *likely, *ENGINES.values()))
+    read = ((engine, fields) for engine in readers if (fields := engine.read_launch(line)) is not None)
+    if first := next(read, None):
+        if not is_bare(line) and next(read, None):
+            raise WorkbenchError("--launch starts more than one server. Give one of them at a time.")
+        return first
     example = DEFAULT_ENGINE.launch_line(Deployment(DEFAULT_ENGINE.package.name, None, tp=4), "MODEL")
     raise WorkbenchError(f"--launch starts no engine that is known here. Give a line such as `{example}`.")
 

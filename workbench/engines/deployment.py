@@ -28,7 +28,8 @@ class Deployment:
     flags: Pairs = ()  # the others that choose kernels, by the engine's names
     variables: Pairs = ()  # and the environment variables that do
     other_words: tuple[str, ...] = ()  # flags that do not matter and can hold no secret, for a corrected line
-    unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
+    unfollowed: tuple[str, ...] = ()  # flags and variables that may matter and are not followed, less any secret
+    overrides: str = ""  # of the config's keys, as JSON
     hide_modules_to_not_convert: bool = False  # a what-if: the engine does not read that list
 
     def __post_init__(self) -> None:

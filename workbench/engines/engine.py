@@ -15,6 +15,7 @@ from workbench.engines import tensor_parallel
 from workbench.engines.deployment import Deployment
 from workbench.engines.installs import Package
 from workbench.engines.load_report import OBSERVED, PREDICTED, Advice, LoadReport, unknown_report
+from workbench.engines.overrides import Overridden, overridden
 from workbench.engines.process import CannotDrive
 from workbench.errors import WorkbenchError
 from workbench.intent import read_intent, with_settings
@@ -41,6 +42,7 @@ class Engine(ABC):
     }
     has_rules: ClassVar[bool] = False
     is_parallel: ClassVar[bool] = True  # whether tensor and expert parallelism are followed
+    merges_rope: ClassVar[bool] = False  # whether an override of the RoPE settings keeps those that it leaves out
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -58,14 +60,21 @@ class Engine(ABC):
 
         With `first_layers` the checkpoint holds only those, and only kernels, refusals and misalignments count.
         """
+        checkpoint, unsure = self.overridden(checkpoint)
         hidden = self.deployment.hide_modules_to_not_convert and read_intent(checkpoint).dialect != "none"
         shown = with_settings(checkpoint, {"modules_to_not_convert": None}) if hidden else checkpoint
         try:
             report = self._load(shown, progress, first_layers)
         except CannotDrive as error:
-            return unknown_report(checkpoint, error.version, OBSERVED, f"t{str(error)[1:-1]}")
-        unfollowed = (*self.deployment.unfollowed, *report.unfollowed)
-        return replace(report, notes=(*report.notes, *[_WHAT_IF] * hidden), unfollowed=unfollowed)
+            report = unknown_report(checkpoint, error.version, OBSERVED, f"t{str(error)[1:-1]}")
+        notes = [*report.notes, *[_WHAT_IF] * hidden]
+        if overrides := self.deployment.overrides:
+            notes.append(f"The config was read with the launch line's overrides: `{overrides}`.")
+        unfollowed = (*self.deployment.unfollowed, *report.unfollowed, *(f"override of {key}" for key in unsure))
+        return replace(report, notes=tuple(notes), unfollowed=unfollowed)
+
+    def overridden(self, checkpoint: Checkpoint) -> Overridden:
+        return overridden(checkpoint, self.deployment.overrides, self.merges_rope)
 
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport: ...

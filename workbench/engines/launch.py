@@ -1,8 +1,7 @@
-"""A pasted shell line as words and variables. Nothing in it is run or expanded, and no message repeats it."""
+"""A pasted script as commands, words and variables. Nothing in it is run or expanded, and no message repeats it."""
 
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -10,43 +9,152 @@ from workbench.errors import WorkbenchError
 
 MAX_LINE = 100_000
 UNEXPANDED = "$"
-_SUBSTITUTION = re.compile(r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`")
-_CONTINUATION = re.compile(r"\\[ \t]*(?:\n|$)|(?<=\s)\\(?=\s)")  # also where pasting has joined the lines
-_COMMENT = re.compile(r"""^\s*#.*$|\s#[^'"\n]*$""", re.MULTILINE)
-_REDIRECTED = re.compile(r"(?<=\s)\d(?=>)")
-_ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
-_TYPOGRAPHY = str.maketrans({"\u00a0": " ", "\ufeff": None, "\r": None, "“": '"', "”": '"', "‘": "'", "’": "'"})
+ELIDED = "..."  # in place of a value that is not kept
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"  # what editors make of `-` and `--`
+MORE_FLAGS = re.compile(r"(?i)\$\{?(?:[@*].*|\w*(?:ARGS|OPTS|OPTIONS|FLAGS|PARAMS).*|\w+\[.*)")
+
+_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|`[^`\s][^`\n]*`"
+_PLACEHOLDER = r"<[^\s<>&(][^<>\n]{0,200}(?<!\s)(?<!\s\d)>|<\w>"
+_PIECE = re.compile(
+    rf"""'[^']*'|"(?:\\.|[^"\\])*"|{_SUBSTITUTION}|\$\{{[^}}\n]{{0,200}}\}}|{_PLACEHOLDER}"""
+    rf"""|\\[^\s{DASHES}-]|(?<=\w)\\ (?=\w)|\^(?!\s)|[^\s'"`\\;&|<>()^]""",
+    re.DOTALL,
+)
+_WORD = f"(?:{_PIECE.pattern})+"
+_TOKEN = re.compile(
+    rf"""(?P<skip>```.*?$|\#.*?$|`\#[^`\n]*`|[^\S\n]+"""
+    rf"""|[\\`^][^\S\n]*(?:\n|\Z)|[\\`^](?=\s)|\\(?=[{DASHES}-])"""  # continuations: sh, PowerShell and cmd
+    rf"""|(?!{_PLACEHOLDER})[\d&]?[<>]+&?[^\S\n]*(?:(?![{DASHES}-]){_WORD})?)"""  # redirections
+    rf"""|(?P<word>{_WORD})|(?P<newline>\n[^\S\n]*)|[;&|()]|(?P<open>.)""",
+    re.DOTALL | re.MULTILINE,
+)
+_NAME = r"[A-Z_][A-Z0-9_]*"
+_ASSIGNMENT = re.compile(rf"(?:^(?:--env=|--export=|-e|\$[eE]nv:)?|,)({_NAME})=(.*?)(?=,{_NAME}=|\Z)", re.DOTALL)
+_SETTERS = ("export", "env", "set", "declare")
+_CONTAINERS = ("docker", "podman", "nerdctl")
+_MENTIONS = ("echo", "printf", "pkill", "pgrep", "grep")  # these may name the engine, and do not start it
+_TYPOGRAPHY = str.maketrans({"\ufeff": None, "\u200b": None, "\r": None, "“": '"', "”": '"', "‘": "'", "’": "'"})
+
+Words = list[str]
+FindStart = Callable[[Words], int | None]  # the word of a command at which an engine's arguments begin
 
 
 class Command(NamedTuple):
-    arguments: list[str]  # the engine's
+    arguments: Words  # the engine's
     variables: dict[str, str]
+    unread: Words  # what may set more variables
 
 
-def read_command(line: str, find_start: Callable[[list[str]], int | None]) -> Command | None:
-    """`find_start` says at which word the engine's arguments begin. None if the line does not start that engine."""
-    words = _words(line)
-    start = find_start(words)
-    if start is None:  # it may be inside `bash -c "…"`
-        inner = next((at + 1 for at, word in enumerate(words[:-1]) if word in ("-c", "-lc")), 0)
-        words[inner : inner + 1] = [*_words(words[inner]), ";"] if inner else words[:1]
-        start = find_start(words)
-    if start is None and not all(map(_ASSIGNMENT.fullmatch, takewhile(lambda word: word[:1] != "-", words))):
-        return None
-    if start is None:  # only variables and flags
-        start = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
-    variables = {match[1]: match[2] for word in words[:start] if (match := _ASSIGNMENT.fullmatch(word))}
-    return Command(list(takewhile(lambda word: not re.fullmatch(r"[;&|<>()]+", word), words[start:])), variables)
+def read_command(line: str, *finders: FindStart) -> Command | None:
+    """By the first finder that finds a start. None if the line does not start that engine."""
+    commands = list(_with_inner(_commands(line)))
+    if is_bare(line):
+        words = [word for command in commands for word in command]
+        start = len(_before_flags(words))
+        return Command(words[start:], *_environment([words[:start]]))
+    for find in finders:
+        starts = [(at, first) for at, words in enumerate(commands) if (first := find(words)) is not None]
+        if starts[1:]:
+            raise WorkbenchError("--launch starts more than one server. Give one of them at a time.")
+        for at, start in starts:
+            if any(_is_flag(words[0]) for words in commands[at + 1 :]):
+                raise WorkbenchError("--launch has flags after a `;`, `&`, `|` or bracket that ends the command.")
+            earlier = [words for words in commands[:at] if _lasts(words)]
+            return Command(commands[at][start:], *_environment([*earlier, commands[at][:start]]))
+    return None
 
 
-def _words(line: str) -> list[str]:
+def is_bare(line: str) -> bool:
+    """Whether it has only variables and flags, and so names no engine."""
+    return all(_only_sets(_before_flags(words)) for words in _commands(line))
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith(("-", *DASHES))
+
+
+def _before_flags(words: Words) -> Words:
+    return list(takewhile(lambda word: not _is_flag(word), words))
+
+
+def _only_sets(words: Words) -> bool:
+    return all(word in _SETTERS or _ASSIGNMENT.match(word) for word in words)
+
+
+def _lasts(words: Words) -> bool:
+    """Whether what a command sets is still there for the next."""
+    return _only_sets(words) or words[0] in (*_SETTERS, "unset", "source", ".") or bool({*words} & {*_CONTAINERS})
+
+
+def _environment(commands: list[Words]) -> tuple[dict[str, str], Words]:
+    variables: dict[str, str] = {}
+    unread = []
+    for words in commands:
+        if words[:1] in (["source"], ["."]) and not re.search(r"activate|conda\.sh", " ".join(words)):
+            raise WorkbenchError("--launch sources a file, which is never run. Write out the variables that it sets.")
+        for before, word in zip(["", *words], words, strict=False):
+            variables |= dict(_ASSIGNMENT.findall(word))
+            if words[0] == "unset" or (before == "-u" and "env" in words):
+                variables.pop(word, None)
+            elif before in ("-e", "--env") and re.fullmatch(_NAME, word):
+                variables.setdefault(word, UNEXPANDED)
+            elif word.startswith("--env-file"):
+                unread.append(f"--env-file {ELIDED}")
+            elif _supplies(word):
+                unread.append(unexpanded_name(word))
+    return variables, unread
+
+
+def unexpanded_name(word: str) -> str:
+    """Of a word that the shell would supply. Anything but a variable's name might be a secret."""
+    name = re.fullmatch(r"\$\{?([A-Z_]{1,40})(?:\W.*)?", word)
+    return UNEXPANDED + (name[1] if name else "@")
+
+
+def _with_inner(commands: list[Words]) -> Iterator[Words]:
+    """Opens up each `bash -c "…"`. What stands before it applies to all inside."""
+    for words in commands:
+        script = next((at + 1 for at, word in enumerate(words[:-1]) if re.fullmatch(r"-[a-z]{0,3}c", word)), 0)
+        if script and any(re.fullmatch(r"(?:.*[/=])?(?:ba|z|da)?sh", word) for word in words[:script]):
+            variables, unread = _environment([words[:script]])
+            yield ["env", *map("=".join, variables.items()), *unread]
+            yield from _with_inner(_commands(words[script]))
+        elif words[0] not in _MENTIONS:
+            yield words
+
+
+def _commands(line: str) -> list[Words]:
+    """Pasting loses backslashes, so a line that opens with a flag, or is indented, goes on with the last."""
     if len(line) > MAX_LINE:
         raise WorkbenchError(f"--launch is longer than the limit of {MAX_LINE:,} characters.")
-    text = _COMMENT.sub("", line.translate(_TYPOGRAPHY))
-    text = _REDIRECTED.sub("", _SUBSTITUTION.sub(UNEXPANDED, _CONTINUATION.sub(" ", text)))
-    lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    try:
-        return list(lexer)
-    except ValueError:
-        raise WorkbenchError("--launch has a quote that is never closed.") from None
+    commands: list[Words] = [[]]
+    newline, indent = "", 0
+    for token in _TOKEN.finditer("\n" + line.translate(_TYPOGRAPHY)):
+        if token["open"]:
+            raise WorkbenchError("--launch has a quote that is never closed.")
+        if token["newline"]:
+            newline = token[0]
+        elif token["word"]:
+            word = _PIECE.sub(_unquoted, token[0])
+            if newline and not (commands[-1] and (_is_flag(word) or len(newline) > indent or _supplies(word))):
+                commands.append([])
+                indent = len(newline)
+            newline = ""
+            if commands[-1] or token[0] not in (UNEXPANDED, "!", "do", "then"):  # a prompt, or a keyword
+                commands[-1].append(word if commands[-1] else word.removeprefix("!"))
+        elif not token["skip"]:
+            commands.append([])
+    return [words for words in commands if words]
+
+
+def _supplies(word: str) -> bool:
+    return bool(MORE_FLAGS.fullmatch(word)) and not _ASSIGNMENT.match(word)
+
+
+def _unquoted(piece: re.Match[str]) -> str:
+    text = piece[0]
+    if text[0] == '"':
+        return re.sub(r'\\([$`"\\])', r"\1", text[1:-1])
+    if text.startswith(("$(", "`")):
+        return UNEXPANDED
+    return text[1:-1] if text[0] == "'" else text.removeprefix("\\")

@@ -73,8 +73,18 @@ def with_launch_lines(table: ModuleTable, findings: list[Finding], progress: Pro
             found = corrected(found, working)
         elif found.details.get("fault") == "cache" and table.report.kv_cache:
             found = corrected(found, replace(engine.deployment, kv_cache_dtype="bfloat16"))
+        elif found.code == "config-mismatch" and (keys := _overridden_keys(engine.deployment, found)):
+            found = extended(found, f"The launch line overrides {keys}, so change it there.", overridden=True)
+        elif found.code == "float16-overflow":
+            flags = dict(engine.deployment.flags) | {"dtype": "bfloat16"}
+            wider = replace(engine.deployment, flags=tuple(flags.items()))
+            found = corrected(found, wider) if engine.launch_line(wider, table.checkpoint.name) else found
         answered.append(found)
     return answered
+
+
+def _overridden_keys(deployment: Deployment, found: Finding) -> str:
+    return ", ".join(f"`{key}`" for key in found.details.get("keys", ()) if f'"{key}":' in deployment.overrides)
 
 
 def _starts(starter: Starter, deployment: Deployment, progress: Progress) -> bool:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 10_000_000
-_ANY_ENGINES = {"tp", "pp", "expert_parallel"}  # what one engine's launch line says of the others too
+_ANY_ENGINES = {"tp", "pp", "expert_parallel", "overrides"}  # what one engine's line says of the others too
 KERNELS = ("auto", "torch", DEFAULT_ENGINE.package.name)
 
 

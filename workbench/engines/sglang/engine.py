@@ -41,6 +41,7 @@ class _Probe(Probe):
 
 class Sglang(Engine):
     package = PACKAGE
+    merges_rope = True
 
     read_launch = staticmethod(launch.read_launch)
     launch_line = staticmethod(launch.launch_line)
@@ -51,7 +52,7 @@ class Sglang(Engine):
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         given, intent = self.deployment, read_intent(checkpoint)
-        unfollowed = [f"--gpu {given.gpu.name}"] * given.gpu.amd
+        unfollowed = launch.unfollowed_backends(given) + [f"--gpu {given.gpu.name}"] * given.gpu.amd
         unfollowed += [f"--quantization {given.quantization}"] * bool(given.quantization and intent.dialect == "none")
         declared = declared_cache(intent) if given.kv_cache_dtype == "auto" and intent.dialect == "modelopt" else ""
         report = self._probe.load(checkpoint, progress, first_layers)

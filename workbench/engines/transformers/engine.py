@@ -39,7 +39,8 @@ class Transformers(Engine):
 
     def __init__(self, deployment: Deployment) -> None:
         """It loads the model whole, whatever a server's options say."""
-        kept = {name: getattr(deployment, name) for name in ("gpu", "gpu_source", "hide_modules_to_not_convert")}
+        names = ("gpu", "gpu_source", "overrides", "hide_modules_to_not_convert")
+        kept = {name: getattr(deployment, name) for name in names}
         super().__init__(Deployment(deployment.engine, deployment.version, **kept))
         self._probe = _Probe(PACKAGE, PACKAGE.python_for(deployment.version), self.deployment)
 

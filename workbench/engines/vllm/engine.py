@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from workbench.engines.loaded_weights import LoadedWeights
     from workbench.engines.moe_kernel import MoeKernel
 
-_FLOAT16 = "overflow under `--dtype float16`", "activations are emulated in BF16"
+_FLOAT16 = "rounding under `--dtype float16`", "activations are emulated in BF16; `compare` checks their range"
 _AMD = "the real choice of kernels on an AMD card", "it is predicted from vLLM's source"
 
 
@@ -63,8 +63,9 @@ class Vllm(Engine):
         unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
         unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))
         followed = options.is_followed(read_intent(checkpoint), deployment)
-        unfollowed = () if followed else (f"--quantization {deployment.quantization}",)
-        return replace(report, unchecked=tuple(unchecked), unfollowed=unfollowed)
+        unfollowed = [] if followed else [f"--quantization {deployment.quantization}"]
+        unfollowed += options.unfollowed_choices(report, deployment)
+        return replace(report, unchecked=tuple(unchecked), unfollowed=tuple(unfollowed))
 
     def _ask(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         if self._probe is None:

@@ -1,7 +1,8 @@
-"""What vLLM 0.35.0 makes of `--quantization` and `--kv-cache-dtype`, given the checkpoint's config."""
+"""What vLLM 0.35.0 makes of `--quantization`, `--kv-cache-dtype` and the backends, given the checkpoint's config."""
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
+from workbench.engines.load_report import OBSERVED, LoadReport
 from workbench.formats import SCHEMES
 from workbench.formats.scheme import Scheme
 from workbench.intent.kv_cache import cache_dtype, declared_cache
@@ -14,6 +15,12 @@ _AT_LOAD = {
     **{f"fp8_per_{name}": SCHEMES[name] for name in ("tensor", "block", "channel")},
 }
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+_PREDICTED = {  # the values that the rules know
+    "moe-backend": ("auto", "cutlass", "deep_gemm", "flashinfer_cutlass", "flashinfer_trtllm", "marlin", "triton"),
+    "linear-backend": ("auto", "aiter", "cutlass", "deep_gemm", "flashinfer_cutlass", "marlin", "triton"),
+    "all2all-backend": ("allgather_reducescatter",),
+    "dtype": ("auto", "bfloat16", "float16", "half"),
+}
 
 
 def scheme_at_load(intent: Intent, deployment: Deployment) -> Scheme | None:
@@ -26,6 +33,20 @@ def is_followed(intent: Intent, deployment: Deployment) -> bool:
     if intent.dialect == "none":
         return not asked or asked in _AT_LOAD
     return not asked or asked.startswith((intent.dialect, *_METHODS)) and not asked.startswith("fp8_per")
+
+
+def unfollowed_choices(report: LoadReport, deployment: Deployment) -> list[str]:
+    """The flags and variables for which the rules chose the kernels, and could not tell which they would be."""
+    if report.basis == OBSERVED and not deployment.gpu.amd:
+        return []
+    quantized = (one for one in report.built.values() if one.served and one.format.quantized)
+    blind = not report.refusals and not all(one.kernel for one in quantized)
+    flags = [
+        f"--{flag} {value}"
+        for flag, value in deployment.flags
+        if value not in _PREDICTED[flag] or (blind and flag.endswith("backend") and value != "auto")
+    ]
+    return flags + [f"{name}={value}" for name, value in deployment.variables if blind]
 
 
 def predicted_cache(intent: Intent, deployment: Deployment) -> str:
