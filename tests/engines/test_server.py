@@ -92,7 +92,7 @@ def test_a_layers_swapped_gate_and_up_fail_and_are_named(url, swapped):
 
 
 def test_with_no_known_cause_the_next_lines_are_given(url, demo_fp8, tmp_path):
-    other = edited(demo_fp8, tmp_path / "other", lambda tensors, _: tensors[f"{LAYER}.input_layernorm{W}"].neg_())
+    other = wrong_norm(demo_fp8, tmp_path)
     (found,) = workbench.compare(other, server=url, tokens=64, engine="rules", gpu="h100").errors
     assert found.details["cause"] is None and found.details["next"][0].startswith("VLLM_USE_DEEP_GEMM=0 vllm serve")
 
@@ -106,7 +106,10 @@ def test_a_nan_router_is_a_finding_and_its_place_is_told(demo_fp8, tmp_path):
 
 
 class Mock(BaseHTTPRequestHandler):
-    """Answers as SGLang does, with tokens as text and no ids. Its numbers come from our own decoder."""
+    """Answers as SGLang does, with tokens as text and no ids, or as vLLM does if it gives `alternatives`.
+
+    Its numbers come from our own decoder, through `values`.
+    """
 
     def do_GET(self):
         self.server.keys.add(self.headers["authorization"])
@@ -122,9 +125,13 @@ class Mock(BaseHTTPRequestHandler):
         for _ in range(count):
             ids.append(int(logits(self.server.decoding, ids)[-1].argmax()))
         folder = self.server.prefill if asked["echo"] else self.server.decoding
-        values = [None, *logits(folder, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()]
+        rows = self.server.values(logits(folder, ids)[:-1], ids, asked)
+        values = [None, *rows[range(len(ids) - 1), ids[1:]].tolist()]
         shown = slice(0 if asked["echo"] else start, None)
         scored = {"tokens": [self.server.tokenizer.decode([id]) for id in ids[shown]], "token_logprobs": values[shown]}
+        if self.server.alternatives:
+            tops = [{f"token_id:{id}": row[id].item() for id in row.topk(10).indices.tolist()} for row in rows]
+            scored |= {"tokens": [f"token_id:{id}" for id in ids[shown]], "top_logprobs": [None, *tops][shown]}
         return self.answer(200, {"choices": [{"logprobs": scored}]})
 
     def answer(self, status, document, headers=()):
@@ -148,10 +155,102 @@ def mock(demo_fp8, monkeypatch):
             Tokenizer.find(open_checkpoint(demo_fp8)),
             f"http://127.0.0.1:{server.server_port}",
         )
-        server.handle_error = lambda *arguments: None
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.values, server.alternatives = lambda rows, *_: rows.log_softmax(-1), False
+        server.handle_error, server.daemon_threads = lambda *arguments: None, False
+        (thread := threading.Thread(target=server.serve_forever, args=[0.01], daemon=True)).start()
         yield server
         server.shutdown()
+        thread.join()
+
+
+def owned_by(owner):
+    return 200, {"data": [{"id": "m", "owned_by": owner}]}
+
+
+def wrong_norm(model, folder):
+    return edited(model, folder / "other", lambda tensors, _: tensors[f"{LAYER}.input_layernorm{W}"].neg_())
+
+
+def penalized(rows, ids, asked):
+    """As `--logprobs-mode processed_logprobs` does, where generation_config.json has a repetition penalty."""
+    penalty = 1 if asked["echo"] else asked.get("repetition_penalty", 2)
+    rows[:, ids] = torch.where(rows[:, ids] > 0, rows[:, ids] / penalty, rows[:, ids] * penalty)
+    return rows.log_softmax(-1)
+
+
+def greedy(rows, ids, asked):
+    return (rows if asked["echo"] else rows * 1e9).log_softmax(-1).clamp(min=-9999)
+
+
+VALUES = {
+    "logits": lambda rows, *_: rows,
+    "negative logits": lambda rows, *_: rows - 100,
+    "logits in decoding": lambda rows, _, asked: rows.log_softmax(-1) if asked["echo"] else rows,
+    "penalized": penalized,
+    "greedy": greedy,
+}
+
+
+@pytest.mark.parametrize(
+    ("values", "alternatives", "status"),
+    [
+        ("logits", True, "sound"),
+        ("negative logits", True, "sound"),
+        ("logits in decoding", True, "sound"),
+        ("penalized", True, "sound"),
+        ("logits", False, "undecided"),
+        ("negative logits", False, "undecided"),
+        ("greedy", True, "undecided"),
+        ("greedy", False, "undecided"),
+    ],
+)
+def test_values_that_are_not_raw_log_probabilities_are_no_error(mock, demo_fp8, values, alternatives, status):
+    mock.values, mock.alternatives = VALUES[values], alternatives
+    result = workbench.compare(demo_fp8, server=mock.url, tokens=48, **QUICK)
+    assert (result.status, problems(result)) == (status, {})
+
+
+def test_a_fault_and_its_cause_show_in_logits_too(mock, demo_fp8, tmp_path):
+    def double(tensors, _):
+        tensors.update({name: 2 * tensor for name, tensor in tensors.items() if name.endswith("scale_inv")})
+
+    mock.prefill = mock.decoding = edited(demo_fp8, tmp_path / "doubled", double)
+    mock.values, mock.alternatives = VALUES["logits"], True
+    (found,) = workbench.compare(demo_fp8, server=mock.url, tokens=48, **QUICK).errors
+    assert (found.code, found.details["cause"]) == ("server-mismatch", "scale-gain")
+
+
+def test_an_sglang_server_is_held_against_sglangs_loader_and_given_its_lines(mock, demo_fp8, tmp_path):
+    needs.sglang()
+    mock.listing = owned_by("sglang")
+    result = workbench.compare(wrong_norm(demo_fp8, tmp_path), server=mock.url, tokens=48, gpu="h100")
+    (found,) = result.errors
+    assert result.engine.name == "sglang" and "vllm" not in found.message.lower()
+    assert found.details["next"] and all("sglang serve" in line for line in found.details["next"])
+
+
+@pytest.mark.parametrize(
+    ("owner", "given", "said"),
+    [
+        ("sglang", {"engine": "rules"}, "runs SGLang, but --engine or --launch asks for vLLM"),
+        ("sglang", {"launch": "vllm serve m"}, "runs SGLang, but --engine or --launch asks for vLLM"),
+        ("sglang", {}, "runs SGLang. SGLang is not installed"),
+        ("vllm", {"engine": ["transformers", "rules"]}, "runs vLLM, but .* transformers: put it first"),
+    ],
+)
+def test_a_server_is_never_judged_by_another_engine(mock, demo_fp8, tmp_path, monkeypatch, owner, given, said):
+    monkeypatch.setenv("FP8_WORKBENCH_HOME", str(tmp_path))
+    mock.listing = owned_by(owner)
+    with pytest.raises(workbench.WorkbenchError, match=said):
+        workbench.compare(demo_fp8, server=mock.url, **given)
+
+
+def test_a_server_that_hides_its_engine_is_given_no_engines_lines(mock, demo_fp8, tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8_WORKBENCH_HOME", str(tmp_path))
+    mock.listing = owned_by("a gateway")
+    result = workbench.compare(wrong_norm(demo_fp8, tmp_path), server=mock.url, tokens=48, gpu="h100")
+    (found,) = result.errors
+    assert not found.details["next"] and "the server's own loader" in [gap.what for gap in result.coverage.unchecked]
 
 
 def test_a_server_that_names_no_ids_and_states_no_limit_is_still_checked(mock, demo_fp8):
@@ -161,9 +260,7 @@ def test_a_server_that_names_no_ids_and_states_no_limit_is_still_checked(mock, d
 
 
 def test_a_fault_in_decoding_alone_points_at_cuda_graphs(mock, demo_fp8, tmp_path):
-    mock.decoding = edited(
-        demo_fp8, tmp_path / "other", lambda tensors, _: tensors[f"{LAYER}.input_layernorm{W}"].neg_()
-    )
+    mock.decoding = wrong_norm(demo_fp8, tmp_path)
     (found,) = workbench.compare(demo_fp8, server=mock.url, tokens=256, **QUICK).errors
     assert found.details["phases"] == ["decoding"] and found.details["next"][0].endswith("--enforce-eager")
 

@@ -14,6 +14,8 @@ class ServerCause(NamedTuple):
 
 
 def _next_steps(lines: Sequence[str]) -> str:
+    if not lines:
+        return "give the line that starts it with --launch, to be told which lines to try next."
     numbered = " ".join(f"({number}) `{line}`" for number, line in enumerate(lines, 1))
     return f"restart it with each of these in turn, until it agrees: {numbered}."
 

@@ -12,6 +12,9 @@ from workbench.errors import WorkbenchError
 
 TOP = 10  # alternatives asked for at each position
 TIMEOUT_SECONDS, LISTING_SECONDS = 300.0, 20.0
+# Some servers give log-probabilities after penalties, whose defaults come from generation_config.json.
+_NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+_MASKED = -9999.0  # what servers write for minus infinity
 _NAN = "Out of range float values"
 _MOST_LOGPROBS = re.compile(r"max(?:imum)? allowed:? (\d+)")
 _MOST_TOKENS = re.compile(r"(?:context|model) length (?:is |of |\()?(\d+)")
@@ -37,7 +40,7 @@ class Server:
         """`wanted` is the checkpoint's name, which decides only where several models are served."""
         import openai
 
-        self._key, self.url = os.environ.get("OPENAI_API_KEY", "").strip(), _base_url(url)
+        self._key, self.url = os.environ.get("OPENAI_API_KEY", "").strip(), base_url(url)
         # No redirect and no proxy, so that only this URL is contacted.
         transport = openai.DefaultHttpxClient(follow_redirects=False, trust_env=False)
         self._client = openai.OpenAI(
@@ -56,6 +59,7 @@ class Server:
             raise WorkbenchError(f"The server at {self.url} lists no model.")
         length = chosen.get("max_model_len")
         self.model, self.top = str(chosen["id"]), TOP
+        self.engine = str(chosen.get("owned_by") or "")  # an engine puts its own name there, and a gateway anything
         self.most_tokens = length if isinstance(length, int) and length > 2 else math.inf
 
     def prefill(self, ids: list[int]) -> Scored:
@@ -71,12 +75,18 @@ class Server:
         return Scored(ids, 1, rows)
 
     def decode(self, prompt: list[int], count: int, id_of: Callable[[str], int | None]) -> Scored:
-        """A greedy continuation. It ends early at a token that the server names only by text that `id_of` lacks."""
+        """A greedy continuation. It ends early at a token that the server names only by text that `id_of` lacks.
+
+        It is empty if the values are those of the greedy choice, which say nothing of the model.
+        """
         prompt, choice = self._complete(prompt, int(min(count, self.most_tokens // 2)), echo=False)
         with self._explained():
             made = choice.get("token_ids") or [_id_in(text, id_of) for text in choice["logprobs"]["tokens"]]
             made = made[: made.index(None)] if None in made else made
-            return Scored([*prompt, *made], len(prompt), _rows(choice["logprobs"], made, 0))
+            rows = _rows(choice["logprobs"], made, 0)
+        if all(value == 0 or value <= _MASKED for row in rows for value in row.values()):
+            made, rows = [], []
+        return Scored([*prompt, *made], len(prompt), rows)
 
     def _complete(self, ids: list[int], count: int, echo: bool) -> tuple[list[int], Any]:
         """Asks for less until the server's limits are met."""
@@ -93,7 +103,7 @@ class Server:
                         temperature=0,
                         logprobs=self.top,
                         echo=echo,
-                        extra_body=extra,
+                        extra_body=extra | _NO_PENALTIES,
                     )
                     return ids, answer.http_response.json()["choices"][0]
             except _Refused as refusal:
@@ -133,7 +143,7 @@ class Server:
             raise WorkbenchError(f"{server} gave no OpenAI-style answer with the prompt's log-probabilities.") from None
 
 
-def _base_url(url: str) -> str:
+def base_url(url: str) -> str:
     """Less any password or query, since results hold it."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")

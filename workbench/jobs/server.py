@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.diagnosis.coverage import Gap
-from workbench.diagnosis.finding import counted, worst_first
+from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
+from workbench.diagnosis.finding import counted
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.server import ServerCause, mismatch, not_a_number
 from workbench.engines.gpus import parse_gpu
 from workbench.engines.loaded_weights import LoadedWeights
 from workbench.engines.server import NotANumber, Scored, Server
 from workbench.intent.weights import DequantizedWeights, Weights
-from workbench.jobs.audit import RUNNING_ENGINE
 from workbench.jobs.compare import Compared
 from workbench.numerics import engine_faults
-from workbench.numerics.agreement import FALSE_ALARM_RATE, Agreement, Answers
+from workbench.numerics.agreement import FALSE_ALARM_RATE, Agreement, Answers, may_be_logits
 from workbench.numerics.comparison import Comparison
 from workbench.numerics.recording import Recording
 from workbench.numerics.records import Figure, figure
@@ -30,12 +29,13 @@ from workbench.numerics.scorer import partial_kl
 from workbench.numerics.text import Tokens
 from workbench.numerics.variants import Variant, variant_logprobs
 from workbench.progress import Progress
-from workbench.result import JobResult, ServerInfo, ServerToken, covering
+from workbench.result import JobResult, ServerInfo, ServerToken, with_checks
 
 DECODING_PROMPT = 16  # tokens
 DECODING_SHARE, FEWEST_DECODED, MOST_DECODED = 16, 4, 64  # one token is decoded for so many that are prefilled
 CAUSE_TOKENS = 256  # there are two variants a layer, so causes are tried on fewer tokens
 _OTHER_CARDS = ("a100", "l40s", "h100", "12.0")  # between them, every arithmetic
+_AS_LOGITS = "The server's values may be logits, so only their differences at each position were compared."
 
 
 class _Emulation(NamedTuple):
@@ -60,34 +60,56 @@ class _Emulation(NamedTuple):
 
 
 def check_server(server: Server, table: ModuleTable, compared: Compared, progress: Progress) -> JobResult:
-    comparison, info = compared.comparison, ServerInfo(server.url, server.model)
-    result = replace(compared.result, reproduce=f"{compared.result.reproduce} --server {shlex.quote(server.url)}")
+    """The `server` and the options behind `table` come from `connect`."""
+    info, checks, notes = _held_against(server, table, compared, progress)
+    if server.engine != table.engine.name:
+        why = f"it does not say which engine it is, so {table.engine.title}'s was assumed (`--engine`, `--launch`)"
+        checks.append(not_asked(ENGINE, why, "the server's own loader"))
+    result = compared.result
+    line = f"{result.reproduce} --server {shlex.quote(server.url)}"
+    result = replace(result, server=info, notes=[*result.notes, *notes], reproduce=line)
+    scope = f"{result.coverage.scope}; the server" if info.tokens else ""
+    return with_checks(result, *checks, needs=[ENGINE], scope=scope)
+
+
+def _held_against(
+    server: Server, table: ModuleTable, compared: Compared, progress: Progress
+) -> tuple[ServerInfo, list[Check], list[str]]:
+    """With the checks, and notes."""
+    comparison, info, engine = compared.comparison, ServerInfo(server.url, server.model), table.engine
     if comparison is None or comparison.tokens.count < 2 * len(comparison.tokens.sequences):
-        gap = Gap("the server", "that takes a model whose layers can be run, and prompts of two tokens or more", True)
-        return covering(replace(result, server=info), gaps=[gap])
-    engine, name = table.engine, table.checkpoint.name
+        why = "that takes a model whose layers can be run, and prompts of two tokens or more"
+        return info, [not_run(ENGINE, why, "the server")], []
+
+    def next_lines(decoding: bool) -> list[str]:
+        return engine.next_launches(table.checkpoint.name, decoding) if server.engine == engine.name else []
+
     try:
         scored = _ask(server, comparison.tokens, progress)
     except NotANumber:
-        both = result.output is not None and result.output.kl is None
-        found = not_a_number(both, engine.next_launches(name, decoding=False))
-        return replace(result, findings=worst_first([found, *result.findings]), server=replace(info, agrees=both))
+        both = compared.result.output is not None and compared.result.output.kl is None
+        found = not_a_number(both, next_lines(decoding=False))
+        return replace(info, agrees=both), [ran(ENGINE, "The server's logits, for NaN.", [found])], []
 
     vocabulary = comparison.meta_model.config.vocab_size
-    emulation = _Emulation(comparison, Answers(scored, vocabulary), progress)
-    (phases,), notes = emulation.agreements([]), []
+    logits = may_be_logits(scored, vocabulary)
+    emulation = _Emulation(comparison, Answers(scored, vocabulary, logits), progress)
+    if not emulation.answers.phases["prefill"].any():
+        why = "its values are not log-probabilities, and logits are of use only with two or more at each position"
+        return info, [not_run(ENGINE, why, "the server")], []
+    (phases,), notes = emulation.agreements([]), [_AS_LOGITS] if logits else []
     if not _holds(phases) and (cards := dict(_other_arithmetic(table))):
         _, *others = emulation.agreements([Variant(weights) for weights in cards.values()])
         if fits := [(_ratio(other), at) for at, other in enumerate(others) if _holds(other)]:
             phases, words = others[min(fits)[1]], list(cards)[min(fits)[1]]
             notes.append(f"The server agrees only with {words}. Give its own --gpu and --launch for the other figures.")
 
-    findings, cause = list(result.findings), None
+    findings, cause = [], None
     if failed := [phase for phase, agreement in phases.items() if not agreement.holds]:
         if "prefill" in failed:
-            cause = _cause(emulation._replace(answers=Answers(list(_first_tokens(scored)), vocabulary)))
-        worst, lines = phases[failed[0]], engine.next_launches(name, decoding=failed == ["decoding"])
-        findings = worst_first([mismatch(failed, worst.ratio, worst.limit, cause, lines), *findings])
+            cause = _cause(emulation._replace(answers=Answers(list(_first_tokens(scored)), vocabulary, logits)))
+        worst = phases[failed[0]]
+        findings.append(mismatch(failed, worst.ratio, worst.limit, cause, next_lines(failed == ["decoding"])))
     prefill, decoding = phases["prefill"], phases.get("decoding")
     counts = {phase: int(rows.sum()) for phase, rows in emulation.answers.phases.items()}
     info = replace(
@@ -101,20 +123,24 @@ def check_server(server: Server, table: ModuleTable, compared: Compared, progres
         decode_kl=figure(decoding.kl) if decoding else None,
         decode_tokens=counts["decoding"],
         false_alarm_rate=FALSE_ALARM_RATE,
-        reference_kl=_from_recording(comparison.recording, scored[:-1]) if comparison.recording else None,
+        reference_kl=_from_recording(comparison.recording, scored[:-1])
+        if comparison.recording and not logits
+        else None,
         by_token=[
             ServerToken(comparison.tokens.decode([id]), figure(kl), figure(noise), phase == "decoding")
             for phase, agreement in phases.items()
             for id, kl, noise in agreement.by_token
         ],
     )
-    kept = [gap for gap in result.coverage.unchecked if gap.what != RUNNING_ENGINE]
-    result = replace(result, coverage=replace(result.coverage, unchecked=kept), notes=[*result.notes, *notes])
-    gaps = [Gap("the server under load, and on long contexts", "it was asked one short request at a time")]
-    gaps += [] if decoding else [Gap("the server's decoding", "it did not say which tokens it made", attempted=True)]
     checked = f"The server's log-probabilities, for {counted(info.tokens, 'token')} and {info.decode_tokens} decoded."
-    scope = f"{result.coverage.scope}; the server"
-    return covering(replace(result, findings=findings, server=info), [checked], gaps, scope)
+    checks = [
+        ran(ENGINE, checked, findings),
+        not_asked(ENGINE, "it was asked one short request at a time", "the server under load, and on long contexts"),
+    ]
+    if not decoding:
+        why = "it did not say which tokens it made, or gave values that are not the model's own"
+        checks.append(not_run(ENGINE, why, "the server's decoding"))
+    return info, checks, notes
 
 
 def _ask(server: Server, tokens: Tokens, progress: Progress) -> list[Scored]:

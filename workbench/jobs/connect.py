@@ -1,0 +1,28 @@
+"""Reaches a running server, and chooses the engine whose loader it is held against."""
+
+from dataclasses import replace
+
+from workbench.engines import DEFAULT_ENGINE, ENGINES
+from workbench.engines.server import Server
+from workbench.errors import WorkbenchError
+from workbench.jobs.options import Options
+
+
+def connect(url: str, model: str, options: Options) -> tuple[Server, Options]:
+    """The options come back with the server's engine first, since the first one's weights are run."""
+    server = Server(url, model)
+    left_open = options.engine_choices == ["auto"] and options.launch is None
+    if (own := ENGINES.get(server.engine)) is None:  # such as a gateway, so only the user can say
+        server.engine = "" if left_open else options.engines[0].name
+        return server, options
+    if left_open and own is not DEFAULT_ENGINE:
+        options = replace(options, engine=server.engine)
+    runs = f"The server at {server.url} runs {own.package.title}"
+    try:
+        first, *_ = engines = options.engines
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{runs}. {error}") from None
+    if not isinstance(first, own):
+        how = "put it first" if any(isinstance(engine, own) for engine in engines) else "give its own, or neither"
+        raise WorkbenchError(f"{runs}, but --engine or --launch asks for {first.title}: {how}.")
+    return server, options
