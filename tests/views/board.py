@@ -27,6 +27,11 @@ class Board:
         inside = (one for child in getattr(widget, "children", ()) for one in self.shown(child))
         return [] if widget.layout.display == "none" else [widget, *inside]
 
+    def widgets(self, widget=None):
+        """Hidden ones too."""
+        widget = widget or self.dashboard._widget
+        return [widget, *(one for child in getattr(widget, "children", ()) for one in self.widgets(child))]
+
     @property
     def page(self):
         return BeautifulSoup("".join(one.html for one in self.shown() if isinstance(one, Pane)), "html.parser")

@@ -17,7 +17,7 @@ PATIENCE = 420  # seconds; nothing here is timed, and CI's cores are shared
 class Lab:
     url: str
     token: str
-    folder: Path
+    started_in: Path
 
 
 @contextmanager
@@ -29,6 +29,8 @@ def running_lab(root, *arguments, **variables):
     settings = root / "CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')  # its question covers buttons
+    (widgets := settings.parents[1] / "@jupyter-widgets/jupyterlab-manager").mkdir(parents=True, exist_ok=True)
+    (widgets / "plugin.jupyterlab-settings").write_text('{"saveState": true}')
     port = 20000 + secrets.randbelow(10000)  # Jupyter moves on if it is taken
     command = [sys.executable, "-m", "workbench", "lab", *arguments, "--folder", root / "notebooks", "--no-browser"]
     with (root / "lab.log").open("w") as log:
@@ -39,7 +41,7 @@ def running_lab(root, *arguments, **variables):
             assert server.poll() is None and time.monotonic() < deadline, said
             time.sleep(0.2)
         about = json.loads(next((root / "RUNTIME_DIR").glob("jpserver-*.json")).read_text())
-        yield Lab(about["url"], about["token"], root / "notebooks")
+        yield Lab(about["url"], about["token"], root)
     finally:
         server.terminate()  # it stops its kernels
         try:

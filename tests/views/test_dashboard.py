@@ -7,12 +7,13 @@ import subprocess
 import sys
 import threading
 
+import ipywidgets
 import pytest
 
 import workbench
 from tests.faults import FAULTS, expert
 from tests.models import edited, tensors_of
-from tests.needs import vllm
+from tests.needs import sglang, vllm
 from tests.views.board import Board
 from tests.views.lab_server import PATIENCE
 from workbench.fixes.plan import Fix
@@ -28,7 +29,11 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def held(monkeypatch):
-    """Keeps the first comparison reporting progress until it is cancelled."""
+    return hold_next_comparison(monkeypatch)
+
+
+def hold_next_comparison(monkeypatch):
+    """Keeps it reporting progress until it is cancelled."""
     reached, compare = threading.Event(), Session.compare
 
     def hold(session, progress, server):
@@ -52,8 +57,88 @@ def test_the_audit_shows_while_the_numerics_run_and_cancel_keeps_it(broken, demo
     assert not board.result.layers
 
     fixed = board.press(board.fixes.apply).result
-    assert fixed.ok and not fixed.layers
+    assert fixed.ok and not fixed.layers and "Nothing is left" not in board.text
     assert len(board.press(board.start.resume).result.layers) == 3
+    assert "Nothing is left to fix" in board.text
+
+
+def test_fixes_whose_measurement_was_cancelled_are_not_proven(demo_fp8, demo_bf16, tmp_path, monkeypatch):
+    def plant(*given):
+        for name in ("scales_doubled", "gate_and_up_swapped"):
+            FAULTS[name].plant(*given)
+
+    board = Board(edited(demo_fp8, tmp_path / "model", plant), demo_bf16).settled()
+    for choice in board.fixes.choices:
+        choice.tick.value = choice.applied.fix.action == "swap-gate-up"
+    reached = hold_next_comparison(monkeypatch)
+    board.fixes.apply.click()
+    assert reached.wait(PATIENCE)
+    board.start.cancel.click()
+    board.press(board.fixes.export).press(board.report.save)
+    assert board.result.status == workbench.load_result("fp8-report/result.json").status == "undecided"
+    assert "Fixed" not in board.text + (tmp_path / "fp8-report/summary.md").read_text()
+    assert "Nothing is left" not in board.text and "not proven Wrote fp8-fixed." in board.text
+    assert not board.page.select(".verdict[data-tone=ok]") and "compare(" in board.python(board.findings)
+    assert [found.code for found in board.press(board.start.resume).result.errors] == ["scale-gain"]
+
+
+@pytest.mark.parametrize(
+    "mistake", [{}, {"gpu": "A10"}, {"model": ""}, {"launch": "vllm serve 'm --api-key sk-secret"}]
+)
+def test_a_key_is_never_in_widget_state(demo_fp8, mended, monkeypatch, mistake):
+    synced, send = [], ipywidgets.Widget._send
+    monkeypatch.setattr(
+        ipywidgets.Widget,
+        "_send",
+        lambda widget, message, buffers=None: (synced.append(message.get("state")), send(widget, message, buffers)),
+    )
+    monkeypatch.setattr("workbench.views.dashboard.state.connect", lambda url, _, options: (None, options))
+    url, line = "http://me:sk-secret@127.0.0.1:8000/v1?key=sk-secret", "vllm serve m --api-key sk-secret"
+    board = Board(mended, server=url, launch=line)
+    for name, value in ({"model": str(demo_fp8), "launch": line} | mistake).items():
+        getattr(board.start, name).value = value
+    assert bool(board.press(board.start.diagnose).page.find(role="alert")) == bool(mistake)
+    state = ipywidgets.Widget.get_manager_state(widgets=board.widgets())
+    assert "Launch line" in str(state) and "sk-secret" not in str([state, synced])
+    assert board.start.server.value == "http://127.0.0.1:8000/v1"
+    assert "launch" in mistake or "sk-secret" not in board.start.launch.value
+
+
+def test_an_sglang_launch_line_is_followed(demo_fp8):
+    sglang()
+    board = Board(demo_fp8, engine="auto", launch="python -m sglang.launch_server --model-path m --port 30000")
+    assert (board.result.engine.name, board.result.status) == ("sglang", "sound")
+
+
+def test_launch_lines_name_the_fixed_model_and_no_older_export(broken, tmp_path):
+    def named():
+        lines = [cell.launch for cell in board.dashboard._state.stage.checks["matrix"].result.matrix]
+        (name,) = {shlex.split(line)[2] for line in (*lines, board.result.deployment.launch)}
+        return name
+
+    shutil.copytree(broken, tmp_path / "fp8-fixed")
+    board = Board(broken)
+    board.press(board.fixes.apply).press(board.deployments.check)
+    assert not (tmp_path / named()).exists() and board.result.model == str(broken)
+    board.fixes.folder.value = "my export"
+    board.press(board.fixes.export)
+    assert named() == "my export" and "unsaved" not in board.text
+    board.press(board.deployments.check)
+    assert named() == "my export"
+
+
+def test_a_relative_path_means_one_folder_in_every_field(broken, tmp_path, monkeypatch):
+    started = tmp_path / "started"
+    shutil.copytree(broken, started / "fp8-fixed")
+    monkeypatch.setenv("FP8_WORKBENCH_STARTED_IN", str(started))
+    board = Board("fp8-fixed")
+    board.press(board.fixes.apply)
+    offered, board.fixes.folder.value = board.fixes.folder.value, "fp8-fixed"
+    assert "already exists" in board.press(board.fixes.export).page.find(role="alert").get_text()
+    board.fixes.folder.value = board.start.model.value = offered
+    board.press(board.fixes.export).press(board.report.save).press(board.start.diagnose)
+    assert (board.result.model, board.result.status) == (str(started / offered), "sound")
+    assert (started / "fp8-report/report.html").exists() and list(tmp_path.iterdir()) == [started]
 
 
 def test_the_real_engine_fills_in_behind_the_rules(broken, monkeypatch):

@@ -53,6 +53,27 @@ def test_jupyter_still_asks_for_its_token(lab):
         build_opener(ProxyHandler({})).open(f"{lab.url}api/contents")
 
 
+def test_a_notebook_saved_with_its_widget_state_holds_no_key(lab, page):
+    board = run_first_cell(page, lab)
+    expect(board).to_contain_text("The Fixes tab has a repair to try.")
+    board.get_by_role("button", name="More options").click()
+    typed = {"Launch line": "vllm serve m --api-key sk-secret", "Server": "me:sk-secret@127.0.0.1", "GPU": "A10"}
+    for label, text in typed.items():
+        board.get_by_label(label, exact=True).fill(text)
+    expect(board).to_contain_text("This is for earlier settings")
+    notebook = lab.started_in / "notebooks" / FIRST_NOTEBOOK
+    original = notebook.read_text()
+    with page.expect_response(lambda answer: answer.request.method == "PUT" and FIRST_NOTEBOOK in answer.url):
+        page.locator("[data-command='docmanager:save']").first.click()
+    saved = notebook.read_text()
+    notebook.write_text(original)
+    assert '"A10"' in saved and "sk-secret" not in saved
+
+    board.get_by_label("Server", exact=True).press("Enter")
+    expect(board.get_by_role("alert")).to_contain_text("A10")
+    expect(board.get_by_label("Launch line")).to_have_value("vllm serve MODEL")
+
+
 def test_the_demo_is_diagnosed_fixed_and_exported_by_clicking(lab, page):
     board = run_first_cell(page, lab)
     verdict = board.locator(".verdict").first
@@ -113,15 +134,15 @@ def test_the_demo_is_diagnosed_fixed_and_exported_by_clicking(lab, page):
     expect(said("fixed")).to_contain_text("Paris")
 
     press("Export checkpoint")
-    expect(board).to_contain_text("Wrote fp8-fixed.")
-    assert workbench.audit(lab.folder / "fp8-fixed", engine="rules").ok
+    expect(board).to_contain_text(f"Wrote {lab.started_in / 'fp8-fixed'}.")
+    assert workbench.audit(lab.started_in / "fp8-fixed", engine="rules").ok
 
     open_tab("Report")
     press("Save report")
     expect(board).to_contain_text("Wrote report.html")
     with page.expect_download() as download:
         press("Download HTML")
-    report = (lab.folder / "fp8-report/report.html").read_text()
+    report = (lab.started_in / "fp8-report/report.html").read_text()
     assert "Fixed 1 error." in report and download.value.path().read_text() == report
 
     board.get_by_label("Model", exact=True).fill("<b>nowhere</b>")

@@ -73,9 +73,14 @@ def _from_anywhere(source: str | None) -> str | None:
 
 
 def as_on_the_command_line(source: str) -> str:
-    """A relative path is first looked for where `lab` was started, and then beside the notebook."""
-    there = os.path.join(os.environ.get(_STARTED_IN, ""), source)  # noqa: PTH118 (any text is tried)
-    return there if source and os.path.exists(there) else source  # noqa: PTH110 (never raises)
+    """What to read: the path that `located` gives if that exists, and otherwise a hub id or a mistake, as typed."""
+    return there if source and os.path.exists(there := located(source)) else source  # noqa: PTH110 (never raises)
+
+
+def located(path: str) -> str:
+    """To read or write, a relative path starts where `lab` was started, unless it is only beside the notebook."""
+    there = os.path.join(os.environ.get(_STARTED_IN, ""), os.path.expanduser(path))  # noqa: PTH111, PTH118 (any text)
+    return path if os.path.lexists(path) and not os.path.lexists(there) else there
 
 
 def _create(path: Path, content: bytes) -> None:

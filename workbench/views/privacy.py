@@ -32,7 +32,7 @@ def shareable(result: JobResult, quote_prompts: bool = False) -> JobResult:
     exact = [rf"{re.escape(path)}(?![\w-])" for path in paths]
     # Homes are often mounted deeper, as in /mnt/nfs/home/ada, and the whole prefix goes.
     homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
-    clean = _with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
+    clean = with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
     return replace(clean, reproduce=_SHELL_WORD.sub(_tilde_outside, clean.reproduce))
 
 
@@ -55,13 +55,13 @@ def _tilde_outside(word: re.Match[str]) -> str:
     return f"~/'{word[0][3:]}" if word[0].startswith("'~/") else word[0]
 
 
-def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list | tuple):
-        return type(value)(item if type(item) is float else _with_strings(item, change) for item in value)
+        return type(value)(item if type(item) is float else with_strings(item, change) for item in value)
     if isinstance(value, dict):
-        return {_with_strings(key, change): _with_strings(item, change) for key, item in value.items()}
+        return {with_strings(key, change): with_strings(item, change) for key, item in value.items()}
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: _with_strings(item, change) for name, item in vars(value).items()})
+        return replace(value, **{name: with_strings(item, change) for name, item in vars(value).items()})
     return value

@@ -71,5 +71,9 @@ class CheckPanel(Panel):
 
 
 def with_first_engine(options: Options) -> Options:
-    """For the jobs that take one."""
-    return replace(options, engine=options.engine_choices[0])
+    """For the jobs that take one. The launch line may be another's, which says only how this one is split."""
+    launch = options.launch
+    if launch and len(options.engine_choices) > 1:
+        first = options.engines[0]
+        launch = first.launch_line(first.deployment, "MODEL") or (launch if first.deployment.overrides else None)
+    return replace(options, engine=options.engine_choices[0], launch=launch)

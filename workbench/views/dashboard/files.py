@@ -11,6 +11,7 @@ from workbench.checkpoint.writer import check_destination
 from workbench.engines.installs import home
 from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
 from workbench.paths import real_path, user_path
+from workbench.views.lab import located
 from workbench.views.privacy import shareable
 from workbench.views.result import Result
 
@@ -18,7 +19,7 @@ from workbench.views.result import Result
 def unused_name(wanted: str) -> str:
     stem = re.sub(r"(-\d{1,2})?/*$", "", wanted, count=1)
     names = itertools.chain([wanted], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not os.path.lexists(os.path.expanduser(name)))  # noqa: PTH111
+    return next(name for name in names if not os.path.lexists(located(name)))
 
 
 def write_report(result: Result, out: str, *sources: Checkpoint | None) -> None:

@@ -28,6 +28,7 @@ from workbench.views.dashboard.widgets import (
     whole_number,
 )
 from workbench.views.dashboard.worker import Worker
+from workbench.views.lab import located
 from workbench.views.words import printable
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Fixes(Panel):
 
         def job(progress: Progress) -> None:
             self._exported = None
-            self.state.export(folder, progress)
+            self.state.export(located(folder), progress)
             self._exported = self.state.stage
             self.folder.value = unused_name(folder)
 
@@ -140,6 +141,10 @@ class Fixes(Panel):
             self._hint.show("heading", "Fixes", "Each one is tried against the engine before it is offered.")
         elif stage.suggestions:
             self._hint.show("heading", "Fixes", "Tick what to apply. Nothing is written until you export.")
+        elif not stage.measured:
+            self._hint.show("heading", "Fixes", "The headers call for none, but the weights have not been measured.")
+        elif not stage.result.ok:
+            self._hint.show("heading", "Fixes", "None is known, but not everything could be checked.")
         else:
             self._hint.show("heading", "Fixes", "Nothing is left to fix." if stage.result.fixes else "None is needed.")
         self._enable()
@@ -148,11 +153,11 @@ class Fixes(Panel):
         set_visible(self._choosing, live)
         set_visible(self._asking, live)
         set_visible(self._exporting, live and stage.result.fixes)
-        self.apply.description = "Apply and measure" if stage.measured else "Apply"
+        self.apply.description = "Apply and measure" if self.state.measures else "Apply"
         self._applied.show("applied", stage.result)
         self._outcome.show("outcome", stage.result)
         self._answers.show("generations", replace(stage.result, generations=stage.answers))
-        self._written.show(*(("done", f"Wrote `{stage.out}`.") if self._exported is stage else ()))
+        self._written.show(*(("exported", stage.result, stage.out, stage.measured) if self._exported is stage else ()))
         prompt, length = self.state.question or ("", 0)
         self._answered.mark(
             live and stage.answers and (prompt, str(length)) != (self.prompt.value, self.length.value.strip())

@@ -8,6 +8,7 @@ from workbench.views.dashboard.snippets import diagnosing, script
 from workbench.views.dashboard.state import Check, DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
+from workbench.views.lab import located
 from workbench.views.result import Result, as_result
 
 _DIAGNOSIS = "the diagnosis"
@@ -38,10 +39,11 @@ class Share(Panel):
 
     def _save(self, progress: Progress) -> None:
         session, folder = self.state.session, self.folder.value.strip() or unused_name("fp8-report")
+        out = located(folder)
         self._written.show()
         if result := self._chosen():
-            write_report(result, folder, *((session.original, session.reference) if session else ()))
-            self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{folder}`.")
+            write_report(result, out, *((session.original, session.reference) if session else ()))
+            self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{out}`.")
             self.folder.value = unused_name(folder)
 
     def _download(self, progress: Progress) -> None:

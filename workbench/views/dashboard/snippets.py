@@ -36,10 +36,10 @@ def diagnosing(state: DashboardState) -> str:
     """The line that gives `result`."""
     if state.subject is None or state.stage is None:
         return ""
-    options, server = state.subject.options, state.stage.result.server and state.subject.server
-    if not state.stage.measured:
+    options, server = state.subject.options, state.stage.result.server
+    if not state.measures:
         return f"result = workbench.audit(model{keywords(options, (*LOADING, 'tp'))})"
-    asked = f", server={server!r}" if server else ""
+    asked = f", server={server.url!r}" if server else ""
     return f"result = workbench.compare(model, reference{asked}{keywords(options, (*MEASURING, 'tp'))})"
 
 

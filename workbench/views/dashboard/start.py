@@ -8,6 +8,7 @@ import ipywidgets
 
 from workbench.engines import ENGINES
 from workbench.engines.gpus import GPUS
+from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import Options
 from workbench.progress import Progress
@@ -17,6 +18,7 @@ from workbench.views.dashboard.widgets import (
     Outcome,
     Pane,
     Panel,
+    PrivateText,
     StyledPane,
     button,
     labelled,
@@ -39,8 +41,8 @@ class Start(Panel):
         self.reference = text(
             "BF16 reference", True, value=given.reference or "", placeholder="Folder, hub id or recording"
         )
-        self.server = text(
-            "Server", True, value=given.server or "", placeholder="The URL of one that serves this model"
+        self.server = labelled(
+            PrivateText, "Server", True, value=given.server or "", placeholder="The URL of one that serves this model"
         )
         # Left empty for the default, since a browser suggests only the options that match what is typed.
         engines = ", ".join(options.engine_choices) if options.engine_choices != ["auto"] else ""
@@ -49,8 +51,8 @@ class Start(Panel):
         self.gpu = choice("GPU", value=options.gpu or "", placeholder="this one, or h100", options=tuple(GPUS))
         self.device = choice("Device", value=options.device or "", placeholder="auto", options=("auto", "cpu", "cuda"))
         self.tokens = text("Tokens", value=str(options.tokens))
-        self.launch = labelled(ipywidgets.Textarea, "Launch line", True, value=options.launch or "", rows=2)
-        self.launch.placeholder = "Paste the line that you serve with. It is only read, never run."
+        hint = "Paste the line that you serve with. It is only read, never run."
+        self.launch = labelled(PrivateText, "Launch line", True, value=options.launch or "", rows=2, placeholder=hint)
         self.diagnose = button("Diagnose", self._open_again, primary=True)
         self.more = ipywidgets.ToggleButton(description="More options")
         self.demo = button("Demo", self.open_demo, tooltip="Open a tiny trained model whose routers are broken")
@@ -90,9 +92,10 @@ class Start(Panel):
     def open(self) -> None:
         def job(progress: Progress) -> None:
             model, reference = (as_on_the_command_line(field.value.strip()) for field in (self.model, self.reference))
+            self._remove_keys()
             if not model:
                 raise WorkbenchError("Enter a model's folder or hub id. The demo is under More options.")
-            subject = Subject(model, reference or None, self._take_options(), server=self.server.value.strip() or None)
+            subject = Subject(model, reference or None, self._take_options(), server=self.server.value or None)
             self.state.open(subject, progress)
 
         self.worker.start("Opening", job)
@@ -100,6 +103,7 @@ class Start(Panel):
     def open_demo(self) -> None:
         def job(progress: Progress) -> None:
             self.model.value = self.reference.value = self.server.value = ""
+            self._remove_keys()
             self.state.open_demo(self._take_options(), progress)
 
         self.worker.start("Opening", job)
@@ -115,15 +119,26 @@ class Start(Panel):
         is_demo = self.state.subject and self.state.subject.demo and not self.model.value.strip()
         (self.open_demo if is_demo else self.open)()
 
+    @property
+    def _engines(self) -> list[str]:
+        names = [name.strip() for name in self.engine.value.split(",") if name.strip()] or ["auto"]
+        return [as_on_the_command_line(name) if "/" in name else name for name in names]
+
+    def _remove_keys(self) -> None:
+        """From the screen too, and before anything else can be refused."""
+        url, line = self.server.value.strip(), self.launch.value.strip()
+        try:
+            self.server.value = url and base_url(url)
+        finally:
+            self.launch.value = Options(engine=self._engines, launch=line or None).launch or ""
+
     def _take_options(self) -> Options:
-        engines = [name.strip() for name in self.engine.value.split(",") if name.strip()] or ["auto"]
-        engines = [as_on_the_command_line(name) if "/" in name else name for name in engines]
+        engines = self._engines
         given: dict[str, Any] = {
             name: getattr(self, name).value.strip() or None for name in ("gpu", "device", "launch")
         }
         engine = engines if engines[1:] else engines[0]
         options = replace(self._options, engine=engine, tokens=whole_number(self.tokens, 1), **given)
-        self.launch.value = options.launch or ""  # without its keys, since a notebook may save what its widgets hold
         self.state.close()
         self._asked = self._typed
         return options
@@ -167,6 +182,8 @@ class Start(Panel):
         if any(suggestion.fixes for suggestion in stage.suggestions or ()):
             demo = "This is the demo, a tiny trained MoE whose routers are broken. " if subject.demo else ""
             return f"{demo}The Fixes tab has a repair to try."
+        if stage.result.fixes and subject.server and stage.out:
+            return "The server has the old weights. Serve the export, and diagnose that."
         if stage.result.fixes and not stage.out:
             return "The fixes are in memory only. Export them from the Fixes tab."
         if stage.measured and not stage.result.outputs_compared:

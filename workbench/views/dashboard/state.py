@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,20 +18,21 @@ from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.jobs.audit import audit_checkpoint
+from workbench.jobs.connect import connect
 from workbench.jobs.options import Options
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import Generation, JobResult, read_result
 from workbench.views.dashboard.files import saved_plan
-from workbench.views.dashboard.subject import Subject, demo_subject
+from workbench.views.dashboard.subject import Subject, by_rules, demo_subject
 from workbench.views.dashboard.worker import abandonable
+from workbench.views.privacy import with_strings
 from workbench.views.result import Result, as_result
 
 if TYPE_CHECKING:
     from workbench.jobs.session import Revision, Session, Suggestion
     from workbench.numerics.inspection import Inspection
 
-FIXED = "fp8-fixed"  # where a command that is shown writes the fixes that are only in memory
 _SPEAKERS = ("reference", "broken", "fixed")
 
 
@@ -68,6 +70,13 @@ class DashboardState:
         self._stages: WeakKeyDictionary[Revision, Stage] = WeakKeyDictionary()
         self.question: tuple[str, int] | None = None  # the last prompt, and its most tokens
         self._headers: Checkpoint | None = None
+        self._server: Server | None = None
+
+    @property
+    def measures(self) -> bool:
+        """Whether the weights were measured at any revision. Fixes are then proven only by measuring again."""
+        revisions = self.session.revisions if self.session else []
+        return any(stage and stage.measured for stage in (self.stage, *map(self._stages.get, revisions)))
 
     @property
     def result(self) -> Result | None:
@@ -80,10 +89,8 @@ class DashboardState:
             # Only a plan names the very fixes that were ticked; `fix` alone makes its own choice.
             line, session = self._fix_line(dry_run=True), self.session
             if session.recording:
-                fixed, name = replace(session.checkpoint, name=FIXED), session.recording.name
-                line = (
-                    f"{self._fix_line(out=FIXED)} && {session.options.command_line('compare', fixed, reference=name)}"
-                )
+                name = session.recording.name
+                line = self._writing() + session.options.command_line("compare", self._as_written(), reference=name)
             result = replace(result, command="fix", reproduce=line)
         return as_result(self._reproducible(result))
 
@@ -91,6 +98,14 @@ class DashboardState:
         session = self.need_session()
         more = {"reference": session.reference, "plan": self._need_stage().plan_file, **more}
         return session.options.command_line("fix", session.original, **more)
+
+    def _writing(self) -> str:
+        """What goes before a command that names the fixed model, until that has been exported."""
+        return "" if self._need_stage().out else f"{self._fix_line(out=self.need_session().checkpoint.name)} && "
+
+    def _as_written(self) -> Checkpoint:
+        checkpoint, out = self.need_session().checkpoint, self._need_stage().out
+        return replace(checkpoint, name=out) if out else checkpoint
 
     def _reproducible(self, result: JobResult) -> JobResult:
         """The demo's checkpoints are shown under short names, which no command knows."""
@@ -118,11 +133,16 @@ class DashboardState:
         self.question = (DEMO_PROMPT, 16) if subject.demo else None
         headers = abandonable("Reading headers", partial(open_checkpoint, subject.model, values=False), progress)
         self._headers = replace(headers, name="demo-fp8") if subject.demo else headers
-        self._show(audit_checkpoint(self._headers, replace(subject.options, engine="rules"), False, progress))
+        if subject.server:
+            asking = partial(connect, subject.server, headers.name, subject.options)
+            self._server, options = abandonable("Asking the server", asking, progress)
+            self.subject = subject = replace(subject, options=options)
+        first = by_rules(subject.options) or subject.options
+        self._show(audit_checkpoint(self._headers, first, False, progress))
         if not subject.is_on_hub or subject.reference or subject.server:
             return self.finish(progress)
         # Hundreds of gigabytes are not fetched for someone who gave only a name.
-        if subject.options.engine_choices != ["rules"]:
+        if subject.options.engine_choices != first.engine_choices:
             self._show(audit_checkpoint(self._headers, subject.options, False, progress))
         return None
 
@@ -137,33 +157,30 @@ class DashboardState:
         # Suggested before measuring too, so that a config can be fixed without waiting for a huge model.
         self._find_suggestions(progress)
         if not stage.measured:
-            self._show(self.session.compare(progress, self._server(progress)))
+            # A server has the checkpoint as it was opened, so it is not held against fixes.
+            result = self.session.compare(progress, None if self.session.applied else self._server)
+            self._show(self._named(result, stage.out))
             stage.measured = True
             self._find_suggestions(progress)
         if self.question and not stage.answers:
             self.ask(*self.question, progress)
 
-    def _server(self, progress: Progress) -> Server | None:
-        """It serves the checkpoint as it was opened, so it is not held against fixes."""
-        session, url = self.need_session(), self.subject and self.subject.server
-        if not url or session.applied:
-            return None
-        return abandonable("Asking the server", partial(Server, url, session.original.name), progress)
-
     def apply(self, fixes: list[Fix], progress: Progress, plan: Check | None = None) -> None:
         """The `plan` that they come from stays on the page, so that another of its points can be tried."""
-        session, before = self.need_session(), self._need_stage()
+        session = self.need_session()
         session.apply(fixes)
         try:
+            if session.applied:  # launch lines name it, and must not start the original or an earlier export
+                session.revisions[-1].checkpoint = replace(session.checkpoint, name=f"unsaved-{secrets.token_hex(4)}")
             plan_file = saved_plan([applied.fix for applied in session.applied])
-            stage = Stage(session.audit(progress=progress), plan_file=plan_file)
+            stage = Stage(self._named(session.audit(progress=progress)), plan_file=plan_file)
             stage.checks = {"plan": plan} if plan else {}
             self.stage = self._stages[session.revisions[-1]] = stage
         except BaseException:
             session.undo()
             raise
         self.changed()
-        if before.measured:
+        if self.measures:
             self.finish(progress)
         else:
             self._find_suggestions(progress)
@@ -206,12 +223,12 @@ class DashboardState:
         checkpoint = session.checkpoint if session else self._headers
         assert checkpoint is not None
         if session and session.applied:
-            result = job(replace(checkpoint, name=FIXED))
+            result = job(self._as_written())
             result = replace(
                 result,
-                model=f"{checkpoint.name} with {counted(len(session.applied), 'fix', 'fixes')} in memory",
+                model=f"{session.original.name} with {counted(len(session.applied), 'fix', 'fixes')} in memory",
                 fixes=[*session.applied, *result.fixes],
-                reproduce=f"{self._fix_line(out=FIXED)} && {result.reproduce}",
+                reproduce=self._writing() + result.reproduce,
             )
         else:
             result = job(checkpoint)
@@ -240,13 +257,29 @@ class DashboardState:
             self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines)], progress, check)
 
     def export(self, folder: str, progress: Progress) -> None:
-        self._need_stage().out = str(self.need_session().export(folder, progress))
+        """From then on, every line names the folder."""
+        session, stage = self.need_session(), self._need_stage()
+        writing = self._reproducible(replace(stage.result, reproduce=self._writing())).reproduce
+        stage.out = str(session.export(folder, progress))
+        stage.result = self._named(stage.result, stage.out)
+        for name, check in list(stage.checks.items()):
+            result = replace(check.result, reproduce=check.result.reproduce.removeprefix(writing))
+            stage.checks[name] = replace(check, result=self._named(result, stage.out))
+
+    def _named(self, result: JobResult, out: str | None = None) -> JobResult:
+        """With the model under its own name, and launch lines that start its export."""
+        session = self.need_session()
+        unsaved = session.checkpoint.name
+        result = replace(result, model=result.model.replace(unsaved, session.original.name))
+        if out:
+            result = with_strings(result, lambda text: text.replace(unsaved, shlex.quote(out)))
+        return result
 
     def close(self) -> None:
         self._reset(None)
 
     def _reset(self, subject: Subject | None) -> None:
-        self.subject, self.session, self.stage, self.question = subject, None, None, None
+        self.subject, self.session, self.stage, self.question, self._server = subject, None, None, None, None
         self.changed()
 
     def _show(self, result: JobResult) -> None:

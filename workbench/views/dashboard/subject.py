@@ -8,6 +8,7 @@ from pathlib import Path
 
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.writer import write_checkpoint
+from workbench.engines import DEFAULT_ENGINE, read_choice, read_launch
 from workbench.jobs.options import Options
 from workbench.resources import DEMO_MODEL
 
@@ -32,10 +33,17 @@ class Subject:
         return not os.path.exists(os.path.expanduser(self.model))  # noqa: PTH110, PTH111 (these never raise)
 
 
+def by_rules(options: Options) -> Options | None:
+    """None unless the built-in rules can stand in for the engine that is run, and for the one that is launched."""
+    launched = read_launch(options.launch)[0] if options.launch else DEFAULT_ENGINE
+    first = read_choice(options.engine_choices[0], launched)[0]
+    return replace(options, engine="rules") if launched.has_rules and first.has_rules else None
+
+
 def demo_subject(options: Options) -> Subject:
-    """The tiny trained model with the router fault. It needs no engine, so `auto` means the rules."""
+    """The tiny trained model with the router fault. It needs no engine, so `auto` means the rules where any apply."""
     folder = Path(_demo_folder().name)
-    options = replace(options, engine="rules" if options.engine == "auto" else options.engine)
+    options = (by_rules(options) or options) if options.engine == "auto" else options
     return Subject(str(folder / "broken"), str(DEMO_MODEL), options, demo=True, trainer=str(folder / "trainer"))
 
 

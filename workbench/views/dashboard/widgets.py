@@ -52,6 +52,33 @@ class StyledPane(Pane):
     _css = static("base.css", "controls.css", "map.css", "dashboard.css")
 
 
+class PrivateText(AnyWidget):  # type: ignore[misc]
+    """A field that may hold a key. Its text travels in messages, since a notebook may save every synced trait."""
+
+    _esm = static("private_text.js")
+    description, placeholder = traitlets.Unicode().tag(sync=True), traitlets.Unicode().tag(sync=True)
+    rows = traitlets.Int(1).tag(sync=True)
+    value = traitlets.Unicode()
+
+    def __init__(self, **settings: Any) -> None:
+        self._on_page = ""
+        super().__init__(**settings)
+        self.on_msg(self._hear)
+        self.observe(self._tell, "value")
+
+    def _hear(self, _: object, message: Picked, buffers: object) -> None:
+        if "typed" in message:
+            self._on_page = self.value = message["typed"]
+        elif message.get("event") == "render":
+            self._on_page = ""
+            self._tell(None)
+
+    def _tell(self, _: object) -> None:
+        if self.value != self._on_page:  # an echo would overwrite what has been typed since
+            self._on_page = self.value
+            self.send({"text": self.value})
+
+
 class Outcome:
     """Panes that answer some controls, and are marked while those no longer say what was asked."""
 
