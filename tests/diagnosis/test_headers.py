@@ -369,7 +369,7 @@ def test_what_may_be_an_unknown_familys_custom_is_no_error(custom, tmp_path):
     listing = unknown_family(fp8_moe())
     listing.drop(custom)
     result = listing.audit(tmp_path)
-    assert result.ok
+    assert result.status == "undecided"
     assert all("--engine vllm" in found.message for found in result.findings if found.severity == "warning")
 
 

@@ -32,6 +32,10 @@ _WORDS = {
     "nibbles-swapped": ("the two codes of each byte in the wrong order", "swap them back."),
     "gate-up-swapped": ("gate and up in each other's place", "swap them back."),
     "experts-permuted": ("the weights of other experts of the same layer", "put them back in order."),
+    "norm-offset": (
+        "smoothing factors (as by AWQ or SmoothQuant) divided out of {divided}, where the model multiplies by {used}",
+        "divide {used} by them instead. `fix` does that from the reference.",
+    ),
     "scale-gain": ("the right values with the wrong factor", "quantize again from the reference."),
 }
 
@@ -77,6 +81,11 @@ class Explainer:
                 check := judge(undone.values(), wanted, scheme)
             ).faulty:
                 tried.append(Cause(code, before, check.error))
+        if key.part.endswith("norm.weight"):
+            original, offset = self._pair.original.read(key).values(), int(model.checkpoint.has_zero_centred_norms)
+            mistaken = hypotheses.smoothed_with_other_offset(original, wanted, offset)
+            if not (check := judge(values, mistaken, scheme)).faulty:
+                return Cause("norm-offset", before, check.error)
         whole, gain = hypotheses.fitted_gain(values, wanted)
         if not (check := judge(whole, wanted, scheme)).faulty:
             tried.append(Cause("scale-gain", before, check.error, (gain.item(), gain.item())))
@@ -128,7 +137,8 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
             opening, evidence = about(names, "differs", "differ", f"from the reference by {percent(before)}", rest), ""
             fix = "quantize again from the reference, if that is the model that this was made from."
         else:
-            what, fix = _WORDS[code]
+            used, divided = ("1 + w", "w") if pair.model.checkpoint.has_zero_centred_norms else ("w", "1 + w")
+            what, fix = (words.format(used=used, divided=divided) for words in _WORDS[code])
             opening = about(names, "has", "have", what, _gain_words(found, format) if code == "scale-gain" else ".")
             evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
         key, where = max(found, key=lambda key: found[key].before), ""

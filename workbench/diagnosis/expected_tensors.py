@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from workbench.checkpoint.catalog import weight_shape
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import (
@@ -14,9 +15,11 @@ from workbench.checkpoint.names import (
     Place,
     locate,
 )
+from workbench.checkpoint.tensors import Shape
 from workbench.formats import format_of
 from workbench.intent.transforms import matrix_suffixes
 
+MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
 _MLP = EXPERT_NAMES["gate_proj"]
 _ATTENTION = (*FUSED_PARTS["qkv_proj"], "o_proj")
 _EXPERT_SETS = (*EXPERT_NAMES.values(), FUSED_EXPERT_NAMES, GRANITE_EXPERT_NAMES)
@@ -95,6 +98,59 @@ def _router_bias(checkpoint: Checkpoint) -> str:
     always = checkpoint.architecture.startswith(("DeepseekV3", "Glm4Moe"))
     biased = config.get("topk_method", "noaux_tc" if always else "") == "noaux_tc"
     return "gate.e_score_correction_bias" if biased else ""
+
+
+def routed_groups(checkpoint: Checkpoint) -> set[str]:
+    """Where experts belong: beside each router."""
+    routers = (place for place in checkpoint.places if place.role == "router" and place.tower == "text")
+    return {f"{place.pattern.removesuffix('.layer').rpartition('.')[0]}.experts" for place in routers}
+
+
+def _empty_groups(checkpoint: Checkpoint) -> set[str]:
+    return routed_groups(checkpoint).difference(place.group for place in checkpoint.places if place.projection)
+
+
+def experts_beside_routers(checkpoint: Checkpoint, layout: str) -> Iterator[str]:
+    """As modules, one by one, for each router that has none."""
+    for group in _empty_groups(checkpoint):
+        for expert in range(checkpoint.expert_count):
+            yield from (f"{group}.{expert}.{leaf}" for leaf in EXPERT_NAMES.get(layout, _MLP))
+
+
+def possible_modules(checkpoint: Checkpoint) -> Iterator[str]:
+    """Those that a known family may have, under the names that it would have for them."""
+    for group in _empty_groups(checkpoint):
+        yield from (f"{group}.{leaf}" for leaf in FUSED_EXPERT_NAMES)
+    for name in () if checkpoint.size("kv_lora_rank") else checkpoint.outside_experts:
+        if name.endswith(".input_layernorm.weight"):
+            layer = name.removesuffix("input_layernorm.weight")
+            yield from (f"{layer}self_attn.{leaf}" for leaf in (*_ATTENTION, "q_norm", "k_norm"))
+
+
+def shapes_of(checkpoint: Checkpoint, name: str) -> set[Shape]:
+    """What a module may be, unpacked: as in other layers, or else by the config. Empty if neither tells."""
+    size, place, leaf = checkpoint.size, locate(name, 0)[0], name.rpartition(".")[2]
+    if alike := [modules[0] for other, modules in checkpoint.places.items() if other.part == place.part]:
+        return {weight_shape(checkpoint, module) for module in alike}
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    head = size("head_dim") or hidden // max(heads, 1)
+    inner = size(*["moe_intermediate_size"] * (place.role == "expert"), "intermediate_size")
+    query, key = heads * head, size("num_key_value_heads", "num_attention_heads") * head
+    if place.role == "shared_expert" or (place.role == "expert" and "*" not in place.part):
+        return set()
+    shapes: dict[tuple[str, ...], set[Shape]] = {
+        ("gate_proj", "up_proj", "w1", "w3"): {(inner, hidden)},
+        ("down_proj", "w2"): {(hidden, inner)},
+        ("q_proj",): {(query, hidden), (2 * query, hidden)},  # some put an output gate in it
+        ("k_proj", "v_proj"): {(key, hidden)},
+        ("o_proj",): {(hidden, heads * (size("v_head_dim") or head))},
+        ("q_norm", "k_norm"): {(head,), (query if leaf == "q_norm" else key,)},
+        ("gate",): {(checkpoint.expert_count, hidden)},
+        ("e_score_correction_bias",): {(checkpoint.expert_count,)},
+        ("embed_tokens", "lm_head"): {(size("vocab_size"), hidden)},
+        ("input_layernorm", "post_attention_layernorm", *["norm"] * (place.layer is None)): {(hidden,)},
+    }
+    return next((shapes[leaves] for leaves in shapes if leaf in leaves), set())
 
 
 class Layers:

@@ -12,8 +12,8 @@ from workbench.diagnosis.module_table import ModuleRow, ModuleTable
 # A check is given the modules already blamed, and passes over them: one cause is one finding. So order matters.
 CHECKS: tuple[Callable[[ModuleTable, set[str]], Iterable[Finding]], ...] = (
     files.unloadable_files,
-    sizes.contradicted_sizes,
     missing_tensors.missing_tensors,
+    sizes.contradicted_sizes,
     scales.faulty_scales,
     kv_cache.absent_cache_scales,
     precision.mixed_fused_modules,
@@ -36,7 +36,7 @@ def check_headers(table: ModuleTable) -> list[Finding]:
         for found in check(table, blamed):
             findings.append(found)
             if found.severity == "error":
-                blamed.update(found.modules)
+                blamed.update(found.modules, found.details.get("misnamed", ()))
     if any(found.details.get("fields") for found in findings):
         # The engine built another model than the tensors are for, so all that it says follows from that.
         return [found for found in findings if found.code != "missing-tensor" or table.checkpoint.absent]

@@ -10,6 +10,7 @@ from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
 from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.global_scales import Mismatch
+from workbench.diagnosis.overflow import float16_overflow
 from workbench.diagnosis.values import ValueScan
 from workbench.formats import format_of
 from workbench.numerics.comparison import Measurement
@@ -49,7 +50,7 @@ def check_measurement(
         findings += _broken_reference(pair, faulty)
         findings += _dropped_vectors(pair, known)
         findings += findings_of(pair, Explainer(pair).explain_all(faulty, progress))
-    return [*findings, *_clipping(pair, measured, blamed)]
+    return [*findings, *_clipping(pair, measured, blamed), *float16_overflow(pair, measured, {*blamed, *faulty})]
 
 
 def _less_misstored(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[Mismatch], dict[Key, float]]:
@@ -159,7 +160,7 @@ def _dropped_vectors(pair: ModelPair, known: list[Finding]) -> Iterator[Finding]
         if layer is not None and all(key in reference.slots for key in keys if len(model.slots[key].shape) == 1):
             lost = (reference.slots[key] for key in reference.catalog.layers.get(layer, []) if key not in model.slots)
             names += [slot.module for slot in lost if len(slot.shape) == 1 and slot.module.name not in told]
-    if names and not any(found.code in ("missing-tensor", "config-mismatch") for found in known):
+    if names and not any(found.code in ("missing-tensor", "misnamed-tensor", "config-mismatch") for found in known):
         modules = [module.name for module in names]
         fault = about(modules, "is", "are", "in the reference and not in this checkpoint")
         fix, tensors = "restore what is absent from the reference.", [module.weight for module in names]

@@ -9,21 +9,34 @@ from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import abbreviate, locate, number_ranges
 from workbench.checkpoint.tensors import Stored
 from workbench.diagnosis import expected_tensors
+from workbench.diagnosis.expected_tensors import MOST_NAMED
 from workbench.diagnosis.finding import Claim, Finding, about, claim, counted, finding
+from workbench.diagnosis.misnamed_tensors import find_misnamed
 from workbench.diagnosis.module_table import ModuleTable
 
-MOST_NAMED = 300_000  # a config may claim thousands of layers and experts that were never there
 _NO_WEIGHT = re.compile(r"scale(_inv|_2|s)?$|inv_freq$|zero_point$|qzeros$|g_idx$|weight_shape$")
 _CONSEQUENCE = "The engine refuses such a checkpoint, or leaves that memory unset."
 _FIX = "download it again, or restore what is absent from the BF16 original (`--reference`)."
 
 
 def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    checkpoint, known = table.checkpoint, table.report.knows_architecture
+    """What is there under another name is told as that, and not as missing."""
+    missing = list(_absent_tensors(table, table.checkpoint, set()))
+    misnamed = find_misnamed(table, (name for found in missing for name in found.details["tensors"]))
+    if misnamed.renames or misnamed.unsure:
+        yield from misnamed.findings(table.checkpoint)
+        unsure = {name for names in misnamed.unsure.values() for name in names}
+        missing = list(_absent_tensors(table, misnamed.renamed(table.checkpoint), unsure))
+    yield from missing
+
+
+def _absent_tensors(table: ModuleTable, checkpoint: Checkpoint, told: set[str]) -> Iterator[Finding]:
+    known = table.report.knows_architecture
     indexed, cause = _indexed_but_absent(checkpoint) if checkpoint.absent else (set(), None)
+    indexed = {name for name in indexed if owner_of(name) not in told}
     if indexed and cause:
         yield _missing(indexed, cause)
-    accounted = set(map(owner_of, indexed))
+    accounted = told.union(map(owner_of, indexed))
 
     def absent(*names: Iterable[str]) -> set[str]:
         unheld = (name for name in islice(chain(*names), MOST_NAMED) if name not in checkpoint.tensors)
@@ -37,7 +50,7 @@ def missing_tensors(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     if table.engine.knows_family(checkpoint):  # in other families, layers may rightly differ from one another
         layers = expected_tensors.Layers(checkpoint)
         expected |= absent(layers.usual_parts(), expected_tensors.common_parts(checkpoint))
-        bare = {} if indexed else layers.bare()
+        bare = {} if indexed or told else layers.bare()
     if known:
         yield from _short_fused_experts(checkpoint)
 

@@ -25,7 +25,7 @@ def contradicted_sizes(table: ModuleTable, blamed: set[str]) -> Iterator[Finding
     top_k, experts = checkpoint.size("num_experts_per_tok"), checkpoint.expert_count
     by_field: dict[str, list[tuple[Row, tuple[float, ...]]]] = defaultdict(list)
     for row in table.rows if table.engine.knows_family(checkpoint) else ():  # others may mean other things by a field
-        if row.place.tower == "text" and row.format.supported and row.built.served:
+        if row.place.tower == "text" and row.format.supported and row.built.served and row.first.name not in blamed:
             for field, values in _implied_sizes(checkpoint, row):
                 if checkpoint.size(field):
                     by_field[field].append((row, values))

@@ -57,10 +57,10 @@ class LoadedWeights(Weights, ABC):
 
     def _auto_dtype(self, stated: str) -> str:
         """With none stated, that of the weights."""
-        floats = (
-            {tensor.dtype for tensor in self.checkpoint.tensors.values()} & {"F16", "BF16", "F32"} if not stated else ()
-        )
-        return stated or ("float16" if floats == {"F16"} else "bfloat16")
+        if stated:
+            return stated
+        floats = {tensor.dtype for tensor in self.checkpoint.tensors.values()} & {"F16", "BF16", "F32"}
+        return "float16" if floats == {"F16"} else "bfloat16"
 
     @property
     def residual_divisor(self) -> float:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from workbench.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
+from workbench.engines.loaded_weights import DTYPE_KEYS
 from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE, Tokenizer
 
 _TOKENIZER_FILES = (
@@ -14,6 +15,7 @@ _TOKENIZER_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"),
 )
 _STOP = "eos_token_id"
+_TOWERS = ("text_config", "vision_config", "audio_config")
 
 
 def with_fields(checkpoint: Checkpoint, fields: Json, removed: Collection[str] = ()) -> Checkpoint:
@@ -26,6 +28,16 @@ def with_fields(checkpoint: Checkpoint, fields: Json, removed: Collection[str] =
     if checkpoint.text_config is not config:
         text = edited(config, {key: fields[key] for key in fields if key in config}) | {"text_config": text}
     return replace(checkpoint, config=text)
+
+
+def with_dtype(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Under both names, since releases of transformers read one or the other, and in every tower that states one."""
+
+    def edited(config: Json) -> Json:
+        towers = {key: edited(value) for key, value in config.items() if key in _TOWERS and isinstance(value, dict)}
+        return config | towers | {key: dtype for key in DTYPE_KEYS if key in config}
+
+    return replace(checkpoint, config=edited(checkpoint.config) | dict.fromkeys(DTYPE_KEYS, dtype))
 
 
 def with_reference_fields(checkpoint: Checkpoint, reference: Checkpoint, keys: Collection[str]) -> Checkpoint:

@@ -24,6 +24,7 @@ _UNCOVERING = (
     "drop-repeated-prefix",
     "convert-experts",
     "rename-prefix",
+    "rename-tensors",
     "set-model-config",
     "restore-config",
 )

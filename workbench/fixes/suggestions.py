@@ -195,6 +195,16 @@ def _restore(case: Case) -> Iterator[Fix]:
         yield case.fix("restore", "Restore {} from the reference", tensors=case.finding.details["tensors"])
 
 
+def _rename(case: Case) -> Iterator[Fix]:
+    if renames := case.finding.details["renames"]:
+        yield case.fix("rename-tensors", "Give {} the names that the model looks for", renames=renames)
+
+
+def _widen(case: Case) -> Iterator[Fix]:
+    if not case.finding.details["launched"]:  # `--dtype` overrides the config
+        yield case.fix("set-dtype", "Serve in bfloat16", [], dtype="bfloat16")
+
+
 def _repair_sizes(case: Case) -> Iterator[Fix]:
     fields = case.finding.details["fields"]
     names = ", ".join(f"`{name}`" for name in fields)
@@ -246,6 +256,9 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "scale-shape": _repair_scales,
     "bad-scale": _repair_scales,
     "missing-tensor": _restore,
+    "misnamed-tensor": _rename,
+    "float16-overflow": _widen,
+    "norm-offset": _requantize,
     "tensor-not-loaded": _repair_names,
     "engine-refuses": _repair_names,
     "unloadable-file": lambda case: iter([case.fix("rewrite-files", "Write the files anew")]),

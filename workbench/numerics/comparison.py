@@ -20,6 +20,7 @@ from workbench.numerics.head import measure_output
 from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.layer_comparison import LayerComparison, LayerOutcome, Streams, weight_figures
 from workbench.numerics.meta_model import MetaModel
+from workbench.numerics.overflow import PeakMeter
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.recording import Recording
 from workbench.numerics.records import Figure, LayerFigures, OutputFigures, TokenError, figure
@@ -40,6 +41,7 @@ class Measurement:
     cache_clipping: dict[tuple[int, str], Clipping] = field(default_factory=dict)  # by layer, and `k` or `v`
     digests: tuple[str, ...] = ("", "")  # of the model's weights and the reference's, where all were read
     sampled: bool = False
+    peaks: dict[str, float] = field(default_factory=dict)  # by module, where float16 is too narrow or nearly so
 
 
 AfterLayer = Callable[[int | None, dict[Key, WeightCheck]], None]  # is called while the layer's tensors are at hand
@@ -78,14 +80,15 @@ class Comparison:
             clipping={key: clip for outcome in outcomes for key, clip in outcome.clipping.items()},
             suspects={key for outcome in outcomes for key in outcome.suspects},
             cache_clipping={(o.figures.index, kind): clip for o in outcomes for kind, clip in o.cache_clipping.items()},
+            peaks={name: peak for outcome in outcomes for name, peak in outcome.peaks.items()},
         )
         if first_layers is not None:
             return measured
 
-        weight_errors = WeightErrors()
+        weight_errors, peaks = WeightErrors(), PeakMeter(self.pair.model.dtype)
         with Digester().listening(layer_of(None, *self.pair.checkpoints)) as digester:
             output, transform_kl = measure_output(
-                self.pair, sides, streams, self.tokens, self.runtime, weight_errors, self.recording
+                self.pair, sides, streams, self.tokens, self.runtime, weight_errors, self.recording, peaks
             )
             checks = weight_errors.checks()
             if EMBEDDING not in checks:
@@ -104,6 +107,7 @@ class Comparison:
         by_layer = self._digests(digester, None), *(outcome.digests for outcome in outcomes)
         digests = tuple(map(joined, zip(*by_layer, strict=True)))
         checks |= measured.checks
+        measured = replace(measured, peaks=measured.peaks | peaks.peaks())
         return replace(measured, checks=checks, output=output, transform_kl=transform_kl, digests=digests)
 
     def _digests(self, digester: Digester, layer: int | None) -> tuple[str, str]:
@@ -122,7 +126,7 @@ class Comparison:
     def _fingerprint(self, index: int) -> Hashable:
         model = self.pair.model
         keys = [*model.catalog.layers[index], *([] if index else [EMBEDDING])]
-        return frozenset(map(model.fingerprint, keys)), repr(architecture_settings(model.checkpoint))
+        return frozenset(map(model.fingerprint, keys)), model.dtype, repr(architecture_settings(model.checkpoint))
 
     def _enter(self, layer: int) -> tuple[tuple[Side, Side], Streams]:
         """The model's and the reference's side, and the streams as they enter this layer."""

@@ -89,6 +89,7 @@ class ExpertBatch:
         self.x, self.pairs, self.function, self._round_inputs = x, pairs, function, round_inputs
         self._weighted = (x[pairs.token] * pairs.weight[:, None]).to(x.dtype) if function.weights_inputs else None
         self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Preset it to run only down
+        self.watch: Callable[[Tensor], object] = lambda values: None  # is shown each step's result
         self._rounded: dict[object, Tensor] = {}
         self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
         self._lock = threading.Lock()
@@ -120,7 +121,7 @@ class ExpertBatch:
             weighted = product if self.function.weights_inputs else product * pairs.weight[span, None]
             # A quantized kernel rounds each expert's share; transformers' BF16 experts do not.
             weighted = (weighted if product.dtype == self.x.dtype else weighted.to(self.x.dtype)).double()
-            weighted.masked_fill_(~pairs.counted[span, None], 0)
+            self.watch(weighted.masked_fill_(~pairs.counted[span, None], 0))
             with self._lock:
                 self._total.index_add_(0, pairs.token[span], weighted)
             return product
@@ -132,6 +133,8 @@ class ExpertBatch:
         else:
             gate = [self.intermediate[span]] if self.function.gated else []
             self.intermediate[span] = self.function.activation(*gate, product.to(self.x.dtype))
+            self.watch(self.intermediate[span])
+        self.watch(product)
         return product
 
     def output(self) -> Tensor:

@@ -11,6 +11,7 @@ from workbench.formats.weight import Weight, row_tiles
 from workbench.numerics.expected_error import WeightErrors
 from workbench.numerics.layer_comparison import Streams
 from workbench.numerics.linear import linear
+from workbench.numerics.overflow import PeakMeter
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.recording import Recording
 from workbench.numerics.records import Figure, OutputFigures, figure
@@ -28,6 +29,7 @@ def measure_output(
     runtime: Runtime,
     errors: WeightErrors,
     recording: Recording | None,
+    peaks: PeakMeter,
 ) -> tuple[OutputFigures, Figure]:
     """Reads each head once, a tile at a time, and adds its weight error to `errors`.
 
@@ -52,8 +54,9 @@ def measure_output(
         return {"model": head, "original": plain[0], "reference": plain[-1], "control": convert(plain[-1], head.scheme)}
 
     def source(name: str, side: Side, state: State) -> LogitSource:
-        normed = side.head_input(state)
-        return lambda rows, ids: side.meta_model.logits(linear(normed[rows], heads(ids)[name])).float()
+        watch = peaks.add if name == "model" else lambda _, values: values
+        normed, logits = watch("norm", side.head_input(state)), side.meta_model.logits
+        return lambda rows, ids: logits(watch("lm_head", linear(normed[rows], heads(ids)[name]))).float()
 
     sources, outer = {"model": source("model", sides[0], streams.model)}, streams.reference.outer
     if recording:

@@ -72,6 +72,12 @@ REVERSIBLE: dict[str, Callable[[Weights, Key], Weight | None]] = {
 }
 
 
+def smoothed_with_other_offset(original: Tensor, smoothed: Tensor, offset: int) -> Tensor:
+    """A norm that multiplies by `offset` + w, as a quantizer leaves it that takes the other offset."""
+    factors = ((original + offset) / (smoothed + offset)).nan_to_num(1)
+    return (original + 1 - offset) / factors - (1 - offset)
+
+
 def fitted_gain(values: Tensor, reference: Tensor, block: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
     """The values with one least-squares factor divided out of the whole, or out of each block; and the factors."""
     values, reference = as_matrix(values).double(), as_matrix(reference).double()  # a gain may be 1e30

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.formats.weight import row_tiles
 from workbench.intent.weights import DequantizedWeights, Weights
 from workbench.numerics.activations import ActivationMeter, CacheMeter, Clipping
@@ -34,6 +34,7 @@ from workbench.numerics.expert_comparison import ExpertComparison
 from workbench.numerics.experts import project, read_group, stream_experts
 from workbench.numerics.layer import Layer, Run, load_layer
 from workbench.numerics.metrics import median_error, worst_tokens
+from workbench.numerics.overflow import PeakMeter
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.records import MATRIX_MARGIN, LayerFigures, PartFigures, TokenError, WorstWeight, figure
 from workbench.numerics.runtime import Runtime
@@ -59,6 +60,7 @@ class LayerOutcome:
     suspects: set[Key]
     cache_clipping: dict[str, Clipping]  # of `k` and `v`
     digests: tuple[str, str] = "", ""  # of its tensors in the model and in the reference
+    peaks: dict[str, float] = field(default_factory=dict)  # by module, where float16 is too narrow or nearly so
 
 
 @dataclass(frozen=True)
@@ -84,14 +86,20 @@ class LayerComparison:
         one_config = self.model is self.reference
         self.reference.require_streaming(self.index, streams.reference)
         wanted = reference.begin(self.reference, streams.reference)
-        entering = streams.model, streams.control if one_config else None
-        runs = [model.begin(self.model, state) for state in entering if state is not None]
+        peaks, prefix = PeakMeter(self.pair.model.dtype), self.model.meta_model.prefixes[self.index]
+        if self.index == 0:
+            peaks.add(self.pair.model.slots[EMBEDDING].label, streams.model.embedded)
+        with peaks.watching(model.module, prefix):
+            runs = [model.begin(self.model, streams.model)]
+        runs += [model.begin(self.model, streams.control)] if one_config and streams.control else []
         # Before the experts' rows are in memory, since attention needs much of its own.
         isolated = {role: model.replay(role, wanted, runs[0]) for role in wanted.calls}
         experts, kernel_gap = None, None
         if wanted.routing:
             experts = self._experts(wanted, model, reference)
             expert_batches = [model.expert_batch(*run.routing) for run in runs]
+            group = self.pair.model.slots[Key(self.index, "down", 0)].module.place.group
+            expert_batches[0].watch = partial(peaks.add, group)
             experts.run(expert_batches, weight_errors, self.runtime, self.tick)
             experts.meter(meter)
             outputs = [expert_batch.output() for expert_batch in (experts.isolated, *expert_batches)]
@@ -100,7 +108,9 @@ class LayerComparison:
                 outputs = real
             isolated["experts"] = outputs[0]
             reference.finish(wanted, experts.reference.output())
-            for run, output in zip(runs, outputs[1:], strict=True):
+            with peaks.watching(model.module, prefix):
+                model.finish(runs[0], outputs[1])
+            for run, output in zip(runs[1:], outputs[2:], strict=True):
                 model.finish(run, output)
         for hook in hooks:
             hook.remove()
@@ -157,7 +167,7 @@ class LayerComparison:
         broken = next((role for role in got.calls if not got.part(role).isfinite().all()), None)
         disturbance = per_token.square().mean().item()
         outcome = LayerOutcome(figures, checks, clipping, broken, disturbance, kernel_gap, suspects, cache_clipping)
-        return outcome, Streams(wanted.state, got.state, control, original)
+        return replace(outcome, peaks=peaks.peaks()), Streams(wanted.state, got.state, control, original)
 
     def expert_errors(self, state: State, expert: int) -> list[TokenError]:
         """Of the tokens routed to one expert, those on which it is furthest from the reference."""

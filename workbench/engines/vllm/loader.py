@@ -8,11 +8,21 @@ from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.engines.vllm.kernels import KernelRules, arithmetic
 from workbench.formats.scheme import Scheme
 
+_NEVER_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+
 
 class VllmWeights(FusedWeights):
     def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
         super().__init__(checkpoint, report, deployment)
         self._rules = KernelRules(checkpoint, self.intent.dialect, deployment)
+
+    def _auto_dtype(self, stated: str) -> str:
+        return "bfloat16" if self.checkpoint.model_type in _NEVER_FLOAT16 else super()._auto_dtype(stated)
+
+    @property
+    def residual_divisor(self) -> float:
+        scales = self.checkpoint.architecture.startswith("Deepseek") and self.checkpoint.size("kv_lora_rank")
+        return (self.checkpoint.text_config.get("routed_scaling_factor") or 1) if scales else 1
 
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         """Where the kernel is not known, as for a module that was refused, the rules say which it would be."""

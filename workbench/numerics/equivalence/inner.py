@@ -87,7 +87,12 @@ class InnerTransform(Transform):
         unchanged = first.error(), second.error()
         if any(error < _SAMPLE_MARGIN * limit / MATRIX_MARGIN for error in unchanged):
             return None  # one of them is as it was, so any change of the other is a fault
-        mixings = list(_factors(first, second, width))
+        by_rows = first.gains(1).nan_to_num(1, 1, 1)
+        # Rounding keeps a row's size, and may lose most of a small column. So rows are believed where columns allow.
+        inverse = _Change(by_rows, width).of_second(torch.ones_like(second.model[:1]))[0]
+        leeway = self._gain_noise(second_key, second.reference, inverse) + AGREEMENT * inverse.abs()
+        allowed = by_rows.all() and not ((second.gains(0) - inverse).abs() > leeway).any()
+        mixings = list(_factors(first, second, width, bool(allowed)))
         if attention:
             joint, *alone = _rotations(first, second, width)
             mixings += [joint] if explained(_Change(joint, width)) == 2 else alone
@@ -95,7 +100,7 @@ class InnerTransform(Transform):
         return best if best is not None and explained(best) else None
 
 
-def _factors(first: Sides, second: Sides, width: int) -> Iterator[Tensor]:
+def _factors(first: Sides, second: Sides, width: int, rows_allowed: bool) -> Iterator[Tensor]:
     """The likeliest first."""
     by_rows = first.gains(1)
     by_columns = 1 / second.gains(0).view(len(by_rows) // width, -1, width).nanmean(1).flatten()
@@ -107,6 +112,8 @@ def _factors(first: Sides, second: Sides, width: int) -> Iterator[Tensor]:
     ratios = by_rows / by_columns
     if ((ratios - 1).abs() < AGREEMENT).all() and by_rows.all():
         yield (by_rows + by_columns) / 2
+    elif rows_allowed:
+        yield by_rows
     # One of the two may have a fault besides. A wrong scale never changes neighbouring columns differently.
     elif (by_columns > 0).all() and by_columns.log().diff().abs().mean() > LEAST_FACTOR:
         steady = (by_rows > 0).all() and (ratios / ratios.median() - 1).abs().median() < AGREEMENT

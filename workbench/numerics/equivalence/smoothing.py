@@ -36,33 +36,51 @@ class NormSmoothing(Transform):
         return None if norm is None or norm not in self.slots else self._once(norm, partial(self._fit, norm))
 
     def _fit(self, norm: Key) -> Tensor | None:
-        """For each channel, the factor that most readers agree with: the norm's, none, or else their own."""
-        by_norm = torch.full(self.slots[norm].shape, torch.nan)
+        by_norm = [torch.full(self.slots[norm].shape, torch.nan)]
         if self._readable(norm):
-            model, reference = (side + self._norm_offset for side in self._sides(norm))
-            if torch.allclose(model, reference, rtol=LEAST_FACTOR):
+            # A quantizer may take w for 1 + w, or the reverse. Its norm then still tells its factors.
+            sides = self._sides(norm)
+            offsets = self._norm_offset, 1 - self._norm_offset
+            if all(
+                torch.allclose(sides.model + one, sides.reference + one, LEAST_FACTOR, 1e-6) for one in {0, offsets[0]}
+            ):
                 return None
-            by_norm = reference / model
+            by_norm = [(sides.reference + offset) / (sides.model + offset) for offset in offsets]
         keys = [HEAD] if norm.layer is None else self.catalog.layers[norm.layer]
         readers = [key for key in keys if key in self.slots and norm_before(self, key) == norm]
         if not readers:
             return None
-        ones = torch.ones_like(by_norm)
-        factors = assumed = by_norm.where(by_norm.isfinite() & (by_norm > 0), ones)  # where no reader can tell
+        factors = _usable(by_norm[0])
         if readable := [key for key in sorted(readers, key=_router_first) if self._readable(key)][:_READERS]:
-            gains = torch.stack([self._sides(key, _ROWS).gains(0) for key in readable])
-
-            def gaps(candidate: Tensor) -> Tensor:
-                return (gains / candidate - 1).abs().nan_to_num(AGREEMENT).clamp(max=AGREEMENT)
-
-            usual = gains.nanmedian(0).values
-            factors = usual.where((gaps(usual) < AGREEMENT).sum(0) >= min(2, len(readable)), factors)
-            known = torch.where(gaps(by_norm).sum(0) < gaps(ones).sum(0), by_norm, ones)
-            factors = known.where((gaps(known) < AGREEMENT).any(0), factors)
-            # Readers that are damaged, or rotated too, agree on a channel here and there by chance.
-            if (gaps(factors) < AGREEMENT).any(0).float().mean() < 0.9:
-                factors = assumed
+            read = {key: self._sides(key, _ROWS) for key in readable}
+            gains = torch.stack([sides.gains(0) for sides in read.values()])
+            nearest = min(by_norm, key=lambda one: _gaps(gains, one, AGREEMENT).sum().item())
+            noise = torch.stack([self._gain_noise(key, read[key].reference, _usable(nearest)) for key in read])
+            agreed = _agreed(gains, nearest, noise)
+            factors = factors if agreed is None else agreed
         return factors if ((factors - 1).abs() > LEAST_FACTOR).any() else None
+
+
+def _agreed(gains: Tensor, by_norm: Tensor, noise: Tensor) -> Tensor | None:
+    """For each channel, the factor that most readers agree with: the norm's, none, or else their own."""
+    ones, usual = torch.ones_like(by_norm), gains.nanmedian(0).values
+    leeway = (noise / _usable(by_norm)).clamp(min=AGREEMENT)
+    shared = (_gaps(gains, usual, AGREEMENT) < 1).sum(0) >= min(2, len(gains))
+    factors = usual.where(shared, _usable(by_norm))  # where no reader can tell
+    unmoved = _gaps(gains, by_norm, leeway).sum(0) >= _gaps(gains, ones, AGREEMENT).sum(0)
+    known = torch.where(unmoved, ones, by_norm)
+    factors = known.where((_gaps(gains, known, leeway) < 1).any(0), factors)
+    # Readers that are damaged, or rotated too, agree on a channel here and there by chance.
+    return factors if (_gaps(gains, factors, leeway) < 1).any(0).float().mean() >= 0.9 else None
+
+
+def _gaps(gains: Tensor, factors: Tensor, leeway: Tensor | float) -> Tensor:
+    """As shares of the leeway, and at most 1."""
+    return ((gains / factors - 1).abs() / leeway).nan_to_num(1).clamp(max=1)
+
+
+def _usable(factors: Tensor) -> Tensor:
+    return factors.where(factors.isfinite() & (factors > 0), 1)
 
 
 def _router_first(key: Key) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.formats import format_of
+from workbench.formats.quantize import convert
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
@@ -20,6 +21,7 @@ from workbench.intent.weights import Rows, Weights
 Fitted = TypeVar("Fitted")
 AGREEMENT = 0.05  # between two estimates of one channel's factor
 LEAST_FACTOR = 0.03  # factors that are all nearer to 1 than this are noise
+_STANDARD_ERRORS = 5
 
 
 class Sides(NamedTuple):
@@ -96,6 +98,13 @@ class Transform(Weights, ABC):
     def _sides(self, key: Key, first_rows: int | None = None) -> Sides:
         rows = None if first_rows is None else (0, min(first_rows, self.slots[key].shape[0]))
         return Sides(self._model.stored(key, rows).values(), self._values(key, rows))
+
+    def _gain_noise(self, key: Key, reference: Tensor, factors: Tensor) -> Tensor:
+        """How far rounding may move each column's gain from its factor. In 4 bits a small column is mostly zeros."""
+        meant = reference * factors
+        moved = (convert(Weight(meant), self._model.scheme(key)).values() - meant) * reference
+        noise = (moved.sum(0).abs() + _STANDARD_ERRORS * moved.norm(dim=0)) / reference.square().sum(0)
+        return noise.nan_to_num(0, 0, 0)
 
     def _rounding(self, key: Key) -> float:
         return self._model.scheme(key).rounding_error
