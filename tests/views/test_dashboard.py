@@ -127,6 +127,14 @@ def test_launch_lines_name_the_fixed_model_and_no_older_export(broken, tmp_path)
     assert named() == "my export"
 
 
+def test_an_export_lists_the_files_that_it_left_out(broken, tmp_path):
+    model = shutil.copytree(broken, tmp_path / "model")
+    (model / ".env").write_text("KEY=1")
+    board = Board(model)
+    board.press(board.fixes.apply).press(board.fixes.export)
+    assert ".env" in board.fixes._written.html and ".env" in str(board.result.notes)
+
+
 def test_a_relative_path_means_one_folder_in_every_field(broken, tmp_path, monkeypatch):
     started = tmp_path / "started"
     shutil.copytree(broken, started / "fp8-fixed")

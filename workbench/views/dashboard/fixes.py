@@ -157,7 +157,8 @@ class Fixes(Panel):
         self._applied.show("applied", stage.result)
         self._outcome.show("outcome", stage.result)
         self._answers.show("generations", replace(stage.result, generations=stage.answers))
-        self._written.show(*(("exported", stage.result, stage.out, stage.measured) if self._exported is stage else ()))
+        exported = "exported", stage.result, stage.out, stage.measured, stage.left_out
+        self._written.show(*(exported if self._exported is stage else ()))
         prompt, length = self.state.question or ("", 0)
         self._answered.mark(
             live and stage.answers and (prompt, str(length)) != (self.prompt.value, self.length.value.strip())

@@ -20,6 +20,7 @@ from workbench.fixes.plan import Fix
 from workbench.jobs.audit import audit_checkpoint
 from workbench.jobs.connect import connect
 from workbench.jobs.options import Options
+from workbench.paths import user_path
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import Generation, JobResult, read_result
@@ -59,6 +60,7 @@ class Stage:
     checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff or plan
     plan_file: str = ""  # of the fixes so far
     out: str | None = None
+    left_out: list[str] = field(default_factory=list)  # notes on the files that the export lacks
 
 
 class DashboardState:
@@ -84,7 +86,9 @@ class DashboardState:
         stage = self.stage
         if stage is None or self.subject is None:
             return as_result(stage.result) if stage else None
-        result = replace(stage.result, generations=stage.answers, out=stage.out)
+        result = replace(
+            stage.result, generations=stage.answers, out=stage.out, notes=[*stage.result.notes, *stage.left_out]
+        )
         if result.fixes and self.session:
             # Only a plan names the very fixes that were ticked; `fix` alone makes its own choice.
             line, session = self._fix_line(dry_run=True), self.session
@@ -260,7 +264,8 @@ class DashboardState:
         """From then on, every line names the folder."""
         session, stage = self.need_session(), self._need_stage()
         writing = self._reproducible(replace(stage.result, reproduce=self._writing())).reproduce
-        stage.out = str(session.export(folder, progress))
+        stage.left_out = session.export(out := user_path(folder), progress)
+        stage.out = str(out)
         stage.result = self._named(stage.result, stage.out)
         for name, check in list(stage.checks.items()):
             result = replace(check.result, reproduce=check.result.reproduce.removeprefix(writing))
