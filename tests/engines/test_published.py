@@ -3,10 +3,13 @@
 import pytest
 
 import workbench
+from benchmarks.engines import first_layers
 from tests import needs
 from tests.checkpoint.listings import error, problems
 from tests.diagnosis.test_published import LISTED, QWEN3_30B, rebuilt
 from workbench.checkpoint.sources import open_checkpoint
+from workbench.engines import choose_engine
+from workbench.engines.gpus import parse_gpu
 from workbench.intent import with_settings
 
 
@@ -77,6 +80,17 @@ def test_a_refusal_elsewhere_does_not_blame_scales_that_the_loader_renames(newes
 def test_a_4_bit_model_is_sound(newest, name, tmp_path):
     result = workbench.audit(rebuilt(name).write(tmp_path), engine=newest)
     assert result.status == "sound" and "probe" not in " ".join(result.not_checked)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["nvidia--Qwen3-235B-A22B-NVFP4", "nvidia--Qwen3.6-35B-A3B-NVFP4", "openai--gpt-oss-20b", "amd--Kimi-K2.5-MXFP4"],
+)
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+def test_the_step_after_loading_runs_for_4_bit_kernels(newest, name, gpu, tmp_path):
+    model = first_layers(open_checkpoint(rebuilt(name).write(tmp_path)))
+    report = choose_engine(newest, gpu=parse_gpu(gpu)).load(model)
+    assert (report.knows_architecture, report.failed, report.refusals) == (True, (), ())
 
 
 @pytest.mark.parametrize(("spare_rows", "status"), [(0, "sound"), (4, "broken"), (-4, "broken")])

@@ -53,10 +53,11 @@ class Probe(ABC):
         report = self._read(checkpoint, plain, whole)
         if whole["refusal"]:
             return report
-        if at_load:  # a plain start has no place for the cache's scales, and this one may
-            report = replace(report, dropped_cache_scales=frozenset())
         answer = _UNLOADED | {"writes": whole.get("writes")} | answer
-        return _as_deployed(report, self._read(checkpoint, posed, answer), answer)
+        deployed = self._read(checkpoint, posed, answer)
+        if at_load:  # it loaded nothing, so the way of the cache's scales is not known
+            deployed = replace(deployed, dropped_cache_scales=frozenset())
+        return _as_deployed(report, deployed, answer)
 
     def _answer(
         self, checkpoint: Checkpoint, deployment: Deployment, progress: Progress, layers: int = 0, load: bool = True
@@ -98,7 +99,7 @@ def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadR
         for name, module in whole.built.items()
         for other in [deployed.built[name]]
     }
-    taken = {name: getattr(deployed, name) for name in ("misalignments", "failed", "kv_cache")}
+    taken = {name: getattr(deployed, name) for name in ("misalignments", "failed", "kv_cache", "dropped_cache_scales")}
     return replace(report, built=built, **taken)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import re
 import sys
 import traceback
@@ -20,6 +22,7 @@ from .building import Build
 from .kernel_choice import kernel_of
 
 _ABOUT_WEIGHTS = re.compile(r"/vllm/model_executor/(?:kernels|layers/quantization)/")
+_FLASHINFER_4_BIT = re.compile(r"flashinfer|cutlass", re.IGNORECASE)
 
 
 class _AnyValues(TorchDispatchMode):
@@ -58,6 +61,9 @@ def process(build: Build) -> dict[str, Any]:
             if "Unquantized" not in type(method).__name__:
                 kinds.setdefault((type(layer), kernel_of(layer), shapes), []).append((path, layer))
     _replace_repacking()
+    if any(_FLASHINFER_4_BIT.search(kernel) and any(p[1] == torch.uint8 for p in held) for _, kernel, held in kinds):
+        with contextlib.suppress(ImportError):  # the step then fails on the same import, and that is reported
+            _replace_flashinfer_repacking()
     known = fake_gpu.has_kernel_libraries()  # the stand-ins were made for these releases
     outcome: dict[str, dict[str, str]] = {"refused": {}, "failed": {}}
     for layers in kinds.values():
@@ -109,6 +115,7 @@ def _replace_repacking() -> None:
     def unpack_columns(words: Any, num_bits: int, size_k: int, size_n: int) -> Any:
         return words.new_empty(size_k, size_n)
 
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
     _custom_ops.gptq_marlin_repack = marlin_repack
     _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = marlin_moe_repack
     _custom_ops.machete_prepack_B = lambda words, *args, **kwargs: words
@@ -122,5 +129,23 @@ def _replace_repacking() -> None:
         "_nvfp4_compute_scale_factor": lambda *args, **kwargs: 1.0,
         "_shuffle_mxfp8_moe_weights": lambda *tensors, **kwargs: tensors[:4],
     }
-    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
+    _replace("vllm", replaced)
+
+
+def _replace_flashinfer_repacking() -> None:
+    """Only where it is needed, since the import takes seconds."""
+
+    def interleave(scales: Any, out: Any = None) -> Any:
+        *experts, rows, columns = scales.shape
+        return scales.new_empty(*experts, rows + -rows % 128, columns + -columns % 4).flatten()
+
+    importlib.import_module("flashinfer.fused_moe")
+    replaced: dict[str, Any] = {"get_compute_capability": torch.cuda.get_device_capability}
+    replaced |= dict.fromkeys(("block_scale_interleave", "nvfp4_block_scale_interleave"), interleave)
+    for_hopper = (f"interleave_moe_{what}_for_sm90_mixed_gemm" for what in ("weights", "scales"))
+    _replace("flashinfer", replaced | dict.fromkeys(for_hopper, lambda tensor, *args, **kwargs: tensor))
+
+
+def _replace(package: str, replaced: dict[str, Any]) -> None:
+    for module in [module for name, module in sys.modules.items() if name.partition(".")[0] == package]:
         vars(module).update({name: replaced[name] for name in replaced.keys() & vars(module).keys()})
