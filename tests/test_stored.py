@@ -13,6 +13,8 @@ from workbench.fixes.actions import ACTIONS
 
 STORED = Path(__file__).with_name("stored")
 QUICK = {"engine": "rules", "tokens": 32, "device": "cpu"}
+# Each with the upgrade step that the changelog must give.
+CHANGED_DEFAULTS = {"--strict": "--no-strict", "--pow2-scales": "--no-pow2-scales", "pow2_scales": "pow2_scales=False"}
 
 
 def leaves(value, path=()):
@@ -75,6 +77,9 @@ def test_every_released_call_and_command_line_still_works(released):
             if described.get("repeats") and not was["repeats"]:  # left out, it now takes its function's default
                 default = now[call.removeprefix("fp8-workbench ")][name.removeprefix("--")]["default"]
                 described = described | {"repeats": False, "default": default.strip("'")}
+            if name in CHANGED_DEFAULTS:
+                assert f"`{CHANGED_DEFAULTS[name]}`" in (STORED.parents[1] / "CHANGELOG.md").read_text()
+                described = described | {"default": was["default"]}
             assert described == was, (call, name)
         assert not [name for name in now[call].keys() - parameters.keys() if now[call][name]["required"]], call
 

@@ -101,8 +101,8 @@ def compare(
     `reference` may also be a file from `record`. With the URL of a `server`, it also says whether that computes this
     checkpoint.
     """
-    from workbench.engines.server import Server
     from workbench.jobs.compare import compare_checkpoint, open_reference
+    from workbench.jobs.connect import connect
     from workbench.jobs.gate import Gate
     from workbench.jobs.sample import sample_checkpoint
     from workbench.jobs.server import check_server
@@ -116,7 +116,8 @@ def compare(
     checkpoint = open_checkpoint(model, stream=server is None, in_part=options.reads_part)
     original = None if reference is None else open_reference(reference, checkpoint, options, stream=server is None)
     weights = original if isinstance(original, Checkpoint) else None
-    running = None if server is None else Server(server, checkpoint.name)  # first, so that a wrong URL costs no time
+    # First, so that a wrong URL costs no time.
+    running, options = (None, options) if server is None else connect(server, checkpoint.name, options)
     audited = Audit.of(checkpoint, options, progress)
     if sample is not None:
         return _counted(sample_checkpoint("compare", audited, weights, options, progress), checkpoint, weights)

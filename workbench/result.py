@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.checkpoint.parsing import read_json
-from workbench.diagnosis.coverage import FIXES, NOT_ASKED, Check, Coverage, Gap, not_asked, not_run, ran
+from workbench.diagnosis.coverage import FIXES, NOT_ASKED, Check, Coverage
 from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.module_table import ModuleRow
@@ -268,11 +268,6 @@ def with_checks(result: JobResult, *checks: Check, needs: Iterable[str] = (), sc
         checked=coverage.checked,
         not_checked=list(map(str, coverage.unchecked)),
     )
-
-
-def covering(result: JobResult, checked: Iterable[str] = (), gaps: Iterable[Gap] = (), scope: str = "") -> JobResult:
-    left = ((not_run if gap.attempted else not_asked)("engine", gap.why, gap.what) for gap in gaps)
-    return with_checks(result, *(ran("engine", line) for line in checked), *left, scope=scope)
 
 
 def read_result(path: str | os.PathLike[str]) -> JobResult:

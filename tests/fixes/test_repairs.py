@@ -63,7 +63,7 @@ def test_without_a_reference_no_value_is_invented(case):
         assert result.ok and len(result.fixes) == 1
     else:
         assert result.fixes == []
-        assert any("--reference" in line for line in (result.not_checked if result.ok else result.notes))
+        assert any("--reference" in line for line in (result.notes if result.errors else result.not_checked))
 
 
 def test_real_vllm_sees_the_fault_and_loads_the_fix(case, demo_bf16, tmp_path):

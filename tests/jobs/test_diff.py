@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import workbench
+from tests import needs
 from tests.faults import FAULTS
 from tests.models import edited, problems, reconfigured, with_json
 
@@ -70,3 +71,34 @@ def test_the_same_values_under_other_names_are_not_identical(demo_fp8, tmp_path,
 def test_a_bad_value_in_the_new_one_is_an_error(demo_fp8, tmp_path, fault):
     result = workbench.diff(demo_fp8, edited(demo_fp8, tmp_path / "new", FAULTS[fault].plant), **QUICK)
     assert problems(result)[FAULTS[fault].code] == set(FAULTS[fault].modules) and not result.ok
+
+
+@pytest.mark.parametrize(
+    "name", ["preprocessor_config.json", "merges.txt", "additional_chat_templates/tools.jinja", "modeling_own.py"]
+)
+def test_any_file_that_the_model_reads_counts(demo_fp8, tmp_path, name):
+    for side, content in (("old", "[1]"), ("new", "[2]")):
+        path = shutil.copytree(demo_fp8, tmp_path / side) / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(content)
+    result = workbench.diff(tmp_path / "old", tmp_path / "new", **QUICK | {"tokens": 16})
+    assert (result.identical, result.status, result.findings[0].details["files"]) == (False, "undecided", [name])
+
+
+def test_documents_and_the_layout_of_json_do_not_count(demo_fp8, tmp_path):
+    for side, content in (("old", '{"a": 1}'), ("new", '{\n  "a": 1\n}\n')):
+        (shutil.copytree(demo_fp8, tmp_path / side) / "preprocessor_config.json").write_text(content)
+        (tmp_path / side / "README.md").write_text(side)
+    result = workbench.diff(tmp_path / "old", tmp_path / "new", **QUICK | {"tokens": 16})
+    assert (result.identical, result.status) == (True, "sound")
+
+
+def test_a_repair_is_not_called_broken(demo_fp8, tmp_path):
+    result = workbench.diff(edited(demo_fp8, tmp_path / "old", FAULTS["scales_doubled"].plant), demo_fp8, **QUICK)
+    assert result.status == "undecided" and "scale-gain" in result.not_checked[0]
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "fp8-static-kv", "smoothquant-fp8", "nvfp4", "w4a16"])
+def test_a_producers_output_computes_what_its_original_does(name):
+    result = workbench.diff(needs.shared("produced/bf16"), needs.shared(f"produced/{name}"), **QUICK)
+    assert (result.status, problems(result)) == ("sound", {})

@@ -1,6 +1,8 @@
 """A recorded reference, the limits on KL, and the model card."""
 
+import errno
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -12,10 +14,12 @@ import yaml
 
 import workbench
 from tests import needs
-from tests.models import edited, problems, tiny_model
+from tests.models import edited, problems, reconfigured, tiny_model
+from workbench.numerics.recording_file import read_recording
 from workbench.numerics.regression import change_between
 
 QUICK = {"engine": "rules", "tokens": 512, "device": "cpu"}
+OLD_RECORDING = needs.ROOT / "tests/stored/2/reference.kl"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +61,7 @@ def test_a_recording_shows_a_fault_that_needs_a_reference(demo_fp8, recording, t
 
 def test_bad_recordings_get_one_message(demo_fp8, demo_bf16, recording, tmp_path):
     raw = recording.read_bytes()
-    newer = raw.replace(b'"version":"1"', b'"version":"2"')
+    newer = raw.replace(b'"version":"2"', b'"version":"3"')
     for content, said in ((raw[:-9], "neither a checkpoint nor"), (b"", "neither"), (newer, "A newer")):
         (tmp_path / "bad").write_bytes(content)
         with pytest.raises(workbench.WorkbenchError, match=f"bad .*{said}"):
@@ -68,6 +72,78 @@ def test_bad_recordings_get_one_message(demo_fp8, demo_bf16, recording, tmp_path
     with pytest.raises(workbench.WorkbenchError, match="exists"):
         workbench.record(demo_bf16, recording)
     assert recording.read_bytes() == raw
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_recording_with_a_hole_anywhere_is_refused_by_name(recording, tmp_path, version):
+    raw = (recording if version == 2 else OLD_RECORDING).read_bytes()
+    for start in [*range(0, len(raw) - 4096, len(raw) // 50), len(raw) - 4096]:
+        (tmp_path / "holed.kl").write_bytes(raw[:start] + bytes(4096) + raw[start + 4096 :])
+        with pytest.raises(workbench.WorkbenchError, match="holed.kl"):
+            read_recording(tmp_path / "holed.kl", None)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int4"])
+def test_a_recording_knows_what_each_4_bit_format_costs(demo_bf16, recording, tmp_path, scheme):
+    def louder(tensors, _):
+        tensors["model.norm.weight"] *= 2.5
+
+    workbench.quantize(demo_bf16, tmp_path / "healthy", scheme=scheme)
+    healthy = workbench.compare(tmp_path / "healthy", recording, **QUICK)
+    assert healthy.status == "sound" and healthy.output.kl_expected == pytest.approx(healthy.output.kl, rel=0.25)
+    faulty = workbench.compare(edited(tmp_path / "healthy", tmp_path / "faulty", louder), recording, **QUICK)
+    assert list(problems(faulty)) == ["kl-out-of-range"] and not faulty.ok
+
+
+def test_a_quantized_reference_is_recorded_with_what_4_bits_would_cost(demo_fp8, coarser, tmp_path):
+    workbench.record(demo_fp8, tmp_path / "fp8.kl", tokens=256)
+    assert workbench.compare(coarser, tmp_path / "fp8.kl", **QUICK).output.kl_expected > 0.01
+
+
+def test_a_recording_of_version_1_leaves_open_what_it_does_not_hold(demo_fp8, coarser):
+    for model, names in ((demo_fp8, {"config", "tokenizer"}), (coarser, {"config", "tokenizer", "outputs"})):
+        result = workbench.compare(model, OLD_RECORDING, **QUICK)
+        assert {check.name for check in result.coverage.checks if check.outcome == "not-run"} == names
+        assert result.status == "undecided" and "run `record` again" in result.not_checked[0]
+
+
+def test_a_recording_holds_no_path_of_the_machine_that_made_it(demo_bf16, tmp_path):
+    workbench.record(reconfigured(demo_bf16, tmp_path / "m", _name_or_path="/home/me/m"), tmp_path / "m.kl", tokens=16)
+    assert "/home/me" not in str(read_recording(tmp_path / "m.kl", None).reference.config)
+
+
+def test_a_failed_recording_leaves_nothing_and_of_two_at_once_one_is_refused(demo_bf16, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(workbench.WorkbenchError, match="m.kl .*No space"):
+        patch.setattr(os, "fsync", full)
+        workbench.record(demo_bf16, tmp_path / "m.kl", tokens=16)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(workbench.WorkbenchError, match="exists"):
+        workbench.record(
+            demo_bf16, tmp_path / "m.kl", tokens=16, progress=lambda *_: (tmp_path / "m.kl").write_text("first")
+        )
+    assert (tmp_path / "m.kl").read_text() == "first"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda saved: saved["output"]["token_kl"].__setitem__(3, None),
+        lambda saved: saved["output"]["token_kl"].__setitem__(3, -1),
+        lambda saved: saved["output"]["token_kl"].__setitem__(3, 1000),
+        lambda saved: saved["output"]["token_kl"].pop(),
+        lambda saved: saved["findings"].append(
+            {"code": "scale-gain", "severity": "error", "modules": [], "message": "x"}
+        ),
+    ],
+)
+def test_a_damaged_or_broken_baseline_is_refused_by_name(demo_fp8, recording, baseline, tmp_path, damage):
+    damage(saved := json.loads(baseline.read_text()))
+    (tmp_path / "old.json").write_text(json.dumps(saved))
+    with pytest.raises(workbench.WorkbenchError, match="old.json cannot be a baseline"):
+        workbench.compare(demo_fp8, recording, baseline=tmp_path / "old.json", **QUICK)
 
 
 def test_a_rerun_passes_and_a_worse_model_fails(demo_fp8, coarser, recording, baseline):

@@ -95,3 +95,8 @@ def test_each_engine_reads_the_config_in_its_own_way(demo_bf16, tmp_path, change
     report = unknown_report(checkpoint, "", OBSERVED)
     for weights, wanted in ((VllmWeights, in_vllm), (SglangWeights, in_sglang)):
         assert (weights(checkpoint, report, Deployment("", None)).dtype == "float16") == (wanted == "float16")
+
+
+def test_fix_sees_an_overflow_with_no_reference(demo_bf16, tmp_path):
+    result = workbench.fix(moved(demo_bf16, tmp_path / "m", *PLACES["experts"][:2]), dry_run=True, **QUICK)
+    assert list(problems(result.before)) == ["float16-overflow"] and result.ok

@@ -24,9 +24,12 @@ def as_deployed(table: ModuleTable, found: Finding) -> Finding:
 
 
 def weights_too_large(table: ModuleTable) -> Iterator[Finding]:
-    gpu, size = table.engine.deployment.gpu, table.engine.weight_bytes(table.checkpoint, table.report)
+    """It is an error only on a card that the user has named."""
+    given, size = table.engine.deployment, table.engine.weight_bytes(table.checkpoint, table.report)
+    gpu, offloads = given.gpu, any("offload" in word and "kv" not in word for word in given.other_words)
     if size > gpu.memory > 0:
         fault = claim(
             f"Each card would hold {size / 2**30:.0f} GiB of weights, and `{gpu.name}` has {gpu.memory >> 30} GiB"
         )
-        yield finding("out-of-memory", "warning", [], fault, "It starts only with offloading.", fix="use more cards.")
+        severity = "error" if given.gpu_source == "given" and not offloads else "warning"
+        yield finding("out-of-memory", severity, [], fault, "It starts only with offloading.", fix="use more cards.")

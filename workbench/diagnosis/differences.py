@@ -122,7 +122,7 @@ class Differences:
         if files := list(self._files):
             opening = claim(f"{counted(len(files), 'other file')} changed", f": `{'`, `'.join(files)}`.")
             found.append(finding("file-changed", "info", [], opening, files=files))
-        return [*found, *_settings(old.checkpoint, new.checkpoint)]
+        return found
 
 
 def _headers(weights: Weights, key: Key) -> list[object]:
@@ -144,7 +144,7 @@ def _unslotted(weights: Weights) -> set[str]:
     return {name for name in weights.checkpoint.tensors if name not in held and not name.endswith(DERIVED_SUFFIXES)}
 
 
-def _settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
+def changed_settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
     before, after = (dict(_flat(_configs(side))) for side in (old, new))
     fields = sorted(name for name in before | after if before.get(name) != after.get(name))
     of_scheme = [name for name in fields if any(key in name for key in _QUANTIZATION)]

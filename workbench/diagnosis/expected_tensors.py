@@ -138,9 +138,10 @@ def shapes_of(checkpoint: Checkpoint, name: str) -> set[Shape]:
     query, key = heads * head, size("num_key_value_heads", "num_attention_heads") * head
     if place.role == "shared_expert" or (place.role == "expert" and "*" not in place.part):
         return set()
+    gates, ups, downs = zip(*EXPERT_NAMES.values(), strict=True)
     shapes: dict[tuple[str, ...], set[Shape]] = {
-        ("gate_proj", "up_proj", "w1", "w3"): {(inner, hidden)},
-        ("down_proj", "w2"): {(hidden, inner)},
+        (*gates, *ups): {(inner, hidden)},
+        downs: {(hidden, inner)},
         ("q_proj",): {(query, hidden), (2 * query, hidden)},  # some put an output gate in it
         ("k_proj", "v_proj"): {(key, hidden)},
         ("o_proj",): {(hidden, heads * (size("v_head_dim") or head))},

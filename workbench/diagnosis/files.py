@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from workbench.checkpoint.model import FileDefect
-from workbench.diagnosis.coverage import Gap
+from workbench.diagnosis.coverage import LOADING, Check, not_run
 from workbench.diagnosis.finding import Finding, claim, counted, finding
 from workbench.diagnosis.module_table import ModuleTable
 
@@ -35,8 +35,8 @@ def unloadable_files(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
         )
 
 
-def unread_files(table: ModuleTable) -> Iterator[Gap]:
+def unread_files(table: ModuleTable) -> Iterator[Check]:
     for defect in table.checkpoint.defects:
         if defect.kind == "other-format":
             why = f"{table.engine.title} loads it by default, not the shards that were checked, and {defect.detail}"
-            yield Gap(f"the weights in `{defect.file}`", why, attempted=True)
+            yield not_run(LOADING, why, f"the weights in `{defect.file}`")

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
+from typing import NamedTuple
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.checkpoint.names import PROJECTIONS
@@ -28,9 +29,17 @@ FEWEST_SIBLINGS = 6
 _SAMPLE = 48
 
 
+class Measured(NamedTuple):
+    """Findings, by the check that made them."""
+
+    values: list[Finding]
+    weights: list[Finding]  # against the reference
+    activations: list[Finding]
+
+
 def check_measurement(
     pair: ModelPair, measured: Measurement, known: list[Finding], scan: ValueScan, progress: Progress
-) -> list[Finding]:
+) -> Measured:
     """`known` findings' modules are not blamed again."""
     model = pair.model
     faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
@@ -42,15 +51,17 @@ def check_measurement(
     faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
 
     faulty = _less_moved_error(pair, measured, faulty) | {k: e for k, e in misstored.items() if k not in blamed}
+    weights = []
     if pair.self_referenced:
         findings += () if measured.sampled else _standing_out(pair, measured, blamed)
     elif mismatch := _wrong_reference(pair, measured, faulty):
-        return [*findings, mismatch]
+        return Measured(findings, [mismatch], [])
     else:
-        findings += _broken_reference(pair, faulty)
-        findings += _dropped_vectors(pair, known)
-        findings += findings_of(pair, Explainer(pair).explain_all(faulty, progress))
-    return [*findings, *_clipping(pair, measured, blamed), *float16_overflow(pair, measured, {*blamed, *faulty})]
+        weights += _broken_reference(pair, faulty)
+        weights += _dropped_vectors(pair, known)
+        weights += findings_of(pair, Explainer(pair).explain_all(faulty, progress))
+    ranges = [*_clipping(pair, measured, blamed), *float16_overflow(pair, measured, {*blamed, *faulty})]
+    return Measured(findings, weights, ranges)
 
 
 def _less_misstored(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[Mismatch], dict[Key, float]]:

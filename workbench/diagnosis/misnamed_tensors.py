@@ -14,7 +14,15 @@ from itertools import islice
 from workbench.checkpoint.catalog import weight_shape
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import owner_of
-from workbench.checkpoint.names import EXPERT_PROJECTIONS, REPEATED_PREFIX, TRAINING_WRAPPERS, abbreviate, locate
+from workbench.checkpoint.names import (
+    EXPERT_NAMES,
+    EXPERT_PROJECTIONS,
+    PROJECTIONS,
+    REPEATED_PREFIX,
+    TRAINING_WRAPPERS,
+    abbreviate,
+    locate,
+)
 from workbench.checkpoint.tensors import Shape
 from workbench.diagnosis import expected_tensors
 from workbench.diagnosis.finding import Finding, claim, counted, finding
@@ -25,9 +33,8 @@ Patterns = dict[str, dict[tuple[int, ...], str]]  # by pattern, then by its numb
 
 # What counts as a layer's or expert's number: `experts.3`, then also `expert_3.w1`, then also `up_proj_3`.
 _NUMBERS = tuple(map(re.compile, (r"(?<![^.])\d{1,9}(?![^.])", r"(?<!\d)\d{1,9}(?=\.)", r"(?<![\dw])\d{1,9}")))
-_SYNONYMS = {"w1": "gate", "w3": "up", "w2": "down", "query": "q", "key": "k", "value": "v", "out": "o"} | {
-    f"w{letter}": letter for letter in "qkvo"
-}
+_SYNONYMS = {"query": "q", "key": "k", "value": "v", "out": "o"} | {f"w{letter}": letter for letter in "qkvo"}
+_SYNONYMS |= dict(zip(EXPERT_NAMES["w1"], PROJECTIONS, strict=True))
 _USUAL_LEAF = re.compile(
     r"(?:[qkvo]|gate|up|down|gate_up)_proj|(?:input|post_attention|q_a|kv_a)_layernorm|(?:[qk]_)?norm"
     r"|gate|embed_tokens|lm_head|A_log|\w+_bias"

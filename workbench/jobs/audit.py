@@ -26,7 +26,6 @@ from workbench.jobs.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, with_checks
 
-RUNNING_ENGINE = "kernels, CUDA graphs and weight updates in a running engine"
 OTHER_LAYERS = not_asked(
     VALUES, "not asked for (`--layers`)", "the values of all other layers, the embedding and the head"
 )
@@ -50,7 +49,8 @@ class Audit:
     def of(checkpoint: Checkpoint, options: Options, progress: Progress) -> Audit:
         audits = [Audit.by(engine, checkpoint, progress) for engine in options.engines]
         audit = Audit.joined([replace(a, findings=with_launch_lines(a.table, a.findings, progress)) for a in audits])
-        return replace(audit, findings=[*audit.findings, *(weights_too_large(audit.table) if options.launch else ())])
+        sized = options.launch or (options.gpu and options.tp > 1)  # otherwise the number of cards is not known
+        return replace(audit, findings=[*audit.findings, *(weights_too_large(audit.table) if sized else ())])
 
     @staticmethod
     def joined(audits: list[Audit]) -> Audit:
@@ -112,7 +112,7 @@ def _engine_gaps(table: ModuleTable) -> Iterator[Check]:
     elif names := [name for row in unknown if not table.unchecked_format(row) for name in row.names]:
         why = f"that could not be told for {abbreviate(names)}"
         yield not_run(LOADING, why, f"what {engine.title} builds for {counted(len(names), 'module')}")
-    yield from (not_run(LOADING, gap.why, gap.what) for gap in unread_files(table))
+    yield from unread_files(table)
     yield from (not_run(LOADING, "it is not followed", f"the effect of `{flag}`") for flag in report.unfollowed)
     yield from (not_asked(LOADING, why, what) for what, why in report.unchecked)
     if report.basis != OBSERVED:

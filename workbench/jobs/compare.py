@@ -186,9 +186,8 @@ class _Job:
             *self.audit.findings,
             *(found for check in settings if check.name == CONFIG for found in check.findings),
         ]
-        findings = by_check(check_measurement(pair, measured, known, self.scan, self.progress))
-        if pair.self_referenced:
-            findings[VALUES] += findings[WEIGHTS]
+        values, weights, activations = check_measurement(pair, measured, known, self.scan, self.progress)
+        findings = {VALUES: values, WEIGHTS: weights, ACTIVATIONS: activations}
         known += [found for own in findings.values() for found in own]
         divergence: list[Finding] = []
         if any(found.code == "wrong-reference" for found in known):
@@ -201,22 +200,6 @@ class _Job:
         kernel = list(check_kernel(pair, measured, self.audit.table.engine.title, known))
         findings[OUTPUTS] = kernel if any(found.severity == "error" for found in kernel) else divergence + kernel
         return settings, findings
-
-
-def by_check(findings: list[Finding]) -> dict[str, list[Finding]]:
-    split: dict[str, list[Finding]] = {VALUES: [], WEIGHTS: [], ACTIVATIONS: []}
-    for found in findings:
-        stored = found.code in (
-            "nan-weight",
-            "zero-weight",
-            "bad-scale",
-            "tiny-scale",
-            "global-scale-mismatch",
-            "stands-out",
-        )
-        ranged = "clipping" in found.code or "overflow" in found.code
-        split[VALUES if stored else ACTIVATIONS if ranged else WEIGHTS].append(found)
-    return split
 
 
 def check_recorded_settings(model: Checkpoint, recording: Recording) -> list[Check]:

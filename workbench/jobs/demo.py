@@ -30,10 +30,11 @@ def run_demo(folder: Path, progress: Progress = silent) -> JobResult:
     session.compare(progress)
     session.apply(session.choose(progress))
     result = session.compare(progress)
+    session.export(folder / "fixed", progress)
     return replace(
         result,
         command="fix",
         generations=[garbage, session.generate(DEMO_PROMPT, "fixed", progress=progress)],
-        out=str(session.export(folder / "fixed", progress)),
+        out=str(folder / "fixed"),
         reproduce="fp8-workbench demo",
     )

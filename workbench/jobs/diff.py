@@ -20,7 +20,7 @@ from workbench.diagnosis.coverage import (
     open_questions,
     ran,
 )
-from workbench.diagnosis.differences import Differences
+from workbench.diagnosis.differences import Differences, changed_settings
 from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
@@ -55,7 +55,7 @@ def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progres
         except NotRunnable as error:
             checks = [not_run(OUTPUTS, f"they cannot be run side by side: {error}", "KL between the two")]
         differences.compare(list(sides[1].slots))
-        found = differences.findings()
+        found = [*differences.findings(), *changed_settings(old, new)]
         scan.tensors(new.tensors)
     checks.append(ran(VALUES, "Every value of the new one, for NaN weights and bad scales.", scan.findings()))
     checks.append(ran(WEIGHTS, "Every tensor and file against the old one's.", found))

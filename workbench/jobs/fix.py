@@ -8,6 +8,7 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import LOADING, ran
+from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
 from workbench.fixes.suggestions import keep_in_bf16
@@ -41,10 +42,16 @@ def fix_checkpoint(
     replayed = None if plan is None else read_plan(plan)
     is_small = total_bytes(session.original.tensors) <= QUICK_BYTES
     read_values = is_small if values is None else values
-    static = read_intent(session.original).default.activations == "static"
+    # Only running the layers shows that static scales or float16 are too narrow.
+    dtype = (
+        ModuleTable.load(session.original, session.options.engines[0], progress).loaded_weights().dtype
+        if read_values
+        else ""
+    )
+    narrow = read_intent(session.original).default.activations == "static" or dtype == "float16"
 
     def check() -> JobResult:
-        if session.reference is not None or (read_values and static and "auto_map" not in session.original.config):
+        if session.reference is not None or (read_values and narrow and "auto_map" not in session.original.config):
             return session.compare(progress)
         return session.audit(read_values, progress)
 
@@ -70,7 +77,8 @@ def fix_checkpoint(
     if result.errors and session.reference is None:
         notes.append("Lost or damaged values can only be mended from the BF16 original: give it with --reference.")
     if out is not None and (session.applied or not result.errors):
-        written = Audit.of(open_checkpoint(real_path(session.export(out, progress, link))), session.options, progress)
+        notes += session.export(out, progress, link)
+        written = Audit.of(open_checkpoint(real_path(out)), session.options, progress)
         known = {found.code for found in result.errors}
         new = [found for found in written.findings if found.severity == "error" and found.code not in known]
         result = with_checks(result, ran(LOADING, "The written files, read back.", new))

@@ -84,6 +84,7 @@ def plan_precision(
     planned = outputs[next(label for label, units in picks.items() if units == chosen)]
     notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
     session.apply([planner.fix(chosen)] if chosen else [])
+    notes += [] if out is None else session.export(out, progress)
     kl = ran(OUTPUTS, f"The plan's KL on {unseen.count:,} tokens. It was chosen on {choosing.count:,} others.")
     result = Audit.of(session.checkpoint, options, progress).result(
         "plan",
@@ -101,7 +102,7 @@ def plan_precision(
         alternatives=alternatives,
         ignore=_ignore_list(session.checkpoint),
         notes=[*notes, *unseen.notes, *result.notes],
-        out=str(session.export(out, progress)) if out is not None else None,
+        out=None if out is None else str(out),
         reproduce=options.command_line("plan", model, reference=reference, extra=str(extra), out=out),
     )
 

@@ -18,7 +18,6 @@ from workbench.errors import WorkbenchError
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
-from workbench.jobs.compare import by_check
 from workbench.jobs.compare_coverage import unfit_reference
 from workbench.jobs.options import Options
 from workbench.numerics import sampling
@@ -103,7 +102,7 @@ def sample_checkpoint(
         within += [pair.model.slots[key].module.weight for key in suspects]
         outer = _outer_rows(pair, samples[0], checks)
         scan = ValueScan(model.with_tensors(outer) if outer else model, progress, [*within, *outer])
-        findings = by_check(check_measurement(sampled, measured, audit.findings, scan, progress))
+        findings = check_measurement(sampled, measured, audit.findings, scan, progress)
 
     read = {key for sample in samples for key in sample.keys}
     scale_words = "Every scale" if every_scale else "The scales of the sampled matrices"
@@ -113,13 +112,13 @@ def sample_checkpoint(
         if len(read) == len(matrices)
         else "one projection of all a layer's experts, or a whole dense matrix"
     )
-    made, needs = [ran(VALUES, f"{scale_words}, and {rows} for NaN.", findings[VALUES]), _UNSEEN], [VALUES]
+    made, needs = [ran(VALUES, f"{scale_words}, and {rows} for NaN.", findings.values), _UNSEEN], [VALUES]
     if reference:
         weights = f"The same rows against the reference. A fault was seen if it covers {reach}."
-        made += [_CHANGED if changed else ran(WEIGHTS, weights, findings[WEIGHTS]), *unfit_reference(pair, False)]
+        made += [_CHANGED if changed else ran(WEIGHTS, weights, findings.weights), *unfit_reference(pair, False)]
         made += _unmatched(pair, layers)
         needs.append(WEIGHTS)
-        if all(found.code != "wrong-reference" for found in findings[WEIGHTS]):
+        if all(found.code != "wrong-reference" for found in findings.weights):
             made += [check_config(model, reference), *check_tokenizer(model, reference)]
             needs += CONFIG, TOKENIZER
     return replace(

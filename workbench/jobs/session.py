@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +30,6 @@ from workbench.numerics.inspection import Inspection, inspect_matrix
 from workbench.numerics.layer_cache import LayerCache
 from workbench.numerics.pair import ModelPair
 from workbench.numerics.recording import Recording
-from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
 
@@ -79,7 +77,7 @@ class Session:
             return latest
         result = replace(latest, fixes=self.applied, before=self.revisions[0].result)
         # An error is fixed only when the check that found it has run again. A server has the old weights.
-        earlier = result.before.coverage.checks if result.before else []
+        earlier = [check for one in self.revisions[:-1] if one.result for check in one.result.coverage.checks]
         needs = [c.name for c in earlier if c.outcome == FAILED or (c.outcome != NOT_ASKED and c.name != ENGINE)]
         return with_checks(result, self._proof(latest), needs=needs)
 
@@ -160,13 +158,12 @@ class Session:
         if len(self.revisions) > 1:
             self.revisions.pop()
 
-    def export(self, out: str | os.PathLike[str], progress: Progress = silent, link: bool = False) -> Path:
-        folder = user_path(out)
-        check_destination(folder, self.original, self.reference)
+    def export(self, out: Path, progress: Progress = silent, link: bool = False) -> list[str]:
+        """Gives notes on the files that were left out."""
+        check_destination(out, self.original, self.reference)
         plan = {PLAN_FILE: plan_document([applied.fix for applied in self.applied])}
         already_fixed = not self.applied and self.original.folder and (self.original.folder / PLAN_FILE).exists()
-        write_checkpoint(self.checkpoint, folder, {} if already_fixed else plan, progress, link)
-        return folder
+        return write_checkpoint(self.checkpoint, out, {} if already_fixed else plan, progress, link)
 
     def generate(
         self, prompt: str, which: str = "fixed", max_tokens: int = 32, raw: bool = False, progress: Progress = silent

@@ -72,7 +72,7 @@ def read_row(row: Any, where: str) -> Prompt:
         text = ""
     if not all(one is None or is_ids(one) for one in (ids, sequence, response_ids)):
         raise WorkbenchError(f"{where}: token ids must be a list of whole numbers.")
-    # Beside a prompt, vLLM's `token_ids` and `text` are the response, and a data set's are the whole sequence.
+    # Beside a prompt, an engine's `token_ids` and `text` are the response, and a data set's are the whole sequence.
     if ids and sequence:
         rest = sequence[len(ids) :] if sequence[: len(ids)] == ids else sequence
         if rest and response_ids not in (None, rest):

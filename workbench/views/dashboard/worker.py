@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from workbench.errors import WorkbenchError
+from workbench.isolation import isolated
 from workbench.progress import Cancelled, Progress
 
 Job = Callable[[Progress], object]
@@ -84,7 +85,7 @@ class Worker:
     def _guarded(self, job: Job) -> None:
         try:
             self._on_change()
-            job(self._progress)
+            isolated(job)(self._progress)
         except Cancelled:
             pass
         except (WorkbenchError, OSError) as error:

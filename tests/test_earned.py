@@ -1,0 +1,197 @@
+"""No command says sound of a fault that its claim covers, and each says it of the healthy model."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+
+import workbench
+from tests import needs
+from tests.faults import FAULTS, OUT, S, expert
+from tests.models import edited, reconfigured, with_json
+from workbench.diagnosis.coverage import Coverage, not_asked, ran
+from workbench.jobs.options import Options
+from workbench.jobs.session import Session
+
+RULES = {"engine": "rules"}
+QUICK = RULES | {"tokens": 96, "device": "cpu"}
+
+
+def in_tensors(change):
+    return lambda source, out, draw: edited(source, out, change)
+
+
+def in_config(**changes):
+    return lambda source, out, draw: reconfigured(source, out, **changes)
+
+
+def all_nan(name):
+    return in_tensors(lambda tensors, _: tensors[name].fill_(torch.nan))
+
+
+def ids_exchanged(source, out, draw):
+    definition = json.loads((shutil.copytree(source, out) / "tokenizer.json").read_text())
+    vocabulary = definition["model"]["vocab"]
+    tokens = draw.sample(sorted(vocabulary), 200)
+    vocabulary.update(zip(tokens, [vocabulary[token] for token in tokens[1:] + tokens[:1]], strict=True))
+    (out / "tokenizer.json").write_text(json.dumps(definition))
+    return out
+
+
+def other_template(source, out, draw):
+    (shutil.copytree(source, out) / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    return out
+
+
+def other_stop_token(source, out, draw):
+    with_json(shutil.copytree(source, out) / "generation_config.json", eos_token_id=draw.randrange(30, 90))
+    return out
+
+
+def any_scale_times_four(source, out, draw):
+    name = expert(draw.randrange(8), draw.choice(["gate", "up", "down"])) + S
+    return edited(source, out, lambda tensors, _: tensors[name].mul_(4))
+
+
+def of_faults(*codes):
+    return [in_tensors(fault.plant) for fault in FAULTS.values() if fault.code in codes]
+
+
+KINDS = {
+    "loading": of_faults("unquantized-in-fp8-module", "mixed-fused-module", "missing-tensor", "scale-shape"),
+    "scales": of_faults("bad-scale"),
+    "one value": of_faults("nan-weight"),
+    "head": [all_nan("lm_head.weight")],
+    "embedding": [all_nan("model.embed_tokens.weight")],
+    "rope": [in_config(rope_parameters={"rope_type": "default", "rope_theta": 1e6})],
+    "config": [in_config(num_experts_per_tok=1), in_config(norm_topk_prob=False), in_config(rms_norm_eps=0.01)],
+    "vocabulary": [ids_exchanged],
+    "chat": [other_template, other_stop_token],
+    "one scale": [any_scale_times_four],
+    "one weight": of_faults("scale-inverted", "gate-up-swapped", "experts-permuted", "unexplained-error"),
+    "a matrix": [in_tensors(lambda tensors, _: tensors[OUT + S].mul_(3))],
+    "activations": of_faults("activation-clipping"),
+}
+SAMPLED = {"loading", "scales", "head", "embedding"}
+VALUES, SETTINGS = SAMPLED | {"one value"}, {"rope", "config", "vocabulary", "chat"}
+# Each command as a function of the model and what it is held against, and the kinds of fault that its claim covers.
+COMMANDS = {
+    "audit": (lambda model, _: workbench.audit(model, **RULES), {"loading"}),
+    "matrix": (lambda model, _: workbench.matrix(model, gpu="h100", tp=1, **RULES), {"loading"}),
+    "audit --values": (lambda model, _: workbench.audit(model, values=True, **RULES), VALUES),
+    "audit --sample": (lambda model, _: workbench.audit(model, sample="20%", **RULES), SAMPLED),
+    "compare alone": (lambda model, _: workbench.compare(model, **QUICK), VALUES | {"activations"}),
+    "compare": (lambda model, other: workbench.compare(model, other["bf16"], **QUICK), set(KINDS)),
+    "compare --layers": (
+        lambda model, other: workbench.compare(model, other["bf16"], layers="1", **QUICK),
+        SETTINGS | {"loading", "scales", "one value", "one scale", "a matrix"},
+    ),
+    "compare --sample": (
+        lambda model, other: workbench.compare(model, other["bf16"], sample="20%", **RULES),
+        SAMPLED | SETTINGS | {"a matrix"},
+    ),
+    "compare to a recording": (
+        lambda model, other: workbench.compare(model, other["recording"], **QUICK),
+        VALUES | SETTINGS | {"activations"},
+    ),
+    "diff": (lambda model, other: workbench.diff(other["fp8"], model, **QUICK), set(KINDS)),
+    "plan": (
+        lambda model, other: workbench.plan(model, other["bf16"], scheme=[], **QUICK | {"prompts": PROMPTS}),
+        set(KINDS),
+    ),
+    "fix": (lambda model, other: as_found(workbench.fix(model, dry_run=True, **QUICK)), VALUES),
+    "sync": (lambda model, other: workbench.sync(model, other["bf16"], **QUICK), SETTINGS | {"activations"}),
+    "sync --no-measure": (lambda model, other: workbench.sync(model, other["bf16"], measure=False, **QUICK), SETTINGS),
+}
+PROMPTS = ["What is the capital of France? It is Paris.", "What is the capital of Italy? It is Rome, of course."]
+
+
+def as_found(result):
+    return result.before or result
+
+
+@pytest.fixture(scope="module")
+def others(demo_bf16, demo_fp8, tmp_path_factory):
+    workbench.record(demo_bf16, recording := tmp_path_factory.mktemp("earned") / "bf16.kl", tokens=96, device="cpu")
+    return {"bf16": demo_bf16, "fp8": demo_fp8, "recording": recording}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_sound_is_said_of_the_healthy_model_and_of_no_fault_within_the_claim(command, demo_fp8, others, tmp_path):
+    (run, kinds), draw = COMMANDS[command], random.Random(command)
+    healthy = run(demo_fp8, others)
+    assert healthy.status == "sound" and healthy.ok
+    passed = {check.name for check in healthy.coverage.checks if check.outcome == "passed"}
+    assert set(healthy.coverage.needs) <= passed
+    for kind in sorted(kinds):
+        model = draw.choice(KINDS[kind])(demo_fp8, tmp_path / kind, draw)
+        try:
+            result = run(model, others)
+        except workbench.WorkbenchError as refusal:
+            assert command == "plan" and "cannot be planned for" in str(refusal), kind
+        else:
+            assert result.status != "sound" and not result.ok, kind
+
+
+def test_a_check_that_is_needed_and_absent_is_not_passed():
+    assert Coverage().status == Coverage().extended([not_asked("values", "no")], [], "all").status == "undecided"
+    coverage = Coverage().extended([ran("loading", "Loading.")], ["loading", "values"], "all")
+    assert coverage.status == "undecided" and "stored values" in coverage.open_gaps[0].what
+    assert coverage.extended([ran("values", "Values.")], [], "").status == "sound"
+
+
+def test_a_tokenizer_that_cannot_be_compared_is_not_passed(demo_fp8, demo_bf16, tmp_path):
+    def with_other_vocabulary(source, name, content):
+        (shutil.copytree(source, tmp_path / name) / "tokenizer.json").unlink()
+        (tmp_path / name / "tokenizer.model").write_text(content)
+        return tmp_path / name
+
+    model, same, other = (
+        with_other_vocabulary(*one) for one in ((demo_fp8, "m", "a"), (demo_bf16, "s", "a"), (demo_bf16, "o", "b"))
+    )
+    statuses = [workbench.compare(model, reference, **QUICK).status for reference in (same, other, demo_bf16)]
+    assert statuses == ["sound", "undecided", "undecided"]
+
+
+def test_a_reference_with_a_nan_in_an_idle_expert_is_not_recorded(demo_bf16, tmp_path):
+    def plant(tensors, _):
+        tensors[expert(7, "down") + ".weight"][0, 0] = torch.nan
+
+    with pytest.raises(workbench.WorkbenchError, match=expert(7, "down")):
+        workbench.record(edited(demo_bf16, tmp_path / "nan", plant), tmp_path / "nan.kl", tokens=1)
+    assert not (tmp_path / "nan.kl").exists()
+
+
+def test_a_matrix_with_no_cell_that_starts_is_broken_as_is_that_cells_audit(tmp_path):
+    model = needs.sparse_checkpoint("deepseek-ai--DeepSeek-V3.2", tmp_path / "large")
+    result = workbench.matrix(model, gpu="h100", tp=[1, 2], **RULES)
+    assert [found.code for found in result.errors] == ["no-deployment"] and "do not fit" in result.errors[0].message
+    cell = result.matrix[0]
+    assert workbench.audit(model, gpu=cell.gpu, launch=cell.launch, **RULES).status == cell.status == "broken"
+
+
+def test_without_a_reference_fix_claims_only_what_it_measured(demo_fp8, demo_bf16, tmp_path):
+    def fixed(*names, **options):
+        plant = lambda *saved: [FAULTS[name].plant(*saved) for name in names]  # noqa: E731
+        return workbench.fix(
+            edited(demo_fp8, tmp_path / f"{names}{len(options)}", plant), dry_run=True, **QUICK | options
+        )
+
+    listed = fixed("routers_unlisted")
+    assert listed.ok and listed.verdict.startswith("Cleared 1 error, but the output was not measured")
+    assert fixed("routers_unlisted", reference=demo_bf16).verdict.startswith("Fixed 1 error.")
+    for names in (["oblong_grid_turned"], ["routers_unlisted", "scales_inverted"]):
+        result = fixed(*names)
+        assert result.status == "undecided" and "not proven" in result.verdict
+
+
+def test_an_error_is_fixed_only_when_its_check_has_run_again(demo_fp8, demo_bf16, tmp_path):
+    names = "scales_doubled", "scales_inverted", "gate_and_up_swapped"
+    broken = edited(demo_fp8, tmp_path / "broken", lambda *saved: [FAULTS[name].plant(*saved) for name in names])
+    session = Session(broken, demo_bf16, Options(**QUICK))
+    assert len(session.compare().errors) == 3
+    session.apply(session.choose()[:1])
+    assert session.audit().status == "undecided" and "Fixed" not in session.result.verdict
+    assert len(session.compare().errors) == 2
