@@ -51,7 +51,7 @@ def check_measurement(
     faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
 
     faulty = _less_moved_error(pair, measured, faulty) | {k: e for k, e in misstored.items() if k not in blamed}
-    weights = []
+    weights: list[Finding] = []
     if pair.self_referenced:
         findings += () if measured.sampled else _standing_out(pair, measured, blamed)
     elif mismatch := _wrong_reference(pair, measured, faulty):

@@ -114,7 +114,7 @@ def _is_consistent(recording: Recording) -> bool:
     if not (
         ids.shape == logprobs.shape
         and len(ids) == len(recording.threshold) == tokens.count
-        and (len(loss), len(tokens.prompts)) == ((targets >= 0).sum(), len(tokens.sequences))
+        and (len(loss), len(tokens.prompts)) == (int((targets >= 0).sum()), len(tokens.sequences))
         and 0 <= every.min() <= every.max() < recording.vocabulary
     ):
         return False
