@@ -115,7 +115,7 @@ def _replace_repacking() -> None:
     def unpack_columns(words: Any, num_bits: int, size_k: int, size_n: int) -> Any:
         return words.new_empty(size_k, size_n)
 
-    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     _custom_ops.gptq_marlin_repack = marlin_repack
     _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = marlin_moe_repack
     _custom_ops.machete_prepack_B = lambda words, *args, **kwargs: words
