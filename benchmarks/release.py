@@ -20,7 +20,7 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import Computed, LazyTensor
 from workbench.engines import choose_engine
 from workbench.fixes.quantizing import quantized
-from workbench.numerics.regression import change_between
+from workbench.measure.regression import change_between
 
 
 def noisy_fp8(bf16: Checkpoint, noise: float, seed: int, first_layer: int = 0) -> Checkpoint:

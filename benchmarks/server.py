@@ -16,10 +16,12 @@ from workbench.engines.server import Scored
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.options import Options
-from workbench.numerics.agreement import Answers
-from workbench.numerics.engine_faults import FaultyWeights, swapped_halves
-from workbench.numerics.variants import Variant, variant_logprobs
+from workbench.measure.agreement import judge_agreement
+from workbench.measure.weights.engine_faults import swapped_halves, with_fault
 from workbench.progress import silent
+from workbench.runners.emulation.runner import Emulation
+from workbench.runners.emulation.variants import Variant, Variants
+from workbench.runners.server import ServerRunner
 
 LAYERS = (0, 4, 8, 12, 16, 20, 23)
 
@@ -35,15 +37,15 @@ def main(served: Path) -> None:
     tokens, model, original = comparison.tokens, comparison.pair.model, AutoModelForCausalLM.from_pretrained(GRANITE)
     likely = torch.cat([original(torch.tensor([ids])).logits[0].topk(10).indices for ids in tokens.sequences])
     servers = {f"sound, seed {seed}": Variant(model, jitter_seed=seed) for seed in (3, 4)}
-    servers |= {f"layer {at} swapped": Variant(FaultyWeights(model, swapped_halves), at, 3) for at in LAYERS}
+    servers |= {f"layer {at} swapped": Variant(with_fault(model, swapped_halves), at, 3) for at in LAYERS}
     variants = [Variant(model), Variant(model, jitter_seed=1), Variant(model, jitter_seed=2), *servers.values()]
-    clean, first, second, *outputs = variant_logprobs(
-        model, variants, comparison.meta_model, tokens, likely, comparison.runtime, silent
-    )
+    start = Emulation.start(model, comparison.meta_model, tokens, comparison.runtime)
+    clean, first, second, *outputs = Variants(start, variants).logprobs(likely, silent)
     for name, output in zip(servers, outputs, strict=True):
         rows = (dict(zip(*row, strict=True)) for row in zip(likely.tolist(), output.tolist(), strict=True))
         scored = [Scored(ids, 1, [next(rows) for _ in ids][:-1]) for ids in tokens.sequences]
-        found = Answers(scored, comparison.meta_model.config.vocab_size).agreement(clean, clean, [first, second])
+        served = ServerRunner(scored, comparison.meta_model.config.vocab_size).top_logprobs()
+        found = judge_agreement(served, clean, clean, [first, second])
         print(f"| {name} | {found['prefill'].ratio:.3g} | {found['prefill'].limit:.3g} |", flush=True)
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import workbench
-from workbench.numerics.text import tokenize
+from workbench.inputs.tokens import tokenize
 
 MOE_TYPES = [
     "afmoe",

@@ -42,5 +42,5 @@ def demo_fp8(demo_bf16, tmp_path_factory):
     import workbench
 
     out = tmp_path_factory.mktemp("demo") / "fp8"
-    workbench.quantize(demo_bf16, out)
+    workbench.quantize(demo_bf16, out, pow2_scales=False)
     return out

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.intent.weights import Weights
-from workbench.numerics.generation import Decoder
-from workbench.numerics.meta_model import MetaModel
-from workbench.numerics.runtime import make_runtime
+from workbench.runners.emulation.generation import Decoder
+from workbench.runners.emulation.meta_model import MetaModel
+from workbench.runners.runtime import make_runtime
 
 TEXT = {
     "vocab_size": 320,
@@ -78,7 +78,7 @@ def tiny_model(family, folder, **changes):
 
 def decoder(folder):
     checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
-    weights = Weights(checkpoint)
+    weights = Weights.of(checkpoint)
     return Decoder(weights, MetaModel(weights, runtime.device), runtime)
 
 

@@ -21,7 +21,7 @@ SOURCES = {
         (r"(?i)sglang", ("engines/sglang/", "engines/__init__.py")),
         (r"E4M3|float8_|\b448\b", ("formats/", "checkpoint/tensors.py", "engines/vllm/")),
         (r"\bw3\b|w\[123\]", ("checkpoint/names.py",)),
-        (r"\b1\.7\b", ("numerics/records.py",)),
+        (r"\b1\.7\b", ("thresholds.py",)),
     ],
 )
 def test_it_is_known_in_one_place(pattern, homes):

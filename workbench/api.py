@@ -24,8 +24,8 @@ from workbench.views.result import Result, as_result
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.inputs.prompts import PromptSource
     from workbench.jobs.sync import SenderChoice
-    from workbench.numerics.prompts import PromptSource
     from workbench.weight_sync.given import Given
 
 Folder = str | os.PathLike[str]

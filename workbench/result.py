@@ -17,8 +17,8 @@ from workbench.engines import DEFAULT_ENGINE, title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
+from workbench.measure.records import LayerMetrics, Metric, OutputMetrics
 from workbench.migrations import with_checklist, with_parts
-from workbench.numerics.records import Figure, LayerFigures, OutputFigures
 from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
 
@@ -91,8 +91,8 @@ class ServerToken:
     """The server's prediction after one token."""
 
     text: str
-    kl: Figure
-    noise_kl: Figure
+    kl: Metric
+    noise_kl: Metric
     decoded: bool
 
 
@@ -101,15 +101,15 @@ class ServerInfo:
     url: str
     model: str  # as it names it
     agrees: bool | None = None  # whether it computes this checkpoint; None if that was not checked
-    kl: Figure = None  # from the server to the emulation in prefill, over the tokens that it scored
-    noise_kl: Figure = None  # the same for honest rounding
-    ratio: Figure = None  # of the two, as a geometric mean over tokens
-    limit: Figure = None  # on the ratio
+    kl: Metric = None  # from the server to the emulation in prefill, over the tokens that it scored
+    noise_kl: Metric = None  # the same for honest rounding
+    ratio: Metric = None  # of the two, as a geometric mean over tokens
+    limit: Metric = None  # on the ratio
     tokens: int = 0
-    decode_kl: Figure = None
+    decode_kl: Metric = None
     decode_tokens: int = 0
-    false_alarm_rate: Figure = None
-    reference_kl: Figure = None  # from a recording to the server, over the ids that both give
+    false_alarm_rate: Metric = None
+    reference_kl: Metric = None  # from a recording to the server, over the ids that both give
     by_token: list[ServerToken] = field(default_factory=list, repr=False)
 
 
@@ -146,9 +146,9 @@ class TradeOff:
 
     layers: list[int]
     added_bytes: int
-    kl: Figure
+    kl: Metric
     label: str = ""
-    kl_standard_error: Figure = None
+    kl_standard_error: Metric = None
     modules: list[str] = field(default_factory=list)  # by the engine's fused modules, the most worthwhile first
 
 
@@ -171,8 +171,8 @@ class JobResult:
     findings: list[Finding]  # worst first
     modules: list[ModuleRow]
     reference: str | None = None
-    layers: list[LayerFigures] = field(default_factory=list)
-    output: OutputFigures | None = None
+    layers: list[LayerMetrics] = field(default_factory=list)
+    output: OutputMetrics | None = None
     engines: list[EngineVerdict] = field(default_factory=list)  # when several were asked
     sync: list[SyncRow] = field(default_factory=list)
     fixes: list[AppliedFix] = field(default_factory=list)

@@ -26,7 +26,7 @@ def test_a_digest_depends_on_every_byte_and_not_on_how_they_were_read(tmp_path, 
 
     cuts = sorted(draw.sample(range(1, rows), min(3, rows - 1)))
     spans = list(zip([0, *cuts], [*cuts, rows], strict=True))
-    with Digester().listening(model.tensors.values()) as digester:
+    with Digester().listening(model) as digester:
         for span in draw.sample(spans, len(spans) - seed % 2):
             model.tensors["a.weight"].read(*span)
     assert digester.of(model, model.tensors) == wanted

@@ -18,10 +18,10 @@ from workbench.engines import choose_engine, read_launch
 from workbench.engines.gpus import parse_gpu
 from workbench.formats import SCHEMES
 from workbench.formats.quantize import quantize
-from workbench.numerics.generation import Decoder
-from workbench.numerics.meta_model import MetaModel
-from workbench.numerics.runtime import make_runtime
-from workbench.numerics.text import Tokenizer
+from workbench.inputs.tokenizer import Tokenizer
+from workbench.runners.emulation.generation import Decoder
+from workbench.runners.emulation.meta_model import MetaModel
+from workbench.runners.runtime import make_runtime
 
 TRITON = "--linear-backend triton --moe-backend triton"  # as that tool asks for them
 TEXT = "The capital of France is Paris. What is the capital of Italy?"
@@ -30,7 +30,7 @@ TEXT = "The capital of France is Paris. What is the capital of Italy?"
 def logits(folder, ids, gpu="h100", launch=TRITON):
     engine = choose_engine("rules", gpu=parse_gpu(gpu), **read_launch(launch)[1])
     checkpoint, runtime = open_checkpoint(folder), make_runtime("cpu")
-    weights = engine.weights(checkpoint, engine.load(checkpoint))
+    weights = engine.loader(checkpoint, engine.load(checkpoint)).weights
     with runtime.computing():
         return Decoder(weights, MetaModel(weights, runtime.device), runtime).logits(ids).float()
 

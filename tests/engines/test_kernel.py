@@ -9,13 +9,13 @@ import torch
 import workbench
 from tests import needs
 from tests.models import problems, tiny_model
-from tests.numerics.moe_cases import SCHEMES, random_case
+from tests.runners.moe_cases import SCHEMES, random_case
 from workbench.engines import choose_engine
 from workbench.engines.process import ProbeError, process_for
 from workbench.engines.vllm import PACKAGE
 from workbench.engines.vllm.fused_moe import TritonKernel
 from workbench.jobs.compare import choose_kernel
-from workbench.numerics import engine_kernel
+from workbench.runners.emulation import engine_kernel
 
 QUICK = {"tokens": 8, "device": "cpu", "engine": "rules"}
 

@@ -17,7 +17,7 @@ import workbench
 from tests import needs
 from tests.engines import tiny
 from workbench.engines import choose_engine, probe, process
-from workbench.engines.deployment import H100
+from workbench.engines.gpus import H100
 from workbench.engines.installs import Installed, Package
 from workbench.engines.vllm import PACKAGE, worker
 from workbench.engines.worker.no_gpu import is_our_failure

@@ -22,8 +22,8 @@ from tests.faults import LAYER, W, expert, swap
 from tests.models import edited, problems
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines import server as client
-from workbench.numerics.prompts import read_prompts
-from workbench.numerics.text import Tokenizer
+from workbench.inputs.prompts import read_prompts
+from workbench.inputs.tokenizer import Tokenizer
 
 QUICK = {"engine": "rules", "device": "cpu", "gpu": "h100", "launch": TRITON}
 HALVES = {expert(number, part) for number in range(8) for part in ("gate", "up")}

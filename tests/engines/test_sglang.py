@@ -85,7 +85,7 @@ def test_cache_scales_that_it_drops_are_an_error_only_under_an_fp8_cache(sglang,
     )
     assert problems(workbench.audit(folder, engine=newest, launch="--kv-cache-dtype fp8")) == {}
     engine = choose_engine(sglang, kv_cache_dtype="fp8_e4m3")
-    assert engine.weights(model, engine.load(model)).kv_cache(0).scales == {"k": 1, "v": 1}
+    assert engine.loader(model, engine.load(model)).kv_cache(0).scales == {"k": 1, "v": 1}
 
 
 def test_the_line_picks_the_engine_and_a_size_that_it_refuses_gets_another(sglang):

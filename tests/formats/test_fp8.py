@@ -6,7 +6,7 @@ import torch
 from workbench.formats.fp8 import BLOCK, CHANNEL, FP8, TENSOR
 from workbench.formats.quantize import quantize, quantize_activations
 from workbench.formats.weight import Weight
-from workbench.numerics.linear import multiply
+from workbench.runners.emulation.linear import multiply
 
 E4M3 = torch.float8_e4m3fn
 

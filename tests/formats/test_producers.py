@@ -46,7 +46,7 @@ def made(demo_bf16, tmp_path_factory):
 
 @pytest.mark.parametrize("variant", EVERY)
 def test_each_decoder_gives_the_producers_own_values_bit_for_bit(made, variant):
-    weights = Weights(open_checkpoint(made(variant)))
+    weights = Weights.of(open_checkpoint(made(variant)))
     decoded = load_file(made(variant).with_name(f"{variant}.decoded.safetensors"))
     assert len(decoded) == 3 * (4 + 8 * 3)
     for name, wanted in decoded.items():

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.engines.process import process_for
 from workbench.engines.vllm import fused_moe
-from workbench.numerics import runtime
+from workbench.runners import runtime
 
 CARD = torch.device("cuda", 0)
 WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "equal", "bincount"}

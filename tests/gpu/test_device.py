@@ -19,7 +19,7 @@ from workbench.formats.quantize import convert, quantize, quantize_activations, 
 from workbench.formats.weight import Weight
 from workbench.jobs.options import Options
 from workbench.jobs.session import Session
-from workbench.numerics.runtime import make_runtime
+from workbench.runners.runtime import make_runtime
 
 QUICK = {"engine": "rules", "tokens": 96}
 REAL = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

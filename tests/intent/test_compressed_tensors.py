@@ -71,6 +71,6 @@ def test_each_module_gets_the_librarys_scheme(asked, tmp_path):
 
 @pytest.mark.parametrize("strategy", GRIDS)
 def test_values_equal_the_librarys(asked, strategy):
-    weights = Weights(open_checkpoint(asked / strategy))
+    weights = Weights.of(open_checkpoint(asked / strategy))
     (key,) = weights.slots
     assert torch.equal(weights.stored(key).values(), load_file(asked / f"{strategy}.safetensors")["up_proj.weight"])

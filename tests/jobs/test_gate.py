@@ -15,8 +15,8 @@ import yaml
 import workbench
 from tests import needs
 from tests.models import edited, problems, reconfigured, tiny_model
-from workbench.numerics.recording_file import read_recording
-from workbench.numerics.regression import change_between
+from workbench.measure.regression import change_between
+from workbench.runners.recording_file import read_recording
 
 QUICK = {"engine": "rules", "tokens": 512, "device": "cpu"}
 OLD_RECORDING = needs.ROOT / "tests/stored/2/reference.kl"

@@ -12,7 +12,7 @@ from tests.checkpoint.listings import fp8_moe
 from tests.needs import sparse_checkpoint
 from tests.views.hostile import KEYWORDS, MARKUP, with_markup
 from workbench.checkpoint.names import PROJECTIONS
-from workbench.numerics.records import ExpertFigures
+from workbench.measure.records import ExpertMetrics
 from workbench.result import Generation
 from workbench.views.templating import fragment
 
@@ -103,7 +103,7 @@ def at_full_size(audit, measured):
 
     def layer(index):
         by_part = {part: errors() for part in PROJECTIONS}
-        experts = ExpertFigures(random.integers(0, 200, 512).tolist(), errors(), errors(), by_part, by_part)
+        experts = ExpertMetrics(random.integers(0, 200, 512).tolist(), errors(), errors(), by_part, by_part)
         return replace(measured.layers[0], index=index, experts=experts)
 
     before = replace(audit, layers=[layer(index) for index in range(48)], output=measured.output)

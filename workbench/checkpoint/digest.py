@@ -1,6 +1,7 @@
 """Checksums that tell one set of weights from another. They guard against mix-ups, not against forgery.
 
-A tensor's checksum is a polynomial in its 64-bit words, so it can be put together from pieces that were read anyway.
+A tensor's checksum is a polynomial in its 64-bit words, so it can be put together from pieces that were read anyway,
+in any order. No library's hash allows that, and results, plans and recordings of every release hold these.
 """
 
 import hashlib
@@ -37,8 +38,8 @@ class Digester:
         self._pieces: dict[tuple[Shard, int], tuple[int, int]] = {}  # by offset: a length and a checksum
 
     @contextmanager
-    def listening(self, tensors: Iterable[LazyTensor]) -> Iterator[Self]:
-        shards = {tensor.shard for tensor in tensors if isinstance(tensor, Stored)}
+    def listening(self, *checkpoints: Checkpoint) -> Iterator[Self]:
+        shards = {tensor.shard for one in checkpoints for tensor in one.tensors.values() if isinstance(tensor, Stored)}
         for shard in shards:
             shard.on_read = self._note
         try:
@@ -69,7 +70,7 @@ class Digester:
         """All but the last are whole words."""
         if isinstance(tensor, Stored):
             at, end = tensor.offset, tensor.offset + byte_size(tensor.dtype, tensor.shape)
-            while at < end and (piece := self._pieces.get((tensor.shard, at))):
+            while at < end and (piece := self._pieces.pop((tensor.shard, at), None)):
                 if at + piece[0] > end or (at + piece[0] < end and piece[0] % 8):
                     break
                 yield piece

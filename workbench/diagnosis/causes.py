@@ -13,11 +13,12 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.finding import Finding, about, finding
 from workbench.formats.format import Format
-from workbench.numerics import hypotheses
-from workbench.numerics.expected_error import block_errors, judge, judged_block, worst_block
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import figure
+from workbench.measure.records import as_metric
+from workbench.measure.weights import hypotheses
+from workbench.measure.weights.expected_error import block_errors, judge, judged_block, worst_block
+from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
+from workbench.thresholds import SAME_GAIN, UNRELATED_ERROR
 
 UNEXPLAINED = "unexplained-error"
 SKETCH_ROWS = 8
@@ -91,9 +92,9 @@ class Explainer:
             tried.append(Cause("scale-gain", before, check.error, (gain.item(), gain.item())))
         if tried:
             # A fitted gain always does a little better than an exact cause, so it must do clearly better.
-            return min(tried, key=lambda cause: cause.after * (1.02 if cause.gains else 1))
+            return min(tried, key=lambda cause: cause.after * (1 + SAME_GAIN if cause.gains else 1))
 
-        if before > 0.5:  # unrelated to its own reference: it may be another matrix
+        if before > UNRELATED_ERROR:
             other = hypotheses.partner(reference, key)
             if other and not (check := judge(values, reference.read(other).values(), scheme)).faulty:
                 return Cause("gate-up-swapped", before, check.error)
@@ -129,9 +130,9 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
     for code, found in by_code.items():
         names = pair.model.catalog.labels(set(found))
         before, after = (median(getattr(cause, side) for cause in found.values()) for side in ("before", "after"))
-        details: dict[str, Any] = {"error_before": figure(before), "error_after": figure(after)}
+        details: dict[str, Any] = {"error_before": as_metric(before), "error_after": as_metric(after)}
         matrices = [[pair.model.slots[key].label, key.part, cause.belongs_at] for key, cause in found.items()]
-        format = pair.model.quantized_scheme(pair.model.slots[next(iter(found))].module).format
+        format = pair.model.reader.quantized_scheme(pair.model.slots[next(iter(found))].module).format
         if code == UNEXPLAINED:
             rest = f", or in some blocks by more than {format.name} rounding explains, and no known cause fits."
             opening, evidence = about(names, "differs", "differ", f"from the reference by {percent(before)}", rest), ""
@@ -148,16 +149,18 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
                 "row": block[0],
                 "column": block[1],
             }
-            where = f"The worst block is row {block[0]}, column {block[1]}{f' of `{label}`' * (len(names) > 1)}."
+            where = f"The worst block is row {block[0]}, column {block[1]}" + (f" of `{label}`." if names[1:] else ".")
         yield finding(code, "error", names, opening, evidence, where, fix=fix, **details, matrices=matrices)
 
 
 def _gain_words(found: dict[Key, Cause], format: Format) -> str:
     gains = [gain for cause in found.values() for gain in cause.gains or ()]
     low, high = min(gains), max(gains)
-    if high > 1.02 * low:
+    if high > (1 + SAME_GAIN) * low:
         return f": from {low:.3g} to {high:.3g} times, as when scales are rounded or merged without requantizing."
-    known = (f", as when {cause}" for gain, cause in format.gain_causes.items() if abs(math.log2(low / gain)) < 0.02)
+    known = (
+        f", as when {cause}" for gain, cause in format.gain_causes.items() if abs(math.log2(low / gain)) < SAME_GAIN
+    )
     return f": {median(gains):.3g} times{next(known, '')}."
 
 

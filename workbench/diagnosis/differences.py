@@ -16,10 +16,10 @@ from workbench.diagnosis.causes import percent
 from workbench.diagnosis.coverage import FILES, WEIGHTS, Check, not_run
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding
 from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES, changed_tokenizer
+from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
 from workbench.intent.weights import Weights
-from workbench.numerics.expected_error import WeightErrors
-from workbench.numerics.records import MATRIX_MARGIN
-from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE
+from workbench.measure.weights.expected_error import WeightErrors
+from workbench.thresholds import MATRIX_MARGIN
 
 _OF_THE_SAVE = ("transformers_version", "_name_or_path")
 _QUANTIZATION = ("quantization_config", "compression_config", SIDE_CONFIG)

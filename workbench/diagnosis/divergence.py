@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 
 from workbench.diagnosis.finding import Finding, claim, finding, subject
-from workbench.numerics.comparison import Measurement
-from workbench.numerics.pair import ModelPair
-
-KL_MARGIN = 2  # times the expected KL
-GROSS_MARGIN = 10
-KL_FLOOR = 1e-4  # what BF16 arithmetic alone may give
-GROSS_KL = 0.1
-KL_CEILING = 0.5  # no usable quantization of a trained model is this far off
+from workbench.measure.measurement import Measurement
+from workbench.measure.weights.pair import ModelPair
+from workbench.thresholds import BF16_KL, GROSS_KL, GROSS_MARGIN, KL_CEILING, KL_MARGIN
 
 
 def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]:
@@ -19,7 +14,7 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
     kl, expected = output.kl, output.kl_expected or 0
     if output.kl_expected is None and pair.self_referenced and not measured.suspects:  # against a recording
         expected = KL_CEILING
-    limit = min(KL_MARGIN * expected + 2 * (output.kl_standard_error or 0) + KL_FLOOR, KL_CEILING)
+    limit = min(KL_MARGIN * expected + 2 * (output.kl_standard_error or 0) + BF16_KL, KL_CEILING)
     names = pair.model.catalog.labels(measured.suspects)
     lead = f"{subject(names, 'is', 'are')} off by more than usual, each within its own limit." if names else ""
     severity = "warning"

@@ -10,9 +10,9 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import FUSED_PARTS, PROJECTIONS
 from workbench.diagnosis.finding import Finding, about, finding
-from workbench.formats.scales import SAME_GLOBAL_SCALE, scale_values
+from workbench.formats.scales import scale_values
+from workbench.thresholds import HARMFUL_GLOBAL_SCALE, SAME_GLOBAL_SCALE
 
-HARMFUL_RATIO = 1.05  # half of what rounding to 4 bits costs
 _ORDER = [*PROJECTIONS, *(part for parts in FUSED_PARTS.values() for part in parts)]
 
 
@@ -61,7 +61,9 @@ def _position(module: Module) -> int:
 def mismatch_findings(mismatches: list[Mismatch]) -> Iterator[Finding]:
     by_severity = defaultdict(list)
     for mismatch in mismatches:
-        by_severity["error" if mismatch.ratio > HARMFUL_RATIO and not mismatch.draft else "warning"].append(mismatch)
+        by_severity["error" if mismatch.ratio > HARMFUL_GLOBAL_SCALE and not mismatch.draft else "warning"].append(
+            mismatch
+        )
     for severity, found in by_severity.items():
         names, ratio = {label for mismatch in found for label in mismatch.odd}, max(one.ratio for one in found)
         yield finding(

@@ -5,8 +5,7 @@ from difflib import get_close_matches
 from workbench.checkpoint.names import locate
 from workbench.diagnosis.module_table import ModuleTable, Row
 from workbench.intent.matching import NameList
-
-_LIKENESS = 0.75  # of a misspelt name to the right one
+from workbench.thresholds import MISSPELLING_LIKENESS
 
 
 def dead_entries(table: ModuleTable, listed: NameList) -> list[str]:
@@ -33,7 +32,7 @@ def misspelt_entry(dead: list[str], row: Row) -> str | None:
     """The dead entry that is most like the row's name, or like the end of it."""
     by_letters = {entry.removeprefix("re:").strip("^$.*").replace("\\", ""): entry for entry in dead}
     names = (row.first.name, row.place.group, row.place.part)
-    close = (match for name in names for match in get_close_matches(name, by_letters, 1, _LIKENESS))
+    close = (match for name in names for match in get_close_matches(name, by_letters, 1, MISSPELLING_LIKENESS))
     return by_letters.get(next(close, ""))
 
 

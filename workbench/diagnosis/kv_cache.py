@@ -9,10 +9,10 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.intent.kv_cache import FP8_CACHE, cache_scales, declared_cache
-from workbench.numerics.records import figure
+from workbench.measure.records import as_metric
 
 if TYPE_CHECKING:
-    from workbench.numerics.comparison import Measurement
+    from workbench.measure.measurement import Measurement
 
 _FIX = "calibrate the cache again, or serve with the cache in BF16."
 
@@ -69,5 +69,5 @@ def clipped_cache(checkpoint: Checkpoint, measured: Measurement, known: list[Fin
         fault = about(clipped, "is", "are", "too small for real keys or values", ": they reach")
         reach = f"{overshoot:.3g} times what the FP8 cache can hold."
         yield finding(
-            "kv-cache-clipping", "error", clipped, fault, reach, fix=_FIX, overshoot=figure(overshoot), fault="cache"
+            "kv-cache-clipping", "error", clipped, fault, reach, fix=_FIX, overshoot=as_metric(overshoot), fault="cache"
         )

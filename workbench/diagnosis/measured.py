@@ -14,18 +14,24 @@ from workbench.diagnosis.global_scales import Mismatch
 from workbench.diagnosis.overflow import float16_overflow
 from workbench.diagnosis.values import ValueScan
 from workbench.formats import format_of
-from workbench.numerics.comparison import Measurement
-from workbench.numerics.engine_kernel import gap_limit
-from workbench.numerics.expected_error import DRIFT, judge
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import figure
+from workbench.measure.layers import gap_limit
+from workbench.measure.measurement import Measurement
+from workbench.measure.records import as_metric
+from workbench.measure.weights.expected_error import judge
+from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
+from workbench.thresholds import (
+    CLEAR_IMPROVEMENT,
+    DRIFT,
+    FEWEST_SIBLINGS,
+    GPTQ_MARGINS,
+    GPTQ_MOST_ERROR,
+    LONE_RATIO,
+    SAME_MODEL_AGREEMENT,
+    SIBLING_RATIO,
+    SIBLING_SPREADS,
+)
 
-MOVED_ERROR = 1.15, 5  # times the rounding error
-MOST_MOVED = 0.35
-SIBLING_RATIO = 1.8
-SIBLING_SPREADS = 10
-FEWEST_SIBLINGS = 6
 _SAMPLE = 48
 
 
@@ -43,14 +49,14 @@ def check_measurement(
     """`known` findings' modules are not blamed again."""
     model = pair.model
     faulty = {key: check.error for key, check in measured.checks.items() if check.faulty}
-    mismatches, misstored = _less_misstored(pair, scan.mismatches)
+    mismatches, wrong_parts = _blame_global_scales(pair, scan.mismatches)
     scan.scales()
     scan.weights({model.slots[key].module.name for key, error in faulty.items() if not math.isfinite(error)})
     findings = scan.findings(mismatches)
     blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
-    faulty = {key: error for key, error in faulty.items() if key not in blamed and model.faithful(key)}
+    faulty = {key: error for key, error in faulty.items() if key not in blamed and pair.loader.faithful(key)}
 
-    faulty = _less_moved_error(pair, measured, faulty) | {k: e for k, e in misstored.items() if k not in blamed}
+    faulty = _without_gptq_error(pair, measured, faulty) | {k: e for k, e in wrong_parts.items() if k not in blamed}
     weights: list[Finding] = []
     if pair.self_referenced:
         findings += () if measured.sampled else _standing_out(pair, measured, blamed)
@@ -64,10 +70,10 @@ def check_measurement(
     return Measured(findings, weights, ranges)
 
 
-def _less_misstored(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[Mismatch], dict[Key, float]]:
+def _blame_global_scales(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[Mismatch], dict[Key, float]]:
     """Unequal global scales are the cause only where each part is right by its own. Also gives those that are not."""
     left: list[Mismatch] = []
-    misstored: dict[Key, float] = {}
+    wrong_parts: dict[Key, float] = {}
     for mismatch in mismatches:
         keys = {key for label in mismatch.parts for key in pair.model.catalog.keys_of(label)}
         wrong = {}
@@ -76,33 +82,33 @@ def _less_misstored(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[list[M
             if (check := judge(stored.values(), pair.reference.read(key).values(), stored.scheme)).faulty:
                 wrong[key] = check.error
         left += [] if wrong else [mismatch]
-        misstored |= wrong
-    return left, misstored
+        wrong_parts |= wrong
+    return left, wrong_parts
 
 
-def moves_rounding_error(pair: ModelPair, measured: Measurement) -> bool:
+def looks_like_gptq(pair: ModelPair, measured: Measurement) -> bool:
     """Whether many matrices are further off than rounding to nearest leaves them, as after GPTQ."""
     moved = [
-        MOVED_ERROR[0] * pair.model.scheme(key).rounding_error < check.error < _most_moved(pair, key)
+        GPTQ_MARGINS[0] * pair.model.scheme(key).rounding_error < check.error < _most_gptq_error(pair, key)
         for key, check in measured.checks.items()
         if format_of(pair.model.slots[key].module).quantized
     ]
     return 4 * sum(moved) > len(moved)
 
 
-def _most_moved(pair: ModelPair, key: Key) -> float:
-    return min(MOVED_ERROR[1] * pair.model.scheme(key).rounding_error, MOST_MOVED)
+def _most_gptq_error(pair: ModelPair, key: Key) -> float:
+    return min(GPTQ_MARGINS[1] * pair.model.scheme(key).rounding_error, GPTQ_MOST_ERROR)
 
 
-def _less_moved_error(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> dict[Key, float]:
+def _without_gptq_error(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> dict[Key, float]:
     """GPTQ trades error in the weights for less in the output. So KL judges those that no cause explains."""
-    if not faulty or not moves_rounding_error(pair, measured):
+    if not faulty or not looks_like_gptq(pair, measured):
         return faulty
     explainer = Explainer(pair)
 
     def moved(key: Key, error: float) -> bool:
-        moderate = format_of(pair.model.slots[key].module).quantized and error < _most_moved(pair, key)
-        return moderate and not explainer.explain(key, error).after < 0.8 * error
+        moderate = format_of(pair.model.slots[key].module).quantized and error < _most_gptq_error(pair, key)
+        return moderate and not explainer.explain(key, error).after < CLEAR_IMPROVEMENT * error
 
     return {key: error for key, error in faulty.items() if not moved(key, error)}
 
@@ -129,7 +135,7 @@ def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> 
 def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
     checks, slots = measured.checks, pair.model.slots
     matrices = [key for key in checks if len(slots[key].shape) == 2]
-    untouched = [key for key in matrices if pair.model.scheme(key).format.plain and pair.model.faithful(key)]
+    untouched = [key for key in matrices if pair.model.scheme(key).format.plain and pair.loader.faithful(key)]
     drifted = [key for key in untouched if checks[key].error > DRIFT]
     # Faulty or not, only another model differs in its embedding and most of its other unquantized weights.
     if 2 * len(drifted) > len(untouched) and len(drifted) > 1 and (EMBEDDING in drifted or EMBEDDING not in checks):
@@ -142,7 +148,7 @@ def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, f
         )
     else:
         return None
-    behaves_alike = measured.output is not None and (measured.output.top1_agreement or 0) > 0.9
+    behaves_alike = measured.output is not None and (measured.output.top1_agreement or 0) > SAME_MODEL_AGREEMENT
     return different_model(pair, evidence, "warning" if behaves_alike and not faulty else "error")
 
 
@@ -189,7 +195,7 @@ def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> I
     for sizes in siblings.values():
         usual = median(sizes.values())
         offsets |= {key: size - usual for key, size in sizes.items()}
-        least = math.log(SIBLING_RATIO if len(sizes) >= FEWEST_SIBLINGS else 100)
+        least = math.log(SIBLING_RATIO if len(sizes) >= FEWEST_SIBLINGS else LONE_RATIO)
         limit = max(least, SIBLING_SPREADS * median(abs(offsets[key]) for key in sizes))
         # Training shrinks an expert far more often than it grows one, so a small one must stand out further.
         outliers += [key for key in sizes if not -limit * (1 if key.expert is None else 2) <= offsets[key] <= limit]
@@ -203,7 +209,7 @@ def _standing_out(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> I
             names,
             about(names, "stands", "stand", f"out in size, at up to {extreme:.3g} times the siblings' median"),
             "A wrong scale does that, and sometimes so does training. `--reference` would decide it.",
-            ratio=figure(extreme),
+            ratio=as_metric(extreme),
         )
 
 
@@ -234,7 +240,7 @@ def _clipping(pair: ModelPair, measured: Measurement, blamed: set[Key]) -> Itera
             fix="quantize the weights only, or calibrate again."
             if pair.model.scheme(next(iter(clipped))).has_global_scale
             else "switch to dynamic activations, or calibrate again.",
-            overshoot=figure(overshoot),
+            overshoot=as_metric(overshoot),
         )
 
 
@@ -256,5 +262,5 @@ def check_kernel(pair: ModelPair, measured: Measurement, title: str, others: lis
             ),
             "That points at the kernel, the driver or the card, not at the checkpoint. Try another MoE backend.",
             gap=gap,
-            limit=figure(limit),
+            limit=as_metric(limit),
         )

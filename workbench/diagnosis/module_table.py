@@ -24,7 +24,7 @@ from workbench.intent.record import Decision
 from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.loader import Loader
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class ModuleTable:
         """The advice for an oddity in a family that the rules do not know."""
         return f"That may be this family's custom. Ask the real engine: `--engine {self.engine.name}`."
 
-    def loaded_weights(self) -> LoadedWeights:
-        return self.engine.weights(self.checkpoint, self.report)
+    def loader(self) -> Loader:
+        return self.engine.loader(self.checkpoint, self.report)
 
     @cached_property
     def rows(self) -> list[Row]:

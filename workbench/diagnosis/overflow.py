@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from workbench.checkpoint.catalog import EMBEDDING, Key, key_of
 from workbench.diagnosis.finding import Finding, claim, finding
-from workbench.numerics.comparison import Measurement
-from workbench.numerics.overflow import FLOAT16_MAX
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import figure
+from workbench.measure.measurement import Measurement
+from workbench.measure.records import as_metric
+from workbench.measure.weights.pair import ModelPair
+from workbench.runners.emulation.peaks import FLOAT16_MAX
 
 
 def float16_overflow(pair: ModelPair, measured: Measurement, faulty: Collection[Key]) -> Iterator[Finding]:
@@ -23,9 +23,9 @@ def float16_overflow(pair: ModelPair, measured: Measurement, faulty: Collection[
     if not peaks:
         return
     # A step with no weight is a sum of the residual stream.
-    limits = {name: FLOAT16_MAX * (1 if keys[name] in model.slots else model.residual_divisor) for name in peaks}
+    limits = {name: FLOAT16_MAX * (1 if keys[name] in model.slots else pair.loader.residual_divisor) for name in peaks}
     beyond = [name for name in peaks if peaks[name] > limits[name]]
-    first, largest, launched = next(iter(beyond or peaks)), max(peaks.values()), bool(model.launch_dtype)
+    first, largest, launched = next(iter(beyond or peaks)), max(peaks.values()), bool(pair.loader.launch_dtype)
     name = model.slots[keys[first]].label if keys[first] in model.slots else first
     yield finding(
         "float16-overflow",
@@ -39,6 +39,6 @@ def float16_overflow(pair: ModelPair, measured: Measurement, faulty: Collection[
         "Expect infinities and NaN, and output such as `!!!!`." if beyond else "Other text may overflow.",
         "The figures here are emulated in BF16, and do not show that.",
         fix="serve it in bfloat16." if launched else "set `dtype` to `bfloat16` in config.json.",
-        largest=figure(largest),
+        largest=as_metric(largest),
         launched=launched,
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from workbench.diagnosis.finding import Finding, claim, finding
-from workbench.numerics.records import figure
+from workbench.measure.records import as_metric
 
 
 class ServerCause(NamedTuple):
@@ -36,7 +36,7 @@ def mismatch(
 ) -> Finding:
     distance = f"In {' and '.join(phases)} its KL from the emulation is {ratio:.3g} times the rounding noise"
     distance += f"; the limit is {limit:.2g}."
-    if figure(ratio) is None:
+    if as_metric(ratio) is None:
         distance = "The emulation's output is NaN, and the server's is not."
     if cause:
         why, fix = f"Its output is reproduced with {cause.words}.", "load the weights again, and check the last update."

@@ -7,10 +7,10 @@ from workbench.checkpoint.catalog import EMBEDDING, HEAD
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import CONFIG, Check, not_run, ran
 from workbench.diagnosis.finding import Finding, claim, finding
-from workbench.numerics.configs import FieldChange, config_changes
-from workbench.numerics.expected_error import DRIFT
-from workbench.numerics.metrics import relative_error
-from workbench.numerics.pair import ModelPair
+from workbench.measure.configs import FieldChange, config_changes
+from workbench.measure.metrics import relative_error
+from workbench.measure.weights.pair import ModelPair
+from workbench.thresholds import DRIFT
 
 TIED = "tie_word_embeddings"
 
@@ -49,7 +49,7 @@ def wrongly_tied(pair: ModelPair, tied: bool) -> list[FieldChange]:
     slots = pair.reference.slots
     if not tied or HEAD not in slots or EMBEDDING not in slots or slots[HEAD].shape != slots[EMBEDDING].shape:
         return []
-    if pair.original.checkpoint.config.get(TIED) and not pair.transforms([HEAD]):
+    if pair.original.checkpoint.config.get(TIED) and not pair.equivalent.recognised([HEAD]):
         return []
     rows = 0, min(slots[HEAD].shape[0], 256)
     error = relative_error(*(pair.reference.read(key, rows).values().flatten() for key in (EMBEDDING, HEAD)))

@@ -7,8 +7,9 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import TOKENIZER, Check, not_run, ran
 from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding, quoted
 from workbench.errors import WorkbenchError
-from workbench.numerics.prompts import Chat, read_prompts
-from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE, Tokenizer, stop_tokens
+from workbench.inputs.prompt_rows import Chat
+from workbench.inputs.prompts import read_prompts
+from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE, Tokenizer, stop_tokens
 
 _TURNS = [{"role": role, "content": f"The {role}'s words."} for role in ("system", "user", "assistant", "user")]
 _TOOL = {

@@ -28,11 +28,11 @@ from workbench.intent import read_intent
 from workbench.intent.kv_cache import CACHE_TENSOR
 from workbench.intent.record import Intent
 from workbench.progress import Progress
+from workbench.thresholds import TINY_SCALE
 
 Floats = NDArray[np.floating]
 Faults = Iterator[tuple[str, list[str]]]  # a key of `_FAULTS`, and the modules that have it
 
-TINY_SCALE = 1e-19  # its square is the smallest normal float32
 # Other loose tensors, such as masks and clipping bounds, may be infinite by design.
 _LEARNT = re.compile(r"weight$|bias$|A_log$|sinks$")
 _REPORT_EVERY = 0.1  # seconds
@@ -172,6 +172,8 @@ def _faults(checkpoint: Checkpoint, intent: Intent, name: str, is_weight: bool) 
     elif module is None:
         if name.endswith("_scale") and CACHE_TENSOR.search(name) and not _positive(scale_values(tensor)).all():
             yield "cache", [name]
+        elif format_of_dtype(tensor.dtype).plain and _has_non_finite(tensor) and np.isnan(scale_values(tensor)).any():
+            yield "nan-weight", [name]
     elif intent.stored_format(module).quantized and (scheme := intent.quantized_scheme(module)).format.quantized:
         weight = codes_of(checkpoint, module, scheme)
         per_expert = _holds_experts(module, weight) and tensor.shape[:1] == weight.shape[:1]

@@ -23,7 +23,7 @@ from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
-    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.loader import Loader
     from workbench.engines.moe_kernel import MoeKernel
 
 
@@ -80,7 +80,7 @@ class Engine(ABC):
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport: ...
 
     @abstractmethod
-    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
+    def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
         """The matrices as the engine holds them after loading."""
 
     def predict(self, checkpoint: Checkpoint) -> LoadReport:

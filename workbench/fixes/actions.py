@@ -23,9 +23,8 @@ from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
 from workbench.intent import with_settings
 from workbench.intent.weights import Weights
-from workbench.numerics import hypotheses
-from workbench.numerics.equivalence import equivalent_reference
-from workbench.numerics.equivalence.transform import Transform
+from workbench.measure.weights import hypotheses
+from workbench.measure.weights.equivalence import Reference, equivalent_reference
 
 
 class Edit:
@@ -39,9 +38,9 @@ class Edit:
             raise WorkbenchError(f'"{self.fix.title}" needs the BF16 original. Give it with --reference.')
         return self._reference
 
-    def reference(self) -> Transform:
+    def reference(self) -> Reference:
         """With any smoothing or rotation that the model has, or what is taken from it would not fit the rest."""
-        return equivalent_reference(self.original(), Weights(self.checkpoint))
+        return equivalent_reference(self.original(), Weights.of(self.checkpoint))
 
     def keys(self, weights: Weights) -> list[Key]:
         """The fix's matrices: those that it lists one by one, or all those of its modules."""
@@ -57,16 +56,18 @@ class Edit:
     def from_reference(self, weights: Weights) -> dict[Key, Make]:
         reference, keys = self.reference(), self.keys(weights)
         for key in keys:
-            fits = key in reference.slots and reference.slots[key].shape == weights.slots[key].shape
+            fits = key in reference.weights.slots and reference.weights.slots[key].shape == weights.slots[key].shape
             if not fits or not reference.is_defined(key):
-                raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{weights.slots[key].label}`.")
-        return {key: partial(reference.stored, key) for key in keys}
+                raise WorkbenchError(
+                    f"{reference.weights.checkpoint.name} has nothing that fits `{weights.slots[key].label}`."
+                )
+        return {key: partial(reference.weights.stored, key) for key in keys}
 
     def from_itself(self, weights: Weights) -> dict[Key, Make]:
         keys = self.keys(weights)
         for slot in (weights.slots[key] for key in keys):
             format = weights.intent.stored_format(slot.module)
-            if not (format.plain or (format.quantized and weights.scale_fits(slot))):
+            if not (format.plain or (format.quantized and weights.reader.scale_fits(slot))):
                 raise WorkbenchError(f"`{slot.label}` cannot be read without a sound scale. Give --reference.")
         return {key: partial(weights.stored, key) for key in keys}
 
@@ -80,7 +81,7 @@ class Edit:
 
 
 def _convert(edit: Edit, quantize: bool) -> Checkpoint:
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
     sources = edit.from_reference(weights) if edit.fix.options.get("from_reference") else edit.from_itself(weights)
     converted = rewrite(weights, sources, quantize)
     if layout := edit.fix.options.get("layout"):
@@ -89,7 +90,7 @@ def _convert(edit: Edit, quantize: bool) -> Checkpoint:
 
 
 def _requantize(edit: Edit) -> Checkpoint:
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
     return rewrite(weights, edit.from_reference(weights))
 
 
@@ -100,12 +101,12 @@ def _unrotate(edit: Edit) -> Checkpoint:
 
 
 def _floor_scales(edit: Edit) -> Checkpoint:
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
     return rewrite(weights, {key: partial(_plain, make) for key, make in edit.from_itself(weights).items()})
 
 
 def _share_global_scales(edit: Edit) -> Checkpoint:
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
     return rewrite(weights, edit.from_itself(weights))
 
 
@@ -114,7 +115,7 @@ def _plain(make: Make) -> Weight:
 
 
 def _undo(edit: Edit, undo: Callable[[Weights, Key], Weight | None]) -> Checkpoint:
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
 
     def undone(key: Key) -> Weight:
         weight = undo(weights, key)
@@ -127,7 +128,7 @@ def _undo(edit: Edit, undo: Callable[[Weights, Key], Weight | None]) -> Checkpoi
 
 def _move(edit: Edit, destination: Callable[[Weights, Key, list[int]], Key | None]) -> Checkpoint:
     """Moves matrices among themselves; their input scales are the same or merged, so those stay."""
-    weights = Weights(edit.checkpoint)
+    weights = Weights.of(edit.checkpoint)
     pairs = zip(edit.keys(weights), edit.fix.options["matrices"], strict=True)
     moves = {destination(weights, key, rest): key for key, (_, _, *rest) in pairs}
     if moves.keys() != set(moves.values()) or len(moves) != len(edit.fix.options["matrices"]):
@@ -184,7 +185,7 @@ def _restore(edit: Edit) -> Checkpoint:
             added |= _from_reference(name, checkpoint, reference)
         elif name.endswith(PACKED_SUFFIXES[:2]):
             added |= _from_reference(f"{owner_of(name)}.weight", checkpoint, reference)
-    weights = Weights(replace(checkpoint.with_tensors(added), absent={}))
+    weights = Weights.of(replace(checkpoint.with_tensors(added), absent={}))
     quantized_parts = {module.place.part for module in checkpoint.modules.values() if format_of(module).quantized}
     modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
     wanted = [
@@ -198,7 +199,7 @@ def _restore(edit: Edit) -> Checkpoint:
         )
     ]
     keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
-    restored = rewrite(weights, {key: partial(reference.stored, key) for key in keys}, quantize=True)
+    restored = rewrite(weights, {key: partial(reference.weights.stored, key) for key in keys}, quantize=True)
     schemes = {m.name: weights.intent.quantized_scheme(m) for m in modules if m.name in wanted and not m.input_scale}
     uncalibrated = [
         name for name, scheme in schemes.items() if scheme.has_global_scale and scheme.activations != "none"
@@ -206,7 +207,7 @@ def _restore(edit: Edit) -> Checkpoint:
     return input_scales.with_borrowed(restored, uncalibrated)
 
 
-def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> dict[str, LazyTensor]:
+def _from_reference(name: str, checkpoint: Checkpoint, reference: Reference) -> dict[str, LazyTensor]:
     place, expert = locate(owner_of(name), checkpoint.layer_count)
     fused = bool(place.projection) and expert is None
     if place.projection:
@@ -214,17 +215,18 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Transform) -> 
         keys = [[Key(place.layer, part, e, place.tower) for part in place.projection.split("_")] for e in experts]
     else:
         keys = [[key_of(Conversion(checkpoint).renamed(name), place.tower)]]
-    if not keys or any(key not in reference.slots for row in keys for key in row):
-        raise WorkbenchError(f"{reference.checkpoint.name} has nothing that fits `{name}`.")
-    slot = reference.slots[keys[0][0]]
+    if not keys or any(key not in reference.weights.slots for row in keys for key in row):
+        raise WorkbenchError(f"{reference.weights.checkpoint.name} has nothing that fits `{name}`.")
+    slot = reference.weights.slots[keys[0][0]]
     if not place.projection and format_of(slot.module).plain:
-        stored = reference.checkpoint.tensors[slot.module.weight]
+        stored = reference.weights.checkpoint.tensors[slot.module.weight]
         if reference.recognised(keys[0]):
-            return {name: Computed(stored.dtype, stored.shape, lambda: reference.stored(keys[0][0]).values())}
+            return {name: Computed(stored.dtype, stored.shape, lambda: reference.weights.stored(keys[0][0]).values())}
         return {name: stored}
     shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
     return pack(
-        Target({"weight": name}, shape, PLAIN, fused), [[partial(reference.stored, key) for key in row] for row in keys]
+        Target({"weight": name}, shape, PLAIN, fused),
+        [[partial(reference.weights.stored, key) for key in row] for row in keys],
     )
 
 

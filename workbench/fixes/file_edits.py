@@ -7,8 +7,8 @@ from dataclasses import replace
 from workbench.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
-from workbench.engines.loaded_weights import DTYPE_KEYS
-from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE, Tokenizer
+from workbench.engines.loader import DTYPE_KEYS
+from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE, Tokenizer
 
 _TOKENIZER_FILES = (
     *(TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE),

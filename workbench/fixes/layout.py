@@ -21,7 +21,7 @@ LAYOUTS = (*EXPERT_NAMES, "fused", "fused-transposed")
 
 def relayout(checkpoint: Checkpoint, layout: str, groups: Collection[str] | None = None) -> Checkpoint:
     """Converts the experts of these groups (such as `model.layers.0.mlp.experts`), or of all."""
-    weights = Weights(checkpoint)
+    weights = Weights.of(checkpoint)
     by_group: dict[str, list[Key]] = defaultdict(list)
     for key, slot in weights.slots.items():
         if key.expert is not None and (groups is None or slot.module.place.group in groups):

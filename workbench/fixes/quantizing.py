@@ -58,7 +58,7 @@ def quantized(
     refused = {name for found in report.misalignments if found.refused for name in found.modules}
     left_out = {module.place.group for module in every if unwanted.match(module) or module.name in refused}
     left_out |= {m.place.group for m in declared.modules.values() if report.built[m.name].format.plain}
-    weights = Weights(declared)
+    weights = Weights.of(declared)
     for slot in weights.slots.values() if chosen.storage else ():  # kernels take whole groups only
         whole = len(slot.shape) == 2 and slot.shape[1] % chosen.block[1] == 0
         if not whole or weights.intent.decide(slot.module).scheme.format.plain:

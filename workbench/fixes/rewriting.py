@@ -34,8 +34,8 @@ class GlobalScales:
         stored = weights.checkpoint.tensors.get(slot.module.global_scale or "")
         if slot.index is not None and stored and math.prod(stored.shape) == 1:
             return tuple(weights.catalog.keys_of(slot.module.name))
-        others = (part for part in weights.fused_with(key) if weights.readable(part))
-        return tuple(part for part in others if part in self._sources or weights.scale_fits(weights.slots[part]))
+        others = (part for part in weights.reader.fused_with(key) if weights.readable(part))
+        return tuple(part for part in others if part in self._sources or weights.reader.scale_fits(weights.slots[part]))
 
     def makers(self, keys: Sequence[Key], scheme: Scheme) -> list[MakeScale]:
         return [partial(self._scale, key, scheme) for key in keys if scheme.has_global_scale]
@@ -52,7 +52,7 @@ def repack(
 ) -> dict[str, LazyTensor]:
     """A module's tensors quantized or plain, with these matrices in place of its own."""
     keys = weights.catalog.keys_of(module.name)
-    target = _target(weights, module, weights.quantized_scheme(module) if quantize else PLAIN)
+    target = _target(weights, module, weights.reader.quantized_scheme(module) if quantize else PLAIN)
     makers = [sources.get(key) or partial(weights.stored, key) for key in keys]
     each = 1 if weights.slots[keys[0]].half is None else 2
     global_scales = (scales or GlobalScales(weights, sources)).makers(keys[::each], target.scheme)
@@ -72,7 +72,7 @@ def _target(weights: Weights, module: Module, scheme: Scheme) -> Target:
         if scheme.storage and module.packing:
             packing = module.packing
             scheme = replace(scheme, storage=scheme.storage._replace(packing=packing))
-            if weights.scale_fits(first):
+            if weights.reader.scale_fits(first):
                 scheme = replace(scheme, scale_dtype=tensors[names["scale"]].dtype)
                 global_shape = tensors[module.global_scale].shape if module.global_scale else global_shape
     elif module.fused_experts and Packing.BLOCKS in (packing, module.packing):
@@ -88,7 +88,9 @@ def rewrite(weights: Weights, sources: Mapping[Key, Make], quantize: bool | None
     changes: dict[str, LazyTensor | None] = {}
     scales, keys = GlobalScales(weights, sources), list(sources)
     for key in sources if quantize is not False else ():
-        if weights.quantized_scheme(weights.slots[key].module).has_global_scale:  # which may change for all parts
+        if weights.reader.quantized_scheme(
+            weights.slots[key].module
+        ).has_global_scale:  # which may change for all parts
             keys += scales.sharing(key)
     for module in dict.fromkeys(weights.slots[key].module for key in keys):
         quantized = format_of(module).quantized if quantize is None else quantize

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 Values = TypeVar("Values", "Tensor", "NDArray[np.floating]")
 
-SAME_GLOBAL_SCALE = 1e-3  # a smaller relative difference is less than BF16 shows
 _E8M0_DTYPES = ("U8", "F8_E8M0")
 _SMALLEST_NORMAL = {"F8_E4M3": 2**-6, "F16": 2**-14}
 _E8M0_BIAS, _E8M0_NAN = 127, 255

@@ -1,36 +1,64 @@
-"""A checkpoint's matrices, read as their producer meant them."""
+"""A model's matrices, as functions of one key.
 
-from dataclasses import replace
+An engine's loading, a planted fault, a module kept in BF16 and a smoothed reference each `replace` some of those
+functions. What they do not name carries over.
+"""
 
-import torch
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Protocol
+
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Catalog, Key, Slot
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module
-from workbench.formats import DEFAULT_SCHEME, format_of
-from workbench.formats.grids import misfit
+from workbench.formats import DEFAULT_SCHEME
 from workbench.formats.kv_cache import KvCache
-from workbench.formats.packed import codes_of, scales_of
-from workbench.formats.scales import as_multiplier, is_divisor, read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
-from workbench.intent import read_intent
-from workbench.intent.rotations import Rotation, Rotations
+from workbench.intent.reader import Reader, Rows
+from workbench.intent.record import Intent
+from workbench.intent.rotations import Rotation
 
-Rows = tuple[int, int] | None
+
+class Read(Protocol):
+    def __call__(self, key: Key, rows: Rows = None) -> Weight: ...
 
 
+@dataclass(frozen=True, eq=False)
 class Weights:
-    """As stored: each quantized matrix with its own scales."""
+    reader: Reader
+    read: Read  # as it is multiplied by
+    stored: Read  # with its own scales, whatever an engine makes of it
+    readable: Callable[[Key], bool]
+    scheme: Callable[[Key], Scheme]
+    rotations: Callable[[Key], list[Rotation]]  # undone on its inputs and outputs as the model runs
+    input_scale: Callable[[Key], Tensor | None] = lambda key: None
+    kv_cache: Callable[[int], KvCache | None] = lambda layer: None
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.intent = read_intent(checkpoint)
-        self.catalog = Catalog(checkpoint)
-        self.slots = self.catalog.slots
-        self._rotations = Rotations(checkpoint)
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> Weights:
+        reader = Reader(checkpoint)
+        return Weights(reader, reader.read, reader.read, reader.readable, reader.scheme, reader.rotations)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.reader.checkpoint
+
+    @property
+    def intent(self) -> Intent:
+        return self.reader.intent
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.reader.catalog
+
+    @property
+    def slots(self) -> dict[Key, Slot]:
+        return self.reader.slots
 
     @property
     def format_name(self) -> str:
@@ -39,123 +67,17 @@ class Weights:
         names = dict.fromkeys(scheme.format_name for scheme in schemes if scheme.format.quantized)
         return " and ".join(names) or DEFAULT_SCHEME.format.name
 
-    def readable(self, key: Key) -> bool:
-        slot = self.slots[key]
-        format = self.intent.stored_format(slot.module)
-        return format.plain or (format.quantized and len(slot.shape) == 2)
+    def dequantized(self) -> Weights:
+        """All in BF16, as a reference is run."""
+        return replace(self, read=lambda key, rows=None: self.stored(key, rows).dequantized())
 
-    def read(self, key: Key, rows: Rows = None) -> Weight:
-        return self.stored(key, rows)
-
-    def stored(self, key: Key, rows: Rows = None) -> Weight:
-        slot = self.slots[key]
-        data = self._data(slot, rows)
-        if format_of(slot.module).quantized:
-            return self._scaled(slot, data, rows, fill=None if self.scale_fits(slot) else 1.0)
-        if slot.module.scale and self.scale_fits(slot):
-            format = self.quantized_scheme(slot.module).format
-            decoded, factor = format.decode(codes := format.encode(data))
-            if torch.equal(decoded.mul_(factor).to(data.dtype), data):  # codes that were saved in a wider dtype
-                return self._scaled(slot, codes, rows, fill=None)
-        return Weight(data)
-
-    def fused_with(self, key: Key) -> list[Key]:
-        """The matrices that engines hold in one parameter with this one, and it too."""
-        if key.expert is not None:
-            parts = [key] if key.part == "down" else [key._replace(part=part) for part in ("gate", "up")]
-        else:
-            group = self.checkpoint.groups[self.slots[key].module.place.group]
-            parts = [part for module in group for part in self.catalog.keys_of(module.name)]
-        return [part for part in parts if part in self.slots]
-
-    def scheme(self, key: Key) -> Scheme:
-        """The scheme that `read` gives."""
-        module = self.slots[key].module
-        return self.quantized_scheme(module) if format_of(module).quantized else PLAIN
-
-    def input_scale(self, key: Key) -> Tensor | None:
-        return None
-
-    def rotations(self, key: Key) -> list[Rotation]:
-        """Those that are undone on this matrix's inputs and outputs as the model runs."""
-        slot = self.slots.get(key)
-        return self._rotations.of(slot.module, slot.shape) if slot else []
-
-    def kv_cache(self, layer: int) -> KvCache | None:
-        return None
-
-    def quantized_scheme(self, module: Module) -> Scheme:
-        scheme = self.intent.quantized_scheme(module)
-        return scheme if scheme.format.quantized else DEFAULT_SCHEME
-
-    def scale_fits(self, slot: Slot) -> bool:
-        """Whether the module has all the scales and zero points that its scheme needs, in the right shapes."""
-        module = slot.module
-        return misfit(self.checkpoint, module, self.quantized_scheme(module), slot.transposed) is None
-
-    def global_scale(self, slot: Slot) -> Tensor | None:
-        """As a multiplier."""
-        name = slot.module.global_scale
-        return as_multiplier(name, self._stored_global_scale(slot)) if name and self.scale_fits(slot) else None
-
-    def _stored_global_scale(self, slot: Slot) -> Tensor:
-        """Fused experts have one in all, one each, or one for gate and one for up."""
-        scales = read_scale(self.checkpoint.tensors[slot.module.global_scale or ""]).flatten()
-        if slot.index is not None and len(scales) > 1:
-            scales = scales.view(self.checkpoint.tensors[slot.module.weight].shape[0], -1)[slot.index]
-        return scales[(slot.half or 0) % len(scales)]
-
-    def _data(self, slot: Slot, rows: Rows) -> Tensor:
-        module = slot.module
-        tensor = codes_of(self.checkpoint, module, self.quantized_scheme(module) if module.packing else PLAIN)
-        if slot.index is None and slot.half is None:
-            return tensor.read(*rows or ())
-        if slot.interleaved:
-            whole = tensor.read() if slot.index is None else tensor.expert(slot.index).read()
-            return (whole.T if slot.transposed else whole)[slot.half :: 2][slice(*rows or (None,))].contiguous()
-        first = (slot.half or 0) * slot.shape[0]
-        start, stop = (first + row for row in rows or (0, slot.shape[0]))
-        if slot.index is None:
-            return tensor.read(start, stop)
-        if slot.transposed:
-            return tensor.read(slot.index, slot.index + 1)[0].T[start:stop].contiguous()
-        return tensor.expert(slot.index).read(start, stop)
-
-    def _scaled(self, slot: Slot, codes: Tensor, rows: Rows, fill: float | None) -> Weight:
-        """With the stored scales, or with `fill` in their place."""
-        scheme = self.quantized_scheme(slot.module)
-        weight = Weight(codes, None, scheme.block_of(slot.shape), scheme)
-        grid = scheme.grid_of(slot.shape)
-        if fill is not None:
-            weight = replace(weight, scale=torch.full(grid, fill))
-        else:
-            tensor = scales_of(self.checkpoint, slot.module)
-            assert tensor is not None
-            scale = read_scale(tensor, slot.index if tensor.shape not in ((), (1,)) else None)
-            if scheme.has_global_scale and (name := slot.module.global_scale):
-                stored = self._stored_global_scale(slot)
-                scale = scale / stored if is_divisor(name) else scale * stored  # in the producer's order, to the bit
-                weight = replace(weight, global_scale=as_multiplier(name, stored))
-            scale = (scale.T if slot.transposed and scale.ndim == 2 else scale).reshape(-1, grid[1])
-            if slot.half is None or (len(scale) == 1 and scheme.granularity == "tensor"):
-                weight = replace(weight, scale=scale)
-            elif slot.interleaved:  # one grid over gate and up together, cut to single rows
-                by_row = scale.repeat_interleave(scheme.block[0] or 1, 0)[slot.half :: 2][: slot.shape[0]]
-                weight = replace(weight, scale=by_row, block=(1, weight.block[1]) if scheme.block[0] else weight.block)
-            elif len(scale) == 2 * grid[0]:
-                weight = replace(weight, scale=scale.chunk(2)[slot.half])
-            else:  # one grid over gate and up together, with a block across the seam
-                height = slot.shape[0]
-                whole = replace(weight, scale=scale, block=scheme.block)
-                weight = whole.regridded(slot.half * height, (slot.half + 1) * height)
-        return weight.regridded(*rows) if rows else weight
-
-
-class DequantizedWeights(Weights):
-    """All in BF16, as a reference is run."""
-
-    def __init__(self, weights: Weights) -> None:
-        vars(self).update(vars(weights))  # shares the catalog, which takes seconds to build for a large model
-
-    def read(self, key: Key, rows: Rows = None) -> Weight:
-        return self.stored(key, rows).dequantized()
+    def keeping(self, keys: Collection[Key], reference: Weights) -> Weights:
+        """With these matrices taken from the reference, in BF16."""
+        return replace(
+            self,
+            read=lambda key, rows=None: (
+                reference.read(key, rows).dequantized() if key in keys else self.read(key, rows)
+            ),
+            scheme=lambda key: PLAIN if key in keys else self.scheme(key),
+            input_scale=lambda key: None if key in keys else self.input_scale(key),
+        )

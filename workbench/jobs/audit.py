@@ -98,7 +98,7 @@ def _info(table: ModuleTable) -> EngineInfo:
 
 def _verdict(table: ModuleTable, findings: list[Finding]) -> EngineVerdict:
     codes, report = list(dict.fromkeys(found.code for found in findings if found.severity == "error")), table.report
-    loads = False if codes else report.knows_architecture or None
+    loads = False if codes else (report.knows_architecture and not report.failed) or None
     return EngineVerdict(report.version, report.basis, loads, codes, table.engine.name)
 
 
@@ -114,6 +114,7 @@ def _engine_gaps(table: ModuleTable) -> Iterator[Check]:
         yield not_run(LOADING, why, f"what {engine.title} builds for {counted(len(names), 'module')}")
     yield from unread_files(table)
     yield from (not_run(LOADING, "it is not followed", f"the effect of `{flag}`") for flag in report.unfollowed)
+    yield from (not_run(LOADING, why, what) for what, why in report.failed)
     yield from (not_asked(LOADING, why, what) for what, why in report.unchecked)
     if report.basis != OBSERVED:
         yield not_asked(LOADING, f"the built-in rules answered ({ask})", f"the real {engine.title}'s loader")
@@ -167,7 +168,7 @@ def tensors_in(checkpoint: Checkpoint, layers: set[int] | None) -> list[str] | N
 
 
 def layer_words(layers: set[int]) -> str:
-    return f"layer{'s' * (len(layers) > 1)} {number_ranges(layers).strip('{}')}"
+    return f"{'layers' if len(layers) > 1 else 'layer'} {number_ranges(layers).strip('{}')}"
 
 
 @cache

@@ -23,23 +23,24 @@ from workbench.diagnosis.values import ValueScan
 from workbench.engines.engine import Engine
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
+from workbench.inputs.prompts import read_prompts
+from workbench.inputs.tokenizer import Tokenizer
 from workbench.jobs.audit import Audit, tensors_in
 from workbench.jobs.compare_coverage import Run
 from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, tokens_for
 from workbench.jobs.options import Options
-from workbench.numerics.calls import NotRunnable
-from workbench.numerics.comparison import Comparison, Measurement, compare_weights
-from workbench.numerics.expected_error import WeightCheck
-from workbench.numerics.layer_cache import LayerCache
-from workbench.numerics.meta_model import needs_remote_code
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.prompts import read_prompts
-from workbench.numerics.recording import Recording
-from workbench.numerics.recording_file import is_recording, read_recording
-from workbench.numerics.runtime import make_runtime
-from workbench.numerics.text import Tokenizer
+from workbench.measure.comparison import Comparison
+from workbench.measure.layer_cache import LayerCache
+from workbench.measure.measurement import Measurement, compare_weights
+from workbench.measure.weights.expected_error import WeightCheck
+from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress, silent
 from workbench.result import Digests, JobResult
+from workbench.runners.emulation.calls import NotRunnable
+from workbench.runners.emulation.meta_model import needs_remote_code
+from workbench.runners.recording import Recording
+from workbench.runners.recording_file import is_recording, read_recording
+from workbench.runners.runtime import make_runtime
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def compare_checkpoint(
 ) -> Compared:
     recording, original = (reference, None) if isinstance(reference, Recording) else (None, reference)
     model, layers = audit.table.checkpoint, options.chosen_layers(audit.table.checkpoint)
-    pair = ModelPair.of(audit.table.loaded_weights(), original)
+    pair = ModelPair.of(audit.table.loader(), original)
     scan = ValueScan(model, progress, tensors_in(model, layers))
     small = {side: _small_tensors(side, layers) for side in pair.checkpoints}
     with prefetched((side.tensors[name] for side in small for name in small[side]), progress, "Downloading scales"):
@@ -159,7 +160,7 @@ class _Job:
         pair = self.pair
         self.scan.scales(pair.model.checkpoint.layer_tensors.get(layer, []))
         faulty = {
-            k: c.error for k, c in checks.items() if c.faulty and math.isfinite(c.error) and pair.model.faithful(k)
+            k: c.error for k, c in checks.items() if c.faulty and math.isfinite(c.error) and pair.loader.faithful(k)
         }
         if not pair.self_referenced:
             for found in findings_of(pair, Explainer(pair).explain_all(faulty, silent)):

@@ -18,17 +18,18 @@ from workbench.diagnosis.coverage import (
     ran,
 )
 from workbench.diagnosis.finding import Finding, counted
-from workbench.diagnosis.measured import moves_rounding_error
+from workbench.diagnosis.measured import looks_like_gptq
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
 from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
-from workbench.numerics.comparison import Comparison, Measurement
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.recording import Recording
+from workbench.measure.comparison import Comparison
+from workbench.measure.measurement import Measurement
+from workbench.measure.weights.pair import ModelPair
 from workbench.result import RECORDING, STORED_WEIGHTS
+from workbench.runners.recording import Recording
+from workbench.thresholds import FEWEST_TOKENS
 
-FEWEST_TOKENS = 16
 _NO_REFERENCE = (
     "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
     "of {} activations. It cannot show wrong scales, misplaced weights, or the cost of rounding the weights."
@@ -59,7 +60,7 @@ class Run:
 
     @property
     def _at_load(self) -> bool:
-        return any(map(self.pair.model.is_quantized_at_load, self.measured.checks))
+        return any(map(self.pair.loader.is_quantized_at_load, self.measured.checks))
 
     @property
     def _wrong_reference(self) -> bool:
@@ -134,7 +135,7 @@ class Run:
             why = f"the recording does not say what {model.format_name} costs this model, so run `record` again"
             yield not_run(OUTPUTS, why, "whether this KL is too high")
         ranges = "The range of the activations"
-        if KvCache.supports(cache := model.report.kv_cache):
+        if KvCache.supports(cache := self.pair.loader.report.kv_cache):
             ranges += f", and the KV cache's rounding to {cache}, emulated. That is part of KL"
         elif cache:
             yield not_run(OUTPUTS, f"{cache} is not emulated", "the rounding of the KV cache")
@@ -172,13 +173,13 @@ class Run:
 
 
 def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
-    if transforms := pair.transforms(measured.checks):
+    if transforms := pair.equivalent.recognised(measured.checks):
         yield (
             f"The weights were changed on purpose before quantizing: {'; '.join(transforms)}. "
             "Each weight was held against the reference changed in the same way; KL is from the original"
             + (f", and that change alone gives {measured.transform_kl:.2g}." if measured.transform_kl else ".")
         )
-    if moves_rounding_error(pair, measured):
+    if looks_like_gptq(pair, measured):
         yield (
             "Many weights are further from the reference than rounding to nearest leaves them, as after GPTQ. Where "
             "no cause explains that, they were judged by the output's KL."
@@ -197,7 +198,7 @@ def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Check]:
 
 def _is_rounded_twice(pair: ModelPair, key: Key) -> bool:
     scheme = pair.model.scheme(key)
-    return pair.model.kernel_scheme(key, scheme).requantized and not scheme.power_of_two
+    return pair.loader.kernel_scheme(key, scheme).requantized and not scheme.power_of_two
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:

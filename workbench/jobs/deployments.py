@@ -92,5 +92,5 @@ def _starts(starter: Starter, deployment: Deployment, progress: Progress) -> boo
         start = starter.start(deployment, progress)
     except WorkbenchError:  # the probe cannot follow this one, so it is not offered
         return False
-    followed = start.report.knows_architecture
+    followed = start.report.knows_architecture and not start.report.failed
     return followed and not start.refusals and not start.risks

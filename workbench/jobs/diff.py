@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
@@ -21,31 +20,32 @@ from workbench.diagnosis.coverage import (
     ran,
 )
 from workbench.diagnosis.differences import Differences, changed_settings
-from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import check_config
 from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
-from workbench.engines.loaded_weights import LoadedWeights
+from workbench.inputs.prompts import read_prompts
+from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.compare_setup import tokens_for
 from workbench.jobs.options import Options
-from workbench.numerics.calls import NotRunnable
-from workbench.numerics.prompts import read_prompts
-from workbench.numerics.records import OutputFigures
-from workbench.numerics.runtime import Runtime, make_runtime
-from workbench.numerics.scorer import output_figures, score
-from workbench.numerics.served import Served, runnable
+from workbench.measure.kl import judge_outputs
+from workbench.measure.records import OutputMetrics
 from workbench.progress import Progress
 from workbench.result import JobResult
+from workbench.runners.emulation.calls import NotRunnable
+from workbench.runners.emulation.runner import Emulation, runnable
+from workbench.runners.runner import run_layers
+from workbench.runners.runtime import Runtime, make_runtime
+from workbench.thresholds import KL_CEILING
 
 
 def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progress: Progress) -> JobResult:
     """It claims that the new one has no fault of its own, and computes what the old one does but for rounding."""
     audit, runtime = Audit.of(new, options, progress), make_runtime(options.device, options.memory)
-    sides = ModuleTable.load(old, options.engines[0], progress).loaded_weights(), audit.table.loaded_weights()
+    sides = ModuleTable.load(old, options.engines[0], progress).loader().weights, audit.table.loader().weights
     differences, scan, output = Differences(*sides), ValueScan(new, progress), None
     with prefetched(layer_of(None, old, new), progress), runtime.computing():
         try:
@@ -87,7 +87,7 @@ def _undecided_if_failed(check: Check) -> Check:
     return not_run(check.name, why, f"which of the two has the right {check.name}")
 
 
-def _too_far(output: OutputFigures) -> Iterator[Finding]:
+def _too_far(output: OutputMetrics) -> Iterator[Finding]:
     if output.kl is None:
         side, severity = ("new", "error") if output.perplexity is None else ("old", "warning")
         yield finding("kl-out-of-range", severity, [], claim(f"The {side} one gives NaN or infinite logits"), kl=None)
@@ -97,23 +97,20 @@ def _too_far(output: OutputFigures) -> Iterator[Finding]:
 
 
 def _run(
-    sides: tuple[LoadedWeights, LoadedWeights],
+    sides: tuple[Weights, Weights],
     differences: Differences,
     scan: ValueScan,
     options: Options,
     runtime: Runtime,
     progress: Progress,
-) -> OutputFigures:
+) -> OutputMetrics:
     """Compares each layer's tensors while they are at hand."""
     (old, new), meta_models = (side.checkpoint for side in sides), [runnable(side, runtime) for side in sides]
     if len({(len(one), one.vocabulary) for one in meta_models}) > 1:
         raise NotRunnable("they differ in their layers or vocabulary")
     tokens = tokens_for(meta_models[0], read_prompts(options.prompts), options, runtime, old, new)
-    runs = [Served.start(*model, tokens, runtime) for model in zip(sides, meta_models, strict=True)]
-    for layer in range(count := len(meta_models[0])):
-        with prefetched(layer_of(layer, old, new), progress):
-            differences.compare(sides[1].catalog.layers[layer])
-            scan.tensors(new.layer_tensors.get(layer, []))
-            runs = [run.through(layer, partial(progress, "Comparing layers", layer, count)) for run in runs]
-    before, after = score(runs[0].logits(), [runs[1].logits()], tokens, runs[0].vocabulary, runtime.device)
-    return replace(output_figures(before, after, after, tokens), kl_expected=None)
+    before, after = (Emulation.start(*model, tokens, runtime) for model in zip(sides, meta_models, strict=True))
+    for layer, _ in run_layers([before, after], range(len(meta_models[0])), progress, "Comparing layers", (old, new)):
+        differences.compare(sides[1].catalog.layers[layer])
+        scan.tensors(new.layer_tensors.get(layer, []))
+    return replace(judge_outputs(before, [after])[0], kl_expected=None)

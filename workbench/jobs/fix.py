@@ -16,10 +16,10 @@ from workbench.formats import format_of
 from workbench.intent import read_intent
 from workbench.jobs.audit import Audit
 from workbench.jobs.session import Session
-from workbench.numerics.meta_model import why_not_runnable
 from workbench.paths import real_path
 from workbench.progress import Progress
 from workbench.result import JobResult, TradeOff, with_checks
+from workbench.runners.emulation.meta_model import why_not_runnable
 
 QUICK_BYTES = 8 * 10**9  # up to this size, values are read unasked
 ROUNDS = 4  # fixing one fault can uncover another
@@ -44,9 +44,7 @@ def fix_checkpoint(
     read_values = is_small if values is None else values
     # Only running the layers shows that static scales or float16 are too narrow.
     dtype = (
-        ModuleTable.load(session.original, session.options.engines[0], progress).loaded_weights().dtype
-        if read_values
-        else ""
+        ModuleTable.load(session.original, session.options.engines[0], progress).loader().dtype if read_values else ""
     )
     narrow = read_intent(session.original).default.activations == "static" or dtype == "float16"
 

@@ -8,8 +8,8 @@ from workbench.diagnosis.coverage import KL_LIMIT, ran
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.errors import WorkbenchError
 from workbench.jobs.options import Options
-from workbench.numerics.records import OutputFigures, figure
-from workbench.numerics.regression import change_between
+from workbench.measure.records import OutputMetrics, as_metric
+from workbench.measure.regression import change_between
 from workbench.result import JobResult, read_result, with_checks
 
 
@@ -74,7 +74,7 @@ def _why_unfit(baseline: JobResult) -> str:
     return ""
 
 
-def _regression(before: OutputFigures, after: OutputFigures) -> Iterator[Finding]:
+def _regression(before: OutputMetrics, after: OutputMetrics) -> Iterator[Finding]:
     change = change_between(before.token_kl, after.token_kl)
     if change.deviations > 0 and not change.is_noise:
         yield finding(
@@ -86,5 +86,5 @@ def _regression(before: OutputFigures, after: OutputFigures) -> Iterator[Finding
             f"That is {change.deviations:.1f} standard errors.",
             kl=after.kl,
             baseline=before.kl,
-            deviations=figure(change.deviations),
+            deviations=as_metric(change.deviations),
         )

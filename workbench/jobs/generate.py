@@ -4,25 +4,26 @@ from dataclasses import replace
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
+from workbench.inputs.prompt_rows import Chat
+from workbench.inputs.tokenizer import Tokenizer, stop_tokens
+from workbench.inputs.tokens import tokenize
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_setup import naming, size_obstacle
 from workbench.jobs.options import Options
-from workbench.numerics.generation import Decoder
-from workbench.numerics.meta_model import why_not_runnable
-from workbench.numerics.prompts import Chat
-from workbench.numerics.runtime import make_runtime
-from workbench.numerics.served import runnable
-from workbench.numerics.text import Tokenizer, stop_tokens, tokenize
 from workbench.progress import Progress
 from workbench.result import Generation
+from workbench.runners.emulation.generation import Decoder
+from workbench.runners.emulation.meta_model import why_not_runnable
+from workbench.runners.emulation.runner import runnable
+from workbench.runners.runtime import make_runtime
 
 
 def generate_as_loaded(
     checkpoint: Checkpoint, prompt: str, max_tokens: int, raw: bool, options: Options, progress: Progress
 ) -> Generation:
     audit = Audit.of(checkpoint, options, progress)
-    checked, weights = audit.result("audit"), audit.table.loaded_weights()
+    checked, weights = audit.result("audit"), audit.table.loader().weights
     if obstacle := size_obstacle(checkpoint.name, checked.findings):
         raise WorkbenchError(f"{obstacle}. {checked.errors[0].message}")
     made = generate_text(weights, prompt, max_tokens, raw, options, progress)

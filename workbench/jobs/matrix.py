@@ -134,7 +134,7 @@ def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Dep
         refusals.append(f"The weights do not fit in {gpu.memory >> 30} GiB.")
     reason = next(iter([*refusals, *(f"Blocks are cut: {risk}." for risk in start.risks)]), "")
     basis = "predicted" if gpu.amd and table.engine.has_rules else start.report.basis
-    followed = start.report.knows_architecture and not start.report.unfollowed
+    followed = start.report.knows_architecture and not (start.report.unfollowed or start.report.failed)
     status = "broken" if refusals else base.status if followed else "undecided"
-    reason = reason or start.report.why_unknown
+    reason = reason or start.report.why_unknown or next((why for _, why in start.report.failed), "")
     return replace(cell, status=status, kernel=experts or linears, linear_kernel=linears, reason=reason, basis=basis)

@@ -19,7 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.sizes import parse_layers
 
 if TYPE_CHECKING:
-    from workbench.numerics.prompts import PromptSource
+    from workbench.inputs.prompts import PromptSource
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 10_000_000

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import OUTPUTS, ran
-from workbench.diagnosis.divergence import KL_CEILING
 from workbench.diagnosis.finding import Finding, counted
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
@@ -22,23 +20,25 @@ from workbench.fixes.plan import Fix
 from workbench.fixes.quantizing import quantized
 from workbench.fixes.search import Search
 from workbench.formats import SCHEMES, format_of
-from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.inputs.tokens import Tokens
+from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.compare_setup import naming
 from workbench.jobs.session import Session
-from workbench.numerics.comparison import Comparison
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.records import OutputFigures
-from workbench.numerics.regression import change_between
-from workbench.numerics.runtime import Runtime, make_runtime
-from workbench.numerics.scorer import output_figures, score
-from workbench.numerics.sensitivity import KeptWeights, kl_shares
-from workbench.numerics.served import Served
-from workbench.numerics.text import Tokens
+from workbench.measure.comparison import Comparison
+from workbench.measure.kl import judge_outputs
+from workbench.measure.records import OutputMetrics
+from workbench.measure.regression import change_between
+from workbench.measure.sensitivity import kl_shares
+from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
 from workbench.result import JobResult, TradeOff
+from workbench.runners.emulation.runner import Emulation
+from workbench.runners.runner import run_through
+from workbench.runners.runtime import Runtime, make_runtime
 from workbench.sizes import parse_size
+from workbench.thresholds import KL_CEILING
 
 CHOOSING_TOKENS = 512  # at the most, since every layer's probe runs through all later layers
 BUDGET_SHARES = (0.25, 0.5, 1)  # the points of the curve
@@ -66,8 +66,7 @@ def plan_precision(
     others = dict(_other_schemes(audit, reference, schemes))
     with runtime.computing(), naming(model):
         choosing, unseen = _split(comparison.tokens)
-        base = Served.start(planner.keeping(planner.units), meta_model, choosing, runtime)
-        shares = kl_shares(pair, base, choosing, planner.units, lambda at: progress("Ranking", at, len(meta_model)))
+        shares = kl_shares(pair, planner.units, Emulation.start(pair.model, meta_model, choosing, runtime), progress)
         picks: dict[str, list[str]] = {"as it is": []}
         picks |= {f"{share:.0%} of the budget": planner.pick(shares, share * budget) for share in BUDGET_SHARES}
         chosen = [*picks.values()][-1]
@@ -156,12 +155,12 @@ class _Planner:
         return picked
 
     def keeping(self, units: Iterable[str]) -> Weights:
-        return KeptWeights(self._pair, {key for unit in units for key in self.units[unit]})
+        return self._pair.model.keeping({key for unit in units for key in self.units[unit]}, self._pair.reference)
 
     def fix(self, units: list[str]) -> Fix:
         return keeping_in_bf16(self._model, units, [(t.engine.name, t.report.version) for t in self._audit.tables])
 
-    def point(self, label: str, units: list[str], output: OutputFigures) -> TradeOff:
+    def point(self, label: str, units: list[str], output: OutputMetrics) -> TradeOff:
         layers = sorted({key.layer or 0 for unit in units for key in self.units[unit]})
         return TradeOff(layers, sum(map(self.added_bytes, units)), output.kl, label, output.kl_standard_error, units)
 
@@ -200,27 +199,22 @@ def _other_schemes(audit: Audit, reference: Checkpoint, asked: Sequence[str] | N
             if asked is not None:
                 raise
         else:
-            yield f"all in the {name} scheme", table.engine.weights(other, table.engine.predict(other))
+            yield f"all in the {name} scheme", table.engine.loader(other, table.engine.predict(other)).weights
 
 
 def _measure(
     comparison: Comparison, models: dict[str, Weights], tokens: Tokens, runtime: Runtime, progress: Progress
-) -> dict[str, OutputFigures]:
-    meta_model, reference = comparison.meta_model, DequantizedWeights(comparison.pair.original)
-    runs = [Served.start(reference, comparison.reference_model, tokens, runtime)]
-    runs += [Served.start(weights, meta_model, tokens, runtime) for weights in models.values()]
-    for layer in range(len(meta_model)):
-        runs = [run.through(layer, partial(progress, "Measuring the plans", layer, len(meta_model))) for run in runs]
-    wanted, *scores = score(
-        runs[0].logits(), [run.logits() for run in runs[1:]], tokens, runs[0].vocabulary, runtime.device
-    )
-    outputs = {label: output_figures(wanted, one, one, tokens) for label, one in zip(models, scores, strict=True)}
+) -> dict[str, OutputMetrics]:
+    reference = Emulation.start(comparison.pair.original.dequantized(), comparison.reference_model, tokens, runtime)
+    runners = [Emulation.start(weights, comparison.meta_model, tokens, runtime) for weights in models.values()]
+    run_through([reference, *runners], len(comparison.meta_model), progress, "Measuring the plans")
+    outputs = dict(zip(models, judge_outputs(reference, runners), strict=True))
     if (kl := next(iter(outputs.values())).kl) is None or kl > KL_CEILING:
         raise WorkbenchError("The model's output is too far from the reference's for a plan. Run `compare` to see why.")
     return outputs
 
 
-def _gain(other: OutputFigures, planned: OutputFigures, label: str) -> str:
+def _gain(other: OutputMetrics, planned: OutputMetrics, label: str) -> str:
     change = change_between(other.token_kl, planned.token_kl)
     verdict = "That is within noise." if change.is_noise else f"That is {abs(change.deviations):.1f} standard errors."
     versus = "The model as it is" if label == "as it is" else label.capitalize().replace("bf16", "BF16")

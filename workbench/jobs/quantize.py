@@ -18,9 +18,9 @@ from workbench.formats import format_of
 from workbench.formats.weight import Weight
 from workbench.jobs.audit import Audit
 from workbench.jobs.options import Options
-from workbench.numerics.runtime import MOST_WORKERS, make_runtime
 from workbench.progress import Progress
 from workbench.result import JobResult
+from workbench.runners.runtime import MOST_WORKERS, make_runtime
 
 
 def quantize_checkpoint(
@@ -64,7 +64,7 @@ def quantize_checkpoint(
 
 
 def _rounds_again(table: ModuleTable) -> bool:
-    held = table.loaded_weights()
+    held = table.loader()
     return any(held.kernel_scheme(key, held.scheme(key)).requantized for key in held.slots)
 
 

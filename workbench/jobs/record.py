@@ -20,21 +20,23 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.quantizing import quantized
 from workbench.fixes.rewriting import rewrite
 from workbench.formats import format_of
-from workbench.intent.weights import DequantizedWeights, Weights
-from workbench.jobs.compare_coverage import FEWEST_TOKENS, is_quantized
+from workbench.inputs.prompts import read_prompts
+from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
+from workbench.intent.weights import Weights
+from workbench.jobs.compare_coverage import is_quantized
 from workbench.jobs.compare_setup import naming, tokens_for
 from workbench.jobs.options import Options
 from workbench.jobs.outputs import check_outputs
-from workbench.numerics.prompts import read_prompts
-from workbench.numerics.recording import RECORDED_SCHEMES, Recording, sample_vocabulary
-from workbench.numerics.recording_file import recording_bytes
-from workbench.numerics.runtime import make_runtime
-from workbench.numerics.scorer import score
-from workbench.numerics.served import Served, runnable
-from workbench.numerics.text import OLD_TEMPLATE, TEMPLATE
+from workbench.measure.kl import score
 from workbench.paths import write_file
 from workbench.progress import Progress
 from workbench.result import Digests, EngineInfo, JobResult, with_checks
+from workbench.runners.emulation.runner import Emulation, runnable
+from workbench.runners.recording import RECORDED_SCHEMES, Recording, sample_vocabulary
+from workbench.runners.recording_file import recording_bytes
+from workbench.runners.runner import run_layers
+from workbench.runners.runtime import make_runtime
+from workbench.thresholds import FEWEST_TOKENS
 
 
 def record_reference(reference: Checkpoint, out: Path, options: Options, progress: Progress) -> JobResult:
@@ -44,28 +46,26 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
         raise WorkbenchError(f"{out} exists. Name a new file.")
     runtime, prompts = make_runtime(options.device, options.memory), read_prompts(options.prompts)
     engine, scan = choose_engine("rules"), ValueScan(reference, progress)
-    weights, rounded = DequantizedWeights(Weights(reference)), dict(_in_each_scheme(reference, engine))
+    weights, rounded = Weights.of(reference).dequantized(), dict(_in_each_scheme(reference, engine))
 
-    def require_sound_values(layer: int | None) -> None:
+    def checked_digest(layer: int | None) -> str:
         scan.tensors(reference.layer_tensors.get(layer, []))
         for found in (found for found in scan.findings([]) if found.severity == "error"):
             raise WorkbenchError(f"{reference.name} was not recorded. {found.explanation}")
+        return digester.of_layer(reference, layer)
 
     with prefetched(layer_of(None, reference), progress), runtime.computing(), naming(reference):
         meta_model = runnable(weights, runtime)
         tokens = tokens_for(meta_model, prompts, options, runtime, reference, reference)
-        require_sound_values(None)
-        runs = [Served.start(one, meta_model, tokens, runtime) for one in (weights, *rounded.values())]
-        digests = [Digester().of_layer(reference, None)]
-        for layer in range(len(meta_model)):
-            tensors = layer_of(layer, reference)
-            with prefetched(tensors, progress), Digester().listening(tensors) as digester:
-                require_sound_values(layer)
-                runs = [run.through(layer, partial(progress, "Running layers", layer, len(meta_model))) for run in runs]
-                digests.append(digester.of_layer(reference, layer))
-        source, *others = (run.logits() for run in runs)
-        own, *usual = score(source, others, tokens, runs[0].vocabulary, runtime.device)
-        ids, logprobs, threshold = sample_vocabulary(source, tokens.count, runs[0].vocabulary)
+        own, *others = runners = [
+            Emulation.start(one, meta_model, tokens, runtime) for one in (weights, *rounded.values())
+        ]
+        with Digester().listening(reference) as digester:
+            digests = [checked_digest(None)]
+            for layer, _ in run_layers(runners, range(len(meta_model)), progress, "Running layers", [reference]):
+                digests.append(checked_digest(layer))
+        own_scores, *usual = score(logits := own.logits(), [one.logits() for one in others], tokens)
+        ids, logprobs, threshold = sample_vocabulary(logits, tokens.count)
     if not logprobs.isfinite().all():
         raise WorkbenchError(f"{reference.name} gives NaN or infinite logits, so nothing was recorded.")
     recording = Recording(
@@ -74,7 +74,7 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
         ids=ids,
         logprobs=logprobs,
         threshold=threshold,
-        loss=own.loss.cpu(),
+        loss=own_scores.loss.cpu(),
         vocabulary=meta_model.vocabulary,
         digest=joined(digests),
         scheme_kl={name: scores.kl.mean().item() for name, scores in zip(rounded, usual, strict=True)},
@@ -91,7 +91,7 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
         out=str(out),
         notes=[
             *tokens.notes,
-            f"The reference's perplexity is {own.perplexity:.4g}. The file has {len(saved) / 1e6:.1f} MB.",
+            f"The reference's perplexity is {own_scores.perplexity:.4g}. The file has {len(saved) / 1e6:.1f} MB.",
         ],
         reproduce=options.command_line("record", reference, out=out),
         digests=Digests(tokens.digest, recording.digest, recording.digest),
@@ -107,14 +107,14 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
 
 def _in_each_scheme(reference: Checkpoint, engine: Engine) -> Iterator[tuple[str, Weights]]:
     if is_quantized(reference):
-        weights = Weights(reference)
+        weights = Weights.of(reference)
         keys = (key for key, slot in weights.slots.items() if format_of(slot.module).quantized)
         plain = rewrite(weights, {key: partial(weights.stored, key) for key in keys}, quantize=False)
         reference = replace(plain, config=_plain_config(reference), side_config=None)
     for name in RECORDED_SCHEMES:
         with suppress(WorkbenchError):  # no matrix fits this scheme
             rounded = quantized(reference, engine, engine.package.tested, name)
-            yield name, engine.weights(rounded, engine.predict(rounded))
+            yield name, engine.loader(rounded, engine.predict(rounded)).weights
 
 
 def _plain_config(reference: Checkpoint) -> dict[str, object]:

@@ -16,18 +16,18 @@ from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
 from workbench.errors import WorkbenchError
 from workbench.intent.transforms import online_rotations
-from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_coverage import unfit_reference
 from workbench.jobs.options import Options
-from workbench.numerics import sampling
-from workbench.numerics.comparison import Measurement, layer_weights
-from workbench.numerics.expected_error import DRIFT, WeightCheck
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.sampling import Sample, cost, judge_rows, kinds_of, largest_sample, spread
+from workbench.measure.measurement import Measurement, layer_weights
+from workbench.measure.weights import sampling
+from workbench.measure.weights.expected_error import WeightCheck
+from workbench.measure.weights.pair import ModelPair
+from workbench.measure.weights.sampling import Sample, cost, judge_rows, kinds_of, largest_sample, spread
 from workbench.progress import Progress
 from workbench.result import JobResult
 from workbench.sizes import parse_size
+from workbench.thresholds import DRIFT
 
 FIRST_SHARE = 0.7  # of what is left after the scales; the rest is for whatever looks odd
 _RESERVE = 0.97  # merged requests take in a few bytes between their ranges
@@ -43,7 +43,7 @@ def sample_checkpoint(
     command: str, audit: Audit, reference: Checkpoint | None, options: Options, progress: Progress
 ) -> JobResult:
     model, layers = audit.table.checkpoint, options.chosen_layers(audit.table.checkpoint)
-    pair, sides = ModelPair(audit.table.loaded_weights(), Weights(reference or model)), {model, reference or model}
+    pair, sides = ModelPair.plain(audit.table.loader(), reference or model), {model, reference or model}
     whole = sum(total_bytes(side.tensors) for side in sides)
     asked = parse_size(options.sample or 0, "--sample", whole)
     budget = int(_RESERVE * asked) - sum(side.traffic.bytes for side in sides)

@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
@@ -16,47 +15,42 @@ from workbench.diagnosis.finding import counted
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.server import ServerCause, mismatch, not_a_number
 from workbench.engines.gpus import parse_gpu
-from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.loader import Loader
 from workbench.engines.server import NotANumber, Scored, Server
-from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.intent.weights import Weights
 from workbench.jobs.compare import Compared
-from workbench.numerics import engine_faults
-from workbench.numerics.agreement import FALSE_ALARM_RATE, Agreement, Answers, may_be_logits
-from workbench.numerics.comparison import Comparison
-from workbench.numerics.recording import Recording
-from workbench.numerics.records import Figure, figure
-from workbench.numerics.scorer import partial_kl
-from workbench.numerics.text import Tokens
-from workbench.numerics.variants import Variant, variant_logprobs
+from workbench.measure.agreement import Agreement, judge_agreement, phases_of
+from workbench.measure.comparison import Comparison
+from workbench.measure.kl import partial_kl
+from workbench.measure.records import Metric, as_metric
+from workbench.measure.weights import engine_faults
 from workbench.progress import Progress
 from workbench.result import JobResult, ServerInfo, ServerToken, with_checks
+from workbench.runners.emulation.runner import Emulation
+from workbench.runners.emulation.variants import Variant, Variants
+from workbench.runners.recording import Recording
+from workbench.runners.server import ServerRunner
+from workbench.thresholds import FALSE_ALARM_RATE
 
-DECODING_PROMPT = 16  # tokens
-DECODING_SHARE, FEWEST_DECODED, MOST_DECODED = 16, 4, 64  # one token is decoded for so many that are prefilled
 CAUSE_TOKENS = 256  # there are two variants a layer, so causes are tried on fewer tokens
 _OTHER_CARDS = ("a100", "l40s", "h100", "12.0")  # between them, every arithmetic
 _AS_LOGITS = "The server's values may be logits, so only their differences at each position were compared."
 
 
-class _Emulation(NamedTuple):
+class _Trial(NamedTuple):
     comparison: Comparison
-    answers: Answers
+    server: ServerRunner
+    logits: bool
     progress: Progress
 
     def agreements(self, variants: list[Variant]) -> list[dict[str, Agreement]]:
         """The model's own, then each variant's."""
-        model = self.comparison.pair.model
-        noisy = [Variant(model, jitter_seed=seed) for seed in (1, 2)]
-        first, second, clean, *others = self._run([*noisy, Variant(model), *variants])
-        return [self.answers.agreement(one, clean, [first, second]) for one in (clean, *others)]
-
-    def _run(self, variants: list[Variant]) -> list[Tensor]:
-        comparison, tokens = self.comparison, Tokens(self.answers.sequences, None)
-        model, runtime = comparison.pair.model, comparison.runtime
-        with runtime.computing():
-            return variant_logprobs(
-                model, variants, comparison.meta_model, tokens, self.answers.ids, runtime, self.progress
-            )
+        comparison, model, served = self.comparison, self.comparison.pair.model, self.server.top_logprobs()
+        every = [Variant(model, jitter_seed=1), Variant(model, jitter_seed=2), Variant(model), *variants]
+        with comparison.runtime.computing():
+            start = Emulation.start(model, comparison.meta_model, self.server.tokens, comparison.runtime)
+            first, second, clean, *others = Variants(start, every).logprobs(served["ids"], self.progress)
+        return [judge_agreement(served, one, clean, [first, second], self.logits) for one in (clean, *others)]
 
 
 def check_server(server: Server, table: ModuleTable, compared: Compared, progress: Progress) -> JobResult:
@@ -85,21 +79,21 @@ def _held_against(
         return engine.next_launches(table.checkpoint.name, decoding) if server.engine == engine.name else []
 
     try:
-        scored = _ask(server, comparison.tokens, progress)
+        runner = ServerRunner.ask(server, comparison.tokens, comparison.meta_model.config.vocab_size, progress)
     except NotANumber:
         both = compared.result.output is not None and compared.result.output.kl is None
         found = not_a_number(both, next_lines(decoding=False))
         return replace(info, agrees=both), [ran(ENGINE, "The server's logits, for NaN.", [found])], []
 
-    vocabulary = comparison.meta_model.config.vocab_size
-    logits = may_be_logits(scored, vocabulary)
-    emulation = _Emulation(comparison, Answers(scored, vocabulary, logits), progress)
-    if not emulation.answers.phases["prefill"].any():
+    logits = runner.may_give_logits
+    trial = _Trial(comparison, runner, logits, progress)
+    counts = {phase: int(rows.sum()) for phase, rows in phases_of(runner.top_logprobs(), logits).items()}
+    if not counts["prefill"]:
         why = "its values are not log-probabilities, and logits are of use only with two or more at each position"
         return info, [not_run(ENGINE, why, "the server")], []
-    (phases,), notes = emulation.agreements([]), [_AS_LOGITS] if logits else []
+    (phases,), notes = trial.agreements([]), [_AS_LOGITS] if logits else []
     if not _holds(phases) and (cards := dict(_other_arithmetic(table))):
-        _, *others = emulation.agreements([Variant(weights) for weights in cards.values()])
+        _, *others = trial.agreements([Variant(weights) for weights in cards.values()])
         if fits := [(_ratio(other), at) for at, other in enumerate(others) if _holds(other)]:
             phases, words = others[min(fits)[1]], list(cards)[min(fits)[1]]
             notes.append(f"The server agrees only with {words}. Give its own --gpu and --launch for the other figures.")
@@ -107,27 +101,26 @@ def _held_against(
     findings, cause = [], None
     if failed := [phase for phase, agreement in phases.items() if not agreement.holds]:
         if "prefill" in failed:
-            cause = _cause(emulation._replace(answers=Answers(list(_first_tokens(scored)), vocabulary, logits)))
+            cause = _cause(trial._replace(server=runner.first_tokens(CAUSE_TOKENS)))
         worst = phases[failed[0]]
         findings.append(mismatch(failed, worst.ratio, worst.limit, cause, next_lines(failed == ["decoding"])))
     prefill, decoding = phases["prefill"], phases.get("decoding")
-    counts = {phase: int(rows.sum()) for phase, rows in emulation.answers.phases.items()}
     info = replace(
         info,
         agrees=not failed,
-        kl=figure(prefill.kl),
-        noise_kl=figure(prefill.noise_kl),
-        ratio=figure(prefill.ratio),
-        limit=figure(prefill.limit),
+        kl=as_metric(prefill.kl),
+        noise_kl=as_metric(prefill.noise_kl),
+        ratio=as_metric(prefill.ratio),
+        limit=as_metric(prefill.limit),
         tokens=counts["prefill"],
-        decode_kl=figure(decoding.kl) if decoding else None,
+        decode_kl=as_metric(decoding.kl) if decoding else None,
         decode_tokens=counts["decoding"],
         false_alarm_rate=FALSE_ALARM_RATE,
-        reference_kl=_from_recording(comparison.recording, scored[:-1])
+        reference_kl=_from_recording(comparison.recording, runner.scored[:-1])
         if comparison.recording and not logits
         else None,
         by_token=[
-            ServerToken(comparison.tokens.decode([id]), figure(kl), figure(noise), phase == "decoding")
+            ServerToken(comparison.tokens.decode([id]), as_metric(kl), as_metric(noise), phase == "decoding")
             for phase, agreement in phases.items()
             for id, kl, noise in agreement.by_token
         ],
@@ -143,32 +136,14 @@ def _held_against(
     return info, checks, notes
 
 
-def _ask(server: Server, tokens: Tokens, progress: Progress) -> list[Scored]:
-    scored = []
-    for done, ids in enumerate(sequences := [ids for ids in tokens.sequences if len(ids) > 1]):
-        progress("Asking the server", done, len(sequences) + 1)
-        scored.append(server.prefill(ids))
-    count = min(max(tokens.count // DECODING_SHARE, FEWEST_DECODED), MOST_DECODED)
-    id_of = tokens.tokenizer.single_id if tokens.tokenizer else lambda text: None
-    return [*scored, server.decode(sequences[0][:DECODING_PROMPT], count + 1, id_of)]
-
-
-def _from_recording(recording: Recording, prefills: list[Scored]) -> Figure:
+def _from_recording(recording: Recording, prefills: list[Scored]) -> Metric:
     """Over the ids that both the recording and the server give; the others count as one outcome."""
     starts = accumulate(map(len, recording.tokens.sequences), initial=0)
     rows = {
         start + at: row for start, one in zip(starts, prefills, strict=False) for at, row in enumerate(one.logprobs)
     }
     served = torch.tensor([[row.get(id, -math.inf) for id in recording.ids[at].tolist()] for at, row in rows.items()])
-    return figure(partial_kl(recording.logprobs[list(rows)], served, served.isfinite()).mean().item())
-
-
-def _first_tokens(scored: list[Scored]) -> Iterator[Scored]:
-    left = CAUSE_TOKENS
-    for one in scored[:-1]:
-        if left > 1:
-            yield Scored(one.ids[:left], 1, one.logprobs[: left - 1])
-        left -= len(one.ids)
+    return as_metric(partial_kl(recording.logprobs[list(rows)], served, served.isfinite()).mean().item())
 
 
 def _holds(phases: dict[str, Agreement]) -> bool:
@@ -181,32 +156,32 @@ def _ratio(phases: dict[str, Agreement]) -> float:
 
 def _other_arithmetic(table: ModuleTable) -> Iterator[tuple[str, Weights]]:
     """Honest ones: a server does not say which card it has, or whether its cache is quantized."""
-    given, own = table.engine.deployment, table.loaded_weights()
+    given, own = table.engine.deployment, table.loader()
     others = {
         f"the arithmetic of `--gpu {name}`": replace(given, gpu=parse_gpu(name), flags=(), variables=())
         for name in _OTHER_CARDS
     }
     others["an FP8 KV cache"] = replace(given, kv_cache_dtype="fp8")
 
-    def arithmetic(weights: LoadedWeights) -> object:
-        keys = (key for key in weights.slots if not key.expert)
+    def arithmetic(loader: Loader) -> object:
+        keys = (key for key in loader.slots if not key.expert)
         return frozenset(
-            (key.part, weights.kernel_scheme(key, weights.scheme(key))) for key in keys
-        ), weights.report.kv_cache
+            (key.part, loader.kernel_scheme(key, loader.scheme(key))) for key in keys
+        ), loader.report.kv_cache
 
     seen = {arithmetic(own)}
     for words, deployment in others.items():
         engine = type(table.engine)(deployment)
         built = {name: module._replace(kernel="") for name, module in table.report.built.items()}
         report = replace(table.report, built=built, kv_cache=engine.predict(table.checkpoint).kv_cache)
-        if (kind := arithmetic(weights := engine.weights(table.checkpoint, report))) not in seen:
+        if (kind := arithmetic(loader := engine.loader(table.checkpoint, report))) not in seen:
             seen.add(kind)
-            yield words, weights
+            yield words, loader.weights
 
 
-def _cause(emulation: _Emulation) -> ServerCause | None:
-    causes = dict(_known_causes(emulation.comparison))
-    _, *agreements = emulation.agreements(list(causes))
+def _cause(trial: _Trial) -> ServerCause | None:
+    causes = dict(_known_causes(trial.comparison))
+    _, *agreements = trial.agreements(list(causes))
     fits = [
         (_ratio(phases), cause) for phases, cause in zip(agreements, causes.values(), strict=True) if _holds(phases)
     ]
@@ -225,7 +200,7 @@ def _known_causes(comparison: Comparison) -> Iterator[tuple[Variant, ServerCause
     }
     sparse = [layer for layer in range(len(comparison.meta_model)) if Key(layer, "gate", 0) in model.slots]
     for name, (read, parts, words) in faults.items():
-        weights = engine_faults.FaultyWeights(model, read)
+        weights = engine_faults.with_fault(model, read)
         for layer in (*sparse, None) if sparse else ():
             keys = {
                 key
@@ -236,7 +211,7 @@ def _known_causes(comparison: Comparison) -> Iterator[tuple[Variant, ServerCause
             where = "every layer" if layer is None else f"layer {layer}"
             yield Variant(weights, layer), ServerCause(name, words.format(where), model.catalog.labels(keys))
     for gain, mix_up in model.intent.default.format.gain_causes.items():
-        weights = engine_faults.FaultyWeights(model, engine_faults.scaled_by(gain))
+        weights = engine_faults.with_fault(model, engine_faults.scaled_by(gain))
         yield Variant(weights), ServerCause("scale-gain", f"every scale times {gain:g}, as when {mix_up}")
     if not pair.self_referenced and comparison.meta_model is comparison.reference_model:
-        yield Variant(DequantizedWeights(pair.original)), ServerCause("serves-reference", "the reference's weights")
+        yield Variant(pair.original.dequantized()), ServerCause("serves-reference", "the reference's weights")

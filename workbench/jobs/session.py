@@ -10,28 +10,28 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
 from workbench.diagnosis.coverage import ENGINE, FAILED, FIXES, NOT_ASKED, Check, not_asked, not_run, ran
-from workbench.diagnosis.divergence import KL_FLOOR
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.loader import Loader
 from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.changes import bound_to_tensors, describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, is_guess, plan_document
 from workbench.fixes.search import Search
-from workbench.intent.weights import DequantizedWeights, Weights
+from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit, audit_checkpoint
 from workbench.jobs.compare import Compared, compare_checkpoint
 from workbench.jobs.generate import generate_text
 from workbench.jobs.options import Options
 from workbench.jobs.server import check_server
-from workbench.numerics.inspection import Inspection, inspect_matrix
-from workbench.numerics.layer_cache import LayerCache
-from workbench.numerics.pair import ModelPair
-from workbench.numerics.recording import Recording
+from workbench.measure.layer_cache import LayerCache
+from workbench.measure.weights.inspection import Inspection, inspect_matrix
+from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
+from workbench.runners.recording import Recording
+from workbench.thresholds import BF16_KL
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Session:
         before, after = (result and result.output for result in (self.revisions[at].result for at in (0, -1)))
         if (self.reference or self.recording) is None or not before or not after or before.kl is None:
             return False
-        return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + KL_FLOOR
+        return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + BF16_KL
 
     def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
         return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
@@ -171,10 +171,10 @@ class Session:
         """`which` is reference, broken (as it was opened) or fixed (as it now stands)."""
         weights: Weights
         if which == "reference":
-            weights = DequantizedWeights(Weights(self.reference or self.original))
+            weights = Weights.of(self.reference or self.original).dequantized()
         else:
             checkpoint = self.original if which == "broken" else self.checkpoint
-            weights = self._loaded(checkpoint, progress)
+            weights = self._loader(checkpoint, progress).weights
         lenders = filter(None, (self.original, self.reference))
         return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
 
@@ -203,10 +203,10 @@ class Session:
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
 
     def _pair(self, progress: Progress) -> ModelPair:
-        return ModelPair.of(self._loaded(self.checkpoint, progress), self.reference)
+        return ModelPair.of(self._loader(self.checkpoint, progress), self.reference)
 
-    def _loaded(self, checkpoint: Checkpoint, progress: Progress) -> LoadedWeights:
-        return ModuleTable.load(checkpoint, self.options.engines[0], progress).loaded_weights()
+    def _loader(self, checkpoint: Checkpoint, progress: Progress) -> Loader:
+        return ModuleTable.load(checkpoint, self.options.engines[0], progress).loader()
 
 
 def _routes(result: JobResult, layer: int) -> bool:

@@ -16,11 +16,12 @@ from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
-from workbench.numerics.records import figure
+from workbench.measure.records import as_metric
 from workbench.progress import Progress
 from workbench.result import EngineInfo, JobResult, with_checks
+from workbench.thresholds import EXACT
 from workbench.weight_sync.given import Given, in_parts
-from workbench.weight_sync.verifying import EXACT, UNFOLLOWED, Verification
+from workbench.weight_sync.verifying import UNFOLLOWED, Verification
 
 _RELOAD = "send the update through the engine's reload API."
 # What is wrong, and the fix.
@@ -42,7 +43,7 @@ _WORDS = {
 @lru_cache(maxsize=2)
 def _served(name: str) -> Weights:
     """Kept, since a training loop asks at every step."""
-    return Weights(open_checkpoint(name, values=False))
+    return Weights.of(open_checkpoint(name, values=False))
 
 
 def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
@@ -74,7 +75,7 @@ def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
 def _findings(check: Verification, faults: dict[str, dict[Key, float]]) -> Iterator[Finding]:
     for kind, (what, fix) in _WORDS.items():
         if errors := faults.get(kind):
-            names, error = check.served.catalog.labels(set(errors)), figure(median(errors.values()))
+            names, error = check.served.catalog.labels(set(errors)), as_metric(median(errors.values()))
             size = "" if error is None else f"The difference is about {100 * error:.3g}%."
             yield finding(f"weight-{kind}", "error", names, about(names, "is", "are", what), size, fix=fix, error=error)
     if lacking := check.served.catalog.labels(check.not_given()):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.diagnosis.finding import Finding
-from workbench.numerics.records import OutputFigures
+from workbench.measure.records import OutputMetrics
 from workbench.result import Generation, JobResult
 from workbench.views import outline_tables
 from workbench.views.words import number, percent
@@ -94,7 +94,7 @@ def _section(title: str, result: JobResult) -> Section:
     return Section(title, result.findings, summary)
 
 
-def _measures(output: OutputFigures, result: JobResult) -> Iterator[Measure]:
+def _measures(output: OutputMetrics, result: JobResult) -> Iterator[Measure]:
     other = _other_side(result)
     if result.outputs_compared:
         hint = "nats per token; lower is better"
@@ -119,12 +119,12 @@ def _other_side(result: JobResult) -> str:
     return "the old one" if result.identical is not None else "the reference" if result.reference else result.against
 
 
-def _error_bar(output: OutputFigures) -> str:
+def _error_bar(output: OutputMetrics) -> str:
     """One standard error of the mean over tokens."""
     return "" if output.kl_standard_error is None else f"± {output.kl_standard_error:.2g}"
 
 
-def _sentence(output: OutputFigures, result: JobResult) -> str:
+def _sentence(output: OutputMetrics, result: JobResult) -> str:
     kl = f"{number(output.kl)} {_error_bar(output)}".strip()
     words = (
         f"KL {kl}, same top token {percent(output.top1_agreement)}, perplexity "

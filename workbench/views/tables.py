@@ -11,7 +11,7 @@ from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
-from workbench.numerics.records import Figure, LayerFigures, PositionKl, PromptKl
+from workbench.measure.records import LayerMetrics, Metric, PositionKl, PromptKl
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
 
@@ -26,12 +26,12 @@ def _records(kind: Any, records: Iterable[object], *left_out: str) -> pd.DataFra
     """The columns are there even with no rows, so that code written for one result runs on any."""
     kept = [field for field in fields(kind) if field.name not in left_out]
     table = pd.DataFrame(list(map(vars, records)), columns=[field.name for field in kept])
-    figures = {field.name: "float64" for field in kept if field.type in (Figure, "Figure")}
+    figures = {field.name: "float64" for field in kept if field.type in (Metric, "Metric")}
     return table.astype(figures | ({"layer": "Int64"} if "layer" in table else {}))
 
 
 def _layers(result: JobResult) -> pd.DataFrame:
-    table = _records(LayerFigures, result.layers, "parts", "worst_tokens", "experts", "worst_weight")
+    table = _records(LayerMetrics, result.layers, "parts", "worst_tokens", "experts", "worst_weight")
     for part in dict.fromkeys(part for layer in result.layers for part in layer.parts):
         for way in ("isolated", "cumulative"):
             values = [getattr(layer.parts.get(part), way, None) for layer in result.layers]
@@ -42,7 +42,7 @@ def _layers(result: JobResult) -> pd.DataFrame:
 def _experts(result: JobResult) -> pd.DataFrame:
     counts, figures = ["layer", "expert", "tokens"], ["output_error", "routing_changed"]
     figures += [f"{part}_{what}_error" for what in ("weight", "projection") for part in PROJECTIONS]
-    rows: list[tuple[Figure, ...]] = []
+    rows: list[tuple[Metric, ...]] = []
     for layer in result.layers:
         if experts := layer.experts:
             count = len(experts.tokens)

@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from workbench.numerics.records import MATRIX_MARGIN
+from workbench.thresholds import MATRIX_MARGIN
 from workbench.views import words
 from workbench.views.deployment_grid import DeploymentGrid
 from workbench.views.figures.experts import expert_plots

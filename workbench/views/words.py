@@ -2,7 +2,7 @@
 
 import re
 
-from workbench.numerics.records import Figure
+from workbench.measure.records import Metric
 
 # Control characters, lone surrogates, and the marks that reorder text.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,10 +13,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
-def percent(share: Figure) -> str:
+def percent(share: Metric) -> str:
     """From ten times on, as a factor."""
     return "NaN" if share is None else f"{share:.1%}" if share < 10 else f"{number(share)}×"
 
 
-def number(value: Figure) -> str:
+def number(value: Metric) -> str:
     return "NaN" if value is None else f"{value:,.0f}" if 999 < abs(value) < 1e6 else f"{value:.3g}"

@@ -23,7 +23,7 @@ Given = Source | Mapping[str, Tensor] | NamedTensors
 def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
     """A stream is held a layer at a time. Quantized tensors in memory are read by the served model's config."""
     if isinstance(given, str | os.PathLike | Checkpoint):
-        yield Weights(open_checkpoint(given))
+        yield Weights.of(open_checkpoint(given))
         return
     waiting: dict[str, LazyTensor] = {}
     layer, streamed = None, not isinstance(given, Mapping)
@@ -31,13 +31,13 @@ def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
         if streamed and (here := locate(name, 0)[0].layer) != layer:
             ready, waiting = _split(waiting)
             layer = here
-            yield Weights(replace(served, tensors=ready))
+            yield Weights.of(replace(served, tensors=ready))
         kept = tensor.detach().clone() if streamed else tensor.detach()  # a sender may reuse its buffers
         waiting[name] = Computed(dtype_name(tensor.dtype), tuple(tensor.shape), partial(Tensor.detach, kept))
     ready, waiting = _split(waiting)
     if unscaled := find_modules(waiting, 0):
         raise WorkbenchError(f"`{min(unscaled)}` is given quantized, with no scale.")
-    yield Weights(replace(served, tensors=ready))
+    yield Weights.of(replace(served, tensors=ready))
 
 
 def _pairs(given: Mapping[str, Tensor] | NamedTensors) -> NamedTensors:

@@ -26,7 +26,7 @@ class StreamQuantizer:
                 f"An engine holds nothing of {served.name} quantized. Give the FP8 checkpoint that it was started "
                 "from, not the trainer's. An engine that quantizes at load takes BF16 as it is."
             )
-        self._weights, self._report = Weights(served), report
+        self._weights, self._report = Weights.of(served), report
 
     def __call__(self, named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[Module, dict[Key, Tensor]] = {}  # parts of a fused tensor that arrive one by one

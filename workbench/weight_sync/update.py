@@ -31,7 +31,7 @@ class Update:
 
     def __init__(self, table: ModuleTable, trainer: Checkpoint, sender: Sender | OwnSender):
         require_unpacked(table.checkpoint)
-        self.served, self.trained = Weights(table.checkpoint), Weights(trainer)
+        self.served, self.trained = Weights.of(table.checkpoint), Weights.of(trainer)
         self._shared = self.served.slots.keys() & self.trained.slots.keys()
         self._check_same_model()
         keys = {slot.module.name: key for key, slot in self.trained.slots.items()}
@@ -52,7 +52,7 @@ class Update:
         else:
             own: Any = sender
             stream = own((name, tensor.read()) for name, tensor in trainer.tensors.items()) if callable(own) else own
-            self._source = Weights(replace(table.checkpoint, tensors=_collect(stream)))
+            self._source = Weights.of(replace(table.checkpoint, tensors=_collect(stream)))
             self.sent = {
                 n: _how_sent(self._source.catalog, self.trained.catalog.keys_of(n), self.held[n]) for n in keys
             }
@@ -92,7 +92,7 @@ class Update:
         if old.scale is not None:
             return replace(old, data=old.scheme.format.encode(sent.data.float()))
         if how == QUANTIZES:
-            sent = convert(sent, self.served.quantized_scheme(self.served.slots[key].module))
+            sent = convert(sent, self.served.reader.quantized_scheme(self.served.slots[key].module))
         return Weight(sent.data.to(old.data.dtype))
 
 

@@ -16,12 +16,17 @@ from workbench.formats import SCHEMES, format_of
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
+from workbench.thresholds import (
+    ALIKE,
+    EXACT,
+    EXACT_SHARE,
+    NEAR,
+    OTHER_QUANTIZER,
+    ROUNDED_AGAIN,
+    UNSCALED_GAIN,
+    UNSCALED_REST,
+)
 
-EXACT = 2e-5  # what float32 sums in another order give
-ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
-OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
-ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
-NEAR = 0.25  # a relative error; rearranging a matrix gives 1 or more
 UNFOLLOWED = "unfollowed"
 
 
@@ -114,7 +119,7 @@ class Verification:
                 ]
             )
         ]
-        if not groups or any(sum(error <= EXACT for error in errors) >= 0.75 * len(errors) for errors in groups):
+        if not groups or any(sum(error <= EXACT for error in errors) >= EXACT_SHARE * len(errors) for errors in groups):
             return EXACT
         return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), OTHER_QUANTIZER)
 
@@ -161,5 +166,5 @@ def _kind(pair: Pair, siblings: list[Pair]) -> str:
     if cosines[0] > ALIKE:
         gain = held @ expected / (expected @ expected)
         rest = (held / gain - expected).norm() / expected.norm()
-        return "unscaled" if abs(gain - 1) > 0.05 and rest < 0.7 * pair.error else "stale"
+        return "unscaled" if abs(gain - 1) > UNSCALED_GAIN and rest < UNSCALED_REST * pair.error else "stale"
     return "swapped" if cosines.nan_to_num().max() > ALIKE else "stale"

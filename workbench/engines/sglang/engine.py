@@ -19,7 +19,7 @@ from workbench.intent.kv_cache import cache_dtype, declared_cache
 from workbench.progress import Progress
 
 if TYPE_CHECKING:
-    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.loader import Loader
 
 _KERNELS = "SGLang's choice of kernels, and its step after loading", "the probe stops once the weights are loaded"
 
@@ -59,10 +59,10 @@ class Sglang(Engine):
         cache = declared or cache_dtype(given.kv_cache_dtype)
         return replace(report, unchecked=(_KERNELS,), unfollowed=tuple(unfollowed), kv_cache=cache)
 
-    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
-        from workbench.engines.sglang.loader import SglangWeights
+    def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
+        from workbench.engines.sglang.loader import SglangLoader
 
-        return SglangWeights(checkpoint, report, self.deployment)
+        return SglangLoader(checkpoint, report, self.deployment)
 
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from workbench.checkpoint.catalog import Key
-from workbench.engines.fused_weights import FusedWeights
+from workbench.engines.fused_loader import FusedLoader
 from workbench.formats.scheme import Scheme
 
 
-class SglangWeights(FusedWeights):
+class SglangLoader(FusedLoader):
     def _auto_dtype(self, stated: str) -> str:
         narrowed = "bfloat16" if self.checkpoint.model_type.startswith("gemma") else "float16"
         return stated if stated in ("float16", "bfloat16") else narrowed

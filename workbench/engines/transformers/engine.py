@@ -17,7 +17,7 @@ from workbench.engines.transformers.observed import Observation
 from workbench.progress import Progress
 
 if TYPE_CHECKING:
-    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.loader import Loader
 
 _FORWARD = "what transformers does at the first forward pass", "the probe stops once `from_pretrained` returns"
 
@@ -47,7 +47,7 @@ class Transformers(Engine):
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         return replace(self._probe.load(checkpoint, progress, first_layers), unchecked=(_FORWARD,))
 
-    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
-        from workbench.engines.transformers.loader import TransformersWeights
+    def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
+        from workbench.engines.transformers.loader import TransformersLoader
 
-        return TransformersWeights(checkpoint, report, self.deployment)
+        return TransformersLoader(checkpoint, report, self.deployment)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.engines.loaded_weights import LoadedWeights
+from workbench.engines.loader import Loader
 from workbench.formats.scales import as_multiplier, read_scale
 from workbench.formats.scheme import Scheme
 
 
-class TransformersWeights(LoadedWeights):
+class TransformersLoader(Loader):
     def input_scale(self, key: Key) -> Tensor | None:
         name = self.slots[key].module.input_scale
         if name is None or self.kernel_scheme(key, self.scheme(key)).activations != "static":

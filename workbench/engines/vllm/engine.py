@@ -13,16 +13,15 @@ from workbench.checkpoint.tensors import Shape
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import Advice, LoadReport
-from workbench.engines.process import CannotDrive, ProbeError
 from workbench.engines.vllm import PACKAGE, engine_names, launch, options, rules, transforms
-from workbench.engines.vllm.families import VERSION, family_of
+from workbench.engines.vllm.families import family_of
 from workbench.engines.vllm.probe import VllmProbe
 from workbench.intent import read_intent
 from workbench.progress import Progress
 
 if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
-    from workbench.engines.loaded_weights import LoadedWeights
+    from workbench.engines.loader import Loader
     from workbench.engines.moe_kernel import MoeKernel
 
 _FLOAT16 = "rounding under `--dtype float16`", "activations are emulated in BF16; `compare` checks their range"
@@ -68,16 +67,7 @@ class Vllm(Engine):
         return replace(report, unchecked=tuple(unchecked), unfollowed=tuple(unfollowed))
 
     def _ask(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
-        if self._probe is None:
-            return self.predict(checkpoint)
-        try:
-            return self._probe.load(checkpoint, progress, first_layers)
-        except ProbeError as error:
-            another_release = isinstance(error, CannotDrive) and error.version.partition("+")[0] != VERSION
-            if self.deployment.version != "auto" or another_release:
-                raise
-            report = self.predict(checkpoint)
-            return replace(report, notes=(*report.notes, f"{error} The built-in rules answered instead."))
+        return self._probe.load(checkpoint, progress, first_layers) if self._probe else self.predict(checkpoint)
 
     def predict(self, checkpoint: Checkpoint) -> LoadReport:
         return rules.predict(checkpoint, self.deployment)
@@ -85,10 +75,10 @@ class Vllm(Engine):
     def knows_family(self, checkpoint: Checkpoint) -> bool:
         return family_of(checkpoint) is not None
 
-    def weights(self, checkpoint: Checkpoint, report: LoadReport) -> LoadedWeights:
-        from workbench.engines.vllm.loader import VllmWeights
+    def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
+        from workbench.engines.vllm.loader import VllmLoader
 
-        return VllmWeights(checkpoint, report, self.deployment)
+        return VllmLoader(checkpoint, report, self.deployment)
 
     def moe_kernel(self, device: str, required: bool) -> MoeKernel | None:
         from workbench.engines.vllm.fused_moe import TritonKernel

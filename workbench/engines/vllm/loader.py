@@ -3,7 +3,7 @@
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
-from workbench.engines.fused_weights import FusedWeights
+from workbench.engines.fused_loader import FusedLoader
 from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
 from workbench.engines.vllm.kernels import KernelRules, arithmetic
 from workbench.formats.scheme import Scheme
@@ -11,7 +11,7 @@ from workbench.formats.scheme import Scheme
 _NEVER_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
 
-class VllmWeights(FusedWeights):
+class VllmLoader(FusedLoader):
     def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
         super().__init__(checkpoint, report, deployment)
         self._rules = KernelRules(checkpoint, self.intent.dialect, deployment)

@@ -28,7 +28,7 @@ from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result
 
 if TYPE_CHECKING:
-    from workbench.numerics.prompts import PromptSource
+    from workbench.inputs.prompts import PromptSource
 
 
 class Workbench:

@@ -32,7 +32,7 @@ from workbench.views.result import Result, as_result
 
 if TYPE_CHECKING:
     from workbench.jobs.session import Revision, Session, Suggestion
-    from workbench.numerics.inspection import Inspection
+    from workbench.measure.weights.inspection import Inspection
 
 _SPEAKERS = ("reference", "broken", "fixed")
 

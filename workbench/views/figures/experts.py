@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.checkpoint.names import locate, split_label
-from workbench.numerics.records import ExpertFigures, Figure
+from workbench.measure.records import ExpertMetrics, Metric
 from workbench.result import JobResult
 from workbench.views.figures import style
 from workbench.views.figures.style import ColourScale, Grid, Plot, as_grid, counting_axis, error_scale, heatmap
@@ -16,17 +16,17 @@ from workbench.views.words import percent
 class _Measure(NamedTuple):
     title: str
     caption: str
-    read: Callable[[ExpertFigures], list[Figure]]
+    read: Callable[[ExpertMetrics], list[Metric]]
     scale: Callable[..., ColourScale]  # from each stage's values
     blank: str = style.NAN
 
 
-def _worst_weight(experts: ExpertFigures) -> list[Figure]:
+def _worst_weight(experts: ExpertMetrics) -> list[Metric]:
     by_expert = zip(*experts.weight_error.values(), strict=False)
     return [None if None in errors else max(error or 0 for error in errors) for errors in by_expert]
 
 
-def _load(experts: ExpertFigures) -> list[Figure]:
+def _load(experts: ExpertMetrics) -> list[Metric]:
     return [count if experts.routed else None for count in experts.tokens]
 
 

@@ -5,8 +5,9 @@ import textwrap
 from collections.abc import Callable
 
 from workbench.checkpoint.names import number_ranges
-from workbench.numerics.records import MATRIX_MARGIN, Figure, LayerFigures
+from workbench.measure.records import LayerMetrics, Metric
 from workbench.result import JobResult
+from workbench.thresholds import MATRIX_MARGIN
 from workbench.views.figures.style import (
     BLUE,
     GREEN,
@@ -26,7 +27,7 @@ from workbench.views.words import percent
 
 _PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
 _ROW = 0.09  # of a plot's height
-Series = dict[int, Figure]  # by layer; None is a NaN, and a layer that lacks the figure is left out
+Series = dict[int, Metric]  # by layer; None is a NaN, and a layer that lacks the figure is left out
 
 
 def layer_plots(result: JobResult) -> list[Plot]:
@@ -37,7 +38,7 @@ def layer_plots(result: JobResult) -> list[Plot]:
         caption: str,
         y: str,
         name: str,
-        has: Callable[[LayerFigures], object],
+        has: Callable[[LayerMetrics], object],
         *more: Spec,
         nan: str = "NaN",
     ) -> list[Plot]:

@@ -23,7 +23,7 @@ from workbench.views.figures.style import (
 )
 
 if TYPE_CHECKING:
-    from workbench.numerics.inspection import Inspection
+    from workbench.measure.weights.inspection import Inspection
 
 _SCALE_SPREAD = 100  # either side of the median
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.numerics.records import Figure
+from workbench.measure.records import Metric
 from workbench.views.words import percent
 
 Spec = dict[str, Any]
@@ -69,7 +69,7 @@ def figure(traces: list[Spec], x: Spec, y: Spec, height: int = 260, **more: Any)
     return {"data": traces, "layout": layout | more}
 
 
-def as_grid(rows: list[list[Figure]]) -> Grid:
+def as_grid(rows: list[list[Metric]]) -> Grid:
     width = max(map(len, rows))
     values = np.array([row + [None] * (width - len(row)) for row in rows], dtype=np.float64)
     largest = np.finfo(np.float32).max  # a scale that never loaded is this large, and rounding takes it beyond
@@ -147,7 +147,7 @@ def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover
     return traces
 
 
-def rings(name: str, points: Iterable[tuple[float, Figure]]) -> Spec:
+def rings(name: str, points: Iterable[tuple[float, Metric]]) -> Spec:
     """Marks that let clicks and hovering through to what lies under them."""
     x, y = zip(*points, strict=True)
     marker = {"symbol": "circle-open", "size": 15, "color": RED, "line": {"width": 2.5}}

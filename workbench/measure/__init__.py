@@ -1,0 +1,1 @@
+"""Judges, which hold one runner's tensors against another's, and the comparison that feeds them."""

@@ -1,0 +1,199 @@
+"""Runs a model beside its reference, and hands each layer to the judges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from workbench.checkpoint.architecture import architecture_settings
+from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.checkpoint.digest import Digester, joined
+from workbench.inputs.tokens import Tokens
+from workbench.measure.kl import output_metrics, score, score_against_sample
+from workbench.measure.layer_cache import LayerCache
+from workbench.measure.layers import first_non_finite, gap_between, judge_layer, shift_by_token
+from workbench.measure.measurement import AfterLayer, LayerOutcome, Measurement, weight_metrics
+from workbench.measure.meters import LayerMeters
+from workbench.measure.metrics import worst_tokens
+from workbench.measure.records import Metric, OutputMetrics, TokenError, as_metric
+from workbench.measure.weights.expected_error import WeightErrors, is_suspect
+from workbench.measure.weights.pair import ModelPair
+from workbench.progress import Progress
+from workbench.runners.emulation.meta_model import MetaModel
+from workbench.runners.emulation.side_by_side import PairedTensors, SideBySide, Streams
+from workbench.runners.emulation.streaming import BatchedModel
+from workbench.runners.logits import Picker
+from workbench.runners.recording import Recording
+from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, Tick, run_layers
+from workbench.runners.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pair: ModelPair
+    meta_model: MetaModel
+    reference_model: MetaModel  # the same object, unless the configs differ
+    tokens: Tokens
+    runtime: Runtime
+    layer_cache: LayerCache | None = None
+    recording: Recording | None = None  # in place of a reference
+
+    def measure(self, progress: Progress, after_layer: AfterLayer, first_layers: int | None = None) -> Measurement:
+        """With `first_layers` it stops after those, and there is no output."""
+        count, task = len(self.meta_model) if first_layers is None else first_layers, "Comparing layers"
+        outcomes = self.layer_cache.outcomes(self._fingerprint) if self.layer_cache else []
+        runner, checkpoints = self._runner(len(outcomes)), self.pair.checkpoints
+        runner.meters = meters = LayerMeters(self.pair)
+        with Digester().listening(*checkpoints) as digester:
+            for index, steps in run_layers([runner], range(count), progress, task, checkpoints, len(outcomes)):
+                outcome = self._judge(index, runner, meters, steps[0], partial(progress, task, index, count + 1))
+                outcomes.append(replace(outcome, digests=self._digests(digester, index)))
+                after_layer(index, outcome.checks)
+                if self.layer_cache is not None:
+                    self.layer_cache.record(index, self._fingerprint(index), outcomes[-1], runner.streams)
+                runner.meters = meters = LayerMeters(self.pair)
+            measured = _joined(outcomes)
+            if first_layers is not None:
+                return measured
+            output, transform_kl = self._judge_output(runner)
+            checks = meters.weight_errors().checks()
+            if EMBEDDING not in checks:
+                self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
+                checks |= weight_errors.checks()
+        if output.kl_expected == output.kl and any(check.faulty for check in checks.values()):
+            output = replace(output, kl_expected=None)
+        broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
+        gaps = [outcome.kernel_gap for outcome in outcomes if outcome.kernel_gap is not None]
+        by_layer = self._digests(digester, None), *(outcome.digests for outcome in outcomes)
+        return replace(
+            measured,
+            checks=checks | measured.checks,
+            output=replace(
+                output,
+                first_bad_layer=next((layer.index for layer in measured.layers if layer.status != "ok"), None),
+                first_non_finite=f"layer {broken.metrics.index}, {broken.non_finite_part}" if broken else None,
+                kernel_gap=as_metric(max(gaps)) if gaps else None,
+            ),
+            transform_kl=transform_kl,
+            digests=tuple(map(joined, zip(*by_layer, strict=True))),
+            peaks=measured.peaks | meters.peaks.peaks(),
+        )
+
+    def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
+        """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
+        runner = self._runner(layer)
+        runner.meters = meters = LayerMeters(self.pair)
+        runner.replay_experts(layer, partial(progress, f"Loading layer {layer}", 0, 0))
+        return meters.worst_tokens(expert, self.tokens)
+
+    def _judge(
+        self, index: int, runner: SideBySide, meters: LayerMeters, step: PairedTensors, tick: Tick
+    ) -> LayerOutcome:
+        pair, (got, wanted, replayed, emulated) = self.pair, step
+        checks, clipping, cached = (
+            pair.confirmed(meters.weight_errors()),
+            meters.activations.clipping(),
+            meters.cache.clipping(),
+        )
+        suspects = {
+            key for key in checks if is_suspect(checks[key], pair.model.scheme(key), pair.model.slots[key].shape)
+        }
+        suspects |= {key for key in clipping if clipping[key].suspect}
+        fit_cache, control = any(clip.suspect for clip in cached.values()), replayed
+        if suspects or fit_cache or self.meta_model is not self.reference_model:
+            control = runner.step_control(index, pair.corrected(suspects, fit_cache), wanted, tick)
+        runner.step_original(index, bool(pair.equivalent.recognised(checks)), tick)
+
+        control = {**control, LAYER_OUTPUT: (runner.streams.control or runner.streams.model).flat}
+        metrics = judge_layer(index, got, wanted, replayed, control)
+        shift = shift_by_token(replayed, wanted, runner.streams.model.embedded.shape[1])
+        shift *= getattr(self.meta_model.config, "residual_multiplier", 1)
+        faulty = any(check.faulty for check in checks.values())
+        faulty |= any(clip.harmful for clip in (*clipping.values(), *cached.values()))
+        clipped, underflowed = map(as_metric, meters.activations.shares())
+        metrics = replace(
+            metrics,
+            status="faulty" if faulty else metrics.status,
+            clipped=clipped,
+            underflowed=underflowed,
+            worst_tokens=worst_tokens(shift, self.tokens),
+            **weight_metrics(pair, checks),
+        )
+        if TOPK_IDS in wanted:
+            experts = meters.experts(index, checks, got, wanted)
+            metrics = replace(metrics, weight_share=as_metric(meters.weight_share()), experts=experts)
+        return LayerOutcome(
+            metrics=metrics,
+            checks=checks,
+            clipping=clipping,
+            non_finite_part=first_non_finite(got),
+            disturbance=shift.square().mean().item(),
+            kernel_gap=None
+            if emulated is None
+            else gap_between(replayed["experts.output"], emulated, wanted[TOPK_IDS]),
+            suspects=suspects,
+            cache_clipping=cached,
+            peaks=meters.peaks.peaks(),
+        )
+
+    def _judge_output(self, runner: SideBySide) -> tuple[OutputMetrics, Metric]:
+        """KL is from the untouched reference. Also gives that of the reference as smoothed or rotated."""
+        logits = runner.logits_by_stream(transformed=bool(self.pair.equivalent.recognised([HEAD, EMBEDDING])))
+        if self.recording:
+            picker = Picker(logits["model"], self.recording.ids)
+            logits["model"] = logits["model"]._replace(read=picker.read)
+        wanted, *rest = score(logits.pop("original"), list(logits.values()), self.tokens)
+        scores = dict(zip(logits, rest, strict=True))
+        control = scores.get("control", scores["model"])
+        if self.recording is None:
+            output = output_metrics(wanted, scores["model"], control, self.tokens)
+            return output, as_metric(scores.get("reference", wanted).kl.mean().item())
+        recorded, model = score_against_sample(self.recording.top_logprobs(), picker.logprobs, scores["model"])
+        schemes = (self.pair.model.scheme(key) for key in self.pair.model.slots if not key.expert)
+        expected = self.recording.expected_kl(
+            max(schemes, key=lambda one: one.rounding_error), control.kl.mean().item()
+        )
+        return replace(output_metrics(recorded, model, model, self.tokens), kl_expected=as_metric(expected)), 0
+
+    def _digests(self, digester: Digester, layer: int | None) -> tuple[str, str]:
+        model, reference = self.pair.checkpoints
+        return digester.of_layer(model, layer), "" if reference is model else digester.of_layer(reference, layer)
+
+    def _fingerprint(self, index: int) -> Hashable:
+        loader = self.pair.loader
+        keys = [*self.pair.model.catalog.layers[index], *([] if index else [EMBEDDING])]
+        return frozenset(map(loader.fingerprint, keys)), loader.dtype, repr(architecture_settings(loader.checkpoint))
+
+    def _runner(self, layer: int) -> SideBySide:
+        """As it enters this layer."""
+        pair, one_config = self.pair, self.meta_model is self.reference_model
+        own = BatchedModel.of(self.meta_model, self.tokens)
+        theirs = own if one_config else own._replace(meta_model=self.reference_model)
+        model, reference, original = own.start(pair.model), theirs.start(pair.reference), theirs.start(pair.original)
+        if layer and self.layer_cache is not None:
+            streams = self.layer_cache.streams_after(layer - 1, Streams(reference, model, reference, original))
+        else:
+            control = None if one_config and torch.equal(reference.embedded, model.embedded) else reference
+            streams = Streams(reference, model, control, original if pair.equivalent.recognised([EMBEDDING]) else None)
+        return SideBySide(pair, own, theirs, streams, self.runtime, LayerMeters(pair))
+
+
+def _joined(outcomes: list[LayerOutcome]) -> Measurement:
+    """The output's error is shared among the healthy layers, by how much each disturbs the hidden state."""
+    healthy = [one for one in outcomes if one.metrics.status != "faulty" and math.isfinite(one.disturbance)]
+    total = sum(one.disturbance for one in healthy) or math.inf
+    costs = {one.metrics.index: as_metric(one.disturbance / total) for one in healthy}
+    return Measurement(
+        {key: check for one in outcomes for key, check in one.checks.items()},
+        [replace(one.metrics, cost=costs.get(one.metrics.index)) for one in outcomes],
+        clipping={key: clip for one in outcomes for key, clip in one.clipping.items()},
+        suspects={key for one in outcomes for key in one.suspects},
+        cache_clipping={
+            (one.metrics.index, kind): clip for one in outcomes for kind, clip in one.cache_clipping.items()
+        },
+        peaks={name: peak for one in outcomes for name, peak in one.peaks.items()},
+    )

@@ -1,0 +1,1 @@
+"""A model's weights against its reference's, with nothing run."""

@@ -1,1 +1,0 @@
-"""The quantized forward pass, and its layer-by-layer comparison with a reference."""

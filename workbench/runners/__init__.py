@@ -1,0 +1,1 @@
+"""A runner takes token ids and yields named tensors. It judges nothing."""

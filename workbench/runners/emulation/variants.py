@@ -1,0 +1,66 @@
+"""Several variants of one model as one runner. Those that share a layer's weights read them once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from workbench.intent.weights import Weights
+from workbench.progress import Progress
+from workbench.runners.emulation.runner import Emulation
+from workbench.runners.emulation.streaming import State
+from workbench.runners.logits import log_probabilities
+from workbench.runners.runner import LAYERS, Runner, Tick, run_through
+from workbench.thresholds import BF16_STEP
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    weights: Weights
+    layer: int | None = None  # the only one in which it has these weights; elsewhere it has the model's
+    jitter_seed: int | None = None  # moves each layer's input a little, as another order of sums would
+
+
+class Variants(Runner[None]):
+    gives = (LAYERS,)
+
+    def __init__(self, model: Emulation, variants: Sequence[Variant]) -> None:
+        self._model, self._variants, self._plain = model, variants, Variant(model.weights)
+        self._states = {
+            one: model.state if one.weights is model.weights else model.model.start(one.weights)
+            for one in variants
+            if one.layer is None
+        }
+        if any(one.layer is not None for one in variants):
+            self._states[self._plain] = model.state
+
+    def step(self, index: int, tick: Tick) -> None:
+        self._states |= {one: self._states[self._plain] for one in self._variants if one.layer == index}
+        groups: dict[Weights, list[Variant]] = defaultdict(list)
+        for variant in self._states:
+            groups[self._weights(variant, index)].append(variant)
+        for weights, group in groups.items():
+            states = [_jittered(self._states[variant], variant.jitter_seed, index) for variant in group]
+            self._states |= zip(group, replace(self._model, weights=weights).after(index, states, tick), strict=True)
+
+    def logprobs(self, ids: Tensor, progress: Progress) -> list[Tensor]:
+        """Runs every layer. For each variant, what each token gives the next one's ids [T, K]."""
+        run_through([self], len(self._model.model.meta_model), progress, "Emulating the server")
+        ends = (
+            replace(self._model, weights=self._weights(one, None), state=self._states[one]) for one in self._variants
+        )
+        return [log_probabilities(end.logits(), ids) for end in ends]
+
+    def _weights(self, variant: Variant, layer: int | None) -> Weights:
+        return variant.weights if variant.layer in (None, layer) else self._model.weights
+
+
+def _jittered(state: State, seed: int | None, layer: int) -> State:
+    if seed is None:
+        return state
+    hidden = state.embedded if state.hidden is None else state.hidden
+    noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(seed * 10_007 + layer))
+    moved = (hidden.float() * (1 + BF16_STEP * noise.to(hidden.device))).to(hidden.dtype)
+    return state._replace(embedded=moved) if state.hidden is None else state._replace(hidden=moved)

@@ -1,0 +1,71 @@
+"""Every number that a verdict turns on, with its reason. Errors are relative, and KL is in nats per token."""
+
+# A weight against its reference. A margin is a factor on the error that its format's rounding gives.
+MATRIX_MARGIN = 1.7  # rounding twice gives √2
+BLOCK_MARGIN = 2.5  # above the worst single value, for a block that one outlier dominates
+SUSPECT_MARGIN = 1.2  # one honest rounding stays below it
+GAIN_LIMIT = 0.06  # rounding leaves the least-squares factor to the reference near 1
+DRIFT = 0.005  # more than rounding to BF16 explains, in a weight that was never quantized
+NEGLIGIBLE_SHARE = 0.02  # of the matrix's typical size: dead rows may be flushed to zero
+NEGLIGIBLE_SIZE = 1e-7  # and so may dead experts
+UNRELATED_ERROR = 0.5  # no rounding explains more, so it may be another matrix
+CLEAR_IMPROVEMENT = 0.8  # a cause or a transform must leave less than this of the error, as noise would not
+SAME_GAIN = 0.02  # fitted gains that are closer than this are one
+GPTQ_MARGINS = 1.15, 5  # GPTQ leaves weights between these margins, to gain accuracy in the output
+GPTQ_MOST_ERROR = 0.35  # in any format
+SAME_MODEL_AGREEMENT = 0.9  # of top tokens: a reference that drifted and agrees so often is only a warning
+
+# Stored values, with no reference.
+TINY_SCALE = 1e-19  # its square is the smallest normal float32
+SAME_GLOBAL_SCALE = 1e-3  # a smaller difference is less than BF16 shows
+HARMFUL_GLOBAL_SCALE = 1.05  # as a ratio: half of what rounding to 4 bits costs
+SIBLING_RATIO = 1.8  # just under the commonest wrong factor, 2
+SIBLING_SPREADS = 10  # median deviations, for siblings that training has spread out
+FEWEST_SIBLINGS = 6  # with fewer, the median means little
+LONE_RATIO = 100  # and it takes this to stand out
+MISSPELLING_LIKENESS = 0.75  # of an ignore entry to the name that was meant
+
+# Smoothing and rotation.
+FACTOR_AGREEMENT = 0.05  # between two estimates of one channel's factor
+FACTOR_DEVIATIONS = 5  # standard errors of an estimate, since a model has a million channels
+LEAST_FACTOR = 0.03  # factors that are all nearer to 1 than this are noise
+AGREEING_CHANNELS = 0.9  # damaged matrices agree on a channel here and there by chance
+FEW_ROWS_MARGIN = 1.3  # for an error that is estimated from 16 rows
+ROTATION_TOLERANCE = 0.02  # for the embedding's rows, which are rounded to BF16 once or twice more
+LEAST_ROTATED_LENGTH = 0.9  # centring shortens a row a little
+
+# Static scales of activations and of the KV cache.
+HARMFUL_LOSS = 0.1  # of one token's activations; about four times what rounding costs
+HARMED_TOKENS = 0.1  # calibration on other text clips fewer
+HARMFUL_OVERSHOOT = 4  # and never by so much
+LEAST_RANGE_USED = 0.01  # below this, small activations may be flushed to zero
+
+# The output.
+FEWEST_TOKENS = 16  # fewer cannot show a fault
+KL_MARGIN = 2  # times the expected KL, which one model's own rounding stays well below
+GROSS_MARGIN, GROSS_KL = 10, 0.1  # beyond both, a KL with no known cause is an error
+KL_CEILING = 0.5  # no usable quantization of a trained model is this far off
+BF16_KL = 1e-4  # what BF16 arithmetic alone may give a model's mean
+TOKEN_KL_FLOOR = 1e-5  # below this, float32 logits cannot resolve one token's KL
+# Float32 log-probabilities cannot tell less of what is left of 1. A recording sums more of them than a server gives.
+LEAST_RECORDED_REST, LEAST_SERVED_REST = 1e-5, 1e-6
+REGRESSION_DEVIATIONS = 3.0  # standard errors, for about one false alarm in 300
+LEAST_REGRESSION = 0.02  # a smaller rise matters to nobody, however sure
+
+# Other code's arithmetic.
+BF16_STEP = 2**-7  # the widest gap between neighbouring BF16 values, and so what another order of sums may move
+EXPERTS_TOLERANCE = 0.02  # against transformers' experts; BF16 sums in another order differ by a quarter of this
+FEWEST_KERNEL_TOKENS = 4  # to judge an expert by; one token's gap can be a whole FP8 step
+NOISE_MARGIN = 4  # an honest server's KL may be this many times the jitter's
+FALSE_ALARM_RATE = 0.001  # for a server at that margin, over prefill and decoding together
+TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens share their context
+LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
+
+# A live engine's weights, by their sketches.
+EXACT = 2e-5  # what float32 sums in another order give
+EXACT_SHARE = 0.75  # so many exact matrices show that the engine's quantizer is ours
+ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
+OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
+ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
+NEAR = 0.25  # rearranging a matrix gives 1 or more
+UNSCALED_GAIN, UNSCALED_REST = 0.05, 0.7  # a wrong size is a gain beyond the first that leaves less than the second
