@@ -74,7 +74,8 @@ def fine_tuned(reference: Checkpoint, drift: float) -> Checkpoint:
 def healthy_copy(reference: Checkpoint, scheme: str, folder: Path) -> Checkpoint:
     assert reference.folder is not None
     written = {"static": "tensor", "smoothed": "block"}.get(scheme, scheme)
-    workbench.quantize(smoothed(reference) if scheme == "smoothed" else reference, folder, scheme=written)
+    source = smoothed(reference) if scheme == "smoothed" else reference
+    workbench.quantize(source, folder, scheme=written, pow2_scales=False)
     return calibrated(open_checkpoint(folder), reference.folder) if scheme == "static" else open_checkpoint(folder)
 
 

@@ -28,7 +28,7 @@ LAYERS = (0, 4, 8, 12, 16, 20, 23)
 
 @torch.no_grad()
 def main(served: Path) -> None:
-    workbench.quantize(GRANITE, served)
+    workbench.quantize(GRANITE, served, pow2_scales=False)
     options = Options("rules", tokens=256, kernel="torch")
     comparison = compare_checkpoint(
         Audit.of(open_checkpoint(served), options, silent), None, options, silent

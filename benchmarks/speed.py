@@ -44,7 +44,7 @@ def granite() -> str:
 
 
 def granite_fp8(folder: Path) -> Path:
-    measure(*WORKBENCH, "quantize", granite(), "--out", folder / "fp8")
+    measure(*WORKBENCH, "quantize", granite(), "--no-pow2-scales", "--out", folder / "fp8")
     return folder / "fp8"
 
 

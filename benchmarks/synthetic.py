@@ -50,7 +50,7 @@ def random_model(size: str, layers: int) -> Checkpoint:
 def write_pair(size: str, layers: int, folder: Path) -> None:
     model = random_model(size, layers)
     write_checkpoint(model, folder / "bf16")
-    workbench.quantize(folder / "bf16", folder / "fp8")
+    workbench.quantize(folder / "bf16", folder / "fp8", pow2_scales=False)
 
 
 if __name__ == "__main__":

@@ -50,6 +50,15 @@ def other_stop_token(source, out, draw):
     return out
 
 
+def in_file(name, **changes):
+    def plant(source, out, draw):
+        path = shutil.copytree(source, out) / name
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+        return out
+
+    return plant
+
+
 def any_scale_times_four(source, out, draw):
     name = expert(draw.randrange(8), draw.choice(["gate", "up", "down"])) + S
     return edited(source, out, lambda tensors, _: tensors[name].mul_(4))
@@ -67,6 +76,8 @@ KINDS = {
     "embedding": [all_nan("model.embed_tokens.weight")],
     "rope": [in_config(rope_parameters={"rope_type": "default", "rope_theta": 1e6})],
     "config": [in_config(num_experts_per_tok=1), in_config(norm_topk_prob=False), in_config(rms_norm_eps=0.01)],
+    "class": [in_config(architectures=[f"{name}ForCausalLM"]) for name in ("Llama", "Mixtral", "Qwen2Moe")],
+    "tying": [in_config(tie_word_embeddings=True)],
     "vocabulary": [ids_exchanged],
     "chat": [other_template, other_stop_token],
     "one scale": [any_scale_times_four],
@@ -74,12 +85,12 @@ KINDS = {
     "a matrix": [in_tensors(lambda tensors, _: tensors[OUT + S].mul_(3))],
     "activations": of_faults("activation-clipping"),
 }
-SAMPLED = {"loading", "scales", "head", "embedding"}
-VALUES, SETTINGS = SAMPLED | {"one value"}, {"rope", "config", "vocabulary", "chat"}
+SAMPLED = {"loading", "class", "scales", "head", "embedding"}
+VALUES, SETTINGS = SAMPLED | {"one value"}, {"rope", "config", "class", "tying", "vocabulary", "chat"}
 # Each command as a function of the model and what it is held against, and the kinds of fault that its claim covers.
 COMMANDS = {
-    "audit": (lambda model, _: workbench.audit(model, **RULES), {"loading"}),
-    "matrix": (lambda model, _: workbench.matrix(model, gpu="h100", tp=1, **RULES), {"loading"}),
+    "audit": (lambda model, _: workbench.audit(model, **RULES), {"loading", "class"}),
+    "matrix": (lambda model, _: workbench.matrix(model, gpu="h100", tp=1, **RULES), {"loading", "class"}),
     "audit --values": (lambda model, _: workbench.audit(model, values=True, **RULES), VALUES),
     "audit --sample": (lambda model, _: workbench.audit(model, sample="20%", **RULES), SAMPLED),
     "compare alone": (lambda model, _: workbench.compare(model, **QUICK), VALUES | {"activations"}),
@@ -153,6 +164,46 @@ def test_a_tokenizer_that_cannot_be_compared_is_not_passed(demo_fp8, demo_bf16, 
     )
     statuses = [workbench.compare(model, reference, **QUICK).status for reference in (same, other, demo_bf16)]
     assert statuses == ["sound", "undecided", "undecided"]
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        in_file("tokenizer.json", decoder=None),
+        in_file("special_tokens_map.json", eos_token="."),
+        in_file("tokenizer_config.json", split_special_tokens=True),
+        in_file("tokenizer_config.json", tokenizer_class="Qwen2Tokenizer"),
+        in_file("tokenizer_config.json", tokenizer_class="BertTokenizer"),
+    ],
+)
+def test_a_tokenizer_is_judged_as_engines_load_it_and_is_restored(demo_fp8, demo_bf16, tmp_path, plant):
+    result = workbench.fix(
+        plant(demo_fp8, tmp_path / "m", None), reference=demo_bf16, dry_run=True, **QUICK | {"tokens": 16}
+    )
+    assert [found.code for found in result.before.errors] == ["tokenizer-mismatch"] and result.ok
+
+
+def test_a_template_that_differs_where_no_sample_reaches_is_not_passed(demo_fp8, demo_bf16, tmp_path):
+    with (shutil.copytree(demo_bf16, tmp_path / "bf16") / "chat_template.jinja").open("a") as template:
+        template.write("{% if enable_thinking is false %}<think></think>{% endif %}")
+    result = workbench.compare(demo_fp8, tmp_path / "bf16", **QUICK)
+    assert result.status == "undecided" and "the chat template" in result.verdict
+
+
+@pytest.mark.parametrize(
+    "plant", [in_file("generation_config.json", max_new_tokens=1), in_config(max_position_embeddings=512)]
+)
+def test_a_diff_does_not_pass_changed_serving_defaults(demo_fp8, tmp_path, plant):
+    assert workbench.diff(demo_fp8, plant(demo_fp8, tmp_path / "new", None), **QUICK).status == "undecided"
+
+
+def test_a_size_that_is_no_size_and_a_cut_tokenizer_are_not_passed(demo_fp8, tmp_path):
+    for field, value in (("hidden_size", "256"), ("num_attention_heads", 0)):
+        (found,) = workbench.audit(reconfigured(demo_fp8, tmp_path / field, **{field: value}), **RULES).errors
+        assert (found.code, list(found.details["fields"])) == ("size-mismatch", [field])
+    (shutil.copytree(demo_fp8, tmp_path / "cut") / "tokenizer.json").write_text('{"version": "1.0", ')
+    with pytest.raises(workbench.WorkbenchError, match="tokenizer.json"):
+        workbench.audit(tmp_path / "cut", values=True, **RULES)
 
 
 def test_a_reference_with_a_nan_in_an_idle_expert_is_not_recorded(demo_bf16, tmp_path):

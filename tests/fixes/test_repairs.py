@@ -60,7 +60,8 @@ def test_without_a_reference_no_value_is_invented(case):
     fault, broken, _, _ = case
     result = workbench.fix(broken, dry_run=True, **QUICK)
     if not fault.needs_reference:
-        assert result.ok and len(result.fixes) == 1
+        assert not result.errors and len(result.fixes) == 1
+        assert result.ok == (result.fixes[0].fix.action != "turn-grids")  # a guess, until a reference proves it
     else:
         assert result.fixes == []
         assert any("--reference" in line for line in (result.notes if result.errors else result.not_checked))

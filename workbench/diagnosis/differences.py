@@ -24,6 +24,7 @@ from workbench.thresholds import MATRIX_MARGIN
 _OF_THE_SAVE = ("transformers_version", "_name_or_path")
 _QUANTIZATION = ("quantization_config", "compression_config", SIDE_CONFIG)
 _MOST_SHOWN = 12
+_SERVING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "max_position_embeddings")
 _READ_ELSEWHERE = (CONFIG, SIDE_CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE)
 
 
@@ -47,12 +48,17 @@ class Differences:
         return bool(self._faulty) or scales_differ or old.slots.keys() != new.slots.keys()
 
     def unjudged(self) -> Iterator[Check]:
-        """Differences in what the text model does not run."""
+        """Differences that the emulation does not show."""
         old, new = self._old, self._new
         keys = {key for key in self._faulty | (old.slots.keys() - new.slots) if key.tower != "text"}
         if keys:
             what = f"{counted(len(keys), 'weight')} of the vision tower or the draft layers"
             yield not_run(WEIGHTS, "they were changed or dropped, and are never run", what)
+        before, after = (dict(_flat(_configs(side.checkpoint))) for side in (old, new))
+        if fields := sorted(n for n in before | after if n.endswith(_SERVING) and before.get(n) != after.get(n)):
+            yield not_run(FILES, "servers take it as a default or a limit", f"the change of `{fields[0]}`")
+        if old.checkpoint.read_file(TOKENIZER) and not new.checkpoint.read_file(TOKENIZER):
+            yield not_run(FILES, "the new one has lost it", "the tokenizer")
         if files := [name for name, alike in self._files.items() if not alike]:
             yield not_run(FILES, "what the change does is not known", f"`{'`, `'.join(files)}`")
 

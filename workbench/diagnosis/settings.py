@@ -24,7 +24,12 @@ def check_config(model: Checkpoint, reference: Checkpoint, changes: list[FieldCh
         try:
             changes = config_changes(model, reference)
         except Exception as error:  # transformers reports a bad config in many ways
-            return not_run(CONFIG, f"they differ, and transformers refuses one of them: {error}")
+            return not_run(CONFIG, f"they differ, and transformers cannot build one of them: {error}")
+        if model.config.get(TIED) and reference.config.get(TIED) is False:
+            changes.append(FieldChange(TIED, True, False, (TIED,)))
+    classes = model.architecture, reference.architecture
+    if model.model_type == reference.model_type and all(classes) and classes[0] != classes[1]:  # engines choose by it
+        changes = [*(changes or ()), FieldChange("architectures", *classes, ("architectures",))]
     return ran(CONFIG, "The config against the reference's.", _changed_config(changes or []))
 
 

@@ -1,5 +1,6 @@
 """Sizes in the config that the tensors contradict."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,10 @@ class _Implied(NamedTuple):
 
 def contradicted_sizes(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
     checkpoint = table.checkpoint
+    for field in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
+        if isinstance(given := checkpoint.text_config.get(field), str | float | int) and not checkpoint.size(field):
+            fault = claim(f"The config's `{field}` is {json.dumps(given)[:40]}, which is not a size")
+            yield finding("size-mismatch", "error", [], fault, _CONSEQUENCE, fix=_FIX, fields={field: None})
     top_k, experts = checkpoint.size("num_experts_per_tok"), checkpoint.expert_count
     by_field: dict[str, list[tuple[Row, tuple[float, ...]]]] = defaultdict(list)
     for row in table.rows if table.engine.knows_family(checkpoint) else ():  # others may mean other things by a field

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+import jinja2
+
 from workbench.checkpoint.folder import TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
-from workbench.diagnosis.coverage import TOKENIZER, Check, not_run, ran
+from workbench.diagnosis.coverage import TOKENIZER, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding, quoted
 from workbench.errors import WorkbenchError
+from workbench.inputs.auto_tokenizer import LOADED_FILES, as_transformers_loads
 from workbench.inputs.prompt_rows import Chat
 from workbench.inputs.prompts import read_prompts
 from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE, Tokenizer, stop_tokens
@@ -28,17 +31,55 @@ OTHER_VOCABULARIES = (
 
 
 def check_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Check]:
-    findings, sides = list(changed_tokenizer(model, reference)), (model, reference)
-    lacking = [side.name for side in sides if side.read_file("tokenizer.json") is None]
-    if not lacking:
+    findings, own, wanted = list(changed_tokenizer(model, reference)), Tokenizer.find(model), Tokenizer.find(reference)
+    if own and wanted:
+        try:
+            findings = findings or list(_as_loaded(model, reference, wanted))
+        except WorkbenchError as error:
+            yield not_run(TOKENIZER, f"its settings differ, and {error}")
         yield ran(TOKENIZER, "The vocabulary, chat template and stop tokens against the reference's.", findings)
+        if not findings and wanted.chat_template and _source(own.chat_template) != _source(wanted.chat_template):
+            yield not_run(
+                TOKENIZER, "it differs from the reference's in what our samples do not reach", "the chat template"
+            )
         return
     yield ran(TOKENIZER, "The stop tokens against the reference's.", findings)
     names = (*OTHER_VOCABULARIES, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE)
-    if len(lacking) == 1:
-        yield not_run(TOKENIZER, f"there is no tokenizer.json in {lacking[0]}")
+    if not own and all(model.read_file(name) is None for name in names):
+        yield not_asked(TOKENIZER, "this checkpoint has no tokenizer, so it must be served with another's")
+    elif own or wanted:
+        yield not_run(TOKENIZER, f"there is no tokenizer.json in {(reference if own else model).name}")
     elif differing := [name for name in names if model.read_file(name) != reference.read_file(name)]:
         yield not_run(TOKENIZER, f"`{differing[0]}` differs, and there is no tokenizer.json to tell if that matters")
+
+
+def _source(template: str | None) -> list[str]:
+    """Less comments, and spaces within tags."""
+    try:
+        lexed = list(jinja2.Environment(trim_blocks=True, lstrip_blocks=True).lex(template or ""))
+    except jinja2.TemplateSyntaxError:
+        return [template or ""]
+    return [text for _, kind, text in lexed if kind != "whitespace" and not kind.startswith("comment")]
+
+
+def _as_loaded(model: Checkpoint, reference: Checkpoint, wanted: Tokenizer) -> Iterator[Finding]:
+    """Engines load a tokenizer through transformers, whose classes and settings may overrule `tokenizer.json`."""
+    if all(model.read_file(name) == reference.read_file(name) for name in LOADED_FILES):
+        return
+    texts = [*_samples(), wanted.decode(sorted(wanted.added_ids))]
+    expected = as_transformers_loads(reference, texts)
+    try:
+        got = as_transformers_loads(model, texts)
+    except WorkbenchError as error:
+        yield _mismatch("settings", "error", claim("The tokenizer cannot be loaded", f": {error}."))
+        return
+    if differing := [what for what in expected if got[what] != expected[what]]:
+        opening = claim("The tokenizer differs from the reference's", f" as transformers loads it, in {differing[0]}.")
+        yield _mismatch("settings", "error", opening)
+
+
+def _samples() -> list[str]:
+    return [_AWKWARD_TEXT, *(prompt for prompt in read_prompts(None) if isinstance(prompt, str))]
 
 
 def changed_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
@@ -66,7 +107,7 @@ def _vocabulary(own: Tokenizer, wanted: Tokenizer) -> Finding | None:
         id, token = moved[0]
         example = f"{quoted(token)} is {ids.get(token, 'absent')} and should be {id}."
         return _mismatch("vocabulary", "error", opening, f"{counted(len(moved), 'token')} lost or moved.", example)
-    for text in (_AWKWARD_TEXT, *(prompt for prompt in read_prompts(None) if isinstance(prompt, str))):
+    for text in _samples():
         if own.encode(text) != wanted.encode(text):
             return _mismatch("vocabulary", "error", opening, f"it gives other ids for {quoted(text, 60)}.")
     return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 
+from workbench.checkpoint.folder import TOKENIZER
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate, number_ranges
 from workbench.checkpoint.tensors import total_bytes
@@ -149,6 +150,7 @@ def audit_checkpoint(
     if values:
         from workbench.diagnosis.values import ValueScan
 
+        checkpoint.read_settings(TOKENIZER)  # refuses one that is cut short
         scan = ValueScan(checkpoint, progress, tensors_in(checkpoint, layers))
         scan.scales()
         for found in (*audit.findings, *scan.findings()):

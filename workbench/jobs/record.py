@@ -20,6 +20,7 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.quantizing import quantized
 from workbench.fixes.rewriting import rewrite
 from workbench.formats import format_of
+from workbench.inputs.auto_tokenizer import LOADED_FILES
 from workbench.inputs.prompts import read_prompts
 from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
 from workbench.intent.weights import Weights
@@ -128,5 +129,5 @@ def _plain_config(reference: Checkpoint) -> dict[str, object]:
 
 def _without_tensors(reference: Checkpoint) -> Checkpoint:
     names = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE]
-    names += () if reference.read_file(TOKENIZER) else OTHER_VOCABULARIES
+    names += LOADED_FILES if reference.read_file(TOKENIZER) else OTHER_VOCABULARIES
     return Checkpoint(reference.name, _plain_config(reference), {}, files={n: reference.read_file(n) for n in names})

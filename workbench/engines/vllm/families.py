@@ -149,12 +149,15 @@ _FAMILIES = {
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "DeepseekV32ForCausalLM": _DEEPSEEK,
 }
+_BORROWED = {("kimik2", "deepseekv3"), ("mixtral", "minimaxm2")}  # model types published under another's class
 
 
 def family_of(checkpoint: Checkpoint) -> Family | None:
     family = _FAMILIES.get(checkpoint.architecture)
-    if family is None:
-        return None
+    own_type = checkpoint.architecture.partition("For")[0].replace("_", "").lower()
+    stated = checkpoint.model_type.removesuffix("_text").replace("_", "") or own_type
+    if family is None or (stated != own_type and (stated, own_type) not in _BORROWED):
+        return None  # a class that is given another family's tensors may do anything with them
     if checkpoint.text_config.get("mlp_only_layers"):
         family = replace(family, unlisted_fusions=())
     if "fused_qkv_a_proj" in family.fuses and not checkpoint.size("q_lora_rank"):
