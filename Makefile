@@ -9,7 +9,9 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 GPU_PYTHON = $(shell for python in $(BIN)/python $(PYTHON); do \
 	$$python -c 'import torch, transformers; assert torch.cuda.is_available()' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: demo lab test lint tools bench bench-accuracy test-gpu
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo lab test test-all lint tools bench bench-accuracy test-gpu
 
 demo: .venv/installed
 	$(BIN)/fp8-workbench demo
@@ -18,7 +20,10 @@ lab: .venv/installed
 	$(BIN)/fp8-workbench lab
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -ra --numprocesses 2 --dist loadfile
+	$(PYTEST) -rfE --quick
+
+test-all: .venv/installed-dev tools
+	$(PYTEST) -ra
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import os
+import tempfile
 
 import pytest
 
+from tests import needs
 from tests.leftovers import nothing_left_behind  # noqa: F401 (every test uses it)
 
 # Before anything can import vLLM or the hub client.
@@ -9,11 +11,26 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out slow tests, and all that need something outside.")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        home = tempfile.TemporaryDirectory()  # so that no installed engine is found
+        config.add_cleanup(home.cleanup)
+        os.environ.update({needs.QUICK: "1", "FP8_WORKBENCH_HOME": home.name})
+        config.option.markexpr = config.option.markexpr or "not slow"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI, only a test that needs a card may skip."""
+    """In CI's whole run, a test may skip only for want of a card or of ../shared."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    excused = (
+        item.config.getoption("quick") or item.get_closest_marker("gpu") or needs.NOT_SHARED in str(report.longrepr)
+    )
+    if report.skipped and os.environ.get("CI") and not excused:
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
 

@@ -1,4 +1,4 @@
-"""Things that tests need from outside the project. In CI a missing one fails the test; elsewhere it skips."""
+"""Things that tests need from outside the project. `make test` skips a test that asks for one."""
 
 import os
 import subprocess
@@ -11,16 +11,27 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 NEWEST_VLLM = "0.35.0"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUICK = "FP8_WORKBENCH_QUICK_TESTS"
+NOT_SHARED = "which is not part of the repository"
+
+
+def only_in_all():
+    if os.environ.get(QUICK):
+        pytest.skip("`make test-all` runs it")
 
 
 def need(present, what):
+    """In CI a missing one fails the test."""
+    only_in_all()
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return present
 
 
 def shared(relative):
-    need((SHARED / relative).exists(), f"../shared/{relative}, which is not part of the repository")
+    if not SHARED.exists():
+        pytest.skip(f"needs ../shared/{relative}, {NOT_SHARED}")
+    need((SHARED / relative).exists(), f"../shared/{relative}")
     return SHARED / relative
 
 
@@ -48,6 +59,7 @@ def vllm(version=NEWEST_VLLM):
 def granite():
     from huggingface_hub import snapshot_download
 
+    only_in_all()
     try:
         return Path(snapshot_download(GRANITE))
     except Exception as error:

@@ -60,7 +60,7 @@ def test_the_defaults_use_the_card_and_any_installed_kernel(card, scheme, tmp_pa
     if card is pretend.pretend_card:
         needs.vllm()
     tiny_model("qwen3_moe", tmp_path / "bf16", num_hidden_layers=1)
-    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", scheme=scheme)
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", scheme=scheme, pow2_scales=False)
     with card():
         result = workbench.compare(tmp_path / "fp8", tmp_path / "bf16", tokens=8)
     assert problems(result) == {} and any("on cuda" in line for line in result.checked)
