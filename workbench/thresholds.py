@@ -39,6 +39,7 @@ HARMFUL_LOSS = 0.1  # of one token's activations; about four times what rounding
 HARMED_TOKENS = 0.1  # calibration on other text clips fewer
 HARMFUL_OVERSHOOT = 4  # and never by so much
 LEAST_RANGE_USED = 0.01  # below this, small activations may be flushed to zero
+LEAST_INTEGER_RANGE_USED = 1 / 8  # integers lose a bit to every halving, and 5 bits are too few
 
 # The output.
 FEWEST_TOKENS = 16  # fewer cannot show a fault

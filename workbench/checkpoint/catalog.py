@@ -61,7 +61,7 @@ def is_transposed(checkpoint: Checkpoint, module: Module) -> bool:
 def weight_shape(checkpoint: Checkpoint, module: Module) -> Shape:
     """As it would be stored in BF16."""
     shape = checkpoint.tensors[module.weight].shape
-    return module.packing.unpacked(shape, is_transposed(checkpoint, module)) if module.packing else shape
+    return module.packing.unpacked(shape, module.bits, is_transposed(checkpoint, module)) if module.packing else shape
 
 
 class Catalog:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from workbench.checkpoint.modules import Module, find_modules
 from workbench.checkpoint.names import Place, locate
+from workbench.checkpoint.packing import declared_widths
 from workbench.checkpoint.parsing import Json, parse_config, read_limited
 from workbench.checkpoint.tensors import LazyTensor, Traffic
 
@@ -96,7 +97,7 @@ class Checkpoint:
 
     @cached_property
     def modules(self) -> dict[str, Module]:
-        return find_modules(self.tensors, self.layer_count)
+        return find_modules(self.tensors, self.layer_count, declared_widths(self.config, self.text_config))
 
     @cached_property
     def outside_experts(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from workbench.checkpoint.names import Place, locate
-from workbench.checkpoint.packing import Packing, packing_of
+from workbench.checkpoint.packing import Packing, Widths, packing_of, width_of
 from workbench.checkpoint.tensors import LazyTensor
 
 SCALE_SUFFIXES = (
@@ -26,7 +26,7 @@ _OWNED_SUFFIXES = (
 _OWNED_LEAVES = frozenset(suffix[1:] for suffix in _OWNED_SUFFIXES if suffix[0] == ".")
 _NOT_WEIGHTS = (*SCALE_SUFFIXES, "scale_2", "bias", "zeros", "zero_point")
 _WORD_DTYPES = frozenset(("U8", "I8", "I32"))
-_NOT_PACKED: tuple[Packing | None, str | None, str | None] = None, None, None
+_NOT_PACKED: tuple[Packing | None, str | None, str | None, int] = None, None, None, 4
 
 
 class Module(NamedTuple):
@@ -40,6 +40,7 @@ class Module(NamedTuple):
     packing: Packing | None = None
     global_scale: str | None = None  # multiplies the scales of a packed weight
     zero_point: str | None = None
+    bits: int = 4  # of a packed code
 
     @property
     def fused_experts(self) -> bool:
@@ -57,7 +58,7 @@ class Module(NamedTuple):
         ]
 
 
-def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int) -> dict[str, Module]:
+def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int, widths: Widths = ()) -> dict[str, Module]:
     scales: dict[str, str] = {}
     input_scales: dict[str, str] = {}
     global_scales: dict[str, str] = {}
@@ -92,9 +93,10 @@ def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int) -> dict[st
         place, expert = locate(name, layer_count)
         scale, packed = scale_of(name), _NOT_PACKED
         if dtype in _WORD_DTYPES:
-            zero = zero_points.get(name)
-            packing = packing_of(weight, tensors[weight], tensors.get(scale or ""), tensors.get(zero or ""))
-            packed = packing, global_scales.get(name), zero
+            zero, stored = zero_points.get(name), (tensors[weight], tensors.get(scale or ""))
+            packing = packing_of(weight, *stored, tensors.get(zero or ""), widths)
+            bits = width_of(*stored, widths) if packing is Packing.WORDS else 4
+            packed = packing, global_scales.get(name), zero, bits
         # `make` is half the cost of calling the class.
         modules[name] = make(Module, (name, weight, scale, input_scale_of(name), dtype, place, expert) + packed)
     return modules

@@ -96,6 +96,7 @@ def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[
 
 def _refusal_claim(table: ModuleTable, refusal: Refusal) -> Claim:
     verb = "refuses" if table.report.basis == OBSERVED else "is predicted to refuse"
+    verb = "is predicted to load but fail to run" if refusal.when_run else verb
     at = f" at `{refusal.tensors[0]}`" if refusal.tensors else ""
     return claim(f"{table.release} {verb} the checkpoint{at}", f": {quoted(refusal.message)}")
 

@@ -107,7 +107,7 @@ class ModuleTable:
         for modules in self.checkpoint.places.values():
             alike: dict[tuple[Any, ...], Row] = {}
             for module in modules:
-                name, weight_name, scale, input_scale, _, _, _, packing, _, _ = module
+                name, weight_name, scale, input_scale, _, _, _, packing, _, _, _ = module
                 weight, built = tensors[weight_name], built_for(name, UNKNOWN_MODULE)
                 scale_shape = tensors[scale].shape if scale else None
                 scheme = id(decide(module).scheme) if one_by_one else None
@@ -144,7 +144,7 @@ class ModuleTable:
         scheme, looks = row.decision.scheme, format_of(row.first)
         if row.format.supported:
             return ""
-        if looks.quantized and not row.first.packing:
+        if looks.quantized and not row.first.packing and (looks.floats or scheme.format.supported):
             return f"{looks.name} under a {self.intent.quantized_scheme(row.first).format_name} config"
         if not scheme.format.supported:
             return scheme.format_name

@@ -108,13 +108,15 @@ def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> It
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)
         why, fix = cause.words(table, them, entry)
+        format, scheme = first.built.format, table.intent.quantized_scheme(first.first)
+        packed = scheme.storage if scheme.format is format else not format.dtypes
         yield finding(
             "unquantized-in-fp8-module",
             "error",
             names,
             about(names, "is", "are", f"stored as {first.dtype}, but {table.release} builds {them} as {built}"),
             why,
-            _NO_ROOM if first.built.format.packings else _OLD_SCALES.format(built=built) if scaled else _NO_SCALES,
+            _NO_ROOM if packed else _OLD_SCALES.format(built=built) if scaled else _NO_SCALES,
             fix=f"quantize {them}, or drop the scales and list {them}." if scaled else fix,
             stored=first.dtype,
             built=built,

@@ -47,6 +47,7 @@ class Refusal(NamedTuple):
     advice: Advice | None = None  # where the engine knows the cause
     of_deployment: bool = False  # another card or other flags may do
     jointly: bool = False  # a fused module's tensors are all named, though a fault in one is enough
+    when_run: bool = False  # it starts, and fails on its first tokens. This is always predicted
 
 
 class Unloaded(NamedTuple):

@@ -225,6 +225,8 @@ class Observation:
         if layer.is_packed:  # a parameter's dtype does not say what is packed in it
             declared = self.intent.quantized_scheme(module).format
             format = declared if declared.packings else UNSUPPORTED
+        elif module.packing and format.packings:  # signed bytes may hold two codes each
+            format = UNSUPPORTED
         seen = EngineModule(format, prefix, layer.method, basis=OBSERVED)
         if format.plain and stored.quantized and module.weight in self.blended:
             leaf = (module.scale or "").rpartition(".")[2]
@@ -268,7 +270,7 @@ class Observation:
             for module in modules:
                 if module.weight in self.went_to and module.weight not in self.blended:
                     built = layer.format_of(self.went_to[module.weight].rpartition(".")[2])
-                    if is_cast(format_of(module), built):
+                    if is_cast(format_of(module), built) and not (module.packing and built.packings):
                         cast.append(module.weight)
         return cast
 

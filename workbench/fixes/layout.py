@@ -73,7 +73,7 @@ def _fused(
     unfit = any(module.input_scale or module.packing not in (None, Packing.BYTES) for module in modules)
     if wanted != set(keys) or len(set(map(format_of, modules))) > 1 or unfit:
         raise WorkbenchError(
-            f"{group} cannot be fused: its experts are incomplete, unlike, INT4, or have static input scales."
+            f"{group} cannot be fused: its experts are incomplete, unlike, in int32, or have static input scales."
         )
     made: dict[str, LazyTensor] = {}
     for leaf, parts in zip(FUSED_EXPERT_NAMES, (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True):

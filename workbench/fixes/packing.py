@@ -47,8 +47,9 @@ class Target:
         if storage is None:
             return {"weight": (scheme.format.dtypes[0], shape), "scale": (scheme.scale_dtype, grid)}
         packing = storage.packing
+        words = packing.packed(shape, scheme.format.bits, self.transposed)
         every = {
-            "weight": (self.dtype if self.dtype == "I8" else packing.dtype, packing.packed(shape, self.transposed)),
+            "weight": ("I8" if (self.dtype, packing.dtype) == ("I8", "U8") else packing.dtype, words),
             "scale": (scheme.scale_dtype, turned(grid) if packing.inputs_first else grid),
             "global_scale": ("F32", self.global_shape),
             "zero_point": ("I32", zero_point_shape(packing, scheme, shape)),

@@ -93,9 +93,9 @@ def _overlisted(case: Case) -> Iterator[Fix]:
             "set-config", "Add `quant_method` to the config", [], settings={"quant_method": dialect}
         )
     elif cause == "no-config":
-        for name, scheme in SCHEMES.items():
+        for scheme in SCHEMES.values():
             if any(format_of(module) is scheme.format for module in case.modules):
-                title = f"Declare {scheme}" if scheme.storage else f"Declare {scheme.format.name} with {name} scales"
+                title = f"Declare {scheme if scheme.storage else f'{scheme.format} with {scheme.granularity} scales'}"
                 yield from case.listing("set-config", title, [], settings=settings_for(scheme))
     else:
         yield from _relist(case)

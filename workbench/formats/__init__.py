@@ -17,6 +17,7 @@ SCHEMES = {
     **{"block": fp8.BLOCK, "channel": fp8.CHANNEL, "tensor": fp8.TENSOR},
     **{"nvfp4": fp4.NVFP4, "mxfp4": fp4.MXFP4, "int4": int4.GROUPED},
 }
+SCHEME_CHOICES = "; ".join(f"{name}: {scheme}" for name, scheme in SCHEMES.items()) + "."
 MXFP8_INPUTS = fp8.MXFP8  # what some kernels round activations to, beside 4-bit weights
 DEFAULT_SCHEME = fp8.BLOCK  # assumed for quantized weights where the config declares none
 
@@ -29,7 +30,8 @@ def format_of_dtype(dtype: str) -> Format:
 def format_of(module: Module) -> Format:
     """The format that a module's tensors look like. `Intent.stored_format` also asks whether it can be read."""
     if module.packing:
-        return next(format for format in FORMATS if module.packing in format.packings)
+        alike = [format for format in FORMATS if module.packing in format.packings]
+        return next((format for format in alike if format.bits == module.bits), alike[0])
     return format_of_dtype(module.dtype)
 
 

@@ -36,8 +36,10 @@ class Format:
     plain = False
     quantized = False
     dtypes: tuple[str, ...] = ()  # the safetensors dtypes of its weights; we write the first
-    packings: tuple[Packing, ...] = ()  # in place of dtypes, where codes share a byte. Unpacked, they are int8
+    packings: tuple[Packing, ...] = ()  # where codes share a byte or a word. Unpacked, they are int8
     bits = 8
+    floats = True  # otherwise its codes are integers
+    least_capability = 8, 9  # of an NVIDIA card that multiplies in it
     description = ""  # its exact name, where `name` is loose
     aliases: tuple[str, ...] = ()  # what its schemes are called
     gain_causes: Mapping[float, str] = {}  # known mix-ups that multiply every value by one factor
@@ -45,7 +47,8 @@ class Format:
     headroom = 1.0  # how far past `max_value` a scale that is a power of two may put a block's largest value
     signed_scales = False  # whether producers write negative ones on purpose
     rounding_error: float  # the relative error that rounding gives a matrix of smoothly distributed values
-    nibbles: tuple[int, ...]  # the code that each of a packed format's 16 bit patterns stands for
+    follows_outliers = False  # its error grows with a block's largest value, so `rounding_error` is only the usual one
+    nibbles: tuple[int, ...]  # the code that each of a 4-bit format's 16 bit patterns stands for
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -65,6 +68,18 @@ class Format:
         """New float32 values, and a factor to multiply them by. Callers fold that into a scale, which saves a pass."""
         return codes.float(), 1.0
 
+    def unpack(self, raw: Tensor) -> Tensor:
+        """The int8 codes of a packed weight's flat bytes."""
+        return split_nibbles(raw, self.nibbles)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """The bits of each code, as uint8."""
+        import torch
+
+        table = [self.nibbles.index(code) if code in self.nibbles else 0 for code in range(-16, 16)]
+        by_code = torch.tensor(table, dtype=torch.uint8, device=codes.device)
+        return by_code.index_select(0, codes.flatten().int() + 16).view(codes.shape)
+
     def has_non_finite(self, tensor: LazyTensor) -> bool:
         """Streams the tensor's bytes, without torch."""
         return False
@@ -74,8 +89,16 @@ class Format:
         return tensor.read().numpy().ravel() != 0
 
 
-UNSUPPORTED = Format("not checked")  # such as INT8, and 8-bit floats other than E4M3
+UNSUPPORTED = Format("not checked")  # such as 8-bit floats other than E4M3
 UNKNOWN = Format("unknown")
+
+
+def split_nibbles(raw: Tensor, table: tuple[int, ...]) -> Tensor:
+    """One lookup gives both codes of a byte."""
+    import torch
+
+    pairs = torch.tensor([[low, high] for high in table for low in table], dtype=torch.int8).view(torch.int16)
+    return pairs.flatten().index_select(0, raw.int()).view(torch.int8)
 
 
 def has_magnitude(tensor: LazyTensor, width: int, least: int) -> bool:

@@ -22,6 +22,7 @@ class E2M1(Format):
     quantized = True
     packings = (Packing.BYTES, Packing.BLOCKS)
     bits = 4
+    least_capability = 10, 0
     description = "FP4 (NVFP4, MXFP4)"
     aliases = ("NVFP4", "MXFP4")
     max_value = 6.0

@@ -38,7 +38,8 @@ class Misfit(NamedTuple):
 
 def misfit(checkpoint: Checkpoint, module: Module, scheme: Scheme, transposed: bool) -> Misfit | None:
     tensors, packing, halved = checkpoint.tensors, module.packing, module.place.projection == "gate_up"
-    weight = packing.unpacked(tensors[module.weight].shape, transposed) if packing else tensors[module.weight].shape
+    stored = tensors[module.weight].shape
+    weight = packing.unpacked(stored, module.bits, transposed) if packing else stored
     shapes = scale_shapes(scheme, weight, halved, transposed)
     if packing and packing.inputs_first:
         shapes = (turned(shapes[0]),)

@@ -16,6 +16,7 @@ class Int4(Format):
     quantized = True
     packings = (Packing.WORDS, Packing.GPTQ, Packing.AWQ)
     bits = 4
+    floats = False
     description = "INT4"
     aliases = ("AWQ", "GPTQ")
     max_value = 7.5  # half of the range, as compressed-tensors has it

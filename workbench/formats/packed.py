@@ -5,8 +5,9 @@ In every byte and word the first code has the lowest bits, but for AWQ's order.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.catalog import is_transposed, weight_shape
@@ -14,7 +15,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.tensors import Computed, LazyTensor, Shape
-from workbench.formats.format import Codes
+from workbench.formats.format import Codes, split_nibbles
 from workbench.formats.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -46,15 +47,15 @@ class Unpacked:
 
         if len(self.shape) > 2:
             return torch.stack([self.expert(index).read() for index in range(self.shape[0])[start:stop]])
-        table = self.scheme.format.nibbles
+        unpack = self.scheme.format.unpack
         if self.transposed:
-            return _split(self.words.read().T, table).T[start:stop]
+            return _split(self.words.read().T, unpack).T[start:stop]
         if self.packing is Packing.AWQ:
-            codes = _reordered(_split(self.words.read(), table), _AWQ_ORDER).T[start:stop].contiguous()
+            codes = _reordered(_split(self.words.read(), unpack), _AWQ_ORDER).T[start:stop].contiguous()
         elif self.packing is Packing.GPTQ:
-            codes = _split(self.words.read().T[start:stop], table)
+            codes = _split(self.words.read().T[start:stop], unpack)
         else:
-            codes = _split(self.words.read(start, stop).flatten(1), table)
+            codes = _split(self.words.read(start, stop).flatten(1), unpack)
         if self.zero_points is None:
             return codes
         shifts = self._shifts(self.zero_points.read())[start:stop]
@@ -67,7 +68,7 @@ class Unpacked:
         """[N, G]: each zero point less the middle."""
         offset = self.scheme.storage.zero_offset if self.scheme.storage else 0
         table = tuple((nibble + offset) % 16 - _MIDDLE for nibble in range(16))
-        shifts = _split(words if self.packing.inputs_first else words.T, table)
+        shifts = _split(words if self.packing.inputs_first else words.T, partial(split_nibbles, table=table))
         return (_reordered(shifts, _AWQ_ORDER) if self.packing is Packing.AWQ else shifts).T[: self.shape[0]]
 
 
@@ -103,8 +104,9 @@ def pack_codes(codes: Tensor, scheme: Scheme, packing: Packing) -> tuple[Tensor,
     """The stored weight and zero points of [N, K]."""
     import torch
 
-    table, zero_points = scheme.format.nibbles, None
+    zero_points = None
     if scheme.storage and scheme.storage.zero_point:
+        table = scheme.format.nibbles
         groups = codes.unflatten(1, (-1, scheme.block_of(tuple(codes.shape))[1]))
         # Any zero point that keeps a group's codes within four bits gives the same values.
         shifts = torch.zeros_like(groups[..., 0]).clamp(min(table) - groups.amin(-1), max(table) - groups.amax(-1))
@@ -112,29 +114,26 @@ def pack_codes(codes: Tensor, scheme: Scheme, packing: Packing) -> tuple[Tensor,
         nibbles = (shifts.T + _MIDDLE - scheme.storage.zero_offset) % 16
         zero_points = _joined(_reordered(nibbles, _AWQ_INVERSE) if packing is Packing.AWQ else nibbles, packing)
         zero_points = zero_points if packing.inputs_first else zero_points.T
-    by_code = torch.tensor([table.index(code) if code in table else 0 for code in range(-16, 16)], dtype=torch.uint8)
-    nibbles = by_code.to(codes.device).index_select(0, codes.flatten().int() + 16).view(codes.shape)
+    patterns = scheme.format.pack(codes)
     if packing is Packing.AWQ:
-        return _joined(_reordered(nibbles.T, _AWQ_INVERSE), packing), zero_points
-    words = _joined(nibbles, packing)
+        return _joined(_reordered(patterns.T, _AWQ_INVERSE), packing), zero_points
+    words = _joined(patterns, packing, scheme.format.bits)
     return words.T if packing is Packing.GPTQ else words, zero_points
 
 
-def _split(words: Tensor, table: tuple[int, ...]) -> Tensor:
-    """Along the last side. One lookup gives both codes of a byte."""
+def _split(words: Tensor, unpack: Callable[[Tensor], Tensor]) -> Tensor:
+    """Along the last side."""
     import torch
 
-    pairs = torch.tensor([[low, high] for high in table for low in table], dtype=torch.int8).view(torch.int16)
-    raw = words.contiguous().flatten().view(torch.uint8)
-    codes = pairs.flatten().index_select(0, raw.int()).view(torch.int8)
-    return codes.view(len(words), 2 * words.element_size() * words.shape[1])
+    codes = unpack(words.contiguous().flatten().view(torch.uint8))
+    return codes.view(len(words), len(codes) // max(len(words), 1))
 
 
-def _joined(nibbles: Tensor, packing: Packing) -> Tensor:
+def _joined(patterns: Tensor, packing: Packing, bits: int = 4) -> Tensor:
     import torch
 
-    raw = nibbles.to(torch.uint8)
-    raw = (raw[:, ::2] | raw[:, 1::2] << 4).contiguous()
+    raw = patterns.to(torch.uint8)
+    raw = (raw[:, ::2] | raw[:, 1::2] << 4 if bits == 4 else raw).contiguous()
     return raw if packing.dtype == "U8" else raw.flatten().view(torch.int32).view(len(raw), -1)
 
 

@@ -9,6 +9,7 @@ from workbench.formats.fp8 import FP8, MXFP8
 from workbench.formats.int4 import GROUPED, REORDERED_GROUPS
 from workbench.formats.scheme import Scheme, Storage, unchecked
 from workbench.formats.unquantized import PLAIN
+from workbench.intent.matching import NameList
 from workbench.intent.record import Decision, Intent, Settings
 
 _UNTARGETED = Decision(PLAIN, "no group in `config_groups` targets it")
@@ -17,11 +18,7 @@ _CLASSES = {"expert": "RoutedExperts", "embedding": "Embedding"}
 
 
 def read(settings: Settings, config: Settings) -> Intent:
-    sections = settings.section("config_groups")
-    groups = [
-        (sections.section(key).names("targets", "exact"), Decision(group_scheme(sections.section(key)), f"`{key}`"))
-        for key in sections.values
-    ]
+    groups = [(targets, Decision(scheme, f"`{key}`")) for key, targets, scheme in read_groups(settings)]
     # The library prefers a name to a pattern, and a pattern to a class.
     by_name = {entry: decision for targets, decision in groups for entry in targets.entries}
     by_class = by_name.get("Linear", _UNTARGETED)
@@ -52,7 +49,14 @@ def _names_of(module: Module) -> list[str]:
     return [module.name, place.group]
 
 
-def group_scheme(group: Settings) -> Scheme:
+def read_groups(settings: Settings) -> list[tuple[str, NameList, Scheme]]:
+    """Each group's key, targets and scheme."""
+    sections = settings.section("config_groups")
+    groups = {key: sections.section(key) for key in sections.values}
+    return [(key, group.names("targets", "exact"), _scheme(group)) for key, group in groups.items()]
+
+
+def _scheme(group: Settings) -> Scheme:
     weights = group.section("weights")
     if not weights.values:
         return PLAIN

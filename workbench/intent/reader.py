@@ -8,7 +8,7 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Catalog, Key, Slot
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
-from workbench.formats import DEFAULT_SCHEME, format_of
+from workbench.formats import DEFAULT_SCHEME, SCHEMES, format_of
 from workbench.formats.grids import misfit
 from workbench.formats.packed import codes_of, scales_of
 from workbench.formats.scales import as_multiplier, is_divisor, read_scale
@@ -67,7 +67,12 @@ class Reader:
 
     def quantized_scheme(self, module: Module) -> Scheme:
         scheme = self.intent.quantized_scheme(module)
-        return scheme if scheme.format.quantized else DEFAULT_SCHEME
+        if scheme.format.quantized:
+            return scheme
+        return next(
+            (one for one in SCHEMES.values() if module.dtype in one.format.dtypes and not module.packing),
+            DEFAULT_SCHEME,
+        )
 
     def scale_fits(self, slot: Slot) -> bool:
         """Whether the module has all the scales and zero points that its scheme needs, in the right shapes."""

@@ -7,42 +7,33 @@ from workbench.checkpoint.packing import Packing
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES
 from workbench.errors import WorkbenchError
-from workbench.formats.fp4 import FP4, MXFP4
+from workbench.formats.fp4 import MXFP4
+from workbench.formats.fp8 import FP8
 from workbench.formats.scheme import Scheme
 from workbench.intent.native import MXFP4_BLOCKS
 
 
 def settings_for(scheme: Scheme) -> Json:
-    """Only compressed-tensors can say "per channel"."""
-    if scheme.storage:
-        return {"quant_method": "mxfp4"} if scheme.storage.packing is Packing.BLOCKS else _packed(scheme)
-    if scheme.granularity != "channel":
+    """The `fp8` dialect cannot say "per channel". Input scales are never static, which would take calibration."""
+    format, storage = scheme.format, scheme.storage
+    if storage and storage.packing is Packing.BLOCKS:
+        return {"quant_method": "mxfp4"}
+    if format is FP8 and scheme.granularity != "channel":
         block = {"weight_block_size": list(scheme.block)} if scheme.granularity == "block" else {}
         exponents = {"scale_fmt": "ue8m0"} if scheme.power_of_two else {}
         return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", **block, **exponents}
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
-    }
-    return _compressed_tensors("float-quantized", group)
-
-
-def _packed(scheme: Scheme) -> Json:
-    """Weights only: input scales would take calibration."""
-    floats = scheme.format is FP4
-    weights = {"num_bits": 4, "type": "float" if floats else "int", "symmetric": True, "dynamic": False}
-    weights |= {"strategy": "tensor_group" if scheme.has_global_scale else "group", "group_size": scheme.block[1]}
-    weights |= {"scale_dtype": f"torch.{DTYPES[scheme.scale_dtype][1]}"} if floats else {}
-    packing = f"{scheme.name.lower()}-pack-quantized" if floats else "pack-quantized"
-    return _compressed_tensors(packing, {"targets": ["Linear"], "weights": weights})
-
-
-def _compressed_tensors(format: str, group: Json) -> Json:
+    numbers = {"num_bits": format.bits, "type": "float" if format.floats else "int", "symmetric": True}
+    weights = numbers | {"strategy": "channel", "dynamic": False}
+    if scheme.block[1]:
+        weights |= {"strategy": "tensor_group" if scheme.has_global_scale else "group", "group_size": scheme.block[1]}
+    layout = "pack" if storage else numbers["type"]
+    if storage and format.floats:
+        weights["scale_dtype"], layout = f"torch.{DTYPES[scheme.scale_dtype][1]}", f"{scheme.name.lower()}-pack"
+    inputs = {"input_activations": numbers | {"strategy": "token", "dynamic": True}}
+    group = {"targets": ["Linear"], "weights": weights, **(inputs if scheme.activations == "token" else {})}
     return {
         "quant_method": "compressed-tensors",
-        "format": format,
+        "format": f"{layout}-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
     }

@@ -10,7 +10,13 @@ from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import largest_value, quantize_activations
 from workbench.formats.scheme import Scheme
 from workbench.measure.metrics import relative_error
-from workbench.thresholds import HARMED_TOKENS, HARMFUL_LOSS, HARMFUL_OVERSHOOT, LEAST_RANGE_USED
+from workbench.thresholds import (
+    HARMED_TOKENS,
+    HARMFUL_LOSS,
+    HARMFUL_OVERSHOOT,
+    LEAST_INTEGER_RANGE_USED,
+    LEAST_RANGE_USED,
+)
 
 SAMPLE_ROWS = 128
 
@@ -18,6 +24,7 @@ SAMPLE_ROWS = 128
 class Clipping(NamedTuple):
     overshoot: float  # the largest activation over the largest that the scale can hold
     tokens_harmed: float  # the share that lose more than HARMFUL_LOSS
+    floats: bool = True  # whether the scale is for a format of floats
 
     @property
     def harmful(self) -> bool:
@@ -27,13 +34,14 @@ class Clipping(NamedTuple):
     @property
     def suspect(self) -> bool:
         """Also a scale so large that small activations may be flushed to zero."""
-        return self.harmful or not self.overshoot >= LEAST_RANGE_USED
+        return self.harmful or not self.overshoot >= (LEAST_RANGE_USED if self.floats else LEAST_INTEGER_RANGE_USED)
 
 
 class ActivationMeter:
     def __init__(self) -> None:
         self._counts: list[Tensor] = []  # values seen, clipped, flushed to zero
         self._static: list[tuple[list[Key], Tensor]] = []  # overshoot, tokens harmed, tokens
+        self._floats: dict[Key, bool] = {}
 
     def add(self, keys: list[Key], x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> None:
         if scheme.activations == "none":
@@ -47,6 +55,7 @@ class ActivationMeter:
             limit, values = input_scale.abs() * largest_value(scheme), x.float()
             clipped = (values.abs() > limit).float().mean()
             harmed = (relative_error(values.clamp(-limit, limit), values) > HARMFUL_LOSS).sum()
+            self._floats |= dict.fromkeys(keys, scheme.format.floats)
             self._static.append((keys, torch.stack([values.abs().max() / limit, harmed, limit.new_tensor(len(x))])))
         self._counts.append(torch.stack([torch.ones_like(flushed), clipped, flushed]) * x.numel())
 
@@ -62,7 +71,10 @@ class ActivationMeter:
             for key in keys:
                 before = sums.get(key, (0, 0, 0))
                 sums[key] = max(before[0], overshoot), before[1] + harmed, before[2] + tokens
-        return {key: Clipping(overshoot, harmed / tokens) for key, (overshoot, harmed, tokens) in sums.items()}
+        return {
+            key: Clipping(overshoot, harmed / tokens, self._floats[key])
+            for key, (overshoot, harmed, tokens) in sums.items()
+        }
 
 
 class CacheMeter:

@@ -155,7 +155,7 @@ class Comparison:
         recorded, model = score_against_sample(self.recording.top_logprobs(), picker.logprobs, scores["model"])
         schemes = (self.pair.model.scheme(key) for key in self.pair.model.slots if not key.expert)
         expected = self.recording.expected_kl(
-            max(schemes, key=lambda one: one.rounding_error), control.kl.mean().item()
+            max(schemes, key=lambda one: (one.format.quantized, one.rounding_error)), control.kl.mean().item()
         )
         return replace(output_metrics(recorded, model, model, self.tokens), kl_expected=as_metric(expected)), 0
 

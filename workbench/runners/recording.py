@@ -23,7 +23,9 @@ from workbench.runners.runner import TOP_LOGPROBS, Runner, Tensors
 KEPT = 256
 # `record` measures what each of these costs: the default, and those that round more coarsely.
 RECORDED_SCHEMES = {
-    name: scheme for name, scheme in SCHEMES.items() if scheme is DEFAULT_SCHEME or scheme.format.bits < 8
+    name: scheme
+    for name, scheme in SCHEMES.items()
+    if scheme is DEFAULT_SCHEME or scheme.rounding_error > DEFAULT_SCHEME.rounding_error
 }
 
 
@@ -47,13 +49,11 @@ class Recording(Runner[None]):
 
     def expected_kl(self, scheme: Scheme, input_kl: float) -> float:
         """Of a model whose coarsest scheme this is, and whose rounded inputs cost `input_kl`. NaN if not known."""
-        for name, kl in self.scheme_kl.items():
-            recorded = SCHEMES[name]
-            alike = (recorded.format, recorded.power_of_two) == (scheme.format, scheme.power_of_two)
-            if alike if scheme.format.bits < 8 else recorded is DEFAULT_SCHEME:
-                kl *= max(scheme.rounding_error / recorded.rounding_error, 1) ** 2  # it grows as the error's square
-                return kl + input_kl if recorded.activations == "none" else kl
-        return math.nan
+        by_kind = {(one.format, one.power_of_two): name for name, one in RECORDED_SCHEMES.items()}
+        recorded = SCHEMES[name := by_kind.get((scheme.format, scheme.power_of_two), "block")]
+        kl = self.scheme_kl.get(name, math.nan)
+        kl *= max(scheme.rounding_error / recorded.rounding_error, 1) ** 2  # it grows as the error's square
+        return kl + input_kl if recorded.activations == "none" or scheme.format.follows_outliers else kl
 
 
 def sample_vocabulary(source: Logits, count: int) -> tuple[Tensor, ...]:

@@ -15,5 +15,5 @@ class SglangLoader(FusedLoader):
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         if scheme.block == (128, 128) and key.expert is None and self.deployment.gpu.capability[0] == 10:
             return replace(scheme, power_of_two=True, requantized=True)  # for DeepGEMM, its first choice there
-        least = (10, 0) if scheme.storage else (8, 9)
+        least = scheme.format.least_capability
         return scheme if self.deployment.gpu.capability >= least else replace(scheme, activations="none")

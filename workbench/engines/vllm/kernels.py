@@ -9,6 +9,7 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.formats import MXFP8_INPUTS
+from workbench.formats.fp8 import FP8
 from workbench.formats.scheme import Scheme
 
 _BLOCK, _MX = (128, 128), (1, 32)
@@ -22,7 +23,7 @@ _MOE_BACKENDS = {"deep_gemm": "DEEPGEMM", "cutlass": "VLLM_CUTLASS"}  # the othe
 
 class Kernel(NamedTuple):
     name: str = ""  # empty where the rules cannot tell
-    refusal: str = ""
+    refusal: str = ""  # beside a name: vLLM starts with that kernel, which fails when it is first called
 
 
 def arithmetic(kernel: str, scheme: Scheme, deployment: Deployment, experts: bool) -> Scheme:
@@ -58,9 +59,12 @@ class KernelRules:
 
     def linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
         """`outputs` and `inputs` are one rank's."""
-        backend = self._flags.get("linear-backend", "auto")
         if scheme.storage:
             return Kernel(self._packed_linear(scheme, outputs, inputs) if self._by_default("linear-backend") else "")
+        return self._fp8_linear(scheme, outputs, inputs) if scheme.format is FP8 else Kernel()
+
+    def _fp8_linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
+        backend = self._flags.get("linear-backend", "auto")
         if self._dialect == "quark" and self._sm < 89:
             return Kernel(refusal=_TOO_OLD)
         offered = self._amd_linears(scheme) if self._amd else self._linears(scheme, outputs % 64 == inputs % 128 == 0)
@@ -81,7 +85,7 @@ class KernelRules:
         return Kernel(name)
 
     def _by_default(self, flag: str) -> bool:
-        """For 4-bit formats the rules know only vLLM's own first choice."""
+        """For packed weights the rules know only vLLM's own first choice."""
         return not self._amd and self._flags.get(flag, "auto") == "auto" and not self._variables
 
     def _packed_linear(self, scheme: Scheme, outputs: int, inputs: int) -> str:
@@ -159,6 +163,9 @@ class KernelRules:
         if scheme.storage:
             name = "TRITON" if refined else self._packed_experts(scheme)
             return Kernel(name if self._by_default("moe-backend") else "")
+        return self._fp8_experts(scheme) if scheme.format is FP8 else Kernel()
+
+    def _fp8_experts(self, scheme: Scheme) -> Kernel:
         compressed, inputs = self._dialect == "compressed-tensors", scheme.activations
         pairs = {"tensor": ("tensor", "static"), "channel": ("token",), "block": ("group", "static")}
         if compressed and inputs not in pairs[scheme.granularity]:

@@ -59,8 +59,10 @@ class VllmProbe(Probe):
             advice = _UNKNOWN_MODEL_TYPE if answer["unknown_model_type"] else None
             return refused_whole(answer, predicted, PACKAGE.title, advice)
         seen = Observation(checkpoint, answer, predicted, (family_of(checkpoint) or Family()).fuses)
+        report = seen.report(deployment, options.scheme_at_load(read_intent(checkpoint), deployment))
         return replace(
-            seen.report(deployment, options.scheme_at_load(read_intent(checkpoint), deployment)),
+            report,
+            refusals=(*report.refusals, *(refusal for refusal in predicted.refusals if refusal.when_run)),
             ignore_key=_ignore_key(checkpoint, version) if answer["quantization"] else "",
             mtp_modules=predicted.mtp_modules if version.partition("+")[0] == VERSION else {},
             notes=tuple(_notes(answer)),

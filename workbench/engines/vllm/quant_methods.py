@@ -9,7 +9,7 @@ from workbench.engines.vllm.families import VERSION, Family
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.intent import read_intent
-from workbench.intent.compressed_tensors import group_scheme
+from workbench.intent.compressed_tensors import read_groups
 from workbench.intent.matching import MAX_PATTERNS, compile_pattern
 from workbench.intent.modelopt import algorithm_scheme
 from workbench.intent.native import MXFP4_EXPERTS
@@ -236,12 +236,8 @@ class CompressedTensors(Selector):
         settings = self.settings
         self.key = "ignore"
         self.ignore = Targets([self._renamed(entry) for entry in settings.names("ignore").entries], settings, "ignore")
-        groups = settings.section("config_groups")
-        self.schemes = {
-            self._renamed(target): group_scheme(groups.section(key))
-            for key in groups.values
-            for target in groups.section(key).names("targets").entries
-        }
+        groups = read_groups(settings)
+        self.schemes = {self._renamed(target): scheme for _, targets, scheme in groups for target in targets.entries}
         if LINEAR in self.schemes:
             self.schemes.setdefault(EXPERTS, self.schemes[LINEAR])
         self.targets = Targets(list(self.schemes), settings, "targets")

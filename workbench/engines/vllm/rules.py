@@ -55,7 +55,7 @@ class _Prediction:
         self.selector = selector_for(checkpoint, family)
         self.at_load = options.scheme_at_load(self.selector.intent, deployment)
         self.kernels = KernelRules(checkpoint, self.selector.intent.dialect, deployment)
-        self.without_kernel: dict[str, list[str]] = defaultdict(list)  # weights by message
+        self.without_kernel: dict[Kernel, list[str]] = defaultdict(list)  # weights by refusal
         self.built: dict[str, EngineModule] = {}
         self.mtp_modules: dict[str, EngineModule] = {}
         self.cast: list[str] = []
@@ -72,7 +72,7 @@ class _Prediction:
         if self.selector.refusal:
             self.refused[self.selector.refusal] = []
         for message in filter(None, (flags, tensor_parallel.uneven_heads(self.checkpoint, tp))):
-            self.without_kernel[message] = []
+            self.without_kernel[Kernel(refusal=message)] = []
         for place, modules in self.checkpoint.places.items():
             self._follow(place, modules)
         self._follow_loose_tensors()
@@ -86,7 +86,8 @@ class _Prediction:
             {partitions[at].modules[0].place.group: (partitions[at], v[0]) for at, v in verdicts.items()}, tp
         )
         refusals = [Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()]
-        refusals += [Refusal(text, tuple(weights), of_deployment=True) for text, weights in self.without_kernel.items()]
+        for kernel, weights in self.without_kernel.items():
+            refusals.append(Refusal(kernel.refusal, tuple(weights), of_deployment=True, when_run=bool(kernel.name)))
         return LoadReport(
             VERSION,
             PREDICTED,
@@ -146,7 +147,7 @@ class _Prediction:
             else:
                 kernel = self.kernels.linear(scheme, *self._rank_shape(place, tp))
             if kernel.refusal:
-                self.without_kernel[kernel.refusal] += map(_WEIGHT, modules)
+                self.without_kernel[kernel] += map(_WEIGHT, modules)
             built = self.built[modules[0].name]._replace(kernel=kernel.name, at_load=at_load)
             self.built.update(dict.fromkeys(map(_NAME, modules), built))
 
@@ -237,7 +238,7 @@ class _Prediction:
             cast = {
                 dtype for dtype in set(map(_DTYPE, modules)) if is_cast(format_of_dtype(dtype), method.scheme.format)
             }
-            self.cast += [module.weight for module in modules if module.dtype in cast]
+            self.cast += [module.weight for module in modules if module.dtype in cast and not module.packing]
 
     def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
         """Rejects the scales that the engine has no parameter for, in this module and others of its place."""

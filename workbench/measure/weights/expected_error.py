@@ -1,7 +1,8 @@
 """The weight error that rounding explains.
 
-A format's `rounding_error` holds for any smooth distribution, so it screens every matrix at no extra cost. One that
-fails is held against a real quantization of the same weights in the same scheme before it is called faulty.
+A format's `rounding_error` holds for any smooth distribution, so it screens every matrix at no extra cost. Where
+the error follows outliers, each block's largest value gives it. A matrix that fails is held against a real quantization
+of the same weights in the same scheme before it is called faulty.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.formats.quantize import quantize
 from workbench.formats.scheme import Scheme
-from workbench.formats.weight import Weight
+from workbench.formats.weight import Weight, as_blocks
 from workbench.measure.metrics import block_squares
 from workbench.thresholds import (
     BLOCK_MARGIN,
@@ -49,6 +50,20 @@ def judged_block(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
     return (128, 128) if scheme.granularity == "tensor" else scheme.block_of(shape)
 
 
+def _step_squares(matrix: Tensor, scheme: Scheme) -> Tensor:
+    """Each block's squared error, where codes are evenly spaced up to its largest value."""
+    blocks = as_blocks(matrix, judged_block(scheme, tuple(matrix.shape)))
+    steps = blocks.abs().amax((-3, -1)).nan_to_num(0, 0) / scheme.format.max_value
+    return steps.square() * (blocks.shape[-3] * blocks.shape[-1] / 12)
+
+
+def rounding_error_of(matrix: Tensor, scheme: Scheme) -> float:
+    """The scheme's, or more where this matrix's outliers cost more."""
+    if not scheme.format.follows_outliers:
+        return scheme.rounding_error
+    return max(scheme.rounding_error, (_step_squares(matrix, scheme).sum().sqrt() / matrix.norm()).item())
+
+
 def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> Tensor:
     """For each of [G, N, K]: squared error, squared size, values counted, and whether it is faulty."""
     block = judged_block(scheme, tuple(values.shape))
@@ -56,8 +71,9 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
     sizes = block_squares(reference, block).flatten(-2)
     expected = sizes * scheme.rounding_error**2
     limits = sizes * (scheme.worst_block_error or BLOCK_MARGIN * scheme.rounding_error) ** 2
-    if correct is not None:
-        rounding = block_squares(correct - reference, block).flatten(-2)
+    roundings = [] if correct is None else [block_squares(correct - reference, block).flatten(-2)]
+    roundings += [_step_squares(reference, scheme).flatten(-2)] if scheme.format.follows_outliers else []
+    for rounding in roundings:
         expected, limits = torch.maximum(expected, rounding), torch.maximum(limits, BLOCK_MARGIN**2 * rounding)
     errors = block_squares(reference.sub_(values), block).flatten(-2)
     count = values.shape[-1] * values.shape[-2]

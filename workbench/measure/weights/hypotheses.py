@@ -34,8 +34,9 @@ def global_scale_inverted(weights: Weights, key: Key) -> Weight | None:
 
 
 def nibbles_swapped(weights: Weights, key: Key) -> Weight | None:
-    weight, packing = weights.stored(key), weights.slots[key].module.packing
-    if packing is None or packing is Packing.AWQ:  # its bytes hold neighbouring outputs, which have other scales
+    weight, module = weights.stored(key), weights.slots[key].module
+    # AWQ's bytes hold neighbouring outputs, which have other scales.
+    if module.packing in (None, Packing.AWQ) or module.bits != 4:
         return None
     return replace(weight, data=weight.data.unflatten(1, (-1, 2)).flip(2).flatten(1))
 

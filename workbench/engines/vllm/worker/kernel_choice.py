@@ -15,10 +15,8 @@ _ASKS_LIBRARIES = re.compile(r"/fused_moe/oracle/|/kernels/linear/__init__")
 _KNOWN_BACKENDS = re.compile(
     r"auto|torch|marlin|machete|cutlass|aiter.*|xpu.*|.*triton|deep_gemm|flashinfer_(?!b12x).*"
 )
-_HOLDERS = (
-    *(f"{name}_backend" for name in ("fp8", "nvfp4", "mxfp8", "mxfp4", "wna16", "wna16_moe")),
-    *("fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel"),
-)
+# Patterns for attributes. An MoE's backend is named for its format, as `fp8_backend` is.
+_HOLDERS = (r"[a-z]+\d+(?:_moe)?_backend", "fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel")
 
 
 def kernel_of(layer: Any) -> str:
@@ -27,8 +25,10 @@ def kernel_of(layer: Any) -> str:
     if getattr(method, "use_cutlass_mxfp4", False):  # its backend's name stays Marlin's
         return "VLLM_CUTLASS"
     for owner in (getattr(layer, "scheme", None), method):
-        for name in _HOLDERS:
-            if (kernel := getattr(owner, name, None)) is not None:
+        for name in (
+            name for holder in _HOLDERS for name in getattr(owner, "__dict__", ()) if re.fullmatch(holder, name)
+        ):
+            if (kernel := getattr(owner, name)) is not None:
                 return getattr(kernel, "name", None) or type(kernel).__name__
     return type(method).__name__ if method else ""
 
@@ -45,7 +45,9 @@ def is_kernel_refusal(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError) and "input_quant" in (frames[-1].line or ""):  # it expects quantized inputs
         return any("/compressed_tensors_moe" in frame.filename for frame in frames)
-    if isinstance(error, RuntimeError) and "not supported for the current GPU" in str(error):
+    if isinstance(error, RuntimeError) and re.search(
+        "not supported for the current GPU|Unsupported FusedMoe", str(error)
+    ):
         return True
     deliberate = isinstance(error, (ValueError, NotImplementedError, AssertionError))
     return deliberate and bool(_CHOOSES.search(frames[-1].filename))

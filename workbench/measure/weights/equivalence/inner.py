@@ -15,6 +15,7 @@ from workbench.intent.reader import Rows
 from workbench.measure.weights.equivalence.rotation import nearest_rotation
 from workbench.measure.weights.equivalence.transform import MatrixPair, Transform, sliced
 from workbench.measure.weights.equivalence.wiring import leaf_of
+from workbench.measure.weights.expected_error import rounding_error_of
 from workbench.thresholds import CLEAR_IMPROVEMENT, FACTOR_AGREEMENT, FEW_ROWS_MARGIN, LEAST_FACTOR, MATRIX_MARGIN
 
 _NEXT = {"up_proj": "down_proj", "v_proj": "o_proj"}
@@ -67,10 +68,14 @@ class InnerTransform(Transform):
     def _fit(self, first_key: Key, second_key: Key) -> _Change | None:
         if not all(self._readable(key) and len(self.slots[key].shape) == 2 for key in (first_key, second_key)):
             return None
-        if self._pair(first_key, _SAMPLED_ROWS).error() < FEW_ROWS_MARGIN * self._rounding(first_key):
+        if (
+            self._pair(first_key, _SAMPLED_ROWS).error()
+            < FEW_ROWS_MARGIN * self._model.scheme(first_key).rounding_error
+        ):
             return None
         first, second = self._pair(first_key), self._pair(second_key)
-        limit = MATRIX_MARGIN * max(map(self._rounding, (first_key, second_key)))
+        schemes = map(self._model.scheme, (first_key, second_key))
+        limit = MATRIX_MARGIN * max(map(rounding_error_of, (first.model, second.model), schemes))
         channels, inputs, heads = len(first.model), second.model.shape[1], self.checkpoint.size("num_attention_heads")
         attention = leaf_of(first_key) == "v_proj" and 0 < heads <= inputs and inputs % heads == 0
         width = inputs // heads if attention else channels

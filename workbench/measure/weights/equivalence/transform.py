@@ -94,9 +94,6 @@ class Transform(ABC):
         noise = (moved.sum(0).abs() + FACTOR_DEVIATIONS * moved.norm(dim=0)) / reference.square().sum(0)
         return noise.nan_to_num(0, 0, 0)
 
-    def _rounding(self, key: Key) -> float:
-        return self._model.scheme(key).rounding_error
-
     @property
     def _norm_offset(self) -> int:
         """What a norm adds to its weight before it multiplies."""
