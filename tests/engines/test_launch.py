@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ import workbench
 from tests import needs
 from tests.engines import tiny
 from workbench.engines import gpus, read_launch
-from workbench.jobs.options import Options
+from workbench.options import Options
 
 SECRETS = "hf_" + "s" * 30, "sk-secret", "4242424242"
 WANTED = "VLLM_USE_DEEP_GEMM=0 vllm serve MODEL --tensor-parallel-size 4 --kv-cache-dtype fp8 --enable-expert-parallel"
@@ -97,6 +98,14 @@ UNFOLLOWED = {
     f"VLLM_NEW={SECRETS[1]} vllm serve m": "VLLM_NEW",
     "docker run -e VLLM_USE_DEEP_GEMM vllm/vllm-openai --model m": "VLLM_USE_DEEP_GEMM",
     "docker run --env-file .env vllm/vllm-openai sh -c 'vllm serve m'": "--env-file",
+    f"""vllm serve m --hf-overrides '{{"a": {{"login": [1, "{SECRETS[1]}"]}}}}'""": "--hf-overrides",
+    f"vllm serve m --hf-overrides.hf_auth {SECRETS[0]}": "--hf-overrides",
+    "export $(cat .env | xargs)\nvllm serve m": "$@",
+    "env A=1 $(cat prod.env) vllm serve m": "$@",
+    'eval "$(cat prod.env)"\nvllm serve m': "$@",
+    "EnvironmentFile=/etc/prod\nExecStart=/bin/vllm serve m": "--env-file",
+    "vllm serve m --kv-cache-dtype fp8_e4m4": "--kv-cache-dtype fp8_e4m4",
+    "sglang serve m --kv-cache-dtype banana": "--kv-cache-dtype banana",
     "SGLANG_FP8_IGNORED_LAYERS=mlp sglang serve m": "SGLANG_FP8_IGNORED_LAYERS",
     "sglang serve m --attn-dp-size 2": "--attn-dp-size 2",
     "sglang serve m --dp 2 --enable-dp-attention": "--attn-dp-size 2",
@@ -111,7 +120,10 @@ EVERYDAY = [
     " --max_num_batched_tokens=8192 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes"
     " --reasoning-parser qwen3 --no-enable-prefix-caching --limit-mm-per-prompt.video 0 --dtype auto --seed -1"
     """ --disable-log-requests -cc '{"cudagraph_mode": "PIECEWISE"}' --distributed-executor-backend ray""",
-    "python -m sglang.launch_server --model org/m --host 0.0.0.0 --port 30000 --mem-frac 0.8 --context-length 4096"
+    'eval "$(conda shell.bash hook)"\nexport PATH=$(pwd):$PATH\n#VLLM_MLA_DISABLE=1\n%env VLLM_LOGGING_LEVEL=INFO\n'
+    "cd /x&&vllm serve /models/VLLM_TEST --port ${VLLM_MY_PORT} --api-key $VLLM_MY_KEY VLLM_KEY2 -tp 1 --max-model-len"
+    " auto --served-model-name a model|tee -a log & sleep 9; curl -s localhost  # VLLM_MLA_DISABLE=1",
+    "python -m sglang.launch_server --model org/m --host 0.0.0.0 --port 30000 --mem-frac 0.8 --context-length 128"
     " --trust-remote-code --tool-call-parser qwen25 --reasoning-parser qwen3 --disable-cuda-graph --dp 2",
 ]
 
@@ -129,11 +141,46 @@ def test_what_is_not_followed_is_named_and_survives_the_rewriting_without_its_se
     assert shlex.split(result.reproduce)[-1] == kept and not any(secret in result.to_json() for secret in SECRETS)
 
 
+@pytest.mark.parametrize("name", ["VLLM_STRICT_QUANT_SCHEME", "VLLM_USE_DEEP_GEMM"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("ENV {}=0", 'Environment="{}=0"', "%env {}=0", 'os.environ["{}"] = "0"', '$env:{} = "0"', "setenv {} 0"),
+        *("set -x {} 0", "export APPTAINERENV_{}=0", "environment:\n  - {}=0", "environment:\n  {}: 0"),
+        "#SBATCH --export=ALL,{}=0",
+    ],
+)
+def test_a_variable_that_is_set_in_any_other_way_is_unfollowed(setting, name):
+    for line in (f"{setting}\nvllm serve m", f"vllm serve m\n{setting}"):
+        assert Options(launch=line.format(name)).launch == f"{name}=... vllm serve MODEL"
+
+
+@pytest.mark.parametrize(
+    ("line", "rope", "status"),
+    [
+        ("vllm serve m --max-model-len 128 -pp 2", None, "sound"),
+        ("vllm serve m -pp 3", None, "undecided"),
+        ("vllm serve m --max-model-len 129", None, "undecided"),
+        ("VLLM_ALLOW_LONG_MAX_MODEL_LEN=0 vllm serve m --max-model-len 1k", None, "undecided"),
+        ("vllm serve m --max-model-len 1K", "linear", "sound"),
+        ("vllm serve m --max-model-len 1K", "yarn", "undecided"),
+        ("--max-model-len 1K --hf-overrides.max_position_embeddings 1024", "yarn", "sound"),
+        ("sglang serve m --context-length 129", None, "undecided"),
+        ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 sglang serve m --context-length 129", None, "sound"),
+    ],
+)
+def test_more_positions_or_stages_than_the_model_has_are_undecided(line, rope, status):
+    scaling = {"rope_scaling": {"rope_type": rope, "factor": 8.0}} if rope else {}
+    model = replace(plain := tiny.quantized("qwen3_moe"), config=plain.config | scaling)
+    result = workbench.audit(model, launch=line, engine=needs.sglang() if "sglang" in line else "rules")
+    assert result.status == status
+
+
 def test_what_is_not_followed_is_undecided_under_the_real_vllm_too(newest):
     assert audit("vllm serve m --enable-lora", engine=newest).status == "undecided"
 
 
-@pytest.mark.parametrize("line", EVERYDAY, ids=["vllm", "sglang"])
+@pytest.mark.parametrize("line", EVERYDAY, ids=["vllm", "script", "sglang"])
 def test_an_everyday_line_is_sound(line):
     assert audit(line).status == "sound"
 
@@ -215,6 +262,14 @@ def test_nothing_in_a_line_is_run(tmp_path, form):
         ({"launch": "vllm serve m tp 2"}, "a word after the model"),
         ({"launch": "docker run vllm/vllm-openai 'vllm serve m -tp 2'"}, "a word after the model"),
         ({"launch": "vllm serve m & -tp 2"}, "ends the command"),
+        *(({"launch": f"vllm serve m --api-key ab{sign}cd \\\n -tp 2"}, "ends the command") for sign in "&;|("),
+        ({"launch": "vllm serve m\n[-tp 2]"}, "ends the command"),
+        ({"launch": "# vllm serve m -tp 2"}, "outside a comment"),
+        ({"launch": "# sglang serve m --tp 2 \\\n --port 80"}, "outside a comment"),
+        ({"launch": "vllm serve m --served-model-name x tensor-parallel-size 2"}, "a word after --served-model-name"),
+        ({"launch": "vllm serve m --api-key x tp 2"}, "a word after --api-key"),
+        ({"launch": f"vllm serve m --api-key x -{SECRETS[1]}"}, "a flag or a secret"),
+        ({"launch": f"vllm serve m --api-key x --{SECRETS[1]}1"}, "a flag or a secret"),
         ({"launch": "vllm serve m &\nvllm serve m -tp 2"}, "more than one server"),
         ({"launch": "vllm serve m &\nsglang serve m --tp 2"}, "more than one server"),
         ({"launch": "source env.sh; vllm serve m"}, "sources a file"),
@@ -241,6 +296,6 @@ def test_the_card_that_is_present_is_used_and_named(tmp_path, monkeypatch, answe
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("workbench.jobs.options.present_gpu", gpus.present_gpu.__wrapped__)
+    monkeypatch.setattr("workbench.options.present_gpu", gpus.present_gpu.__wrapped__)
     result = workbench.audit(tiny.quantized("qwen3_moe"), engine="rules")
     assert result.deployment.gpu == gpu and said in result.to_markdown()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from workbench.diagnosis.coverage import LOADING, Check, not_run
 from workbench.diagnosis.finding import Finding, claim, extended, finding
 from workbench.diagnosis.module_table import ModuleTable
 
@@ -33,3 +34,19 @@ def weights_too_large(table: ModuleTable) -> Iterator[Finding]:
         )
         severity = "error" if given.gpu_source == "given" and not offloads else "warning"
         yield finding("out-of-memory", severity, [], fault, "It starts only with offloading.", fix="use more cards.")
+
+
+def beyond_the_model(table: ModuleTable) -> Iterator[Check]:
+    """No error, since whether the engine starts turns on its release, the model's class and the user's shell."""
+    given, checkpoint = table.engine.deployment, table.checkpoint
+    limit = checkpoint.size("model_max_length", "max_position_embeddings")
+    rope = checkpoint.text_config.get("rope_scaling") or checkpoint.text_config.get("rope_parameters")
+    # Under the other kinds of scaling, such as YaRN, engines take the config's length as scaled already.
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic"):
+        limit *= rope["factor"] if isinstance(rope.get("factor"), int | float) else 1
+    if given.length > limit > 0:
+        why = f"the config allows {limit:,.0f}, and an engine refuses more unless its variable for that is set"
+        yield not_run(LOADING, why, f"whether it starts with a context of {given.length:,} tokens")
+    if given.pp > checkpoint.layer_count > 0:
+        why = f"there are {checkpoint.layer_count} layers, and some model classes refuse a stage that has none"
+        yield not_run(LOADING, why, f"whether it starts with {given.pp} pipeline stages")

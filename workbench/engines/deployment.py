@@ -27,7 +27,8 @@ class Deployment:
     kv_cache_dtype: str = "auto"
     flags: Pairs = ()  # the others that choose kernels, by the engine's names
     variables: Pairs = ()  # and the environment variables that do
-    other_words: tuple[str, ...] = ()  # flags that do not matter and can hold no secret, for a corrected line
+    length: int = 0  # the context length that is asked for, where the engine holds it to the model's own
+    other_words: tuple[str, ...] = ()  # the rest of the line that can hold no secret, for a corrected line
     unfollowed: tuple[str, ...] = ()  # flags and variables that may matter and are not followed, less any secret
     overrides: str = ""  # of the config's keys, as JSON
     hide_modules_to_not_convert: bool = False  # a what-if: the engine does not read that list

@@ -21,8 +21,16 @@ _PLAIN_VALUE = re.compile(r"[\w,.-]{1,200}")
 _FLAG = re.compile(rf"[{DASHES}-]{{1,3}}[A-Za-z]")
 _SECRET = re.compile(r"(?:key|token|secret|password)$")
 _NUMBER = re.compile(r"[\d.]{1,9}[kKmM]?")
+_LENGTH = re.compile(r"(\d{1,9}(?:\.\d+)?)([kKmM]?)")
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+# The endings of a config's keys that hold text. Any other text may be a secret.
+_TEXT_KEYS = (
+    "types?|act|activation|func|architectures|method|scheme|fmt|format|strategy|targets|ignore|layers|modules|convert"
+)
 # In JSON: a secret, an address, or what the shell or the engine's parser would turn into something else.
-_NOT_A_SETTING = re.compile(r'(?i)(?:key|token|secret|password)":|://|[$<]|"\d+[kmg]"|"auto_map"')
+_NOT_A_SETTING = re.compile(
+    rf'(?i)(?:key|token|secret|password|auth)":|://|[$<]|"(?![^"]*(?:{_TEXT_KEYS})":)[^"]*": (?:\[[^"\]{{]*)?"'
+)
 
 Flags = dict[str, Words]
 
@@ -40,6 +48,8 @@ class Vocabulary:
     unfollowed: Collection[str]  # only those that would be taken for a longer name cut short
     aliases: Mapping[str, str]  # by the whole word
     model: str  # the flag that may stand in place of the first word
+    length: str  # the flag that sets the context length
+    lifts_length: str  # the variable that lets it pass the model's own
     own_variables: str  # a pattern for all that the engine reads
     harmless_variables: Collection[str]
     followed_variables: Mapping[str, str] = field(default_factory=dict)  # with a pattern for their values
@@ -79,6 +89,7 @@ class Launch:
     variables: dict[str, str] = field(default_factory=dict)
     other_words: Words = field(default_factory=list)
     unfollowed: Words = field(default_factory=list)
+    length: int = 0
 
     def value(self, flag: str) -> str:
         (value,) = self.flags[flag]
@@ -114,6 +125,7 @@ class Launch:
             "flags": tuple((flag, self.value(flag).lower()) for flag in kernels if flag in self.flags),
             "variables": tuple(sorted(self.variables.items())),
             "overrides": "" if withheld or text == "{}" else text,
+            "length": self.length,
             "other_words": tuple(self.other_words),
             "unfollowed": tuple(sorted(set(self.unfollowed))),
         }
@@ -136,6 +148,10 @@ def read_flags(command: Command, known: Vocabulary) -> Launch:
             launch.unfollowed.append(f"{flag} {ELIDED}" if values else flag)
         elif _is_written_back(name, values, known):
             launch.other_words += [flag, *values]
+    if command.variables.get(known.lifts_length, "").lower() in ("1", "true"):
+        launch.other_words.insert(0, f"{known.lifts_length}=1")
+    elif length := _LENGTH.fullmatch(given.get(known.length, [""])[0]):
+        launch.length = int(float(length[1]) * _UNITS[length[2]])
     for name, value in command.variables.items():
         if name in known.followed_variables and re.fullmatch(known.followed_variables[name], value):
             launch.variables[name] = value
@@ -147,9 +163,9 @@ def read_flags(command: Command, known: Vocabulary) -> Launch:
 def write_line(deployment: Deployment, command: Words) -> str:
     """Adds the variables, and what is not followed, so that the line reads back the same."""
     variables = [f"{name}={value}" for name, value in deployment.variables]
-    variables += [entry for entry in deployment.unfollowed if "=" in entry]
-    others = [word for entry in deployment.unfollowed if "=" not in entry for word in entry.split()]
-    return shlex.join([*variables, *command, *deployment.other_words, *others])
+    others = [*deployment.other_words, *(word for entry in deployment.unfollowed for word in entry.split())]
+    variables += [word for word in others if "=" in word]
+    return shlex.join([*variables, *command, *(word for word in others if "=" not in word)])
 
 
 def _opposites(name: str) -> set[str]:
@@ -176,14 +192,17 @@ def _split(arguments: Words, known: Vocabulary, unfollowed: Words) -> Iterator[t
             _require_value(*groups[-1], known)  # first, since this word may be the secret that was meant
             name, equals, value = word.partition("=")
             head, dot, path = name.partition(".")
-            groups.append((known.full_name(head) + dot + path, [value] if equals else []))
+            flag, last = known.full_name(head), groups[-1][0]
+            if last in known.lists and _SECRET.search(last) and not re.fullmatch(r"\w.*|-\w{1,3}|--[a-z-]+", flag):
+                raise WorkbenchError(f"--launch has a word after --{last} that may be a flag or a secret. Move it.")
+            groups.append((flag + dot + path, [value] if equals else []))
         else:
             groups[-1][1].append(word)
     needs_model = all(name != known.model for name, _ in groups)
     for name, words in groups:
         count = 1 if "." in name else known.counts.get(name) if name else 0
-        if count is None:  # a list ends where the shell might add flags
-            count = next((at for at, word in enumerate(words) if at and word.startswith(UNEXPANDED)), len(words))
+        if count is None:
+            count = next((at for at, word in enumerate(words) if at and _ends_list(word, known)), len(words))
         for word in words[count:]:
             if word.startswith(UNEXPANDED) and (name or not needs_model or MORE_FLAGS.fullmatch(word)):
                 unfollowed.append(unexpanded_name(word))
@@ -194,6 +213,12 @@ def _split(arguments: Words, known: Vocabulary, unfollowed: Words) -> Iterator[t
                 raise WorkbenchError(f"--launch has a word after {where} that is neither a flag nor a flag's value.")
         if name:
             yield name, words[:count]
+
+
+def _ends_list(word: str, known: Vocabulary) -> bool:
+    """The shell might add flags here, or it is a flag that has lost its dashes."""
+    name = word.partition("=")[0].replace("_", "-")
+    return word.startswith(UNEXPANDED) or known.aliases.get(f"-{name}", name) in known.followed
 
 
 def _require_value(name: str, values: Words, known: Vocabulary) -> None:

@@ -1,7 +1,7 @@
 """A pasted script as commands, words and variables. Nothing in it is run or expanded, and no message repeats it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -30,7 +30,11 @@ _TOKEN = re.compile(
 )
 _NAME = r"[A-Z_][A-Z0-9_]*"
 _ASSIGNMENT = re.compile(rf"(?:^(?:--env=|--export=|-e|\$[eE]nv:)?|,)({_NAME})=(.*?)(?=,{_NAME}=|\Z)", re.DOTALL)
-_SETTERS = ("export", "env", "set", "declare")
+_NAMED = re.compile(rf"(?<![\w$/<-])(?<!\$\{{)(?:[A-Z]+ENV_)?({_NAME})")  # `$NAME` only reads a variable
+_EXPANSION = re.compile(r"\$(?:\(.*\)|\{?\w+\}?)?|`.*`")
+_ENV_FILE = re.compile(r"(?i)env(?:ironment)?[-_]?file|dotenv")
+_COMMENTED_OUT = re.compile(r"(?m)^ *# *\w.* (?:serve\b|--?\w)")
+_SETTERS = ("export", "env", "set", "declare", "eval")
 _CONTAINERS = ("docker", "podman", "nerdctl")
 _MENTIONS = ("echo", "printf", "pkill", "pgrep", "grep")  # these may name the engine, and do not start it
 _TYPOGRAPHY = str.maketrans({"\ufeff": None, "\u200b": None, "\r": None, "“": '"', "”": '"', "‘": "'", "’": "'"})
@@ -49,19 +53,29 @@ def read_command(line: str, *finders: FindStart) -> Command | None:
     """By the first finder that finds a start. None if the line does not start that engine."""
     commands = list(_with_inner(_commands(line)))
     if is_bare(line):
+        if _COMMENTED_OUT.search(line) or (line.strip() and not commands):
+            raise WorkbenchError("--launch has no command outside a comment. If the `#` is a prompt, leave it out.")
         words = [word for command in commands for word in command]
         start = len(_before_flags(words))
-        return Command(words[start:], *_environment([words[:start]]))
+        return _command(line, [words[:start]], words[start:])
     for find in finders:
         starts = [(at, first) for at, words in enumerate(commands) if (first := find(words)) is not None]
         if starts[1:]:
             raise WorkbenchError("--launch starts more than one server. Give one of them at a time.")
         for at, start in starts:
-            if any(_is_flag(words[0]) for words in commands[at + 1 :]):
+            # In `ab&cd -tp 2` the sign was meant as part of a value, and `cd` as no command.
+            cut = re.search(rf"{re.escape(commands[at][-1])}[;&|()]+(?!tee )[^\s;&|()]", line)
+            if any(_is_flag(word.lstrip("[")) for words in commands[at + 1 :] for word in words[: None if cut else 1]):
                 raise WorkbenchError("--launch has flags after a `;`, `&`, `|` or bracket that ends the command.")
-            earlier = [words for words in commands[:at] if _lasts(words)]
-            return Command(commands[at][start:], *_environment([*earlier, commands[at][:start]]))
+            return _command(line, [*filter(_lasts, commands[:at]), commands[at][:start]], commands[at][start:])
     return None
+
+
+def _command(line: str, before: list[Words], arguments: Words) -> Command:
+    """A variable that the text names anywhere has an unknown value, unless the commands `before` settle it."""
+    text = _TOKEN.sub(lambda token: "" if re.match(r"`?#(?!SBATCH|PBS|BSUB)", token[0]) else token[0], line)
+    variables, unread = _environment(before, {*_NAMED.findall(text)} - {*arguments})
+    return Command(arguments, variables, [*unread, f"--env-file {ELIDED}"] if _ENV_FILE.search(text) else unread)
 
 
 def is_bare(line: str) -> bool:
@@ -86,22 +100,20 @@ def _lasts(words: Words) -> bool:
     return _only_sets(words) or words[0] in (*_SETTERS, "unset", "source", ".") or bool({*words} & {*_CONTAINERS})
 
 
-def _environment(commands: list[Words]) -> tuple[dict[str, str], Words]:
-    variables: dict[str, str] = {}
-    unread = []
+def _environment(commands: list[Words], named: Iterable[str] = ()) -> tuple[dict[str, str], Words]:
+    variables, unread = dict.fromkeys(named, UNEXPANDED), []
     for words in commands:
-        if words[:1] in (["source"], ["."]) and not re.search(r"activate|conda\.sh", " ".join(words)):
+        activates = re.search(r"activate|conda\.sh|shell.* hook", " ".join(words))
+        if words[:1] in (["source"], ["."]) and not activates:
             raise WorkbenchError("--launch sources a file, which is never run. Write out the variables that it sets.")
-        for before, word in zip(["", *words], words, strict=False):
-            variables |= dict(_ASSIGNMENT.findall(word))
+        before = ""
+        for word in words:
+            variables |= (assigned := dict(_ASSIGNMENT.findall(word)))
             if words[0] == "unset" or (before == "-u" and "env" in words):
                 variables.pop(word, None)
-            elif before in ("-e", "--env") and re.fullmatch(_NAME, word):
-                variables.setdefault(word, UNEXPANDED)
-            elif word.startswith("--env-file"):
-                unread.append(f"--env-file {ELIDED}")
-            elif _supplies(word):
+            elif _supplies(word) or (before in _SETTERS and _EXPANSION.fullmatch(word) and not activates):
                 unread.append(unexpanded_name(word))
+            before = before if assigned else word
     return variables, unread
 
 

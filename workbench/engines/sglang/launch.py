@@ -8,7 +8,7 @@ from typing import Any
 from workbench.engines.deployment import Deployment
 from workbench.engines.flags import read_flags, write_line
 from workbench.engines.launch import ELIDED, read_command
-from workbench.engines.sglang.vocabulary import BACKENDS, EXPERT_PARALLEL, NAMED, OVERRIDES, SIZES, VOCABULARY
+from workbench.engines.sglang.vocabulary import BACKENDS, CACHES, EXPERT_PARALLEL, NAMED, OVERRIDES, SIZES, VOCABULARY
 
 _EAGER = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
 
@@ -43,8 +43,9 @@ def launch_line(deployment: Deployment, model: str) -> str:
 
 
 def unfollowed_backends(deployment: Deployment) -> list[str]:
-    """The probe stops before kernels are chosen."""
-    return [f"--{flag} {value}" for flag, value in deployment.flags if value not in BACKENDS.get(flag, (value,))]
+    """The probe stops before kernels are chosen and the cache is made."""
+    flags = (*deployment.flags, ("kv-cache-dtype", deployment.kv_cache_dtype))
+    return [f"--{flag} {value}" for flag, value in flags if value not in (BACKENDS | CACHES).get(flag, (value,))]
 
 
 def other_deployments(given: Deployment) -> Iterator[Deployment]:

@@ -13,6 +13,7 @@ BACKENDS = {  # with the values under which experts are split, and matrices roun
     "fp8-gemm-backend": ("auto", "triton"),
     "fp4-gemm-backend": ("auto",),
 }
+CACHES = {"kv-cache-dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")}
 EXPERT_PARALLEL, OVERRIDES = "ep-size", "json-model-override-args"
 
 _SWITCHES = """
@@ -82,6 +83,8 @@ VOCABULARY = Vocabulary(
         "--tp": "tp-size",
     },
     model="model-path",
+    length="context-length",
+    lifts_length="SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
     own_variables="SGLANG_|SGL_|FLASHINFER_NVFP4_|USE_TRITON_|USE_ROCM_|DEEP_NORMAL_",
     harmless_variables=[f"SGLANG_{name}" for name in _VARIABLES.split()],
 )

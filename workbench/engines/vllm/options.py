@@ -20,6 +20,7 @@ _PREDICTED = {  # the values that the rules know
     "linear-backend": ("auto", "aiter", "cutlass", "deep_gemm", "flashinfer_cutlass", "marlin", "triton"),
     "all2all-backend": ("allgather_reducescatter",),
     "dtype": ("auto", "bfloat16", "float16", "half"),
+    "kv-cache-dtype": ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
 }
 
 
@@ -43,7 +44,7 @@ def unfollowed_choices(report: LoadReport, deployment: Deployment) -> list[str]:
     blind = not report.refusals and not all(one.kernel for one in quantized)
     flags = [
         f"--{flag} {value}"
-        for flag, value in deployment.flags
+        for flag, value in (*deployment.flags, ("kv-cache-dtype", deployment.kv_cache_dtype))
         if value not in _PREDICTED[flag] or (blind and flag.endswith("backend") and value != "auto")
     ]
     return flags + [f"{name}={value}" for name, value in deployment.variables if blind]

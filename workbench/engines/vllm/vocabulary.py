@@ -93,6 +93,8 @@ VOCABULARY = Vocabulary(
         "--device-memory-utilization": "gpu-memory-utilization",
     },
     model="model",
+    length="max-model-len",
+    lifts_length="VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     own_variables="VLLM_",
     harmless_variables=[f"VLLM_{name}" for name in (*_VARIABLES.split(), *_RETIRED_VARIABLES.split())],
     followed_variables={f"VLLM_{name}": "[01]" for name in _DEEP_GEMM}
