@@ -57,6 +57,36 @@ def test_secrets_and_stale_weights_under_any_name_are_known_by_their_content(dem
     assert files >= {"spk_dict.pt", "serve.sh", "README.md", "processor_config.json"}
 
 
+def test_a_key_is_found_however_it_is_written_and_a_mention_of_one_is_no_key(demo_fp8, tmp_path):
+    key = "s3cr3tValue"
+    secret = {
+        "serve.yaml": f"api-key:\n  - {key}\n",
+        "serve.sh": f"vllm serve . --api-key \\\n  {key}",
+        "run.sh": f'export KEY="${{VLLM_API_KEY:-{key}}}"',
+        "serve.py": f'OpenAI(api_key="{key}")',
+        "serve.json": f'{{"api_key": [\n  "{key}"]}}',
+        "serve.sbatch": f"vllm serve . --api-key={key}",
+        "Dockerfile": f"ENV VLLM_API_KEY={key}",
+        "nohup.out": f"non-default args: {{'api_key': ['{key}']}}",
+        "env.production": "AWS_SECRET_ACCESS_KEY=wJal/rXUtnFEMI",
+        "notes.txt": "sk-proj-" + "aB1" * 9,
+        "gh.txt": "github_pat_11" + "aB" * 30,
+    }
+    mentions = {
+        "ok.sh": 'vllm serve . --api-key EMPTY\necho "$VLLM_API_KEY" "must be set" --api-key <key> HF_TOKEN=$TOKEN',
+        "ok.yaml": "api-key:\nport: 8000\nhf_token: your-token\neos_token: abcd",
+        "client.py": 'def f(api_key: Optional[str]): OpenAI(api_key=args.key, password=password); f(api_key="EMPTY")',
+        "vocab.json": '{"api_key": 12345, "password": 23456}',
+        "modeling_x.py": '# Example: api_key="abc123"',
+        "README.md": f'api_key="token-abc123" or sk-{"x" * 40}',
+    }
+    source = with_files(demo_fp8, tmp_path / "source", [])
+    for name, text in (secret | mentions | {"README_zh.md": TOKEN}).items():
+        (source / name).write_text(text)
+    files, named = export(source, tmp_path / "out")
+    assert named == {*secret, "README_zh.md"} and files >= {*mentions, "README_zh.md"} and not files & {*secret}
+
+
 def test_links_are_followed_but_never_in_circles(demo_fp8, tmp_path):
     source = with_files(demo_fp8, tmp_path / "source", ["../codec/config.json", "../.env"])
     (tmp_path / "exports").mkdir()

@@ -22,15 +22,22 @@ _SECRET_NAME = re.compile(
     r"|service[_-]account.*)(\.(txt|json|ya?ml|toml|ini))?",
     re.IGNORECASE,
 )
-# A hub token has both cases, and a README's `hf_xxx…` does not.
+# A real key has both cases or digits, and a README's `hf_xxx…` does not.
 _SECRET_TEXT = re.compile(
     rb"\bhf_(?=\w*[a-z])(?=\w*[A-Z])[A-Za-z0-9]{34}\b|\bgh[pousr]_[A-Za-z0-9]{36}\b|\bAKIA[A-Z0-9]{16}\b"
-    rb"|-----BEGIN [A-Z ]*PRIVATE KEY-----\s"
+    rb"|\b(sk-|github_pat_)[\w-]{0,80}?(?=[A-Za-z]{0,19}\d)[A-Za-z0-9]{20}|-----BEGIN [A-Z ]*PRIVATE KEY-----\s"
 )
-_SETTINGS = (".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
-_SECRET_SETTING = re.compile(rb"""(?i)(api[_-]key|hf[_-]token)["']?[ :=]+["'\[]*\w[\w-]{3}""")
-_NEEDED = re.compile(
-    r".*config\.json|(tokenizer|vocab|merges|chat_template)\.\w+|(modeling|configuration|tokenization|.*processing)_.*\.py"
+# A key's name and its value, which may follow a continued line, a list's dash or the `:-` of a shell's default.
+_SECRET_SETTING = re.compile(
+    rb"""(?i)(?:--(?:api[_-]key|hf[_-]token) |(?:(?:api|access|secret)[_-]?keys?|secret|password"""
+    rb"""|(?:hf|hub|access|auth)[_-]token)["']? *[:=]-?)(?:[ \t\[]|[\\\[]\r?\n|\r?\n *- ){0,80}(["']?)"""
+    rb"""(?!(?:empty|none|null|true|false|dummy|[a-z_]*_(?:key|token))\b|(?:sk-|hf_)?(?:your|xxx|not?[_-]))\w[\w/+-]{3}"""
+)
+_CODE = (".py", ".ipynb", ".js", ".md")  # in these, a value with no quotes is a variable's name
+# Vocabularies, code and examples name keys without holding any.
+_WORDY = re.compile(
+    r"(?i).*(tokenizer|_tokens|tekken|vocab|merges|chat_template).*\.(json|txt|jinja)|.*\.(tiktoken|model(\.v\d+)?)"
+    r"|readme.*|(.*(modeling|configuration|tokeniz|processing).*|model)\.py"
 )
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx(.data)?)(\.index\.json)?")
@@ -65,7 +72,8 @@ def find_companions(
         if name in own:
             continue
         why = why or _left_by_content(source / name, name, checkpoint)
-        if why == SECRET and _NEEDED.fullmatch(PurePosixPath(name).name) and not _left_by_name(name, top):
+        needed = name.endswith("config.json") or _WORDY.fullmatch(PurePosixPath(name).name)
+        if why == SECRET and needed and not _left_by_name(name, top):
             notes.append(f"`{name}` seems to hold a secret. The model needs it, so it was copied: remove the secret.")
         elif why:
             left[why].add(name)
@@ -114,7 +122,8 @@ def _left_by_content(path: Path, name: str, checkpoint: Checkpoint) -> str:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if not _WEIGHTS.fullmatch(name):
-        secret = _SECRET_TEXT.search(head) or (name.endswith(_SETTINGS) and _SECRET_SETTING.search(head))
+        quotes = [] if _WORDY.fullmatch(path.name) else _SECRET_SETTING.findall(head)
+        secret = _SECRET_TEXT.search(head) or (any(quotes) if name.endswith(_CODE) else quotes)
         return SECRET if secret or _SECRET_NAME.fullmatch(path.resolve().name) else ""
     if any(any(folder.glob("*config.*")) for folder in path.parents[: name.count("/")]):
         return ""  # a model of its own, such as a speech tokenizer or a draft
