@@ -39,6 +39,8 @@ def test_messages_go_through_the_chat_template(tmp_path, demo_bf16):
     ("content", "said"),
     [
         (b"\n\n", "holds no prompts"),
+        (b'{"messages": [{"role": "user", "content": [{}]}]}', "Only text"),
+        (b'{"prompt": "a", "chat_template_kwargs": 1}', "an object"),
         (b'{"text": "a"}\n\n{"text": "b"', "line 3: broken JSON"),
         (b'{"text": "a"}\n{"question": "b"}', "line 2: expected an object with `text`"),
         (b'{"messages": [{"content": "a"}]}', "line 1: expected"),
@@ -46,7 +48,7 @@ def test_messages_go_through_the_chat_template(tmp_path, demo_bf16):
         ('{"text": "é"}'.encode("cp1252"), "not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, content, said):
     (tmp_path / "prompts.jsonl").write_bytes(content)
@@ -191,6 +193,24 @@ def test_tools_are_rendered(demo_bf16):
 def test_logged_token_ids_are_measured_as_they_are(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     assert tokenize(read_prompts(tmp_path / name), 64, None, 512, 64).sequences == [[5, 6, 7], [8, 9]]
+
+
+def test_prompts_that_mention_a_log_are_not_taken_for_one(tmp_path):
+    prompts = ["One", "Why does input_ids=[1, 2, 3] fail? I saw Received request in the log", "Three"]
+    (path := tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    assert read_prompts(path) == prompts
+    path.write_text("One\nExplain: INFO Received request a: prompt_token_ids: [1, 2]\nThree")
+    with pytest.raises(WorkbenchError, match="prompts or a server's log"):
+        read_prompts(path)
+
+
+def test_a_rows_template_kwargs_reach_the_template(demo_bf16):
+    tokenizer = Tokenizer.find(open_checkpoint(demo_bf16))
+    tokenizer.chat_template = "{{ enable_thinking }} {{ messages | length }}"
+    (chat,) = read_prompts(
+        [{"messages": CHAT[:1], "response": "b", "chat_template_kwargs": {"enable_thinking": False}}]
+    )
+    assert tokenizer.render(chat, ask=False) == "False 2"
 
 
 def test_a_long_prompt_runs_whole_and_kl_is_given_by_position_and_prompt(demo_fp8, demo_bf16, tmp_path):

@@ -14,7 +14,8 @@ _PROMPTS = ("messages", "prompt", "text")
 _RESPONSE_IDS = tuple(f"{name}_{ids}" for name in ("response", "output", "completion") for ids in ("token_ids", "ids"))
 _RESPONSES = ("response", "completion", "output", "generated_text", "answer")
 PROMPT_FIELDS = (*_PROMPT_IDS, *_SEQUENCE_IDS, *_PROMPTS)
-JSON_FIELDS = (*_PROMPT_IDS, *_SEQUENCE_IDS, *_RESPONSE_IDS, "messages")  # a table's cell holds these as JSON
+_KWARGS = "chat_template_kwargs"
+JSON_FIELDS = (*_PROMPT_IDS, *_SEQUENCE_IDS, *_RESPONSE_IDS, "messages", _KWARGS)  # a table's cell holds these as JSON
 
 _TURN_FIELDS = ("role", "content", "name", "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
 _TEXT_NAMES = (*_PROMPTS, *_RESPONSES[:-1], "content", "instruction", "input", "question", "context", "chosen")
@@ -28,6 +29,7 @@ _LABEL = re.compile(r"[!-~]*|(\S{1,20} ){1,2}\S{1,20}|\S{1,8}|[\W\d]*")  # an id
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    kwargs: dict[str, Any] | None = None  # for the chat template
 
 
 class Answered(NamedTuple):
@@ -83,13 +85,15 @@ def read_row(row: Any, where: str) -> Prompt:
             text, response = left.pop("text"), None
         elif response is None:
             response = left.pop("text")
-    prompt = _prompt(ids or sequence or text, where, take(("system",)), take(("tools",)))
+    prompt = _prompt(ids or sequence or text, where, take(("system",)), take(("tools",)), take((_KWARGS,)))
     _refuse_unread(left, [text, response], where)
     return _with_response(prompt, response_ids or response, bool(sequence and not ids), where)
 
 
-def _prompt(given: Any, where: str, system: Any = None, tools: Any = None) -> str | Chat | list[int]:
-    if isinstance(given, str) and (system or tools):
+def _prompt(
+    given: Any, where: str, system: Any = None, tools: Any = None, kwargs: Any = None
+) -> str | Chat | list[int]:
+    if isinstance(given, str) and (system or tools or kwargs):
         given = [{"role": "user", "content": given}]
     if isinstance(given, str) or is_ids(given):
         return given
@@ -99,18 +103,18 @@ def _prompt(given: Any, where: str, system: Any = None, tools: Any = None) -> st
         )
     if isinstance(tools, str):  # as many data sets store them
         tools = parse_json(tools, f"{where}, `tools`")
-    if tools is not None and not isinstance(tools, list):
-        raise WorkbenchError(f"{where}: `tools` must be a list.")
+    if not (isinstance(tools, list | None) and isinstance(kwargs, dict | None)):
+        raise WorkbenchError(f"{where}: `tools` must be a list, and `{_KWARGS}` an object.")
     if system and system != given[0].get("content"):
         given = [{"role": "system", "content": system}, *given]
-    return Chat([_turn(turn, where) for turn in given], tools)
+    return Chat([_turn(turn, where) for turn in given], tools, kwargs)
 
 
 def _turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
     content = turn.get("content")
     parts = content if isinstance(content, list) else [] if content is None else [content]
-    if other := next((part for part in parts if isinstance(part, dict) and "text" not in part), None):
-        raise WorkbenchError(f"{where}: a message has a part of type `{other.get('type')}`. Only text can be measured.")
+    if kinds := [part.get("type") for part in parts if isinstance(part, dict) and part.get("text") is None]:
+        raise WorkbenchError(f"{where}: a message has a part of type `{kinds[0]}`. Only text can be measured.")
     text = "".join(str(part["text"] if isinstance(part, dict) else part) for part in parts)
     _refuse_unread({name: value for name, value in turn.items() if name not in _TURN_FIELDS}, text, where)
     return turn | {"content": text}
@@ -126,7 +130,7 @@ def _with_response(prompt: str | Chat | list[int], response: Any, maybe_whole: b
     if isinstance(prompt, Chat) and (is_chat(response) or isinstance(response, str)):
         turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
         added = [_turn(turn, where) for turn in turns]
-        return prompt if prompt.messages[-len(added) :] == added else Chat(prompt.messages + added, prompt.tools)
+        return prompt if prompt.messages[-len(added) :] == added else prompt._replace(messages=prompt.messages + added)
     if isinstance(response, str) and isinstance(prompt, str):
         return prompt + response
     if isinstance(response, str) or is_ids(response):

@@ -19,7 +19,7 @@ from workbench.resources import shipped
 MAX_TEXT_CHARACTERS = 200_000_000
 _NO_DELIMITER = "\uffff"  # no character, so a single column keeps its commas
 _LOGGED_IDS = re.compile(r"""\b(?:prompt_token_ids|input_ids)['"]?(?:: |=)(\[\d[\d, ]*\])""")
-_LOG_LINE = re.compile(r"\b(?:Received request|Receive: obj=)")
+_LOG_LINE = re.compile(r".{0,80}?\b(?:INFO|DEBUG|WARNING|ERROR|\d\d:\d\d:\d\d)\b")
 
 
 # A file, or prompts: each is text, token ids, a list of messages, or a record as a file would hold it.
@@ -66,7 +66,11 @@ def _from_text(text: str, path: Path) -> list[Prompt]:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(_json_or_none(first)):
         places = {f"{path}, line {number}": line for number, line in lines.items()}
         return [read_row(parse_json(line, where), where) for where, line in places.items()]
-    logged = _LOGGED_IDS.findall(text) if path.suffix.lower() == ".log" or _LOG_LINE.search(text) else []
+    named_log = path.suffix.lower() == ".log"
+    records = [line for line in lines.values() if named_log or _LOG_LINE.match(line)]
+    logged = _LOGGED_IDS.findall("\n".join(records))
+    if logged and len(records) <= len(lines) / 2:
+        raise WorkbenchError(f"{path} may be prompts or a server's log. Name a log `.log`; give prompts as JSON Lines.")
     return [parse_json(ids, str(path)) for ids in logged] or list(lines.values())
 
 

@@ -100,7 +100,7 @@ class Tokenizer:
                 chat.tools,
                 chat_template=self.chat_template,
                 add_generation_prompt=ask,
-                **self.named_tokens,
+                **self.named_tokens | (chat.kwargs or {}),
             )[0][0]
         except Exception as error:  # a template may raise anything
             raise WorkbenchError(f"The chat template in {self._name} fails on these messages: {error}") from None
