@@ -1,24 +1,11 @@
 """A section for a model card. It names no local path, and quotes no prompt."""
 
-import re
 from collections import Counter
 
 from workbench.formats import bits_of, format_of_dtype
 from workbench.result import STORED_WEIGHTS, JobResult
 from workbench.views.markdown import code, grid, prose
 from workbench.views.words import number, percent
-
-_HEADING = "## Quantization"
-_ROWS = "Scheme|Size|Kept in BF16|KV cache|KL from the reference|Same top token|Perplexity|Status"
-_CARD = re.compile(
-    rf"{_HEADING}\n\n\|  \|  \|\n\| --- \| --- \|\n(\| ({_ROWS}) \| .* \|\n)+\n"
-    r"Measured by fp8-workbench \S*, with the arithmetic of .* emulated\. The error bar is one standard error\."
-)
-
-
-def is_card(text: str) -> bool:
-    """With no row or sentence added."""
-    return bool(_CARD.fullmatch(text.strip()))
 
 
 def render_card(result: JobResult) -> str:
@@ -48,9 +35,8 @@ def render_card(result: JobResult) -> str:
     codes = ", ".join(code(found.code) for found in result.errors)
     rows.append(["Status", result.status + (f": {codes}" if codes else f" ({prose(result.coverage.scope)})")])
     card = f" on {result.deployment.gpu.upper()}" if result.deployment else ""
-    method = (
-        f"Measured by fp8-workbench {prose(result.versions.get('fp8-workbench', ''))}, with the arithmetic of "
-        f"{prose(f'{result.engine.title} {result.engine.version}{card}')} emulated. "
-        "The error bar is one standard error."
-    )
-    return f"{_HEADING}\n\n{grid(['', ''], rows)}\n\n{method}\n"
+    method = f"Measured by fp8-workbench {prose(result.versions.get('fp8-workbench', ''))}"
+    if engine := result.engine:
+        method += f", with the arithmetic of {prose(f'{engine.title} {engine.version}{card}')} emulated"
+    method += ". The error bar is one standard error."
+    return f"## Quantization\n\n{grid(['', ''], rows)}\n\n{method}\n"

@@ -16,19 +16,10 @@ MOST_CHARACTERS = 1200
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]")
 # GitHub links these whatever the escaping: mentions, addresses and references to other threads.
 _LINKED = re.compile(r"@|://|www\.|#\d")
-_LINE = r"(  )?- .*|\| .* \||\*\*[^*]+\*\*|and \d+ more, in the report|<details><summary>.*</summary>|"
-_SUMMARY = re.compile(
-    rf"### fp8-workbench[,:] .*\n(({_LINE})\n)+</details>(\n\n(?P<fence>`{{3,}})sh\n((?!(?P=fence)).*\n)+(?P=fence))?"
-)
 
 
 def render_markdown(result: JobResult, quote_prompts: bool = False) -> str:
     return "\n\n".join(filter(None, _paragraphs(Outline(shareable(result, quote_prompts))))) + "\n"
-
-
-def is_summary(text: str) -> bool:
-    """With no prose added."""
-    return bool(_SUMMARY.fullmatch(text.strip()))
 
 
 def _paragraphs(outline: Outline) -> Iterator[str]:

@@ -1,16 +1,15 @@
-"""The files that a result is saved as. Each replaces only an earlier one of its own kind, from any release."""
+"""The files that a result is saved as. Each replaces only an earlier one of its own kind."""
 
 import json
 import re
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import plan_document
 from workbench.paths import is_stream, write_file
-from workbench.views.card import is_card
-from workbench.views.markdown import is_summary
 from workbench.views.result import Result
 
 _LARGEST = 500 * 10**6  # no result that can be read back is larger
@@ -27,35 +26,50 @@ def _indented(document: object) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def _parsed(text: str, kind: type) -> Any:
+def _keys(text: str) -> set[str]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
-        return kind()
-    return document if isinstance(document, kind) else kind()
+        return set()
+    return set(document) if isinstance(document, dict) else set()
 
 
-def _is_ignore_list(text: str) -> bool:
-    """It has no mark, so it is known by its first entry and its layout."""
-    entries = _parsed(text, list)
-    return entries[:1] in ([], ["lm_head"]) and text == _indented(entries)
+def _with_checksum(noun: str, text: Callable[[Result, bool], str], line: Callable[[int], str]) -> Kind:
+    """For a file that people edit. Its last line is a checksum of the rest, so an edited one is not replaced."""
+
+    def closed(body: str) -> str:
+        return f"{body}\n{line(zlib.crc32((noun + body).encode(errors='replace')))}\n"
+
+    def is_unedited(old: str) -> bool:
+        return old == closed(old[:-1].rpartition("\n")[0])
+
+    return Kind(noun, lambda result, quote: closed(text(result, quote)), is_unedited)
+
+
+def _comment(checksum: int) -> str:
+    return f"<!-- fp8-workbench {checksum:08x} -->"
+
+
+def _blanks(checksum: int) -> str:
+    """JSON has no comments, and its readers pass over spaces and tabs."""
+    return f"{checksum:032b}".replace("0", " ").replace("1", "\t")
 
 
 KINDS = {
     "json": Kind(
         "a result",
         lambda result, _: result.to_json(),
-        lambda text: _parsed(text, dict).keys() >= {"schema_version", "command", "model", "engine", "findings"},
+        lambda text: _keys(text) >= {"schema_version", "command", "model", "engine", "findings"},
     ),
     "html": Kind("a report", lambda result, quote: result.to_html(quote_prompts=quote), _REPORT.fullmatch),
-    "markdown": Kind("a summary", lambda result, quote: result.to_markdown(quote_prompts=quote), is_summary),
-    "card": Kind("a card's section", lambda result, _: result.to_card(), is_card),
-    "plan_file": Kind(
+    "markdown": _with_checksum("a summary", lambda result, quote: result.to_markdown(quote_prompts=quote), _comment),
+    "card": _with_checksum("a card's section", lambda result, _: result.to_card(), _comment),
+    "plan": Kind(
         "a plan",
         lambda result, _: _indented(plan_document([applied.fix for applied in result.fixes])),
-        lambda text: _parsed(text, dict).keys() == {"schema_version", "fixes"},
+        lambda text: _keys(text) == {"schema_version", "fixes"},
     ),
-    "ignore_list": Kind("an ignore list", lambda result, _: _indented(result.ignore), _is_ignore_list),
+    "ignore_list": _with_checksum("an ignore list", lambda result, _: _indented(result.ignore), _blanks),
 }
 
 
