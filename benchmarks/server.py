@@ -15,9 +15,9 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines.server import Scored
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
-from workbench.jobs.options import Options
 from workbench.measure.agreement import judge_agreement
 from workbench.measure.weights.engine_faults import swapped_halves, with_fault
+from workbench.options import Options
 from workbench.progress import silent
 from workbench.runners.emulation.runner import Emulation
 from workbench.runners.emulation.variants import Variant, Variants
@@ -29,7 +29,7 @@ LAYERS = (0, 4, 8, 12, 16, 20, 23)
 @torch.no_grad()
 def main(served: Path) -> None:
     workbench.quantize(GRANITE, served, pow2_scales=False)
-    options = Options("rules", tokens=256, kernel="torch")
+    options = Options(engine="rules", tokens=256, kernel="torch")
     comparison = compare_checkpoint(
         Audit.of(open_checkpoint(served), options, silent), None, options, silent
     ).comparison

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shlex
 import shutil
@@ -12,6 +13,9 @@ from tests.faults import FAULTS
 from tests.models import edited
 from tests.public_surface import commands
 from workbench import cli
+from workbench.engines.gpus import H100
+from workbench.jobs.command import COMMANDS
+from workbench.options import Options
 
 RULES = ("--engine", "rules")
 ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(3)]
@@ -74,6 +78,7 @@ def test_saved_result_opens_whole_with_no_model(run, broken, demo_bf16, tmp_path
         ("compare", "--tokens", 16, "--memory", "2GB"),
         ("fix", "--dry-run"),
         ("fix", "--dry-run", "--no-values"),
+        ("matrix", "--gpu", "a100", "--gpu", "h100", "--tp", 1),
     ],
 )
 def test_the_reported_command_reproduces_the_result(run, broken, tmp_path, words):
@@ -81,6 +86,45 @@ def test_the_reported_command_reproduces_the_result(run, broken, tmp_path, words
     first = strict_json(tmp_path / "first.json")
     run(*shlex.split(first["reproduce"])[1:], "--json", "second.json")
     assert strict_json(tmp_path / "second.json") == first
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_keyword_is_a_flag_with_help(name):
+    keywords = inspect.signature(getattr(workbench, name)).parameters.keys() - {"progress", "on_finding"}
+    flags = {flag.name: flag for flag in typer.main.get_command(cli.app).commands[name].params}
+    assert keywords <= flags.keys() and all(flag.help for flag in flags.values())
+
+
+@pytest.mark.parametrize("function", [workbench.audit, workbench.diff, workbench.Workbench])
+def test_another_commands_keyword_is_refused(function):
+    with pytest.raises(TypeError, match=function.__name__):
+        function(*["model"] * (2 if function is workbench.diff else 1), max_kl=1)
+
+
+def test_the_line_and_the_python_hold_what_was_given_and_no_key():
+    options = Options(engine=["rules", "auto"], max_kl=0, launch="vllm serve m --api-key secret", gpu="b200")
+    assert COMMANDS["compare"].line(options, model="a b", server="http://me:secret@127.0.0.1:8000/v1") == (
+        "fp8-workbench compare 'a b' --server http://127.0.0.1:8000/v1 --max-kl 0 --engine rules --engine auto "
+        "--gpu b200 --launch 'vllm serve MODEL'"
+    )
+    options = Options(engine="rules", tp=2, gpu="b200")
+    assert COMMANDS["sync"].python(options, model="it's", trainer="t", measure=False) == (
+        """workbench.sync("it's", 't', 'workbench', measure=False, engine='rules', gpu='b200')"""
+    )
+
+
+def test_this_machines_card_is_named_only_where_it_counts(monkeypatch):
+    monkeypatch.setattr("workbench.options.present_gpu", lambda: H100)
+    assert COMMANDS["audit"].line(Options(engine="rules"), model="m").endswith("--gpu h100")
+    assert COMMANDS["record"].line(Options(), reference="m", out="r") == "fp8-workbench record m --out r"
+    assert COMMANDS["matrix"].line(Options(), model="m") == "fp8-workbench matrix m"
+
+
+def test_a_recording_names_no_engine_in_any_view(run, demo_bf16, tmp_path):
+    status, printed = run("record", demo_bf16, "--out", "r.kl", "--tokens", 32, "--json", "r.json")
+    result = workbench.load_result(tmp_path / "r.json")
+    assert status == 0 and result.engine is None and (result.modules, result.layers, result.output) == ([], [], None)
+    assert "vLLM" not in printed + result.to_markdown() + result.to_card() + result.to_html() + result._repr_html_()
 
 
 def test_exit_status_follows_the_errors(run, broken, demo_bf16):

@@ -12,8 +12,8 @@ from tests import needs
 from tests.faults import FAULTS, OUT, S, expert
 from tests.models import edited, reconfigured, with_json
 from workbench.diagnosis.coverage import Coverage, not_asked, ran
-from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.options import Options
 
 RULES = {"engine": "rules"}
 QUICK = RULES | {"tokens": 96, "device": "cpu"}

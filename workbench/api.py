@@ -1,21 +1,24 @@
 """The public functions. Heavy imports wait until they are needed, so a header audit never loads torch."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import wraps
+from inspect import Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
+from workbench.formats import SCHEME_CHOICES
 from workbench.isolation import isolated
-from workbench.jobs.audit import Audit, audit_checkpoint
+from workbench.jobs.command import COMMANDS, Command
+from workbench.jobs.job import Job
 from workbench.jobs.matrix import check_matrix
-from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.options import DEPLOYING, GPU_CHOICES, MEASURING, RUNNING, Flag, Options, declared, taking
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import Generation, JobResult
@@ -24,291 +27,216 @@ from workbench.views.result import Result, as_result
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.inputs.prompts import PromptSource
-    from workbench.jobs.sync import SenderChoice
     from workbench.weight_sync.given import Given
 
 Folder = str | os.PathLike[str]
+Model = Annotated[Source, Flag("A folder, or a hub id such as org/model or org/model@revision.", positional=True)]
+Reference = Annotated[Source | None, Flag("The BF16 original: a folder, a hub id, or for `compare` a recording.")]
+_SENDERS = "verl-0.9.0, verl-0.9.1, slime, prime-rl or workbench."
 
 
-@isolated
-def audit(
-    model: Source,
-    *,
-    values: bool = False,
-    tp: int = 1,
-    engine: str | Sequence[str] = "auto",
-    hide_modules_to_not_convert: bool = False,
-    gpu: str | None = None,
-    launch: str | None = None,
-    sample: str | int | None = None,
-    layers: str | None = None,
-    progress: Progress = silent,
-    on_finding: OnFinding = ignore_finding,
-) -> Result:
-    """Compares each module's intent, stored form and engine form, from the headers. `values` reads tensors too."""
-    options = Options(engine, tp, hide_modules_to_not_convert, gpu=gpu, launch=launch, sample=sample, layers=layers)
-    values = values or options.reads_part
-    checkpoint = open_checkpoint(model, values=values, stream=True, in_part=options.reads_part)
-    if sample is None:
-        return _counted(audit_checkpoint(checkpoint, options, values, progress, on_finding), checkpoint)
-    from workbench.jobs.sample import sample_checkpoint
+def command(*options: str, tells_findings: bool = False, **defaults: object) -> Callable[..., Callable[..., Any]]:
+    """Makes a function of a `Job` into a public function, and a command whose help is its first paragraph.
 
-    audited = Audit.of(checkpoint, options, progress)
-    return _counted(sample_checkpoint("audit", audited, None, options, progress), checkpoint)
-
-
-def matrix(
-    model: Source,
-    *,
-    gpu: str | Sequence[str] = (),
-    tp: int | Sequence[int] = (),
-    engine: str | Sequence[str] = "auto",
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Says for each card and parallel size whether the model starts, on which kernels, and in how much memory."""
-    gpus, sizes = [gpu] if isinstance(gpu, str) else gpu, [tp] if isinstance(tp, int) else tp
-    options = Options(engine, launch=launch)
-    return as_result(check_matrix(open_checkpoint(model, values=False), gpus, sizes, options, progress))
-
-
-@isolated
-def compare(
-    model: Source,
-    reference: Source | None = None,
-    *,
-    server: str | None = None,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    kernel: str = "auto",
-    tp: int = 1,
-    engine: str | Sequence[str] = "auto",
-    hide_modules_to_not_convert: bool = False,
-    gpu: str | None = None,
-    launch: str | None = None,
-    sample: str | int | None = None,
-    layers: str | None = None,
-    max_kl: float | None = None,
-    baseline: Folder | None = None,
-    progress: Progress = silent,
-    on_finding: OnFinding = ignore_finding,
-) -> Result:
-    """Runs the model as the engine would load it beside its BF16 reference, layer by layer, and names what is wrong.
-
-    `reference` may also be a file from `record`. With the URL of a `server`, it also says whether that computes this
-    checkpoint.
+    Both also take the shared `options` that are named, and those in `defaults` with that default.
     """
-    from workbench.jobs.compare import compare_checkpoint, open_reference
+
+    def publish(function: Callable[..., Any]) -> Callable[..., Any]:
+        COMMANDS[function.__name__] = made = Command(function, declared(*options, **defaults), tells_findings)
+
+        def run(*, progress: Progress = silent, on_finding: OnFinding = ignore_finding, **given: Any) -> Any:
+            answer = made.run(progress=progress, on_finding=on_finding, **given)
+            return as_result(answer) if made.gives_result else answer
+
+        progress, on_finding, _ = signature(run).parameters.values()
+        shown = [*made.own, progress, on_finding] if tells_findings else [*made.own, progress]
+        gives = Result if made.gives_result else signature(function).return_annotation
+        wraps(function)(run).__signature__ = Signature(shown, return_annotation=gives)  # type: ignore[attr-defined]
+        return isolated(taking(made.shared)(run))
+
+    return publish
+
+
+@command(*DEPLOYING, "tp", "hide_modules_to_not_convert", "sample", "layers", tells_findings=True)
+def audit(
+    job: Job, model: Model, *, values: Annotated[bool, Flag("Also read every tensor, for NaN and bad scales.")] = False
+) -> JobResult:
+    """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
+    values = values or job.options.reads_part
+    return job.audit(job.open(model, values=values, stream=True), values)
+
+
+@command("engine", "launch")
+def matrix(
+    job: Job,
+    model: Model,
+    *,
+    gpu: Annotated[str | Sequence[str], Flag(f"{GPU_CHOICES} Repeat it; by default all those named.", list[str])] = (),
+    tp: Annotated[int | Sequence[int], Flag("A parallel size. Repeat it; by default 1, 2, 4 and 8.", list[int])] = (),
+) -> JobResult:
+    """One table for a model card: each GPU and parallel size, with its status, kernels and memory."""
+    return check_matrix(job.open(model, values=False), _listed(gpu), _listed(tp), job.options, job.progress)
+
+
+@command(
+    *MEASURING,
+    "tp",
+    "hide_modules_to_not_convert",
+    "sample",
+    "layers",
+    "kernel",
+    "max_kl",
+    "baseline",
+    tells_findings=True,
+)
+def compare(
+    job: Job,
+    model: Model,
+    reference: Reference = None,
+    *,
+    server: Annotated[
+        str | None, Flag("The URL of an OpenAI-compatible server that serves MODEL.", without_secrets=base_url)
+    ] = None,
+) -> JobResult:
+    """Run FP8 beside BF16, layer by layer, and name the module and the cause of any fault.
+
+    The model is run as the engine would load it. `reference` may also be a file from `record`. With the URL of a
+    `server`, it also says whether that computes this checkpoint.
+    """
     from workbench.jobs.connect import connect
     from workbench.jobs.gate import Gate
-    from workbench.jobs.sample import sample_checkpoint
-    from workbench.jobs.server import check_server
 
-    given = engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, kernel, gpu, launch
-    options = Options(*given, sample=sample, layers=layers, max_kl=max_kl, baseline=baseline)
-    if server is not None and options.reads_part:
+    if server is not None and job.options.reads_part:
         raise WorkbenchError("--server is held against the whole model, so it takes no --sample or --layers.")
-    gate = Gate(options, reference is not None)
-    # A server's check runs the layers several times.
-    checkpoint = open_checkpoint(model, stream=server is None, in_part=options.reads_part)
-    original = None if reference is None else open_reference(reference, checkpoint, options, stream=server is None)
-    weights = original if isinstance(original, Checkpoint) else None
-    # First, so that a wrong URL costs no time.
-    running, options = (None, options) if server is None else connect(server, checkpoint.name, options)
-    audited = Audit.of(checkpoint, options, progress)
-    if sample is not None:
-        return _counted(sample_checkpoint("compare", audited, weights, options, progress), checkpoint, weights)
-    compared = compare_checkpoint(audited, original, options, progress, on_finding=on_finding)
-    result = check_server(running, audited.table, compared, progress) if running else compared.result
-    return _counted(gate.applied(result), checkpoint, weights)
+    gate, running = Gate(job.options, reference is not None), None
+    checkpoint = job.open(model, stream=server is None)  # a server's check runs the layers several times
+    original = None if reference is None else job.open_reference(reference, checkpoint, stream=server is None)
+    if job.options.sample is not None:
+        return job.sample("compare", checkpoint, original if isinstance(original, Checkpoint) else None)
+    if server is not None:  # first, so that a wrong URL costs no time
+        running, job.options = connect(server, checkpoint.name, job.options)
+    return gate.applied(job.compare(checkpoint, original, running).result)
 
 
-@isolated
-def diff(
-    old: Source,
-    new: Source,
-    *,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    engine: str = "auto",
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Names what changed between two checkpoints of one model, and measures KL between them as they are served."""
+@command(*MEASURING)
+def diff(job: Job, old: Model, new: Model) -> JobResult:
+    """Name what changed between two checkpoints of one model, and measure KL between them as they are served."""
     from workbench.jobs.diff import diff_checkpoints
 
-    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch)
-    before, after = (open_checkpoint(source, stream=True) for source in (old, new))
-    return _counted(diff_checkpoints(before, after, options, progress), before, after)
+    return diff_checkpoints(job.open(old, stream=True), job.open(new, stream=True), job.options, job.progress)
 
 
-@isolated
-def record(
-    reference: Source,
-    out: Folder,
-    *,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Saves a reference's token ids and log-probabilities, which `compare` then takes in place of its weights."""
+@command("prompts", "tokens", "device", "memory")
+def record(job: Job, reference: Model, out: Annotated[Folder, Flag("A new file, for --reference.", Path)]) -> JobResult:
+    """Save a reference's token ids and log-probabilities, so that later comparisons need no BF16 weights."""
     from workbench.jobs.record import record_reference
 
-    options = Options(prompts=prompts, tokens=tokens, device=device, memory=memory)
-    checkpoint = open_checkpoint(reference, stream=True)
-    return _counted(record_reference(checkpoint, user_path(out), options, progress), checkpoint)
+    return record_reference(job.open(reference, stream=True), user_path(out), job.options, job.progress)
 
 
-@isolated
+@command(*MEASURING, "tp")
 def plan(
-    model: Source,
-    reference: Source,
+    job: Job,
+    model: Model,
+    reference: Annotated[Source, Flag("The BF16 original: a folder or a hub id.")],
     *,
-    extra: str | int = "10%",
-    out: Folder | None = None,
-    scheme: str | Sequence[str] | None = None,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    tp: int = 1,
-    engine: str | Sequence[str] = "auto",
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Chooses what to keep in BF16 for `extra` bytes, and measures that on other prompts. `out` writes the result."""
+    extra: Annotated[str | int, Flag("The bytes to add, such as 10% or 2GB.")] = "10%",
+    out: Annotated[Folder | None, Flag("A new folder for the planned checkpoint.", Path)] = None,
+    scheme: Annotated[str | Sequence[str] | None, Flag("A scheme to measure beside it. Repeat it.", list[str])] = None,
+) -> JobResult:
+    """Choose what to keep in BF16 by KL saved per byte, and measure that on prompts that did not choose it."""
     from workbench.jobs.plan import plan_precision
     from workbench.jobs.session import Session
 
-    options = Options(engine, tp, False, prompts, tokens, device, memory, gpu=gpu, launch=launch)
-    session, schemes = Session(model, reference, options), [scheme] if isinstance(scheme, str) else scheme
-    result = plan_precision(session, extra, schemes, None if out is None else user_path(out), progress)
-    return _counted(result, session.original, session.reference)
+    session = Session(job.open(model), job.open(reference), job.options)
+    return plan_precision(session, extra, _listed(scheme), None if out is None else user_path(out), job.progress)
 
 
-def _counted(result: JobResult, *read: Checkpoint | None) -> Result:
-    return as_result(replace(result, bytes_read=sum(one.bytes for one in {side.traffic for side in read if side})))
-
-
-@isolated
+@command(*RUNNING, "hide_modules_to_not_convert")
 def generate(
-    model: Source,
-    prompt: str,
+    job: Job,
+    model: Model,
+    prompt: Annotated[str, Flag("What to ask.")],
     *,
-    max_tokens: int = 32,
-    raw: bool = False,
-    device: str | None = None,
-    memory: str | int | None = None,
-    engine: str = "auto",
-    hide_modules_to_not_convert: bool = False,
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
+    max_tokens: Annotated[int, Flag("The most tokens to make.")] = 32,
+    raw: Annotated[bool, Flag("Leave out the chat template.")] = False,
 ) -> Generation:
-    """Decodes greedily from the model as the engine would load it. `raw` leaves out the chat template."""
+    """Decode greedily from the model as the engine would load it."""
     from workbench.jobs.generate import generate_as_loaded
 
-    options = Options(engine, 1, hide_modules_to_not_convert, device=device, memory=memory, gpu=gpu, launch=launch)
-    return generate_as_loaded(open_checkpoint(model), prompt, max_tokens, raw, options, progress)
+    return generate_as_loaded(job.open(model), prompt, max_tokens, raw, job.options, job.progress)
 
 
-@isolated
+@command(*MEASURING, "tp", "hide_modules_to_not_convert")
 def fix(
-    model: Source,
-    out: Folder | None = None,
+    job: Job,
+    model: Model,
+    out: Annotated[Folder | None, Flag("A new folder for the fixed checkpoint.", Path)] = None,
     *,
-    reference: Source | None = None,
-    dry_run: bool = False,
-    plan: Folder | None = None,
-    values: bool | None = None,
-    keep_bf16: int = 0,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    tp: int = 1,
-    engine: str | Sequence[str] = "auto",
-    hide_modules_to_not_convert: bool = False,
-    link: bool = False,
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Applies the smallest set of fixes that clears the errors, checks again, and writes a new checkpoint."""
+    reference: Reference = None,
+    dry_run: Annotated[bool, Flag("Show and measure the fixes, and write nothing.")] = False,
+    plan: Annotated[Folder | None, Flag("Replay a saved plan instead of choosing fixes.", Path)] = None,
+    values: Annotated[bool | None, Flag("Read every tensor. By default, for models up to 8 GB.")] = None,
+    keep_bf16: Annotated[int, Flag("Keep this many of the costliest layers in BF16.")] = 0,
+    link: Annotated[bool, Flag("Hard-link untouched shards instead of copying them.")] = False,
+) -> JobResult:
+    """Apply the smallest set of fixes that clears the errors, check again, and write a new checkpoint."""
     from workbench.jobs.fix import fix_checkpoint
     from workbench.jobs.session import Session
 
     if out is None and not dry_run:
         raise WorkbenchError("Say where to write with --out, or only look with --dry-run.")
-    options = Options(engine, tp, hide_modules_to_not_convert, prompts, tokens, device, memory, gpu=gpu, launch=launch)
-    folder = None if dry_run or out is None else user_path(out)
-    replay = None if plan is None else user_path(plan)
-    return as_result(
-        fix_checkpoint(Session(model, reference, options), folder, replay, values, keep_bf16, link, progress)
-    )
+    folder, replay = None if dry_run or out is None else user_path(out), None if plan is None else user_path(plan)
+    session = Session(job.open(model), None if reference is None else job.open(reference), job.options)
+    return fix_checkpoint(session, folder, replay, values, keep_bf16, link, job.progress)
 
 
-@isolated
+@command(*DEPLOYING, engine="rules")
 def quantize(
-    model: Source,
-    out: Folder,
+    job: Job,
+    model: Model,
+    out: Annotated[Folder, Flag("A new folder for the FP8 checkpoint.", Path)],
     *,
-    scheme: str = "block",
-    ignore: Sequence[str] = (),
-    engine: str = "rules",
-    pow2_scales: bool | None = None,
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Writes a BF16 model as FP8 that `engine` loads, and audits what it wrote."""
+    scheme: Annotated[str, Flag(SCHEME_CHOICES)] = "block",
+    ignore: Annotated[str | Sequence[str], Flag("A name, glob or re: pattern to keep in BF16.", list[str])] = (),
+    pow2_scales: Annotated[
+        bool | None, Flag("Block scales that are powers of two. By default, as the deployment needs.")
+    ] = None,
+) -> JobResult:
+    """Write a BF16 model as FP8 that the engine loads, and audit it. Routers and the head stay in BF16."""
     from workbench.jobs.quantize import quantize_checkpoint
 
-    source, patterns = open_checkpoint(model), [ignore] if isinstance(ignore, str) else ignore
-    options = Options(engine, gpu=gpu, launch=launch)
-    return as_result(quantize_checkpoint(source, user_path(out), scheme, patterns, pow2_scales, options, progress))
+    source, folder = job.open(model), user_path(out)
+    return quantize_checkpoint(source, folder, scheme, _listed(ignore), pow2_scales, job.options, job.progress)
 
 
-@isolated
+@command(*MEASURING)
 def sync(
-    model: Source,
-    trainer: Source,
-    sender: SenderChoice = "workbench",
+    job: Job,
+    model: Model,
+    trainer: Annotated[Source, Flag("The trainer's BF16 checkpoint.")],
+    sender: Annotated[str | Callable[..., Any] | Iterable[Any], Flag(_SENDERS, required=True)] = "workbench",
     *,
-    measure: bool = True,
-    prompts: PromptSource = None,
-    tokens: int = DEFAULT_TOKENS,
-    device: str | None = None,
-    memory: str | int | None = None,
-    engine: str = "auto",
-    gpu: str | None = None,
-    launch: str | None = None,
-    progress: Progress = silent,
-) -> Result:
-    """Checks one weight update from a BF16 trainer to the served FP8 model.
+    measure: Annotated[bool, Flag("Run the synced model, or read headers only.")] = True,
+) -> JobResult:
+    """Check an RL weight update: what the sender sends against what the engine holds.
 
     `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, a function from the
     trainer's `(name, tensor)` pairs to those that are sent, or the sent pairs themselves.
-    Without `measure` only headers are read.
     """
     from workbench.jobs.sync import check_sync
 
-    options = Options(engine, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch)
-    served, trained = (open_checkpoint(source, values=measure) for source in (model, trainer))
-    return as_result(check_sync(served, trained, sender, options, measure, progress))
+    served, trained = (job.open(source, values=measure) for source in (model, trainer))
+    return check_sync(served, trained, sender, job.options, measure, job.progress)
+
+
+def _listed(given: Any) -> Any:
+    """Python takes one value or several, where a flag repeats."""
+    return [given] if isinstance(given, str | int) else given
 
 
 @isolated
-def verify(llm: object, weights: Given, *, progress: Progress = silent) -> Result:
+def verify(llm: object, weights: "Given", *, progress: Progress = silent) -> Result:
     """Names each matrix that a live engine holds stale, swapped, unscaled or not at all. It changes nothing.
 
     `weights` is a folder, a state dict or an iterator of `(name, tensor)` pairs, in BF16 or already quantized.
@@ -332,8 +260,8 @@ class SyncQuantizer:
         served = open_checkpoint(model, values=False)
         if any(module.input_scale for module in served.modules.values()):
             served = open_checkpoint(model, values=True)
-        self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine).engines[0]).report)
+        self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine=engine).engines[0]).report)
 
     @isolated
-    def __call__(self, named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def __call__(self, named_tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[tuple[str, "Tensor"]]:
         return self._quantize(named_tensors)

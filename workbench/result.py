@@ -62,9 +62,9 @@ class DeploymentInfo:
         source = {"present": " (this machine's)", "default": " (assumed; choose with --gpu)"}.get(self.gpu_source, "")
         sizes = [f"{name} {size}" for name, size in (("TP", self.tp), ("PP", self.pp), ("DP", self.dp)) if size > 1]
         more = [
-            "expert parallel" * self.expert_parallel,
-            self.quantization and f"quantization {self.quantization}",
-            self.kv_cache and f"KV cache {self.kv_cache}",
+            "expert parallel" if self.expert_parallel else "",
+            f"quantization {self.quantization}" if self.quantization else "",
+            f"KV cache {self.kv_cache}" if self.kv_cache else "",
         ]
         card = f"capability {self.gpu}" if self.gpu[:1].isdigit() else self.gpu.upper()
         return ", ".join([card + source, *sizes, *filter(None, more)])
@@ -84,6 +84,10 @@ class MatrixCell:
     engine: str = ""
     version: str = ""
     launch: str = ""
+
+    @property
+    def parallel(self) -> str:
+        return f"TP {self.tp}, EP" if self.expert_parallel else f"TP {self.tp}"
 
 
 @dataclass(frozen=True)
@@ -165,9 +169,15 @@ class Generation:
 
 @dataclass(frozen=True, repr=False)
 class JobResult:
+    """A common part, and the sections that its command made. A section that it did not make is empty.
+
+    The common part is the command and the model, the findings, the coverage, the notes and `reproduce`. The fields
+    stand in the order of their release, so a new section goes last, with an empty default.
+    """
+
     command: str  # such as audit or compare
     model: str
-    engine: EngineInfo
+    engine: EngineInfo | None  # None where none was asked
     findings: list[Finding]  # worst first
     modules: list[ModuleRow]
     reference: str | None = None
@@ -256,6 +266,11 @@ class JobResult:
 def _fields(record: object) -> dict[str, Any]:
     left_out = "findings" if isinstance(record, Check) else ""
     return {name: value for name, value in vars(record).items() if name != left_out}
+
+
+def new_result(command: str, model: str, engine: EngineInfo | None = None, **sections: Any) -> JobResult:
+    """With no findings yet: they come from `with_checks`."""
+    return JobResult(command, model, engine, findings=[], modules=sections.pop("modules", []), **sections)
 
 
 def with_checks(result: JobResult, *checks: Check, needs: Iterable[str] = (), scope: str = "") -> JobResult:

@@ -17,8 +17,8 @@ from workbench.formats.exact import next_power_of_two
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import convert, quantize, quantize_activations, shared_global_scale
 from workbench.formats.weight import Weight
-from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.options import Options
 from workbench.runners.runtime import make_runtime
 
 QUICK = {"engine": "rules", "tokens": 96}

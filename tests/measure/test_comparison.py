@@ -9,8 +9,8 @@ from tests.models import edited, problems, tensors_of, tiny_model
 from workbench.checkpoint.tensors import Stored
 from workbench.inputs.tokens import tokenize
 from workbench.jobs import compare
-from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.options import Options
 from workbench.progress import Cancelled
 from workbench.runners.runtime import make_runtime
 
@@ -153,9 +153,18 @@ def test_generation_is_the_same_when_nothing_stays_resident(demo_fp8):
     assert workbench.generate(demo_fp8, memory=1, **ask).text == "The capital of Kenya is Nairobi."
 
 
+@pytest.mark.parametrize(("other", "costliest"), [(0, 0), (1, 2)])
+def test_the_layer_that_costs_most_kl_is_kept_first(demo_bf16, tmp_path, other, costliest):
+    """All of layer 2 is rounded, and one matrix of another. The demo model leans on its first layer's attention."""
+    rest = rf"re:model\.layers\.(?!2\.|{other}\.self_attn\.o_proj).*"
+    workbench.quantize(demo_bf16, tmp_path / "model", scheme="int4", ignore=rest)
+    result = workbench.fix(tmp_path / "model", dry_run=True, reference=demo_bf16, keep_bf16=1, **QUICK)
+    before, after = result.trade_offs
+    assert after.layers == [costliest] and after.kl < before.kl / 2
+
+
 def test_costliest_layers_stay_in_bf16(demo_fp8, demo_bf16, healthy, tmp_path):
     result = workbench.fix(demo_fp8, tmp_path / "mixed", reference=demo_bf16, keep_bf16=3, **QUICK)
-    assert result.trade_offs[1].layers == [max(healthy.layers, key=lambda layer: layer.cost).index]
     assert [len(point.layers) for point in result.trade_offs] == [0, 1, 2, 3]
     assert (result.trade_offs[0].kl, result.trade_offs[-1].kl) == (healthy.output.kl, 0)
     assert problems(workbench.audit(tmp_path / "mixed", engine="rules")) == {}

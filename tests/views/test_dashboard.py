@@ -17,8 +17,8 @@ from tests.needs import sglang, vllm
 from tests.views.board import Board
 from tests.views.lab_server import PATIENCE
 from workbench.fixes.plan import Fix
-from workbench.jobs.options import DEFAULT_TOKENS
 from workbench.jobs.session import Session
+from workbench.options import DEFAULT_TOKENS
 from workbench.progress import silent
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 
-from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.options import Options
 from workbench.result import TradeOff
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots

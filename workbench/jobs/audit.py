@@ -14,7 +14,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate, number_ranges
 from workbench.checkpoint.tensors import total_bytes
 from workbench.diagnosis.coverage import LOADING, VALUES, Check, not_asked, not_run, ran
-from workbench.diagnosis.deployed import as_deployed, weights_too_large
+from workbench.diagnosis.deployed import as_deployed, beyond_the_model, weights_too_large
 from workbench.diagnosis.disagreements import Disagreement, disagreements, merged
 from workbench.diagnosis.files import unread_files
 from workbench.diagnosis.finding import Finding, OnFinding, counted, ignore_finding, worst_first
@@ -23,9 +23,9 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import OBSERVED
 from workbench.jobs.deployments import with_launch_lines
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress, silent
-from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, with_checks
+from workbench.result import DeploymentInfo, EngineInfo, EngineVerdict, JobResult, new_result, with_checks
 
 OTHER_LAYERS = not_asked(
     VALUES, "not asked for (`--layers`)", "the values of all other layers, the embedding and the head"
@@ -71,12 +71,11 @@ class Audit:
         for check in checks:
             deployed = with_launch_lines(self.table, [as_deployed(self.table, one) for one in check.findings], silent)
             made.append(ran(check.name, check.what, deployed) if deployed else check)
-        result = JobResult(
+        result = new_result(
             command,
             checkpoint.name,
             _info(self.table),
-            [],
-            module_rows(self.tables, worst_first(found for check in made for found in check.findings)),
+            modules=module_rows(self.tables, worst_first(found for check in made for found in check.findings)),
             engines=self.verdicts,
             disagreements=self.disagreements,
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
@@ -114,6 +113,7 @@ def _engine_gaps(table: ModuleTable) -> Iterator[Check]:
         why = f"that could not be told for {abbreviate(names)}"
         yield not_run(LOADING, why, f"what {engine.title} builds for {counted(len(names), 'module')}")
     yield from unread_files(table)
+    yield from beyond_the_model(table)
     yield from (not_run(LOADING, "it is not followed", f"the effect of `{flag}`") for flag in report.unfollowed)
     yield from (not_run(LOADING, why, what) for what, why in report.failed)
     yield from (not_asked(LOADING, why, what) for what, why in report.unchecked)
@@ -159,10 +159,8 @@ def audit_checkpoint(
         where = f" of {layer_words(layers)}" if layers else ""
         read = f"Every stored value{where}, for NaN weights, bad scales, and norms or a head of zeros."
         checks = [ran(VALUES, read, scan.findings()), *([OTHER_LAYERS] if layers else [])]
-        result = audit.result("audit", *checks, needs=[VALUES], scope=f"the config, headers and values{where}")
-    else:
-        result = audit.result("audit")
-    return replace(result, reproduce=options.command_line("audit", checkpoint, values=values))
+        return audit.result("audit", *checks, needs=[VALUES], scope=f"the config, headers and values{where}")
+    return audit.result("audit")
 
 
 def tensors_in(checkpoint: Checkpoint, layers: set[int] | None) -> list[str] | None:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
-from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of
 from workbench.diagnosis.coverage import ACTIVATIONS, CONFIG, OUTPUTS, TOKENIZER, VALUES, WEIGHTS, Check, not_run, ran
 from workbench.diagnosis.divergence import kl_out_of_range
@@ -22,24 +19,21 @@ from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
 from workbench.engines.engine import Engine
 from workbench.engines.moe_kernel import MoeKernel
-from workbench.errors import WorkbenchError
+from workbench.errors import NotRunnable, WorkbenchError
 from workbench.inputs.prompts import read_prompts
-from workbench.inputs.tokenizer import Tokenizer
 from workbench.jobs.audit import Audit, tensors_in
 from workbench.jobs.compare_coverage import Run
 from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, tokens_for
-from workbench.jobs.options import Options
 from workbench.measure.comparison import Comparison
 from workbench.measure.layer_cache import LayerCache
 from workbench.measure.measurement import Measurement, compare_weights
 from workbench.measure.weights.expected_error import WeightCheck
 from workbench.measure.weights.pair import ModelPair
+from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import Digests, JobResult
-from workbench.runners.emulation.calls import NotRunnable
 from workbench.runners.emulation.meta_model import needs_remote_code
 from workbench.runners.recording import Recording
-from workbench.runners.recording_file import is_recording, read_recording
 from workbench.runners.runtime import make_runtime
 
 
@@ -49,14 +43,6 @@ class Compared:
     pair: ModelPair
     checks: list[Check]  # less the audit's, for commands that build on a comparison
     comparison: Comparison | None = None  # None where the layers could not be run
-
-
-def open_reference(source: Source, model: Checkpoint, options: Options, stream: bool) -> Checkpoint | Recording:
-    if isinstance(source, Checkpoint) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
-        return open_checkpoint(source, stream=stream, in_part=options.reads_part)
-    if options.prompts is not None or options.reads_part:
-        raise WorkbenchError(f"{path} is a recording, so it takes no --prompts, --sample or --layers.")
-    return read_recording(path, Tokenizer.find(model))
 
 
 def compare_checkpoint(
@@ -77,7 +63,7 @@ def compare_checkpoint(
         for found in (*audit.findings, *scan.findings([])):
             on_finding(found)
         with prefetched(layer_of(None, *pair.checkpoints) if layers is None or 0 in layers else (), progress):
-            return _Job(audit, pair, recording, options, progress, on_finding, scan).run(layers, layer_cache)
+            return _Comparer(audit, pair, recording, options, progress, on_finding, scan).run(layers, layer_cache)
 
 
 def _small_tensors(checkpoint: Checkpoint, layers: set[int] | None) -> list[str]:
@@ -89,7 +75,7 @@ def _small_tensors(checkpoint: Checkpoint, layers: set[int] | None) -> list[str]
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Comparer:
     audit: Audit
     pair: ModelPair
     recording: Recording | None
@@ -170,10 +156,8 @@ class _Job:
     def _result(self, checks: list[Check], needs: list[str], scope: str) -> JobResult:
         pair = self.pair
         reference = self.recording or (None if pair.self_referenced else pair.reference.checkpoint)
-        name = reference.name if reference else None
-        line = self.options.command_line("compare", pair.model.checkpoint, reference=name)
         result = self.audit.result("compare", *checks, needs=needs, scope=scope)
-        return replace(result, reference=name, reproduce=line)
+        return replace(result, reference=reference.name if reference else None)
 
     def _findings(self, setup: Setup, measured: Measurement) -> tuple[list[Check], dict[str, list[Finding]]]:
         """The checks of the config and the tokenizer, and what each of the other checks found."""

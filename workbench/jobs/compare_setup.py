@@ -16,15 +16,14 @@ from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import wrongly_tied
 from workbench.engines.installs import home
-from workbench.errors import WorkbenchError
+from workbench.errors import NotRunnable, WorkbenchError
 from workbench.inputs.prompt_rows import Prompt
 from workbench.inputs.tokenizer import Tokenizer
 from workbench.inputs.tokens import Tokens, tokenize
-from workbench.jobs.options import Options
 from workbench.measure.configs import FieldChange, config_changes
 from workbench.measure.saved_run import SavedRun
 from workbench.measure.weights.pair import ModelPair
-from workbench.runners.emulation.calls import NotRunnable
+from workbench.options import Options
 from workbench.runners.emulation.experts_module import require_same_experts
 from workbench.runners.emulation.meta_model import MetaModel, why_not_runnable
 from workbench.runners.emulation.requirements import first_misfit, least_memory, needed_shapes

@@ -5,7 +5,7 @@ from dataclasses import replace
 from workbench.engines import DEFAULT_ENGINE, ENGINES
 from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
-from workbench.jobs.options import Options
+from workbench.options import Options
 
 
 def connect(url: str, model: str, options: Options) -> tuple[Server, Options]:

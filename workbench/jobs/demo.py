@@ -8,8 +8,8 @@ from workbench.checkpoint.writer import write_checkpoint
 from workbench.engines import choose_engine
 from workbench.fixes.quantizing import quantized
 from workbench.intent import with_settings
-from workbench.jobs.options import Options
 from workbench.jobs.session import Session
+from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.resources import DEMO_MODEL, DEMO_PROMPT
 from workbench.result import JobResult

@@ -25,17 +25,17 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import check_config
 from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.diagnosis.values import ValueScan
+from workbench.errors import NotRunnable
 from workbench.inputs.prompts import read_prompts
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.jobs.compare_setup import tokens_for
-from workbench.jobs.options import Options
 from workbench.measure.kl import judge_outputs
 from workbench.measure.records import OutputMetrics
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
-from workbench.runners.emulation.calls import NotRunnable
 from workbench.runners.emulation.runner import Emulation, runnable
 from workbench.runners.runner import run_layers
 from workbench.runners.runtime import Runtime, make_runtime
@@ -72,8 +72,7 @@ def diff_checkpoints(old: Checkpoint, new: Checkpoint, options: Options, progres
         needs=(VALUES, CONFIG, TOKENIZER, WEIGHTS, OUTPUTS),
         scope="the new one's loading and values, and that it computes what the old one does",
     )
-    line = options.command_line("diff", old, new)
-    return replace(result, reference=old.name, output=output, identical=not found, reproduce=line)
+    return replace(result, reference=old.name, output=output, identical=not found)
 
 
 def _undecided_if_failed(check: Check) -> Check:

@@ -11,10 +11,9 @@ from workbench.diagnosis.coverage import LOADING, ran
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
-from workbench.fixes.suggestions import keep_in_bf16
-from workbench.formats import format_of
 from workbench.intent import read_intent
 from workbench.jobs.audit import Audit
+from workbench.jobs.plan import costliest_layers, engines_of, keeping_in_bf16
 from workbench.jobs.session import Session
 from workbench.paths import real_path
 from workbench.progress import Progress
@@ -83,16 +82,8 @@ def fix_checkpoint(
     else:
         notes.append("Nothing was written" + (": this was a dry run." if out is None else ", since no fix applies."))
         out = None
-    more = {"reference": session.reference, "out": out, "dry_run": out is None, "plan": plan, "keep_bf16": keep_bf16}
-    more |= {"values": values, "no_values": values is False, "link": link}
-    return replace(
-        result,
-        command="fix",
-        before=before if session.applied else None,
-        out=str(out) if out else None,
-        notes=notes,
-        reproduce=session.options.command_line("fix", session.original, **more),
-    )
+    before_fixes = before if session.applied else None
+    return replace(result, command="fix", before=before_fixes, out=str(out) if out else None, notes=notes)
 
 
 def _drop_harmful(session: Session, check: Callable[[], JobResult]) -> list[Fix]:
@@ -114,20 +105,20 @@ def _drop_harmful(session: Session, check: Callable[[], JobResult]) -> list[Fix]
 
 def _keep_costliest(session: Session, start: JobResult, count: int, progress: Progress) -> JobResult:
     """Measures 1, 2, 4… of the costliest layers in BF16, and leaves `count` of them so."""
-    if start.output is None:
+    base, compared = session.checkpoint, session.revisions[-1].compared
+    if start.output is None or compared is None or compared.comparison is None:
         raise WorkbenchError("--keep-bf16 ranks layers by running them, and this model's layers could not be run.")
-    base = session.checkpoint
-    quantized = {module.place.layer for module in base.modules.values() if format_of(module).quantized}
-    ranked = [
-        layer.index for layer in sorted(start.layers, key=lambda layer: -(layer.cost or 0)) if layer.index in quantized
-    ]
+    ranked = costliest_layers(compared.comparison, progress)
     count = min(count, len(ranked))
     result, points = start, [TradeOff([], 0, start.output.kl)]
     for size in sorted({min(2**power, count) for power in range(count.bit_length() + 1)} - {0}):
         if len(points) > 1:
             session.undo()
-        session.apply([keep_in_bf16(base, ranked[:size], start.engine.version)])
+        layers = sorted(list(ranked)[:size])
+        fix = keeping_in_bf16(base, [unit for layer in layers for unit in ranked[layer]], engines_of(start))
+        title = f"Keep {'layer' if size == 1 else 'layers'} {', '.join(map(str, layers))} in BF16"
+        session.apply([replace(fix, title=title)])
         result = session.compare(progress)
         added = total_bytes(session.checkpoint.tensors) - total_bytes(base.tensors)
-        points.append(TradeOff(sorted(ranked[:size]), added, result.output.kl if result.output else None))
+        points.append(TradeOff(layers, added, result.output.kl if result.output else None))
     return replace(result, trade_offs=points)

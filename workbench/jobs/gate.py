@@ -7,9 +7,9 @@ from statistics import fmean
 from workbench.diagnosis.coverage import KL_LIMIT, ran
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.errors import WorkbenchError
-from workbench.jobs.options import Options
 from workbench.measure.records import OutputMetrics, as_metric
 from workbench.measure.regression import change_between
+from workbench.options import Options
 from workbench.result import JobResult, read_result, with_checks
 
 

@@ -10,7 +10,7 @@ from workbench.inputs.tokens import tokenize
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_setup import naming, size_obstacle
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import Generation
 from workbench.runners.emulation.generation import Decoder

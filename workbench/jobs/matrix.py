@@ -18,7 +18,7 @@ from workbench.engines.gpus import GPUS, H100, Gpu, parse_gpu
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit
 from workbench.jobs.deployments import Starter
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult, MatrixCell
 
@@ -68,7 +68,6 @@ def check_matrix(
     own = Audit.joined([_without_deployment(audit) if starts else audit for audit in audits[: len(asked)]])
     sound = sum(cell.status == "sound" for cell in cells.values())
     scope = f"the config and headers; it starts in {sound} of {len(cells)} deployments"
-    more = [word for gpu in gpus for word in ("--gpu", gpu)] + [word for tp in sizes for word in ("--tp", str(tp))]
     every = Audit.joined(audits)
     return replace(
         own.result("matrix", *_checks(own, own_cells), needs=[DEPLOYMENTS], scope=scope),
@@ -76,7 +75,6 @@ def check_matrix(
         engines=every.verdicts,
         disagreements=every.disagreements,
         deployment=None,
-        reproduce=" ".join([replace(options, gpu=None).command_line("matrix", checkpoint), *more]),
     )
 
 
@@ -96,7 +94,8 @@ def _checks(audit: Audit, cells: list[MatrixCell]) -> Iterator[Check]:
 
 def _other_installed(first: Engine) -> Iterator[Engine]:
     for engine in ENGINES.values():
-        for found in engine.package.installed()[isinstance(first, engine) :]:
+        installed = engine.package.installed()
+        for found in installed[1:] if isinstance(first, engine) else installed:  # `auto` chose its first
             yield engine(Deployment(engine.package.name, str(found.python), first.deployment.gpu, "given"))
 
 

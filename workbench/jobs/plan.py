@@ -58,9 +58,8 @@ def plan_precision(
     compared = compare_checkpoint(audit, reference, options, progress)
     _require_sound(model, compared.result.findings)
     if (comparison := compared.comparison) is None:
-        raise WorkbenchError(
-            f"{model.name} cannot be planned for. {compared.result.verdict} `compare` has the details."
-        )
+        gaps = " ".join(map(str, compared.result.coverage.open_gaps))
+        raise WorkbenchError(f"{model.name} cannot be planned for, since this was not checked. {gaps}")
     pair, meta_model, runtime = compared.pair, comparison.meta_model, make_runtime(options.device, options.memory)
     planner = _Planner(audit, pair, Search(options.engines, reference, progress))
     others = dict(_other_schemes(audit, reference, schemes))
@@ -102,7 +101,6 @@ def plan_precision(
         ignore=_ignore_list(session.checkpoint),
         notes=[*notes, *unseen.notes, *result.notes],
         out=None if out is None else str(out),
-        reproduce=options.command_line("plan", model, reference=reference, extra=str(extra), out=out),
     )
 
 
@@ -112,6 +110,10 @@ def _require_sound(model: Checkpoint, findings: list[Finding]) -> None:
             raise WorkbenchError(f"{model.name} cannot be planned for. {found.summary} `compare` has the details.")
 
 
+def engines_of(result: JobResult) -> list[tuple[str, str]]:
+    return [(engine.name, engine.version) for engine in result.engines or filter(None, [result.engine])]
+
+
 def keeping_in_bf16(model: Checkpoint, units: list[str], engines: list[tuple[str, str]]) -> Fix:
     """`engines` are those that must load the result, by name and version."""
     names = [module.name for unit in units for module in model.groups[unit]]
@@ -119,18 +121,33 @@ def keeping_in_bf16(model: Checkpoint, units: list[str], engines: list[tuple[str
     return Fix("unquantize", f"Keep {counted(len(names), 'module')} in BF16", names, settings, "quality")
 
 
-class _Planner:
+def quantized_units(pair: ModelPair) -> dict[str, set[Key]]:
     """A unit is what the engine holds in one precision: q, k and v together, or all of a layer's experts."""
+    units: dict[str, set[Key]] = defaultdict(set)
+    for key, slot in pair.model.slots.items():
+        if key.tower == "text" and key.layer is not None and format_of(slot.module).quantized:
+            if not pair.comparable(key):
+                raise WorkbenchError(f"{pair.reference.checkpoint.name} has nothing that fits `{slot.label}`.")
+            units[slot.module.place.group].add(key)
+    return units
 
+
+def costliest_layers(comparison: Comparison, progress: Progress) -> dict[int, list[str]]:
+    """Each layer with its quantized units, by the KL that they cause together."""
+    pair, runtime, units = comparison.pair, comparison.runtime, quantized_units(comparison.pair)
+    layers: dict[int, list[str]] = defaultdict(list)
+    for unit, keys in units.items():
+        layers[next(iter(keys)).layer or 0].append(unit)
+    tokens = comparison.tokens if len(set(comparison.tokens.prompts)) < 2 else _split(comparison.tokens)[0]
+    with runtime.computing(), naming(pair.model.checkpoint):
+        shares = kl_shares(pair, units, Emulation.start(pair.model, comparison.meta_model, tokens, runtime), progress)
+    return dict(sorted(layers.items(), key=lambda layer: -sum(shares[unit] for unit in layer[1])))
+
+
+class _Planner:
     def __init__(self, audit: Audit, pair: ModelPair, search: Search) -> None:
         self._audit, self._pair, self._model = audit, pair, pair.model.checkpoint
-        units: dict[str, set[Key]] = defaultdict(set)
-        for key, slot in pair.model.slots.items():
-            if key.tower == "text" and key.layer is not None and format_of(slot.module).quantized:
-                if not pair.comparable(key):
-                    raise WorkbenchError(f"{pair.reference.checkpoint.name} has nothing that fits `{slot.label}`.")
-                units[slot.module.place.group].add(key)
-        if not units:
+        if not (units := quantized_units(pair)):
             raise WorkbenchError(f"{self._model.name} has no quantized module.")
         kinds = {unit: self._model.groups[unit][0].place.part for unit in units}
         loads = {}

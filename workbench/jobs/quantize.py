@@ -17,7 +17,7 @@ from workbench.fixes.quantizing import ignored_with, quantized
 from workbench.formats import format_of
 from workbench.formats.weight import Weight
 from workbench.jobs.audit import Audit
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
 from workbench.runners.runtime import MOST_WORKERS, make_runtime
@@ -59,8 +59,7 @@ def quantize_checkpoint(
     asked = " and ".join(table.release for table in audit.tables)
     scope = f"the config, headers and values, for {asked}"
     result = audit.result("quantize", values, *_other_engines(audit), needs=[VALUES], scope=scope)
-    again = options.command_line("audit", written, values=True)
-    return replace(result, reference=source.name, out=str(out), notes=[*result.notes, *notes], reproduce=again)
+    return replace(result, reference=source.name, out=str(out), notes=[*result.notes, *notes])
 
 
 def _rounds_again(table: ModuleTable) -> bool:

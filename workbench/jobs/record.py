@@ -26,12 +26,12 @@ from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
 from workbench.intent.weights import Weights
 from workbench.jobs.compare_coverage import is_quantized
 from workbench.jobs.compare_setup import naming, tokens_for
-from workbench.jobs.options import Options
 from workbench.jobs.outputs import check_outputs
 from workbench.measure.kl import score
+from workbench.options import Options
 from workbench.paths import write_file
 from workbench.progress import Progress
-from workbench.result import Digests, EngineInfo, JobResult, with_checks
+from workbench.result import Digests, JobResult, new_result, with_checks
 from workbench.runners.emulation.runner import Emulation, runnable
 from workbench.runners.recording import RECORDED_SCHEMES, Recording, sample_vocabulary
 from workbench.runners.recording_file import recording_bytes
@@ -83,20 +83,9 @@ def record_reference(reference: Checkpoint, out: Path, options: Options, progres
         reference=_without_tensors(reference),
     )
     write_file(out, saved := recording_bytes(recording), replace=False)
-    result = JobResult(
-        "record",
-        reference.name,
-        EngineInfo(engine.name, engine.package.tested, "predicted"),
-        [],
-        [],
-        out=str(out),
-        notes=[
-            *tokens.notes,
-            f"The reference's perplexity is {own_scores.perplexity:.4g}. The file has {len(saved) / 1e6:.1f} MB.",
-        ],
-        reproduce=options.command_line("record", reference, out=out),
-        digests=Digests(tokens.digest, recording.digest, recording.digest),
-    )
+    notes = f"The reference's perplexity is {own_scores.perplexity:.4g}. The file has {len(saved) / 1e6:.1f} MB."
+    identity = Digests(tokens.digest, recording.digest, recording.digest)
+    result = new_result("record", reference.name, out=str(out), notes=[*tokens.notes, notes], digests=identity)
     checks = [
         ran(VALUES, "The text model's values, for NaN and bad scales.", scan.findings([])),
         ran(OUTPUTS, f"The logits of {tokens.count:,} tokens, for NaN."),

@@ -18,12 +18,12 @@ from workbench.errors import WorkbenchError
 from workbench.intent.transforms import online_rotations
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_coverage import unfit_reference
-from workbench.jobs.options import Options
 from workbench.measure.measurement import Measurement, layer_weights
 from workbench.measure.weights import sampling
 from workbench.measure.weights.expected_error import WeightCheck
 from workbench.measure.weights.pair import ModelPair
 from workbench.measure.weights.sampling import Sample, cost, judge_rows, kinds_of, largest_sample, spread
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
 from workbench.sizes import parse_size
@@ -125,7 +125,6 @@ def sample_checkpoint(
         audit.result(command, *made, needs=needs, scope="loading, scales and a sample of the weights"),
         reference=reference.name if reference else None,
         layers=measured.layers if reference else [],
-        reproduce=options.command_line(command, model, reference=reference, values=command == "audit"),
     )
 
 

@@ -1,7 +1,6 @@
 """`compare --server`: does a running server compute this checkpoint?"""
 
 import math
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -60,8 +59,7 @@ def check_server(server: Server, table: ModuleTable, compared: Compared, progres
         why = f"it does not say which engine it is, so {table.engine.title}'s was assumed (`--engine`, `--launch`)"
         checks.append(not_asked(ENGINE, why, "the server's own loader"))
     result = compared.result
-    line = f"{result.reproduce} --server {shlex.quote(server.url)}"
-    result = replace(result, server=info, notes=[*result.notes, *notes], reproduce=line)
+    result = replace(result, server=info, notes=[*result.notes, *notes])
     scope = f"{result.coverage.scope}; the server" if info.tokens else ""
     return with_checks(result, *checks, needs=[ENGINE], scope=scope)
 

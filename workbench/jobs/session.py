@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination, write_checkpoint
 from workbench.diagnosis.coverage import ENGINE, FAILED, FIXES, NOT_ASKED, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding
@@ -20,14 +20,14 @@ from workbench.fixes.changes import bound_to_tensors, describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, is_guess, plan_document
 from workbench.fixes.search import Search
 from workbench.intent.weights import Weights
-from workbench.jobs.audit import Audit, audit_checkpoint
-from workbench.jobs.compare import Compared, compare_checkpoint
+from workbench.jobs.command import COMMANDS
+from workbench.jobs.compare import Compared
 from workbench.jobs.generate import generate_text
-from workbench.jobs.options import Options
-from workbench.jobs.server import check_server
+from workbench.jobs.job import Job
 from workbench.measure.layer_cache import LayerCache
 from workbench.measure.weights.inspection import Inspection, inspect_matrix
 from workbench.measure.weights.pair import ModelPair
+from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
 from workbench.runners.recording import Recording
@@ -53,11 +53,12 @@ class Revision:
 
 
 class Session:
-    def __init__(self, model: Source, reference: Source | None = None, options: Options | None = None) -> None:
-        self.options = options or Options()
-        self.original = open_checkpoint(model)
-        self.reference = None if reference is None else open_checkpoint(reference)
-        self.recording: Recording | None = None  # stands in for a reference in `compare`
+    def __init__(self, model: Source, reference: Source | None, options: Options) -> None:
+        self.options, job = options, Job(options)
+        self.original = job.open(model)
+        other = None if reference is None else job.open_reference(reference, self.original)
+        self.recording = other if isinstance(other, Recording) else None  # stands in for a reference in `compare`
+        self.reference = other if isinstance(other, Checkpoint) else None
         self.revisions = [Revision(self.original, [])]  # the undo stack
         self._layer_cache = LayerCache()
 
@@ -98,19 +99,19 @@ class Session:
         return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + BF16_KL
 
     def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
-        return self._keep(audit_checkpoint(self.checkpoint, self.options, values, progress))
+        return self._keep(Job(self.options, progress).audit(self.checkpoint, values), values=values)
 
     def compare(self, progress: Progress = silent, server: Server | None = None) -> JobResult:
         """Starts at the first layer that has changed since the last comparison."""
-        audit = Audit.of(self.checkpoint, self.options, progress)
         # With no reference, a fix also changes the baseline; the cache sees that as a change of the layer.
         reference = self.reference or self.recording
-        compared = compare_checkpoint(audit, reference, self.options, progress, self._layer_cache)
+        compared = Job(self.options, progress).compare(self.checkpoint, reference, server, self._layer_cache)
         self.revisions[-1].compared = compared
-        return self._keep(check_server(server, audit.table, compared, progress) if server else compared.result)
+        return self._keep(compared.result, reference=compared.result.reference, server=server and server.url)
 
-    def _keep(self, result: JobResult) -> JobResult:
-        self.revisions[-1].result = result
+    def _keep(self, result: JobResult, **given: object) -> JobResult:
+        line = COMMANDS[result.command].line(self.options, model=self.checkpoint, **given)
+        self.revisions[-1].result = result = replace(result, reproduce=line)
         return self.result or result
 
     def suggestions(self, progress: Progress = silent) -> list[Suggestion]:

@@ -12,19 +12,21 @@ from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
 from workbench.weight_sync.senders import CRASHES, Sender, choose_sender
 from workbench.weight_sync.update import OwnSender, Update
 
-# A built-in sender's name, a predicate on tensor names, a function from named tensors to those sent, or what is sent.
-SenderChoice = str | OwnSender
-
 
 def check_sync(
-    served: Checkpoint, trainer: Checkpoint, sender: SenderChoice, options: Options, measure: bool, progress: Progress
+    served: Checkpoint,
+    trainer: Checkpoint,
+    sender: str | OwnSender,
+    options: Options,
+    measure: bool,
+    progress: Progress,
 ) -> JobResult:
     if not all(format_of(module).plain for module in trainer.modules.values()):
         raise WorkbenchError(
@@ -64,5 +66,4 @@ def check_sync(
         notes=synced.notes,
         reference=trainer.name,
         sync=sync_rows(update.trained.catalog, update.sent, update.held, format_name),
-        reproduce=options.command_line("sync", served, trainer=trainer, sender=sender),
     )

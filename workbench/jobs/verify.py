@@ -18,7 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
 from workbench.measure.records import as_metric
 from workbench.progress import Progress
-from workbench.result import EngineInfo, JobResult, with_checks
+from workbench.result import EngineInfo, JobResult, new_result, with_checks
 from workbench.thresholds import EXACT
 from workbench.weight_sync.given import Given, in_parts
 from workbench.weight_sync.verifying import UNFOLLOWED, Verification
@@ -64,7 +64,7 @@ def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
     unfollowed = set(faults.get(UNFOLLOWED, ()))
     count = counted(len({pair.key for pair in check.pairs} - unfollowed), "weight")
     return with_checks(
-        JobResult("verify", held.model, EngineInfo(name, held.version, OBSERVED), [], []),
+        new_result("verify", held.model, EngineInfo(name, held.version, OBSERVED)),
         ran(ENGINE, f"{count} as every rank holds them, by digests.", _findings(check, faults)),
         *_gaps(check, unfollowed),
         needs=[ENGINE],

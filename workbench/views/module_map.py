@@ -168,7 +168,7 @@ def links_of(found: Finding) -> list[Link]:
             "" if place.layer is None else f"layer {place.layer}",
             "" if expert is None else f"expert {expert}",
             place.projection or place.part,
-            f"block {block.get('row')}, {block.get('column')}" * (label == block.get("module")),
+            f"block {block.get('row')}, {block.get('column')}" if label == block.get("module") else "",
         ]
         links.append(Link(label, " · ".join(filter(None, words))))
     return links

@@ -50,7 +50,7 @@ class Outline:
 
     def __init__(self, result: JobResult, brief: bool = False) -> None:
         self.command, self.model, self.reference = result.command, result.model, result.reference
-        self.engine, self.out, self.reproduce = str(result.engine), result.out, result.reproduce
+        self.engine, self.out, self.reproduce = str(result.engine or "no engine asked"), result.out, result.reproduce
         if result.deployment:
             self.engine += f", on {result.deployment}"
         self.versions = [f"{name} {version}" for name, version in result.versions.items()]
@@ -136,7 +136,7 @@ def _sentence(output: OutputMetrics, result: JobResult) -> str:
         words += f" Layer {output.first_bad_layer} is the first that goes wrong."
     if output.first_non_finite:
         words += f" First NaN or infinity: {output.first_non_finite}."
-    if output.kernel_gap is not None:
+    if output.kernel_gap is not None and result.engine:
         words += f" {result.engine.title}'s kernel is within {output.kernel_gap:.1e} of the emulation."
     return words
 

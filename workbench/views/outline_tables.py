@@ -68,13 +68,13 @@ def _matrix(result: JobResult) -> Table:
     tones = {"broken": "error", "undecided": "warning", "sound": "ok"}
     rows, several = [], len({(cell.engine, cell.version) for cell in result.matrix}) > 1
     for cell in result.matrix:
-        size = f"TP {cell.tp}" + ", EP" * cell.expert_parallel
         kernels = " / ".join(map(_kernel, filter(None, dict.fromkeys((cell.kernel, cell.linear_kernel)))))
-        cells = cell.gpu, size, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
-        rows.append(Row((*[f"{title_of(cell.engine)} {cell.version}"] * several, *cells), tones.get(cell.status, "")))
+        cells = cell.gpu, cell.parallel, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
+        engine = [f"{title_of(cell.engine)} {cell.version}"] if several else []
+        rows.append(Row((*engine, *cells), tones.get(cell.status, "")))
     columns = Column("GPU"), Column("parallel"), Column("status", "status"), Column("experts' / linears' kernel")
-    last = Column("GiB a card", "number"), Column("reason")
-    return Table("matrix", "Deployments", (*[Column("engine")] * several, *columns, *last), rows)
+    first, last = [Column("engine")] if several else [], (Column("GiB a card", "number"), Column("reason"))
+    return Table("matrix", "Deployments", (*first, *columns, *last), rows)
 
 
 def _kernels(result: JobResult) -> Table:
@@ -152,7 +152,13 @@ def _modules(result: JobResult) -> Table:
         role = module.role.replace("_", " ").replace("mlp", "dense MLP")
         kind = role if module.tower == "text" else f"{module.tower} {role}"
         counts[kind, module.intent, module.stored, module.engine, marks.get(module.status, "")] += module.count
-    headings = "modules", "config says", "stored as", f"{result.engine.title} builds", ""
+    headings = (
+        "modules",
+        "config says",
+        "stored as",
+        f"{result.engine.title if result.engine else 'the engine'} builds",
+        "",
+    )
     rows = [Row((f"{count:,}", *cells)) for cells, count in counts.items()]
     return Table("modules", "Modules", (Column("count", "number"), *map(Column, headings)), rows)
 

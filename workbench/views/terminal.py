@@ -93,7 +93,7 @@ def _say(console: Console, text: str, style: str = "", lead: str = "", indent: i
         break_long_words=False,
         break_on_hyphens=False,
     )
-    console.print(plain(wrapped + "\n" * gap, style), soft_wrap=True)
+    console.print(plain(f"{wrapped}\n" if gap else wrapped, style), soft_wrap=True)
 
 
 def _findings(console: Console, findings: list[Finding]) -> None:

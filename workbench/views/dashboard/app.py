@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
 
 from workbench.errors import WorkbenchError
-from workbench.jobs.options import DEFAULT_TOKENS, Options
+from workbench.options import MEASURING, Options, declared, taking
 from workbench.views.dashboard.deployments import Deployments
 from workbench.views.dashboard.diff import Diff
 from workbench.views.dashboard.findings import Findings
@@ -27,9 +26,6 @@ from workbench.views.dashboard.widgets import Picked, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result
 
-if TYPE_CHECKING:
-    from workbench.inputs.prompts import PromptSource
-
 
 class Workbench:
     """The dashboard. Put it last in a cell; it works in the background.
@@ -38,24 +34,15 @@ class Workbench:
     The other arguments are those of `workbench.compare`.
     """
 
+    @taking(declared(*MEASURING, "tp"))
     def __init__(
         self,
         model: str | os.PathLike[str] | Result | None = None,
         reference: str | os.PathLike[str] | None = None,
         *,
-        engine: str | Sequence[str] = "auto",
-        device: str | None = None,
-        tokens: int = DEFAULT_TOKENS,
-        prompts: PromptSource = None,
-        memory: str | int | None = None,
-        tp: int = 1,
-        gpu: str | None = None,
-        launch: str | None = None,
         server: str | None = None,
+        options: Options,
     ) -> None:
-        options = Options(
-            engine=engine, tp=tp, prompts=prompts, tokens=tokens, device=device, memory=memory, gpu=gpu, launch=launch
-        )
         named = "" if model is None or isinstance(model, Result) else os.fspath(model)
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)

@@ -1,27 +1,22 @@
 """A tab that runs a job of its own on the model as it stands."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from workbench.checkpoint.model import Checkpoint
-from workbench.jobs.options import Options
+from workbench.jobs.command import COMMANDS
+from workbench.options import Options
 from workbench.progress import Progress
-from workbench.result import JobResult
 from workbench.views.dashboard.snippets import script
-from workbench.views.dashboard.state import DashboardState
+from workbench.views.dashboard.state import MODEL, Check, DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import Outcome, Pane, Panel, Picked, button, on_enter, row, set_visible
 from workbench.views.dashboard.worker import Worker
 
-Job = tuple[str, Callable[[Checkpoint], JobResult]]  # as a line of Python, and as a function of the model
-
 
 class CheckPanel(Panel):
-    name: str  # of its check, and of the macro that draws the result
+    name: str  # of its command, and of the macro that draws the result
     title: str
     question: str
     action: str
@@ -37,8 +32,9 @@ class CheckPanel(Panel):
         self.watch(*controls)
         on_enter(self._check, *controls)
 
-    def job(self, subject: Subject, progress: Progress) -> Job:
-        raise NotImplementedError
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        """The command's own. Its options are the page's."""
+        return {"model": MODEL}
 
     def pick(self, picked: Picked) -> None:
         """Hears clicks on the result."""
@@ -51,10 +47,18 @@ class CheckPanel(Panel):
         self.worker.start(self.title, partial(self._run, self._typed))
 
     def _run(self, asked: object, progress: Progress) -> None:
-        if self.state.subject and self.state.stage:
-            self.state.stage.checks.pop(self.name, None)
-            line, job = self.job(self.state.subject, progress)
-            self.state.check(self.name, asked, script(self.state, line, "result"), job)
+        if (subject := self.state.subject) and (stage := self.state.stage):
+            stage.checks.pop(self.name, None)  # first, so that no result outlives a failure
+            self.state.changed()
+            stage.checks[self.name] = self.checked(
+                self.name, subject.options, progress, asked, **self.arguments(subject)
+            )
+
+    def checked(self, name: str, options: Options, progress: Progress, asked: object, **given: object) -> Check:
+        state, command = self.state, COMMANDS[name]
+        code = script(state, f"result = {command.python(options, **given)}", "result")
+        result = state.run(command, options, progress, **given)
+        return Check(result, asked, code, state.session.revisions[-1] if state.session else None)
 
     def refresh(self) -> None:
         stage = self.state.stage
@@ -68,12 +72,3 @@ class CheckPanel(Panel):
             self._pane.show(*(() if live else ("empty", self.why_no_weights)))
         self._outcome.mark(check and live and check.asked != self._typed)
         self.show_python(check.code if check else "")
-
-
-def with_first_engine(options: Options) -> Options:
-    """For the jobs that take one. The launch line may be another's, which says only how this one is split."""
-    launch = options.launch
-    if launch and len(options.engine_choices) > 1:
-        first = options.engines[0]
-        launch = first.launch_line(first.deployment, "MODEL") or (launch if first.deployment.overrides else None)
-    return replace(options, engine=options.engine_choices[0], launch=launch)

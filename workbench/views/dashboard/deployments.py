@@ -1,12 +1,10 @@
 """Every card and parallel size, where a cell opens its findings."""
 
 from workbench.engines import ENGINES
-from workbench.jobs.audit import audit_checkpoint
-from workbench.jobs.matrix import check_matrix
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
-from workbench.views.dashboard.checking import CheckPanel, Job
-from workbench.views.dashboard.snippets import LOADING, keywords, script
+from workbench.views.dashboard.checking import CheckPanel
+from workbench.views.dashboard.state import MODEL
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import Picked
 
@@ -18,12 +16,10 @@ class Deployments(CheckPanel):
     question = "Where does it start, and on which kernels? This reads only headers."
     needs_weights = False
 
-    def job(self, subject: Subject, progress: Progress) -> Job:
+    def arguments(self, subject: Subject) -> dict[str, object]:
         if self.state.stage:
             self.state.stage.checks.pop(_CELL, None)
-        options = Options(subject.options.engine, launch=subject.options.launch)
-        line = f"result = workbench.matrix(model{keywords(options, LOADING)})"
-        return line, lambda model: check_matrix(model, (), (), options, progress)
+        return super().arguments(subject)
 
     def pick(self, picked: Picked) -> None:
         def job(progress: Progress) -> None:
@@ -31,11 +27,13 @@ class Deployments(CheckPanel):
             if stage is None or subject is None or self.name not in stage.checks:
                 return
             cell, own = stage.checks[self.name].result.matrix[picked[_CELL]], stage.checks[self.name].result.engine
-            is_own = (cell.engine, cell.version) == (own.name, own.version)
+            is_own = own and (cell.engine, cell.version) == (own.name, own.version)
             engine = subject.options.engine_choices[0] if is_own else ENGINES[cell.engine].package.choice(cell.version)
-            options = Options(engine, gpu=cell.gpu, launch=cell.launch if ENGINES[cell.engine].is_parallel else None)
-            code = script(self.state, f"result = workbench.audit(model{keywords(options, LOADING)})", "result")
-            self.state.check(_CELL, None, code, lambda model: audit_checkpoint(model, options, False, progress))
+            launch = cell.launch if ENGINES[cell.engine].is_parallel else None
+            stage.checks.pop(_CELL, None)
+            self.state.changed()
+            options = Options(engine=engine, gpu=cell.gpu, launch=launch)
+            stage.checks[_CELL] = self.checked("audit", options, progress, None, model=MODEL)
 
         if self.state.subject:
             self.worker.submit("Auditing that deployment", job)

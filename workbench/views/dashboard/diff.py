@@ -1,14 +1,10 @@
 """What changed since an older checkpoint."""
 
-from dataclasses import replace
-
 import ipywidgets
 
 from workbench.errors import WorkbenchError
-from workbench.progress import Progress
-from workbench.views.dashboard.checking import CheckPanel, Job, with_first_engine
-from workbench.views.dashboard.snippets import MEASURING, keywords
-from workbench.views.dashboard.state import DashboardState
+from workbench.views.dashboard.checking import CheckPanel
+from workbench.views.dashboard.state import MODEL, DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import labelled
 from workbench.views.dashboard.worker import Worker
@@ -23,11 +19,7 @@ class Diff(CheckPanel):
         self.old = labelled(ipywidgets.Text, "Old checkpoint", wide=True, placeholder="Folder or hub id")
         super().__init__(state, worker, self.old)
 
-    def job(self, subject: Subject, progress: Progress) -> Job:
-        from workbench.jobs.diff import diff_checkpoints
-
+    def arguments(self, subject: Subject) -> dict[str, object]:
         if not (source := as_on_the_command_line(self.old.value.strip())):
             raise WorkbenchError("Enter the old checkpoint: a folder or a hub id.")
-        old, options = self.state.open_other(source, progress), replace(with_first_engine(subject.options), tp=1)
-        line = f"result = workbench.diff({source!r}, model{keywords(options, MEASURING)})"
-        return line, lambda model: diff_checkpoints(old, model, options, progress)
+        return {"old": source, "new": MODEL}

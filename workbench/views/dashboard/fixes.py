@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets
 
 from workbench.diagnosis.finding import Finding
+from workbench.jobs.command import COMMANDS
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import AppliedFix
-from workbench.views.dashboard.checking import with_first_engine
 from workbench.views.dashboard.files import unused_name
-from workbench.views.dashboard.snippets import GENERATING, diagnosing, keywords, script
-from workbench.views.dashboard.state import DashboardState, Stage
+from workbench.views.dashboard.snippets import OPENED, diagnosing, script
+from workbench.views.dashboard.state import MODEL, DashboardState, Stage
 from workbench.views.dashboard.widgets import (
     Outcome,
     Pane,
@@ -165,10 +165,8 @@ class Fixes(Panel):
         )
         lines = [] if stage.plan_file else [diagnosing(self.state)]
         if self.state.subject and self.state.question:
-            rest = (
-                f"{prompt!r}, max_tokens={length}{keywords(with_first_engine(self.state.subject.options), GENERATING)}"
+            generating = partial(
+                COMMANDS["generate"].python, self.state.subject.options, prompt=prompt, max_tokens=length
             )
-            lines += [
-                f"print(workbench.generate({name}, {rest}))" for name in ("opened", "model")[not stage.plan_file :]
-            ]
+            lines += [f"print({generating(model=one)})" for one in ((OPENED, MODEL) if stage.plan_file else (MODEL,))]
         self.show_python(script(self.state, *lines))

@@ -1,14 +1,9 @@
-"""The Python that does what was clicked, with the public API alone. Whatever the user typed goes in by `repr`."""
+"""The Python that does what was clicked, with the public API alone."""
 
-import os
-from dataclasses import fields
+from workbench.jobs.command import COMMANDS
+from workbench.views.dashboard.state import MODEL, REFERENCE, DashboardState, Variable
 
-from workbench.jobs.options import Options
-from workbench.views.dashboard.state import DashboardState
-
-LOADING = ("engine", "gpu", "launch")
-GENERATING = (*LOADING, "device", "memory")
-MEASURING = (*GENERATING, "prompts", "tokens")
+OPENED = Variable("opened")
 
 
 def script(state: DashboardState, *lines: str) -> str:
@@ -18,8 +13,10 @@ def script(state: DashboardState, *lines: str) -> str:
         return ""
     start = ["import workbench", "", f"model = {subject.model!r}", f"reference = {subject.reference!r}"]
     if stage.plan_file:
-        reference = "" if state.session and state.session.recording else ", reference=reference"
-        settings = keywords(subject.options, (*MEASURING, "tp"))
+        reference = None if state.session and state.session.recording else REFERENCE
+        fix = COMMANDS["fix"].python(
+            subject.options, model=OPENED, out=MODEL, reference=reference, plan=stage.plan_file
+        )
         start = [
             "import tempfile",
             "",
@@ -27,7 +24,7 @@ def script(state: DashboardState, *lines: str) -> str:
             "",
             "# The fixes that were applied, written to a new folder.",
             "opened, model = model, tempfile.mkdtemp(prefix='fp8-fixed-', dir='.') + '/model'",
-            f"fixed = workbench.fix(opened, model{reference}, plan={stage.plan_file!r}{settings})",
+            f"fixed = {fix}",
         ]
     return "\n".join([*start, "", *lines]).rstrip()
 
@@ -38,14 +35,6 @@ def diagnosing(state: DashboardState) -> str:
         return ""
     options, server = state.subject.options, state.stage.result.server
     if not state.measures:
-        return f"result = workbench.audit(model{keywords(options, (*LOADING, 'tp'))})"
-    asked = f", server={server.url!r}" if server else ""
-    return f"result = workbench.compare(model, reference{asked}{keywords(options, (*MEASURING, 'tp'))})"
-
-
-def keywords(options: Options, names: tuple[str, ...]) -> str:
-    given = {
-        f.name: value for f in fields(options) if f.name in names and (value := getattr(options, f.name)) != f.default
-    }
-    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    return "".join(f", {name}={value!r}" for name, value in plain.items())
+        return f"result = {COMMANDS['audit'].python(options, model=MODEL)}"
+    call = COMMANDS["compare"].python(options, model=MODEL, reference=REFERENCE, server=server and server.url)
+    return f"result = {call}"

@@ -10,7 +10,7 @@ from workbench.engines import ENGINES
 from workbench.engines.gpus import GPUS
 from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.progress import Progress
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
@@ -162,7 +162,7 @@ class Start(Panel):
         if worker.busy:
             self._status.show("working", *(("Cancelling", 0, 0) if worker.cancelled else worker.step))
         else:
-            words = ["Cancelled."] * worker.cancelled
+            words = ["Cancelled."] if worker.cancelled else []
             if stage and unfinished and not stage.measured:
                 words.append(f"The weights have not been {'downloaded' if to_fetch else 'measured'}.")
             self._status.show("note", " ".join(words) or self._next_step())

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from workbench.checkpoint.catalog import Catalog, Key
@@ -17,9 +17,9 @@ from workbench.diagnosis.finding import counted
 from workbench.engines.server import Server
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
-from workbench.jobs.audit import audit_checkpoint
+from workbench.jobs.command import COMMANDS, Command
 from workbench.jobs.connect import connect
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.paths import user_path
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
@@ -35,6 +35,19 @@ if TYPE_CHECKING:
     from workbench.measure.weights.inspection import Inspection
 
 _SPEAKERS = ("reference", "broken", "fixed")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An argument that the Python on the page has under a name."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+MODEL, REFERENCE = Variable("model"), Variable("reference")
 
 
 @dataclass(frozen=True)
@@ -93,15 +106,16 @@ class DashboardState:
             # Only a plan names the very fixes that were ticked; `fix` alone makes its own choice.
             line, session = self._fix_line(dry_run=True), self.session
             if session.recording:
-                name = session.recording.name
-                line = self._writing() + session.options.command_line("compare", self._as_written(), reference=name)
+                given = {"model": self._as_written(), "reference": session.recording.name}
+                line = self._writing() + COMMANDS["compare"].line(session.options, **given)
             result = replace(result, command="fix", reproduce=line)
         return as_result(self._reproducible(result))
 
     def _fix_line(self, **more: object) -> str:
-        session = self.need_session()
-        more = {"reference": session.reference, "plan": self._need_stage().plan_file, **more}
-        return session.options.command_line("fix", session.original, **more)
+        session, plan = self.need_session(), self._need_stage().plan_file
+        return COMMANDS["fix"].line(
+            session.options, model=session.original, reference=session.reference, plan=plan, **more
+        )
 
     def _writing(self) -> str:
         """What goes before a command that names the fixed model, until that has been exported."""
@@ -142,12 +156,12 @@ class DashboardState:
             self._server, options = abandonable("Asking the server", asking, progress)
             self.subject = subject = replace(subject, options=options)
         first = by_rules(subject.options) or subject.options
-        self._show(audit_checkpoint(self._headers, first, False, progress))
+        self._show(COMMANDS["audit"].run(first, progress, model=self._headers))
         if not subject.is_on_hub or subject.reference or subject.server:
             return self.finish(progress)
         # Hundreds of gigabytes are not fetched for someone who gave only a name.
         if subject.options.engine_choices != first.engine_choices:
-            self._show(audit_checkpoint(self._headers, subject.options, False, progress))
+            self._show(COMMANDS["audit"].run(subject.options, progress, model=self._headers))
         return None
 
     def finish(self, progress: Progress) -> None:
@@ -219,26 +233,23 @@ class DashboardState:
         stage.inspection = None
         stage.inspection = key, session.inspect(*key[:3], progress)
 
-    def check(self, name: str, asked: object, code: str, job: Callable[[Checkpoint], JobResult]) -> None:
-        """Runs a job on the model as it stands. The last result goes first, so that none outlives a failure."""
-        stage, session = self._need_stage(), self.session
-        stage.checks.pop(name, None)
-        self.changed()
-        checkpoint = session.checkpoint if session else self._headers
-        assert checkpoint is not None
+    def run(self, command: Command, options: Options, progress: Progress, **given: Any) -> JobResult:
+        """`MODEL` among the arguments is the model as it stands."""
+        session = self.session
+        known = {MODEL: self._as_written() if session else self._headers, REFERENCE: session and session.reference}
+        for name in given.keys() & command.checkpoints:
+            given[name] = known.get(given[name]) or self._open_other(given[name], progress)
+        result: JobResult = command.run(options, progress, **given)
         if session and session.applied:
-            result = job(self._as_written())
             result = replace(
                 result,
                 model=f"{session.original.name} with {counted(len(session.applied), 'fix', 'fixes')} in memory",
                 fixes=[*session.applied, *result.fixes],
                 reproduce=self._writing() + result.reproduce,
             )
-        else:
-            result = job(checkpoint)
-        stage.checks[name] = Check(self._reproducible(result), asked, code, session.revisions[-1] if session else None)
+        return self._reproducible(result)
 
-    def open_other(self, source: str, progress: Progress) -> Checkpoint:
+    def _open_other(self, source: str, progress: Progress) -> Checkpoint:
         """A trainer's checkpoint, or an older one."""
         opened, subject = abandonable(f"Opening {source}", partial(open_checkpoint, source), progress), self.subject
         names = {subject.trainer: "demo-trainer", subject.reference: "demo-bf16"} if subject and subject.demo else {}
@@ -246,7 +257,7 @@ class DashboardState:
 
     def apply_plan(self, point: int, progress: Progress) -> None:
         """In place of any point that was applied before."""
-        from workbench.jobs.plan import keeping_in_bf16
+        from workbench.jobs.plan import engines_of, keeping_in_bf16
 
         session, check = self.need_session(), self._need_stage().checks["plan"]
         chosen, result = [*check.result.trade_offs, *check.result.alternatives][point], check.result
@@ -254,11 +265,8 @@ class DashboardState:
             raise WorkbenchError(f"That point is another checkpoint. Write it with `quantize`: {chosen.label}.")
         while session.revisions[-1] is not check.revision and len(session.revisions) > 1:
             self.undo(progress)
-        engines = [(engine.name, engine.version) for engine in result.engines] or [
-            (result.engine.name, result.engine.version)
-        ]
         if chosen.modules:
-            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines)], progress, check)
+            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines_of(result))], progress, check)
 
     def export(self, folder: str, progress: Progress) -> None:
         """From then on, every line names the folder."""
@@ -307,18 +315,13 @@ class DashboardState:
             self.changed()
 
     def _open_session(self) -> Session:
-        # These load torch, which the first audit does not wait for.
-        from workbench.jobs.compare import open_reference
-        from workbench.jobs.session import Session
+        from workbench.jobs.session import Session  # it loads torch, which the first audit does not wait for
 
         subject, headers = self.subject, self._headers
         assert subject and headers
-        model = open_checkpoint(subject.model) if subject.is_on_hub else headers
-        reference = open_reference(subject.reference, model, subject.options, False) if subject.reference else None
-        if isinstance(reference, Checkpoint):
-            return Session(model, replace(reference, name="demo-bf16") if subject.demo else reference, subject.options)
-        session = Session(model, None, subject.options)
-        session.recording = reference
+        session = Session(subject.model if subject.is_on_hub else headers, subject.reference or None, subject.options)
+        if subject.demo and session.reference:
+            session.reference = replace(session.reference, name="demo-bf16")
         return session
 
     def need_session(self) -> Session:

@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.writer import write_checkpoint
 from workbench.engines import DEFAULT_ENGINE, read_choice, read_launch
-from workbench.jobs.options import Options
+from workbench.options import Options
 from workbench.resources import DEMO_MODEL
 
 

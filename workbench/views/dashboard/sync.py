@@ -1,14 +1,10 @@
 """The weight-sync check."""
 
-from dataclasses import replace
-
 import ipywidgets
 
 from workbench.errors import WorkbenchError
-from workbench.progress import Progress
-from workbench.views.dashboard.checking import CheckPanel, Job, with_first_engine
-from workbench.views.dashboard.snippets import MEASURING, keywords
-from workbench.views.dashboard.state import DashboardState
+from workbench.views.dashboard.checking import CheckPanel
+from workbench.views.dashboard.state import MODEL, DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import labelled
 from workbench.views.dashboard.worker import Worker
@@ -25,16 +21,11 @@ class Sync(CheckPanel):
         self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
         super().__init__(state, worker, self.trainer, self.sender)
 
-    def job(self, subject: Subject, progress: Progress) -> Job:
-        from workbench.jobs.sync import check_sync
-
+    def arguments(self, subject: Subject) -> dict[str, object]:
         trainer = as_on_the_command_line(self.trainer.value.strip()) or subject.trainer or subject.reference
         if trainer is None:
             raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
-        trained, sender = self.state.open_other(trainer, progress), self.sender.value
-        options = replace(with_first_engine(subject.options), tp=1)
-        line = f"result = workbench.sync(model, {trainer!r}, {sender!r}{keywords(options, MEASURING)})"
-        return line, lambda model: check_sync(model, trained, sender, options, True, progress)
+        return {"model": MODEL, "trainer": trainer, "sender": self.sender.value}
 
     def refresh(self) -> None:
         if subject := self.state.subject:

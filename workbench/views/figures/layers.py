@@ -128,7 +128,7 @@ def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "soli
         "x": list(series),
         "y": list(series.values()),
         "line": {"color": colour, "width": 2, "dash": dash},
-        "marker": {"symbol": symbol, "size": (7 if len(series) < 30 else 5) + 3 * (dash == "dash")},
+        "marker": {"symbol": symbol, "size": (7 if len(series) < 30 else 5) + (3 if dash == "dash" else 0)},
         "cliponaxis": False,
         "text": list(map(percent, series.values())),
         "hovertemplate": "layer %{x}: %{text}",
@@ -193,8 +193,8 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
     ]
     # NaNs have rows of their own above the scale, under a row for the label of the bad layers.
     marked = _bad_layers(result)
-    top = 1 - _ROW * bool(marked)
-    y["domain"] = [0, top - _ROW * len(marks) - 0.03 * bool(marks)]
+    top = 1 - _ROW if marked else 1
+    y["domain"] = [0, top - _ROW * len(marks) - (0.03 if marks else 0)]
     if marks:
         rows = {"tickvals": list(range(len(marks))), "ticktext": list(broken), "range": [len(marks) - 0.5, -0.5]}
         marked["yaxis2"] = axis("", domain=[top - _ROW * len(marks), top], fixedrange=True, **rows)
@@ -210,7 +210,7 @@ def _bad_layers(result: JobResult) -> Spec:
             band = {"type": "rect", "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
             words = textwrap.shorten(number_ranges(bad).strip("{}").replace(",", ", "), 48, placeholder=" …")
             label = {"x": 0, "y": 1, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "top"}
-            label |= {"text": f"bad layer{'s' * (len(bad) > 1)}{when}: {words}", "showarrow": False}
+            label |= {"text": f"bad {'layers' if len(bad) > 1 else 'layer'}{when}: {words}", "showarrow": False}
             return {
                 "shapes": [band | {"x0": at - 0.4, "x1": at + 0.4, "fillcolor": "rgba(213,94,0,0.16)"} for at in bad],
                 "annotations": [label | {"borderpad": 3, "font": {"color": RED}}],

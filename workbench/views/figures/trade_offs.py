@@ -21,8 +21,8 @@ def trade_off_plot(result: JobResult, live: bool = False) -> Plot:
         y = axis("KL (nats)", type="log", tickvals=list(ticks), ticktext=list(ticks.values()))
     several = bool(result.alternatives)
     drawn = figure(traces, axis("added size (MB)"), y, 260 + 80 * several, showlegend=several)
-    caption = "What keeping the costliest parts in BF16 buys." + " Click a point to apply it." * live
-    return Plot("Mixed precision", caption, drawn, "plan" * live)
+    caption = "What keeping the costliest parts in BF16 buys." + (" Click a point to apply it." if live else "")
+    return Plot("Mixed precision", caption, drawn, "plan" if live else "")
 
 
 def _points(points: list[TradeOff], first: int, name: str, colour: str, symbol: str) -> Spec:
