@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-import copy
 import json
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint import transformers_private
 from workbench.checkpoint.architecture import architecture_settings, build_empty, family_of
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import common_name
+from workbench.errors import LibraryChanged
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_transforms = lru_cache(maxsize=16)(transformers_private.weight_transforms)
 
 
 class Conversion:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         text_type = str(checkpoint.text_config.get("model_type"))
-        self._renamings, self._converters = _transforms(checkpoint.architecture, checkpoint.model_type, text_type)
+        self.failure: LibraryChanged | None = None  # with it, names stay as stored and no layer can be run
+        try:
+            self._renamings, self._converters = _transforms(checkpoint.architecture, checkpoint.model_type, text_type)
+        except LibraryChanged as error:
+            self._renamings, self._converters, self.failure = [], [], error
         self._known: frozenset[str] | None = None
 
     def renamed(self, name: str) -> str:
         """A name that the model has already stays as it is, as in transformers' loader."""
         new = name
         for renaming in self._renamings:
-            new = renaming.rename_source_key(new)[0]
+            new = transformers_private.rename(renaming, new)[0]
         if common_name(new) == common_name(name):
             return new
         if self._known is None:
@@ -41,34 +48,22 @@ class Conversion:
 
     def convert(self, tensors: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
         """By `common_name`. Experts must come in order."""
-        converted, started = {}, {}
+        converted = {}
+        started: dict[str, tuple[Any, list[tuple[str, str, Tensor]]]] = {}
         for name, tensor in tensors.items():
             if not (matches := self._matches(name)):
                 converted[self.renamed(name)] = tensor
                 continue
             converter, target, pattern = matches[0]
-            if target not in started:
-                started[target] = copy.deepcopy(converter)
-            started[target].add_tensor(target, name, pattern, lambda tensor=tensor: tensor)
-        for target, converter in started.items():
-            converted |= converter.convert(target, model=model, config=model.config)
+            started.setdefault(target, (converter, []))[1].append((name, pattern, tensor))
+        for target, (converter, sources) in started.items():
+            converted |= transformers_private.convert(converter, target, sources, model)
         return {common_name(name): made[0] if isinstance(made, list) else made for name, made in converted.items()}
 
     def _matches(self, name: str) -> list[tuple[Any, str, str]]:
         renamed = self.renamed(name)
-        tried = ((converter, *converter.rename_source_key(renamed)) for converter in self._converters)
-        return [match for match in tried if match[2] is not None]
-
-
-@lru_cache(maxsize=16)
-def _transforms(class_name: str, model_type: str, text_type: str) -> tuple[list[Any], list[Any]]:
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping as mapping_for
-    from transformers.core_model_loading import WeightConverter
-
-    every = mapping_for(class_name) or mapping_for(model_type) or []
-    every += (mapping_for(text_type) or []) if text_type != model_type else []
-    converters = [transform for transform in every if isinstance(transform, WeightConverter)]
-    return [transform for transform in every if transform not in converters], converters
+        tried = ((converter, *transformers_private.rename(converter, renamed)) for converter in self._converters)
+        return [(converter, target, pattern) for converter, target, pattern in tried if pattern is not None]
 
 
 @lru_cache(maxsize=16)

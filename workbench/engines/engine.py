@@ -66,7 +66,7 @@ class Engine(ABC):
         try:
             report = self._load(shown, progress, first_layers)
         except CannotDrive as error:
-            report = unknown_report(checkpoint, error.version, OBSERVED, f"t{str(error)[1:-1]}")
+            report = unknown_report(checkpoint, error.version, OBSERVED, error.clause)
         notes = [*report.notes, *[_WHAT_IF] * hidden]
         if overrides := self.deployment.overrides:
             notes.append(f"The config was read with the launch line's overrides: `{overrides}`.")

@@ -87,6 +87,7 @@ class LoadReport:
     unfollowed: tuple[str, ...] = ()  # flags that change the model in ways that are not followed
     kv_cache: str = ""  # the cache's dtype where it is quantized: fp8_e4m3, fp8_e5m2, or the engine's name for another
     dropped_cache_scales: frozenset[str] = frozenset()  # not loaded, which matters only to a quantized cache
+    unknown_arithmetic: str = ""  # a clause, if it chose a kernel that we do not know, so no layer can be emulated
     floors_tiny_scales: bool = False  # for the kernels that give NaN on them
     # The rest are always predicted.
     misread: frozenset[str] = frozenset()  # modules whose blocks it takes for another size than they have

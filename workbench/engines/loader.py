@@ -49,7 +49,7 @@ class Loader(ABC):
     @cached_property
     def weights(self) -> Weights:
         held = self.readable, self.scheme, self.rotations, self.input_scale, self.kv_cache
-        return Weights(self.reader, self.read, self.reader.read, *held)
+        return Weights(self.reader, self.read, self.reader.read, *held, self.report.unknown_arithmetic)
 
     @property
     def launch_dtype(self) -> str:

@@ -51,9 +51,10 @@ class ProbeError(WorkbenchError):
     """The probe failed, or the process that runs the kernel. That says nothing about the checkpoint."""
 
     def __init__(self, name: str, cause: str, log: Path | None = None) -> None:
-        where = f" Its log is {log}." if log else ""
-        super().__init__(f"The {name} failed, which says nothing about the checkpoint: {cause.rstrip('.')}.{where}")
-        self.log = log
+        said = f"{name} failed, which says nothing about the checkpoint: {cause.rstrip('.')}"
+        said += f". Its log is {log}" if log else ""
+        super().__init__(f"The {said}.")
+        self.log, self.clause = log, f"the {said}"
 
 
 class CannotDrive(ProbeError):

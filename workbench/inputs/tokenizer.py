@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from workbench.checkpoint import transformers_private
 from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
@@ -92,17 +93,13 @@ class Tokenizer:
         return {key: value for key, value in texts.items() if isinstance(value, str)}
 
     def render(self, chat: Chat, ask: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template  # renders in Jinja's sandbox
-
+        variables = self.named_tokens | (chat.kwargs or {})
         try:
-            return render_jinja_template(
-                [chat.messages],
-                chat.tools,
-                chat_template=self.chat_template,
-                add_generation_prompt=ask,
-                **self.named_tokens | (chat.kwargs or {}),
-            )[0][0]
+            return transformers_private.render_chat(
+                self.chat_template, chat.messages, chat.tools, add_generation_prompt=ask, **variables
+            )
         except Exception as error:  # a template may raise anything
+            transformers_private.require_chat_rendering()
             raise WorkbenchError(f"The chat template in {self._name} fails on these messages: {error}") from None
 
 

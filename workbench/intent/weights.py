@@ -38,6 +38,7 @@ class Weights:
     rotations: Callable[[Key], list[Rotation]]  # undone on its inputs and outputs as the model runs
     input_scale: Callable[[Key], Tensor | None] = lambda key: None
     kv_cache: Callable[[int], KvCache | None] = lambda layer: None
+    obstacle: str = ""  # a clause, if the engine multiplies by them in a way that cannot be emulated
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> Weights:

@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from workbench.measure.measurement import LayerOutcome
 from workbench.runners.emulation.side_by_side import Streams
+from workbench.runners.torch_private import pytree
 
 
 class LayerCache:
@@ -28,7 +28,7 @@ class LayerCache:
 
     def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
         del self.layers[index:]
-        leaves, structure = tree_flatten([state and (state.hidden, state.carried) for state in streams])
+        leaves, structure = pytree().tree_flatten([state and (state.hidden, state.carried) for state in streams])
         tensors = {str(at): leaf.contiguous().clone() for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         save_file(tensors, self._path(index))
         self._structures[index] = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
@@ -38,7 +38,7 @@ class LayerCache:
         """`starts` has each stream before the first layer."""
         (leaves, structure), device = self._structures[index], starts.model.embedded.device
         tensors = {int(at): tensor.to(device, copy=True) for at, tensor in load_file(self._path(index)).items()}
-        outputs = tree_unflatten([tensors.get(at, leaf) for at, leaf in enumerate(leaves)], structure)
+        outputs = pytree().tree_unflatten([tensors.get(at, leaf) for at, leaf in enumerate(leaves)], structure)
         states: list[Any] = [
             start and output and start._replace(hidden=output[0], carried=output[1])
             for start, output in zip(starts, outputs, strict=True)

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch.utils._pytree import treespec_dumps, treespec_loads
 
 from workbench.checkpoint.catalog import Key
 from workbench.measure.layer_cache import LayerCache
 from workbench.measure.measurement import LayerOutcome
 from workbench.runners.emulation.side_by_side import Streams
+from workbench.runners.torch_private import pytree
 
 _BY_KEY = ("checks", "clipping")
 
@@ -37,7 +37,7 @@ class SavedRun(LayerCache):
             outcome, leaves, structure = json.loads(path.read_bytes())
             outcome |= {name: {Key(*key): value for key, value in outcome[name]} for name in _BY_KEY}
             self.layers.append((None, TypeAdapter(LayerOutcome).validate_python(outcome)))
-            self._structures[index] = leaves, treespec_loads(structure)
+            self._structures[index] = leaves, pytree().treespec_loads(structure)
         if self.layers:
             load_file(self._path(len(self.layers) - 1))
 
@@ -48,7 +48,7 @@ class SavedRun(LayerCache):
         super().record(index, fingerprint, outcome, streams)
         fields: dict[str, Any] = vars(outcome) | {name: list(getattr(outcome, name).items()) for name in _BY_KEY}
         leaves, structure = self._structures[index]
-        document = fields | {"suspects": list(outcome.suspects)}, leaves, treespec_dumps(structure)
+        document = fields | {"suspects": list(outcome.suspects)}, leaves, pytree().treespec_dumps(structure)
         (partial := self._path(index).with_suffix(".part")).write_text(json.dumps(document, default=vars))
         partial.replace(partial.with_suffix(".json"))
         self._path(index - 1).unlink(missing_ok=True)

@@ -12,9 +12,10 @@ from workbench.checkpoint.names import locate
 from workbench.checkpoint.tensors import Shape
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
-from workbench.engines.load_report import Advice, LoadReport
+from workbench.engines.load_report import OBSERVED, Advice, LoadReport
 from workbench.engines.vllm import PACKAGE, engine_names, launch, options, rules, transforms
 from workbench.engines.vllm.families import family_of
+from workbench.engines.vllm.kernel_names import unknown_kernels
 from workbench.engines.vllm.probe import VllmProbe
 from workbench.intent import read_intent
 from workbench.progress import Progress
@@ -61,6 +62,11 @@ class Vllm(Engine):
         report = transforms.with_rotations(checkpoint, self._ask(checkpoint, progress, first_layers), deployment)
         unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
         unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))
+        if report.basis == OBSERVED and not deployment.gpu.amd and (kernels := unknown_kernels(report)):
+            names = ", ".join(f"`{kernel}`" for kernel in kernels)
+            why = f"vLLM {report.version} multiplies with {names}, whose arithmetic is not known"
+            report = replace(report, unknown_arithmetic=why)
+            unchecked.append(("how the kernels round", why))
         followed = options.is_followed(read_intent(checkpoint), deployment)
         unfollowed = [] if followed else [f"--quantization {deployment.quantization}"]
         unfollowed += options.unfollowed_choices(report, deployment)

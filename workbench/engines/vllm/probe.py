@@ -38,7 +38,7 @@ class VllmProbe(Probe):
             another_release = isinstance(error, CannotDrive) and error.version.partition("+")[0] != VERSION
             if self._deployment.version != "auto" or another_release:
                 raise
-            why = f"the built-in rules answered instead. {error}".removesuffix(".")
+            why = f"the built-in rules answered instead, since {error.clause}"
             return replace(predict(checkpoint, self._deployment), failed=(("what the installed vLLM builds", why),))
         if not self._deployment.gpu.amd:
             return report

@@ -5,40 +5,54 @@ scores at once: gigabytes for DeepSeek. Tensors here are [batch, heads, length, 
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from workbench.checkpoint.transformers_private import attention_replaced
+from workbench.errors import NotRunnable
+
 MOST_SCORES = 1 << 23
+_NO_KV_CACHE = ("linear_attention", "mamba", "conv", "moe", "mlp")  # in transformers' `layer_types`
+_NOT_ROUNDED = "so the KV cache's rounding cannot be emulated"
 
 CacheHook = Callable[[Tensor, str], Tensor]  # is given keys with `k` and values with `v`, and gives them back
 
 
-@contextmanager
-def hooked_attention() -> Iterator[None]:
+def hooked_attention() -> AbstractContextManager[None]:
     """Under transformers' own two names, since some models build another mask for a name that they do not know."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    overrides = ALL_ATTENTION_FUNCTIONS._local_mapping
-    earlier = dict(overrides)
-    overrides.update(
-        sdpa=partial(_attend, ALL_ATTENTION_FUNCTIONS._global_mapping["sdpa"]), eager=partial(_attend, _eager)
-    )
-    try:
-        yield
-    finally:
-        overrides.clear()
-        overrides.update(earlier)
+    return attention_replaced(lambda sdpa: {"sdpa": partial(_attend, sdpa), "eager": partial(_attend, _eager)})
 
 
-def hook_cache(attention: nn.Module, hook: CacheHook) -> None:
-    vars(attention)["cache_hook"] = hook
-    if hasattr(attention, "kv_a_layernorm"):  # MLA caches the latent vector, from which keys and values are made
-        attention.get_submodule("kv_a_layernorm").register_forward_hook(lambda _, __, latent: hook(latent, "k"))
+def keeps_cache(config: Any, layer: int) -> bool:
+    types = getattr(config, "layer_types", None)
+    return not types or types[layer] not in _NO_KV_CACHE
+
+
+def hook_cache(attention: nn.Module | None, hook: CacheHook, config: Any) -> None:
+    """Raises NotRunnable, now or as it runs, unless the hook gets what the engine would cache."""
+    latent = hasattr(attention, "kv_a_layernorm")  # MLA caches that vector, from which keys and values are made
+    if attention is None or (getattr(config, "kv_lora_rank", None) and not latent):
+        raise NotRunnable(f"what its layers cache was not found in transformers' modules, {_NOT_ROUNDED}")
+    calls = 0
+
+    def counted(tensor: Tensor, kind: str) -> Tensor:
+        nonlocal calls
+        calls += 1
+        return hook(tensor, kind)
+
+    def require_calls(module: nn.Module, *_: Any) -> None:
+        if calls < 2:  # keys and values, or MLA's latent vector and positional keys
+            raise NotRunnable(f"{type(module).__name__} bypasses transformers' attention registry, {_NOT_ROUNDED}")
+
+    vars(attention)["cache_hook"] = counted
+    attention.register_forward_hook(require_calls)
+    if latent:
+        attention.get_submodule("kv_a_layernorm").register_forward_hook(lambda _, __, made: counted(made, "k"))
 
 
 def _eager(module: Any, *args: Any, **kwargs: Any) -> Any:

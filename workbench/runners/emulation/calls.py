@@ -6,12 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError
+from workbench.errors import NotRunnable, WorkbenchError, summary
 from workbench.runners.runtime import is_out_of_memory
-
-
-class NotRunnable(WorkbenchError):
-    """The architecture cannot be run a layer at a time. The message is a clause."""
 
 
 class Stop(Exception):
@@ -52,7 +48,7 @@ def replaced(handlers: Mapping[nn.Module, Callable[[Arguments], Any]]) -> Iterat
     except Exception as error:  # an architecture may fail in any way
         if isinstance(error, WorkbenchError) or is_out_of_memory(error):
             raise
-        said = f"{type(error).__name__}: {str(error)[:200]}"
+        said = summary(error)
         raise NotRunnable(f"its code in transformers fails when it is run a layer at a time ({said})") from error
     finally:
         for module in handlers:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import common_name
 from workbench.checkpoint.tensors import Shape
+from workbench.checkpoint.transformers_private import gate_of
+from workbench.errors import NotRunnable
 from workbench.formats import format_of
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.calls import Arguments, NotRunnable, replaced
+from workbench.runners.emulation.calls import Arguments, replaced
 from workbench.runners.emulation.layer_parts import parts_of
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.emulation.moe import ExpertFunction, moe_forward
@@ -56,7 +58,8 @@ class ExpertsModule:
             return module.act_fn
         if self.routes_densely:
             return lambda gate, up: module.act_fn(gate) * up
-        return lambda gate, up: module._apply_gate(self._joined(gate, up))
+        apply_gate = gate_of(module)
+        return lambda gate, up: apply_gate(self._joined(gate, up))
 
     def _joined(self, gate: Tensor, up: Tensor) -> Tensor:
         return torch.stack([gate, up], -1).flatten(-2) if self._interleaved else torch.cat([gate, up], -1)
@@ -75,11 +78,10 @@ class ExpertsModule:
         module.num_experts = count
         x = torch.randn(8, self.shapes()["up"][1], generator=noise).bfloat16()
         ids, shares = torch.arange(count).expand(len(x), -1), torch.rand(len(x), count, generator=noise).bfloat16()
-        with replaced({}):
-            if self.routes_densely:
-                wanted = module((shares.T[:, :, None] * x).flatten(0, 1)).unflatten(0, (count, -1)).sum(0)
-            else:
-                wanted = module(x, ids, shares)
+        if self.routes_densely:
+            wanted = module((shares.T[:, :, None] * x).flatten(0, 1)).unflatten(0, (count, -1)).sum(0)
+        else:
+            wanted = module(x, ids, shares)
         got = moe_forward(x, ids, shares, lambda *at: Weight(ours[at]), ExpertsModule(module).function())
         return ((got.float() - wanted).norm() / wanted.float().norm().clamp(min=1e-30)).item()
 
@@ -120,7 +122,7 @@ def require_same_experts(meta_model: MetaModel, weights: Weights) -> None:
         if (module := parts_of(layer).get("experts")) is None or type(module) in tried:
             continue
         tried.add(type(module))
-        with torch.no_grad():
+        with torch.no_grad(), replaced({}):
             gap = ExpertsModule(module).gap(weights, index, paths[module], meta_model.model)
         if gap > EXPERTS_TOLERANCE:
             raise NotRunnable(f"the emulated MoE differs from transformers' own {type(module).__name__} by {gap:.1%}")

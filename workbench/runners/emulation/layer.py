@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from workbench.checkpoint.catalog import Key
+from workbench.errors import NotRunnable
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
 from workbench.intent.rotations import Rotation
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.attention import CacheHook, hook_cache, hooked_attention
-from workbench.runners.emulation.calls import Arguments, NotRunnable, Stop, main_output, replaced
+from workbench.runners.emulation.attention import CacheHook, hook_cache, hooked_attention, keeps_cache
+from workbench.runners.emulation.calls import Arguments, Stop, main_output, replaced
 from workbench.runners.emulation.experts import ExpertBatch, TokenExpertPairs
 from workbench.runners.emulation.experts_module import ExpertsModule, route_sparsely
 from workbench.runners.emulation.layer_parts import parts_of
@@ -33,6 +33,7 @@ from workbench.runners.emulation.moe import ExpertFunction
 from workbench.runners.emulation.parameters import as_parameter
 from workbench.runners.emulation.streaming import BatchedModel, SequenceBatch, State, packed
 from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, TOPK_WEIGHTS, LazyTensors, Tensors
+from workbench.runners.torch_private import pytree
 
 
 class Call(NamedTuple):
@@ -83,7 +84,7 @@ class _QuantizedLinear(nn.Module):
 
 class Layer:
     def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight], source: Weights) -> None:
-        self.module, self.index = meta_model.empty_layer(index), index
+        self.module, self.index, self._config = meta_model.empty_layer(index), index, meta_model.config
         prefix, names = meta_model.prefixes[index], meta_model.parameters
         self.parts = parts_of(self.module)
         owners = {key: self._owner(name.removeprefix(prefix))[0] for key in weights if (name := names.name(key))}
@@ -120,8 +121,8 @@ class Layer:
         setattr(owner, leaf, nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value)
 
     def hook_cache(self, hook: CacheHook) -> None:
-        if "attention" in self.parts:
-            hook_cache(self.parts["attention"], hook)
+        if keeps_cache(self._config, self.index):
+            hook_cache(self.parts.get("attention"), hook, self._config)
 
     @cached_property
     def function(self) -> ExpertFunction:
@@ -170,7 +171,7 @@ class Layer:
                 calls.append(Call(given, None if role == "experts" else given.to(partial(type(part).forward, part))))
             if calls[at].output is None:
                 raise Stop
-            return tree_map_only(Tensor, torch.clone, calls[at].output)  # some layers add to it in place
+            return pytree().tree_map_only(Tensor, torch.clone, calls[at].output)  # some layers add to it in place
 
         outputs = []
         for at, given in enumerate(run.inputs):

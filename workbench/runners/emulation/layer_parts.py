@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from workbench.runners.emulation.calls import NotRunnable
+from workbench.errors import NotRunnable
 
 _SHARED_EXPERT = re.compile(r"shared_(?:experts?|mlp)")
 

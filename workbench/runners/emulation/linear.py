@@ -6,8 +6,7 @@ from torch import Tensor
 
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
-
-_HAS_AMX = torch.cpu._is_amx_tile_supported()
+from workbench.runners.torch_private import HAS_AMX
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -24,7 +23,7 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
     # oneDNN compiles code for each shape, which outlasts an expert's product. So rows are padded to few shapes.
     if not x.is_cpu or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return F.linear(x, matrix)
-    if _HAS_AMX:
+    if HAS_AMX:
         return F.linear(x if x.dtype == torch.float32 else _padded(x, 32), matrix)[: len(x)]
     if x.dtype != torch.float32 or len(x) < 32:
         return F.linear(x, matrix)

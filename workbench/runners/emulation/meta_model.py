@@ -6,28 +6,44 @@ import copy
 import inspect
 import re
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import architecture_settings, build_empty, decoder_of, family_of
+from workbench.checkpoint import transformers_private
+from workbench.checkpoint.architecture import (
+    architecture_settings,
+    build_empty,
+    decoder_of,
+    family_of,
+    require_transformers,
+)
 from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key, key_of
 from workbench.checkpoint.model import Checkpoint
-from workbench.errors import WorkbenchError
+from workbench.errors import LibraryChanged, NotRunnable, WorkbenchError
 from workbench.formats.weight import row_tiles
 from workbench.intent import read_intent
 from workbench.intent.transforms import online_rotations
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.calls import Arguments, NotRunnable, Stop, replaced
+from workbench.runners.emulation.calls import Arguments, Stop, replaced
 from workbench.runners.emulation.parameters import Parameters, as_parameter
+from workbench.runners.torch_private import pytree
 
 RunLayer = Callable[[int, Arguments], Any]
 
 
 def needs_remote_code(checkpoint: Checkpoint) -> bool:
-    return family_of(checkpoint) is None and "auto_map" in checkpoint.config
+    return family_of(checkpoint) is None and "auto_map" in checkpoint.config and not _library_change()
+
+
+def _library_change() -> str | None:
+    try:
+        require_transformers()
+    except LibraryChanged as error:
+        return f"No model can be run: {error}"
+    return None
 
 
 def why_not_runnable(checkpoint: Checkpoint) -> str | None:
@@ -35,7 +51,7 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
         name = checkpoint.architecture or checkpoint.model_type or "this architecture"
         if needs_remote_code(checkpoint):
             return f"{checkpoint.name}/config.json needs remote code for {name}, and a checkpoint's code is never run"
-        return f"{checkpoint.name}: the installed transformers has no language model for {name}"
+        return _library_change() or f"{checkpoint.name}: the installed transformers has no language model for {name}"
     intent = read_intent(checkpoint)
     if any(
         module.place.tower == "text" and not intent.stored_format(module).supported
@@ -50,8 +66,15 @@ def why_not_runnable(checkpoint: Checkpoint) -> str | None:
 class MetaModel:
     def __init__(self, weights: Weights, device: torch.device) -> None:
         checkpoint, self.device = weights.checkpoint, device
+        # What a run needs later is tried now, while the command can still go on without its layers.
+        if weights.catalog.conversion.failure:
+            raise weights.catalog.conversion.failure
+        pytree()
+        transformers_private.require_chat_rendering()
         try:
             self.model = model = build_empty(family_of(checkpoint) or "", architecture_settings(checkpoint))
+        except NotRunnable:
+            raise
         except Exception as error:  # transformers reports a bad config in many ways
             raise WorkbenchError(
                 f"{checkpoint.name}/config.json: transformers cannot build this model: {error}"
@@ -83,11 +106,12 @@ class MetaModel:
             self.parameters = Parameters(model, self._empty, weights.catalog)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
             raise NotRunnable(f"transformers cannot convert its tensors ({str(error)[:200]})") from error
+        self.vocabulary = self.logits(torch.zeros(1, self.head_shape[0], device=device)).shape[-1]
 
     def _prepared(self, *prefixes: str) -> dict[str, Tensor]:
         """The text model's empty tensors, in the dtypes that `from_pretrained` gives them."""
         self._embedding.padding_idx = None  # it is given only the rows that are needed
-        wide = [re.compile(pattern.replace("*", ".*")) for pattern in self.model._get_dtype_plan(torch.bfloat16)]
+        wide = list(map(re.compile, transformers_private.float32_patterns(self.model, torch.bfloat16)))
         for path, module in self.model.named_modules():
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if not tensor.is_meta:
@@ -149,15 +173,9 @@ class MetaModel:
 
     def logits(self, product: Tensor) -> Tensor:
         """From the head's output, [T, some of the vocabulary]. A model may scale it, cap it or cut its padding off."""
-        from transformers.modeling_outputs import MoeModelOutputWithPast
-
-        decoded = MoeModelOutputWithPast(last_hidden_state=product.new_zeros(1, 1, 1))
+        decoded = transformers_private.decoder_output(product.new_zeros(1, 1, 1))
         with replaced({self._decoder: lambda _: decoded, self._head: lambda _: product[None]}):
             return self.model(inputs_embeds=decoded.last_hidden_state).logits[0]
-
-    @cached_property
-    def vocabulary(self) -> int:
-        return self.logits(torch.zeros(1, self.head_shape[0], device=self.device)).shape[-1]
 
     @property
     def vocabulary_tiles(self) -> list[tuple[int, int]]:

@@ -23,7 +23,9 @@ def needed_shapes(meta_model: MetaModel) -> dict[Key, Shape]:
 
 
 def first_misfit(weights: Weights, meta_model: MetaModel, shapes: dict[Key, Shape]) -> str | None:
-    """The first tensor that is absent or has another shape, in words."""
+    """The first tensor that is absent, has another shape or cannot be multiplied as the engine does, in words."""
+    if weights.obstacle:
+        return weights.obstacle
     for key, shape in (*shapes.items(), (meta_model.head_key(weights), meta_model.head_shape)):
         slot = weights.slots.get(key)
         if slot is None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from workbench.errors import NotRunnable
 from workbench.formats.weight import Weight
 from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.calls import NotRunnable
 from workbench.runners.emulation.experts import project, read_group, stream_experts
 from workbench.runners.emulation.experts_module import require_same_experts
 from workbench.runners.emulation.layer import LayerPass, load_layer

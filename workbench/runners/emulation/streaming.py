@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from workbench.errors import NotRunnable
 from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.calls import Arguments, NotRunnable, Stop, main_output
+from workbench.runners.emulation.calls import Arguments, Stop, main_output
 from workbench.runners.emulation.meta_model import MetaModel
+from workbench.runners.torch_private import pytree
 
 BATCH_TOKENS = 2048
 
@@ -79,7 +80,7 @@ class BatchedModel(NamedTuple):
 
     def require_streaming(self, index: int, state: State) -> None:
         """Raises unless this layer's inputs stay the same when all outputs before the last are NaN."""
-        plain, poisoned = (tree_leaves(self._inputs(index, state, 0, poison)) for poison in (False, True))
+        plain, poisoned = (pytree().tree_leaves(self._inputs(index, state, 0, poison)) for poison in (False, True))
         for ours, theirs in zip(plain, poisoned, strict=True):
             floats = isinstance(ours, Tensor) and ours.is_floating_point()
             if floats and (theirs.isnan() & ~ours.isnan()).any():
