@@ -59,7 +59,7 @@ def test_a_fault_is_found_and_fixed_in_experts_of_any_form(tmp_path, name, schem
     ((blamed,),) = (found.modules for found in result.before.errors)
     assert scale.startswith(blamed.removesuffix("[3]")) and result.before.errors[0].code == "scale-gain"
     assert result.output, result.not_checked[0]
-    assert result.ok and result.output.kl < result.before.output.kl
+    assert not result.errors and result.output.kl < result.before.output.kl
 
 
 @pytest.mark.parametrize(
@@ -73,5 +73,5 @@ def test_a_vision_language_model_is_compared_through_its_text_part(tmp_path, nam
     workbench.quantize(tmp_path / "bf16", tmp_path / "nvfp4", scheme="nvfp4", engine="rules")
     result = workbench.compare(tmp_path / "nvfp4", tmp_path / "bf16", **QUICK)
     wanted = perplexity_of(auto.from_pretrained(tmp_path / "bf16", dtype=torch.bfloat16))
-    assert result.ok and result.output.reference_perplexity == pytest.approx(wanted, rel=1e-3)
+    assert not result.errors and result.output.reference_perplexity == pytest.approx(wanted, rel=1e-3)
     assert any(row.tower == "vision" for row in result.modules)

@@ -15,7 +15,7 @@ from workbench.checkpoint.tensors import LazyTensor, read_bytes
 from workbench.diagnosis.causes import percent
 from workbench.diagnosis.coverage import FILES, WEIGHTS, Check, not_run
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding
-from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES, changed_tokenizer
+from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES, check_tokenizer
 from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
 from workbench.intent.weights import Weights
 from workbench.measure.weights.expected_error import WeightErrors
@@ -164,7 +164,8 @@ def changed_settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
     files = [name for name in (TOKENIZER, TOKENIZER_CONFIG) if old.read_settings(name) != new.read_settings(name)]
     files += [name for name in (TEMPLATE, OLD_TEMPLATE) if old.read_file(name) != new.read_file(name)]
     if files:
-        acts = [found.summary.replace("the reference's", "the old one") for found in changed_tokenizer(new, old)]
+        faults = (found for check in check_tokenizer(new, old) for found in check.findings)
+        acts = [found.summary.replace("the reference's", "the old one") for found in faults]
         opening = claim("The tokenizer or chat template changed", f": `{'`, `'.join(files)}`.")
         yield finding("tokenizer-changed", "info", [], opening, *acts, files=files)
 

@@ -8,7 +8,7 @@ from workbench.checkpoint.folder import TOKENIZER_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import TOKENIZER, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding, quoted
-from workbench.errors import WorkbenchError
+from workbench.errors import LibraryChanged, WorkbenchError
 from workbench.inputs.auto_tokenizer import LOADED_FILES, as_transformers_loads
 from workbench.inputs.prompt_rows import Chat
 from workbench.inputs.prompts import read_prompts
@@ -31,7 +31,12 @@ OTHER_VOCABULARIES = (
 
 
 def check_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Check]:
-    findings, own, wanted = list(changed_tokenizer(model, reference)), Tokenizer.find(model), Tokenizer.find(reference)
+    own, wanted = Tokenizer.find(model), Tokenizer.find(reference)
+    try:
+        findings = list(_changes(model, reference))
+    except LibraryChanged as error:
+        yield not_run(TOKENIZER, str(error))
+        return
     if own and wanted:
         try:
             findings = findings or list(_as_loaded(model, reference, wanted))
@@ -82,7 +87,7 @@ def _samples() -> list[str]:
     return [_AWKWARD_TEXT, *(prompt for prompt in read_prompts(None) if isinstance(prompt, str))]
 
 
-def changed_tokenizer(model: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+def _changes(model: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
     own, wanted = Tokenizer.find(model), Tokenizer.find(reference)
     if own and wanted:
         if found := _vocabulary(own, wanted):
@@ -142,6 +147,8 @@ def _template(own: Tokenizer, wanted: Tokenizer) -> Iterator[Finding]:
 def _rendered(tokenizer: Tokenizer, chat: Chat) -> str | None:
     try:
         return tokenizer.render(chat, ask=True)
+    except LibraryChanged:
+        raise
     except WorkbenchError:  # many templates refuse a system turn
         return None
 

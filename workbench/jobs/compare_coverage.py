@@ -103,6 +103,8 @@ class Run:
         yield OTHER_LAYERS
         if run := {layer.index for layer in self.measured.layers if layer.parts}:
             yield ran(ACTIVATIONS, f"The outputs of {layer_words(run)}.", self.findings[ACTIVATIONS])
+        elif 0 in self._partial:
+            yield not_run(ACTIVATIONS, self.setup.obstacle, "the outputs of the first layers")
         why = "a layer's input comes from all those before it"
         yield not_asked(OUTPUTS, why, "the outputs of the other layers, and KL")
 
