@@ -127,6 +127,13 @@ def test_a_recording_names_no_engine_in_any_view(run, demo_bf16, tmp_path):
     assert "vLLM" not in printed + result.to_markdown() + result.to_card() + result.to_html() + result._repr_html_()
 
 
+def test_a_diff_and_a_sync_ask_every_engine(demo_fp8, demo_bf16):
+    engines = ["rules", "transformers"]
+    changed = workbench.diff(demo_fp8, demo_fp8, engine=engines, tokens=16)
+    synced = workbench.sync(demo_fp8, demo_bf16, engine=engines, tokens=32)
+    assert [[one.name for one in result.engines] for result in (changed, synced)] == [["vllm", "transformers"]] * 2
+
+
 def test_exit_status_follows_the_errors(run, broken, demo_bf16):
     assert run("audit", broken, *RULES)[0] == 1
     assert run("fix", broken, "--out", "fixed", *RULES)[0] == 0

@@ -153,14 +153,19 @@ def test_generation_is_the_same_when_nothing_stays_resident(demo_fp8):
     assert workbench.generate(demo_fp8, memory=1, **ask).text == "The capital of Kenya is Nairobi."
 
 
-@pytest.mark.parametrize(("other", "costliest"), [(0, 0), (1, 2)])
-def test_the_layer_that_costs_most_kl_is_kept_first(demo_bf16, tmp_path, other, costliest):
-    """All of layer 2 is rounded, and one matrix of another. The demo model leans on its first layer's attention."""
-    rest = rf"re:model\.layers\.(?!2\.|{other}\.self_attn\.o_proj).*"
+def test_one_sensitive_matrix_is_kept_before_a_whole_layer(demo_bf16, tmp_path):
+    rest = r"re:model\.layers\.(?!2\.|0\.self_attn\.o_proj).*"
     workbench.quantize(demo_bf16, tmp_path / "model", scheme="int4", ignore=rest)
-    result = workbench.fix(tmp_path / "model", dry_run=True, reference=demo_bf16, keep_bf16=1, **QUICK)
-    before, after = result.trade_offs
-    assert after.layers == [costliest] and after.kl < before.kl / 2
+    before, after = workbench.fix(
+        tmp_path / "model", dry_run=True, reference=demo_bf16, keep_bf16=1, **QUICK
+    ).trade_offs
+    assert after.layers == [0] and after.kl < before.kl / 2
+
+
+def test_layers_are_kept_in_the_order_of_plans_shares(demo_fp8, demo_bf16, monkeypatch):
+    monkeypatch.setattr("workbench.jobs.plan.kl_shares", lambda _, units, *rest: {u: float(".1." in u) for u in units})
+    result = workbench.fix(demo_fp8, dry_run=True, reference=demo_bf16, keep_bf16=1, **QUICK)
+    assert result.trade_offs[-1].layers == [1] and result.fixes[0].fix.title == "Keep layer 1 in BF16"
 
 
 def test_costliest_layers_stay_in_bf16(demo_fp8, demo_bf16, healthy, tmp_path):

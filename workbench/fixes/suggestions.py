@@ -289,13 +289,3 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
 def candidates(case: Case) -> Iterator[Fix]:
     suggest = _SUGGESTIONS.get(case.finding.code)
     return suggest(case) if suggest else iter(())
-
-
-def keep_in_bf16(checkpoint: Checkpoint, layers: list[int], version: str) -> Fix:
-    names = [
-        module.name
-        for module in checkpoint.modules.values()
-        if format_of(module).quantized and module.place.tower == "text" and module.place.layer in layers
-    ]
-    title = f"Keep {'layer' if len(layers) == 1 else 'layers'} {', '.join(map(str, sorted(layers)))} in BF16"
-    return Fix("unquantize", title, names, {"version": version, "from_reference": True}, "quality")

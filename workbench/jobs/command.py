@@ -15,7 +15,7 @@ from workbench.progress import Progress
 from workbench.result import JobResult
 
 COMMANDS: dict[str, "Command"] = {}  # filled as `api.py` is imported, which the package does first
-_WITHOUT_BYTES_READ = ("fix", "matrix", "quantize", "sync")
+_WITHOUT_BYTES_READ = ("fix", "matrix", "quantize", "sync")  # their `bytes_read` is 0
 
 
 class Command:

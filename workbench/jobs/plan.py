@@ -138,7 +138,11 @@ def costliest_layers(comparison: Comparison, progress: Progress) -> dict[int, li
     layers: dict[int, list[str]] = defaultdict(list)
     for unit, keys in units.items():
         layers[next(iter(keys)).layer or 0].append(unit)
-    tokens = comparison.tokens if len(set(comparison.tokens.prompts)) < 2 else _split(comparison.tokens)[0]
+    tokens = comparison.tokens
+    if len(set(tokens.prompts)) > 1:
+        tokens, _ = _split(tokens)
+    else:
+        tokens = replace(tokens, sequences=[tokens.sequences[0][:CHOOSING_TOKENS]], prompts=tokens.prompts[:1])
     with runtime.computing(), naming(pair.model.checkpoint):
         shares = kl_shares(pair, units, Emulation.start(pair.model, comparison.meta_model, tokens, runtime), progress)
     return dict(sorted(layers.items(), key=lambda layer: -sum(shares[unit] for unit in layer[1])))
