@@ -81,7 +81,7 @@ class Differences:
             if old.slots[key].shape == new.slots[key].shape and old.readable(key) and new.readable(key):
                 finer, coarser = sorted((old.stored(key), new.stored(key)), key=lambda one: one.scheme.rounding_error)
                 (errors := WeightErrors()).add(key, coarser, finer)
-                error, _, faulty = errors.checks().get(key, (0, 0, False))
+                error, _, faulty, *_ = errors.checks().get(key, (0, 0, False))
             if faulty:
                 self._faulty.add(key)
             if not alike and error <= MATRIX_MARGIN * math.hypot(before.rounding_error, after.rounding_error):

@@ -89,7 +89,7 @@ def _blame_global_scales(pair: ModelPair, mismatches: list[Mismatch]) -> tuple[l
 def looks_like_gptq(pair: ModelPair, measured: Measurement) -> bool:
     """Whether many matrices are further off than rounding to nearest leaves them, as after GPTQ."""
     moved = [
-        GPTQ_MARGINS[0] * pair.model.scheme(key).rounding_error < check.error < _most_gptq_error(pair, key)
+        GPTQ_MARGINS[0] * check.rounding_error(pair.model.scheme(key)) < check.error < _most_gptq_error(pair, key)
         for key, check in measured.checks.items()
         if format_of(pair.model.slots[key].module).quantized
     ]

@@ -54,7 +54,7 @@ def _one_expert(weights: Weights, key: Key, name: str, scales: GlobalScales) -> 
     if slot.index is not None or slot.half is not None:
         target = Target(names, slot.shape, scheme, dtype=module.dtype)
         made = pack(target, [[partial(weights.stored, key)]], scales.makers([key], scheme))
-    elif module.packing:
+    elif module.packing or scheme.storage:
         return {name + old.removeprefix(module.name): tensors[old] for old in owned_tensors(weights.checkpoint, module)}
     else:
         made = {new: tensors[old] for field, new in names.items() if (old := getattr(module, field))}

@@ -53,7 +53,7 @@ def _findings(findings: list[Finding]) -> list[str]:
 
 
 def _output_table(outline: Outline) -> str:
-    stages = {"before": outline.before, "after" if outline.before else "FP8": outline.now}
+    stages = {"before": outline.before, "after" if outline.before else "quantized": outline.now}
     outputs = {name: stage.output for name, stage in stages.items() if stage and stage.output}
     if not outputs:
         return ""

@@ -34,11 +34,15 @@ class WeightCheck(NamedTuple):
     error: float  # ‖model − reference‖ / ‖reference‖
     rms: float  # of the reference's values
     faulty: bool
+    from_outliers: float = 0  # the error that rounding gives this matrix, where that follows its outliers
+
+    def rounding_error(self, scheme: Scheme) -> float:
+        return max(scheme.rounding_error, self.from_outliers)
 
 
 def is_suspect(check: WeightCheck, scheme: Scheme, shape: tuple[int, ...]) -> bool:
     """Faulty, or too far off to count towards the expected KL. Many such weights may do harm together."""
-    return check.faulty or check.error > (SUSPECT_MARGIN * scheme.rounding_error if shape[1:] else DRIFT)
+    return check.faulty or check.error > (SUSPECT_MARGIN * check.rounding_error(scheme) if shape[1:] else DRIFT)
 
 
 def as_matrix(values: Tensor) -> Tensor:
@@ -65,15 +69,15 @@ def rounding_error_of(matrix: Tensor, scheme: Scheme) -> float:
 
 
 def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> Tensor:
-    """For each of [G, N, K]: squared error, squared size, values counted, and whether it is faulty."""
+    """For each of [G, N, K]: squared error, squared size, values counted, whether it is faulty, and outliers' error."""
     block = judged_block(scheme, tuple(values.shape))
     reference = reference.to(torch.float32, copy=True)
     sizes = block_squares(reference, block).flatten(-2)
     expected = sizes * scheme.rounding_error**2
     limits = sizes * (scheme.worst_block_error or BLOCK_MARGIN * scheme.rounding_error) ** 2
     roundings = [] if correct is None else [block_squares(correct - reference, block).flatten(-2)]
-    roundings += [_step_squares(reference, scheme).flatten(-2)] if scheme.format.follows_outliers else []
-    for rounding in roundings:
+    steps = _step_squares(reference, scheme).flatten(-2) if scheme.format.follows_outliers else torch.zeros_like(sizes)
+    for rounding in (*roundings, steps):
         expected, limits = torch.maximum(expected, rounding), torch.maximum(limits, BLOCK_MARGIN**2 * rounding)
     errors = block_squares(reference.sub_(values), block).flatten(-2)
     count = values.shape[-1] * values.shape[-2]
@@ -85,7 +89,9 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
         overlap = (values.square().sum((-2, -1)) + sizes.sum(-1) - errors.sum(-1)) / 2
         allowed = GAIN_LIMIT * sizes.sum(-1) + expected.sum(-1) + dead  # values that round to zero lower it
         within &= (overlap - sizes.sum(-1)).abs() <= allowed
-    return torch.stack([errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within], -1)
+    return torch.stack(
+        [errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within, steps.sum(-1)], -1
+    )
 
 
 def judge(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> WeightCheck:
@@ -117,8 +123,9 @@ def expected_error(reference: Tensor, scheme: Scheme) -> float:
 
 
 def _check(row: list[float]) -> WeightCheck:
-    error, size, count, beyond = row
-    return WeightCheck(math.sqrt(error / (size + NEGLIGIBLE_SIZE**2 * count)), math.sqrt(size / count), bool(beyond))
+    error, size, count, beyond, steps = row
+    error, from_outliers = (math.sqrt(squares / (size + NEGLIGIBLE_SIZE**2 * count)) for squares in (error, steps))
+    return WeightCheck(error, math.sqrt(size / count), bool(beyond), from_outliers)
 
 
 class WeightErrors:
