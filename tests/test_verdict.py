@@ -56,10 +56,10 @@ def test_experts_that_quip_rotated_are_named_and_fixed(engine):
 
 
 def test_undecided_opens_every_view(tmp_path):
-    def eight_bits(_, config):
-        config["config_groups"]["group_0"]["weights"]["num_bits"] = 8
+    def three_bits(_, config):
+        config["config_groups"]["group_0"]["weights"]["num_bits"] = 3
 
-    model = edited(needs.shared("produced/w4a16"), tmp_path / "int8", eight_bits)
+    model = edited(needs.shared("produced/w4a16"), tmp_path / "int3", three_bits)
     result = workbench.compare(model, needs.shared("produced/bf16"), **QUICK)
     assert result.verdict.startswith("Undecided") and "56 modules" in result.verdict
     assert "Undecided" in result.to_markdown().partition("\n")[0]

@@ -13,7 +13,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-from compressed_tensors.quantization import QuantizationScheme, dequantize, preset_name_to_scheme
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, dequantize, preset_name_to_scheme
 from compressed_tensors.utils.match import match_name
 from datasets import Dataset
 from llmcompressor import oneshot
@@ -31,6 +31,18 @@ VARIANTS = {
     "ct-w4a16": {"W4A16": "Linear"},
     "ct-w4a16-asym": {"W4A16_ASYM": "Linear"},
     "ct-mixed": {"FP8_BLOCK": r"re:.*self_attn\..*_proj$", "NVFP4": r"re:.*experts\..*_proj$"},
+    "ct-w8a8": {"W8A8": "Linear"},
+    "ct-w8a8-static": {"W8A8": "Linear"},
+    "ct-w8a8-asym": {"W8A8": "Linear"},
+    "ct-w8a16": {"W8A16": "Linear"},
+    "ct-w8a16-channel": {"W8A16": "Linear"},
+    "ct-w8a16-w4a16": {"W8A16": r"re:.*self_attn\..*_proj$", "W4A16": r"re:.*experts\..*_proj$"},
+}
+# What differs from the preset, by the end of a variant's name.
+CHANGES = {
+    "w8a8-static": ("input_activations", {"strategy": "tensor", "dynamic": False}),
+    "w8a8-asym": ("input_activations", {"strategy": "token", "dynamic": True, "symmetric": False}),
+    "w8a16-channel": ("weights", {"strategy": "channel"}),
 }
 
 
@@ -38,8 +50,10 @@ def quantize(source, folder, presets):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     groups = {f"group_{i}": preset_name_to_scheme(name, [presets[name]]) for i, name in enumerate(presets)}
+    if change := CHANGES.get(folder.name.removeprefix("ct-")):
+        setattr(groups["group_0"], change[0], QuantizationArgs(num_bits=8, type="int", **change[1]))
     data = {}
-    if "NVFP4" in presets:  # The only one with input scales to calibrate.
+    if "NVFP4" in presets or folder.name.endswith("static"):  # The only ones with input scales to calibrate.
         ids = torch.randint(model.config.vocab_size, (2, 128)).tolist()
         data = {"dataset": Dataset.from_dict({"input_ids": ids}), "num_calibration_samples": len(ids)}
     # It insists on a tokenizer, though the data are ids already.

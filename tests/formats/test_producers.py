@@ -19,12 +19,15 @@ SCRIPTS = {"ct": "llmcompressor", "modelopt": "modelopt", "quark": "quark", "gpt
 NVFP4 = ["ct-nvfp4", "modelopt-nvfp4"]
 INT4 = ["ct-w4a16", "ct-w4a16-asym", "gptq", "awq"]
 PACKED = [*NVFP4, "ct-mxfp4", "quark-mxfp4", *INT4]
+INT8 = ["ct-w8a8", "ct-w8a16", "ct-w8a16-channel"]
 LOADED = [
     *PACKED,
+    *INT8,
+    "ct-w8a16-w4a16",
     *("ct-nvfp4a16", "ct-mxfp8", "ct-mixed", "modelopt-mxfp8", "modelopt-fp8", "modelopt-mixed"),
     *("quark-fp8-channel", "quark-fp8-tensor"),
 ]
-EVERY = [*LOADED, "gptq-asym"]
+EVERY = [*LOADED, "gptq-asym", "ct-w8a8-static"]
 LAYER = "model.layers.1."
 GATE, UP, DOWN = (f"{LAYER}mlp.experts.5.{name}_proj" for name in ("gate", "up", "down"))
 OTHER, QUERY, ROUTER = f"{LAYER}mlp.experts.2.down_proj", f"{LAYER}self_attn.q_proj", f"{LAYER}mlp.gate"
@@ -98,6 +101,79 @@ def test_rounding_inputs_to_4_bits_costs_more_on_a_card_that_does_it(made, demo_
     assert all(a.moe_error * 1.15 < b.moe_error for a, b in zip(hopper.layers, blackwell.layers, strict=True))
 
 
+@pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
+def test_w8a8_on_blackwell_gets_a_launch_line_that_avoids_cutlass(made, engine):
+    needs.vllm()
+    (found,) = workbench.audit(made("ct-w8a8"), engine=engine, gpu="b200").errors
+    assert "predicted to load but fail" in found.message and "--linear-backend triton" in found.details["launch"]
+    assert workbench.audit(made("ct-w8a8"), engine=engine, gpu="b200", launch=found.details["launch"]).status == "sound"
+
+
+@pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
+def test_static_int8_experts_are_refused_and_made_dynamic(made, tmp_path, engine):
+    needs.vllm()
+    result = workbench.fix(made("ct-w8a8-static"), tmp_path / "fixed", engine=engine)
+    (found,) = result.before.errors
+    assert found.code == "engine-refuses" and all(".experts." in name for name in found.modules)
+    assert result.status == "sound" and tensors_of(tmp_path / "fixed").keys() == tensors_of(made("ct-w8a8")).keys()
+
+
+@pytest.mark.parametrize(("factor", "codes"), [(1, set()), (1 / 8, {"activation-clipping"}), (80, {"kl-out-of-range"})])
+def test_static_int8_input_scales_are_held_to_real_activations(made, demo_bf16, tmp_path, factor, codes):
+    def in_attention_only(tensors, config):
+        static = config["config_groups"]["group_0"]
+        dynamic = static["input_activations"] | {"dynamic": True, "strategy": "token"}
+        config["config_groups"]["experts"] = static | {"targets": ["re:.*experts.*"], "input_activations": dynamic}
+        for name in [name for name in tensors if name.endswith("input_scale")]:
+            tensors.pop(name) if ".experts." in name else tensors[name].mul_(factor)
+
+    model = edited(made("ct-w8a8-static"), tmp_path / "model", in_attention_only)
+    result = workbench.compare(model, demo_bf16, **QUICK)
+    assert set(problems(result)) == codes and result.output.kl_expected < 0.01
+
+
+@pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])
+def test_int8_with_asymmetric_inputs_is_undecided(made, demo_bf16, engine):
+    needs.vllm()
+    result = workbench.compare(made("ct-w8a8-asym"), demo_bf16, **QUICK | {"engine": engine})
+    assert (result.status, problems(result)) == ("undecided", {})
+    assert "INT8 with asymmetric inputs" in " ".join(result.not_checked)
+
+
+@pytest.mark.parametrize(("variant", "other"), [("ct-w8a8", "ct-w8a16-channel"), ("ct-w8a16-channel", "ct-w8a8")])
+def test_int8_in_another_layout_than_the_config_says_is_refused(made, demo_bf16, tmp_path, variant, other):
+    model = edited(made(variant), tmp_path / "model", lambda tensors, config: None)
+    (model / "config.json").write_bytes((made(other) / "config.json").read_bytes())
+    result = workbench.fix(model, reference=demo_bf16, dry_run=True, **QUICK)
+    assert result.status == "broken" and "engine-refuses" in problems(result)
+
+
+def test_int8_with_no_config_is_declared(made, tmp_path):
+    model = edited(made("ct-w8a8"), tmp_path / "model", lambda _, config: config.clear())
+    result = workbench.fix(model, tmp_path / "fixed", engine="rules")
+    assert [found.details["stored"] for found in result.before.errors] == ["INT8"] and result.status == "sound"
+
+
+def test_a_recording_holds_int8_to_the_cost_of_fp8_and_of_its_own_inputs(made, demo_bf16, tmp_path):
+    workbench.record(demo_bf16, recording := tmp_path / "reference.safetensors", tokens=64, device="cpu")
+    results = [workbench.compare(made(one), recording, engine="rules", device="cpu") for one in ("ct-mxfp8", *INT8[:2])]
+    assert [result.status for result in results] == ["sound"] * 3
+    fp8, *int8 = (result.output.kl_expected for result in results)
+    assert all(fp8 < expected < 2 * fp8 for expected in int8)
+
+
+def test_int8_rounds_outliers_badly_and_that_is_no_fault(demo_bf16, tmp_path):
+    def with_outliers(tensors, _):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[name][:, 7] = 16 * tensors[name].std()
+
+    source = edited(demo_bf16, tmp_path / "source", with_outliers)
+    workbench.quantize(source, tmp_path / "int8", scheme="int8", engine="rules")
+    result = workbench.compare(tmp_path / "int8", source, **QUICK)
+    assert (result.status, problems(result)) == ("sound", {}) and not any("GPTQ" in note for note in result.notes)
+    assert all(0.022 < layer.weight_error < layer.weight_limit for layer in result.layers)
+
+
 def named(tensors, module, *leaves):
     return next(name for leaf in leaves if (name := f"{module}.{leaf}") in tensors)
 
@@ -160,15 +236,17 @@ def exchange_experts(tensors):
 
 EXCHANGED = {f"{LAYER}mlp.experts.{e}.{name}_proj" for e in (2, 5) for name in ("gate", "up", "down")}
 FAULTS = {
-    "halved": (PACKED, "scale-gain", {DOWN}, halve),
-    "NaN scale": (PACKED, "bad-scale", {UP}, nan_scale),
-    "no scale": (PACKED, "missing-scale", {UP}, lambda t: t.pop(scale(t, UP))),
-    "cut scale": (PACKED, "scale-shape", {QUERY}, cut),
-    "lost": (PACKED, "missing-tensor", {DOWN}, lose),
-    "swapped": (PACKED, "gate-up-swapped", {GATE, UP}, lambda t: exchange(t, GATE, UP)),
-    "exchanged": (PACKED, "experts-permuted", EXCHANGED, exchange_experts),
+    "halved": (PACKED + INT8, "scale-gain", {DOWN}, halve),
+    "NaN scale": (PACKED + INT8, "bad-scale", {UP}, nan_scale),
+    "no scale": (PACKED + INT8, "missing-scale", {UP}, lambda t: t.pop(scale(t, UP))),
+    "cut scale": (PACKED + INT8, "scale-shape", {QUERY}, cut),
+    "lost": (PACKED + INT8, "missing-tensor", {DOWN}, lose),
+    "swapped": (PACKED + INT8, "gate-up-swapped", {GATE, UP}, lambda t: exchange(t, GATE, UP)),
+    "exchanged": (PACKED + INT8, "experts-permuted", EXCHANGED, exchange_experts),
     "nibbles": (PACKED[:-1], "nibbles-swapped", {DOWN}, swap_nibbles),
-    "rolled": (PACKED, "unexplained-error", {UP}, lambda t: codes(t, UP).copy_(codes(t, UP).roll(1, 0))),
+    "rolled": (PACKED + INT8, "unexplained-error", {UP}, lambda t: codes(t, UP).copy_(codes(t, UP).roll(1, 0))),
+    "a little large": (INT8, "scale-gain", {DOWN}, lambda t: t[scale(t, DOWN)].mul_(1.04)),
+    "inverted": (INT8, "scale-inverted", {UP}, lambda t: t[scale(t, UP)].reciprocal_()),
     "no zero point": (
         ["ct-w4a16-asym", "awq"],
         "missing-scale",
@@ -225,7 +303,7 @@ def as_in_quarks_memory(tensors, _):
 @pytest.mark.parametrize(
     ("variant", "plant", "code"),
     [
-        *((variant, unlist, "unquantized-in-fp8-module") for variant in (*NVFP4, "ct-w4a16", "quark-mxfp4")),
+        *((variant, unlist, "unquantized-in-fp8-module") for variant in (*NVFP4, "ct-w4a16", "quark-mxfp4", *INT8[:2])),
         *((variant, repeat_prefix, "engine-refuses") for variant in ("ct-w4a16", "gptq", "awq")),
         *((variant, respell, "missing-scale") for variant in ("quark-fp8-channel", "quark-mxfp4", "ct-nvfp4")),
         *((variant, as_in_quarks_memory, "missing-scale") for variant in ("quark-fp8-channel", "quark-mxfp4")),
@@ -249,16 +327,20 @@ def test_each_shared_case_is_blamed_on_its_module_and_fixed(tmp_path, engine):
         assert all(module.startswith(case.blame) for module in found.modules) and result.status == "sound", name
 
 
-@pytest.mark.parametrize(("scheme", "variant"), [("nvfp4", "ct-nvfp4a16"), ("mxfp4", "ct-mxfp4"), ("int4", "ct-w4a16")])
+@pytest.mark.parametrize(
+    ("scheme", "variant"), [("nvfp4", "ct-nvfp4a16"), ("mxfp4", "ct-mxfp4"), ("int4", "ct-w4a16"), ("int8", "ct-w8a8")]
+)
 def test_quantize_writes_what_llmcompressor_does_and_the_model_still_answers(
     made, demo_bf16, tmp_path, scheme, variant
 ):
     needs.vllm()
     assert workbench.quantize(demo_bf16, tmp_path / "ours", scheme=scheme, engine=needs.NEWEST_VLLM).status == "sound"
     ours, theirs = tensors_of(tmp_path / "ours"), tensors_of(made(variant))
+    if scheme == "int8":  # ours has float32 scales, as vLLM holds them
+        theirs = {n: t.float() if n.endswith("scale") else t for n, t in theirs.items()}
     assert {n: (t.dtype, t.shape) for n, t in ours.items()} == {n: (t.dtype, t.shape) for n, t in theirs.items()}
     errors = [
         workbench.compare(f, demo_bf16, **QUICK).layers[1].weight_error for f in (tmp_path / "ours", made(variant))
     ]
-    assert errors[0] == pytest.approx(errors[1], rel=0.03)
+    assert errors[0] == pytest.approx(errors[1], rel=0.1 if scheme == "int8" else 0.03)  # theirs divides in BF16
     assert "Paris" in workbench.generate(tmp_path / "ours", "What is the capital of France?", engine="rules").text

@@ -7,15 +7,15 @@ from functools import cache
 
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.tensors import DTYPES
-from workbench.formats import fp4, fp8, int4
+from workbench.formats import fp4, fp8, int4, int8
 from workbench.formats.format import UNSUPPORTED, Format
 from workbench.formats.unquantized import UNQUANTIZED
 
-FORMATS: list[Format] = [fp8.FP8, fp4.FP4, int4.INT4, UNQUANTIZED]
+FORMATS: list[Format] = [fp8.FP8, fp4.FP4, int4.INT4, int8.INT8, UNQUANTIZED]
 # The choices of `quantize --scheme`.
 SCHEMES = {
     **{"block": fp8.BLOCK, "channel": fp8.CHANNEL, "tensor": fp8.TENSOR},
-    **{"nvfp4": fp4.NVFP4, "mxfp4": fp4.MXFP4, "int4": int4.GROUPED},
+    **{"nvfp4": fp4.NVFP4, "mxfp4": fp4.MXFP4, "int4": int4.GROUPED, "int8": int8.W8A8},
 }
 SCHEME_CHOICES = "; ".join(f"{name}: {scheme}" for name, scheme in SCHEMES.items()) + "."
 MXFP8_INPUTS = fp8.MXFP8  # what some kernels round activations to, beside 4-bit weights

@@ -7,6 +7,7 @@ from workbench.checkpoint.packing import Packing
 from workbench.formats.fp4 import MXFP4, NVFP4
 from workbench.formats.fp8 import FP8, MXFP8
 from workbench.formats.int4 import GROUPED, REORDERED_GROUPS
+from workbench.formats.int8 import W8A8, W8A16
 from workbench.formats.scheme import Scheme, Storage, unchecked
 from workbench.formats.unquantized import PLAIN
 from workbench.intent.matching import NameList
@@ -53,10 +54,10 @@ def read_groups(settings: Settings) -> list[tuple[str, NameList, Scheme]]:
     """Each group's key, targets and scheme."""
     sections = settings.section("config_groups")
     groups = {key: sections.section(key) for key in sections.values}
-    return [(key, group.names("targets", "exact"), _scheme(group)) for key, group in groups.items()]
+    return [(key, group.names("targets", "exact"), _scheme(group, settings)) for key, group in groups.items()]
 
 
-def _scheme(group: Settings) -> Scheme:
+def _scheme(group: Settings, settings: Settings) -> Scheme:
     weights = group.section("weights")
     if not weights.values:
         return PLAIN
@@ -65,6 +66,8 @@ def _scheme(group: Settings) -> Scheme:
     name = f"{'FP' if floats else 'INT'}{bits}"
     if bits == 4:
         return _fp4(size, inputs) if floats else _int4(size, weights, inputs)
+    if name == "INT8":
+        return _int8(size, group, group.get("format", str) or settings.get("format", str, "dense"))
     if name != "FP8":
         return unchecked(name)
 
@@ -101,3 +104,26 @@ def _int4(size: int, weights: Settings, inputs: Settings) -> Scheme:
     if weights.get("symmetric", bool, True):
         return scheme
     return replace(scheme, symmetric=False, storage=_WITH_ZERO_POINTS)
+
+
+def _int8(size: int, group: Settings, layout: str) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    strategy = weights.get("strategy", str) or ("group" if size > 0 else "channel" if size else "tensor")
+    grouped = strategy == "group" and size > 0 and not inputs.values
+    dynamic = inputs.get("dynamic", bool | str, False)
+    rounding = inputs.get("type", str, "int"), inputs.get("num_bits", int, 8), inputs.get("strategy", str, "tensor")
+    layouts = ("int-quantized", "naive-quantized") if inputs.values else ("pack-quantized",)
+    unsupported = {
+        f"{strategy} scales": strategy != "channel" and not grouped,
+        "zero points": not weights.get("symmetric", bool, True),
+        "reordered groups": grouped and weights.get("actorder", str | bool) in ("group", "dynamic", True),
+        "asymmetric inputs": not inputs.get("symmetric", bool, True),
+        "inputs other than INT8 per token or static": rounding != ("int", 8, "token" if dynamic else "tensor"),
+        "quantized outputs": group.section("output_activations").values,
+        f"the {layout} layout": layout not in layouts,
+    }
+    if what := next(filter(unsupported.get, unsupported), None):
+        return unchecked(f"INT8 with {what}")
+    if inputs.values:
+        return replace(W8A8, activations="token" if dynamic else "static")
+    return replace(W8A16, block=(1, size if grouped else 0))

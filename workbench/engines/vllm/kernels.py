@@ -10,6 +10,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.formats import MXFP8_INPUTS
 from workbench.formats.fp8 import FP8
+from workbench.formats.int8 import INT8
 from workbench.formats.scheme import Scheme
 
 _BLOCK, _MX = (128, 128), (1, 32)
@@ -18,6 +19,8 @@ _NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")
 _MXFP4_INPUTS = ("flashinfermxfp4linearkernel", "vllm_cutlass", "cutlass_mxfp4_mxfp4")
 _TOO_OLD = "Quantization scheme is not supported for the current GPU. Min capability: 89."
 _NO_BACKEND = "No FP8 MoE backend supports the deployment configuration."
+# vLLM chooses CUTLASS on any NVIDIA card, but its wheel has INT8 kernels only up to Hopper. The words are the wheel's.
+_NO_INT8 = "Int8 not supported on SM{}. Use FP8 quantization instead, or run on older arch (SM < 100)."
 _MOE_BACKENDS = {"deep_gemm": "DEEPGEMM", "cutlass": "VLLM_CUTLASS"}  # the others are their flag's value in capitals
 
 
@@ -61,7 +64,20 @@ class KernelRules:
         """`outputs` and `inputs` are one rank's."""
         if scheme.storage:
             return Kernel(self._packed_linear(scheme, outputs, inputs) if self._by_default("linear-backend") else "")
+        if scheme.format is INT8:
+            return self._int8_linear()
         return self._fp8_linear(scheme, outputs, inputs) if scheme.format is FP8 else Kernel()
+
+    def _int8_linear(self) -> Kernel:
+        backend, disabled = self._flags.get("linear-backend", "auto"), self._variables.get("VLLM_DISABLED_KERNELS", "")
+        first = ("aiter", self._aiter) if self._amd else ("cutlass", True)
+        offered = [name for name, works in (first, ("triton", True)) if works]
+        if backend in ("aiter", "humming") and backend not in offered:
+            return Kernel()
+        # A backend that has no INT8 kernel is passed over.
+        names = (f"{name.title()}Int8ScaledMMLinearKernel" for name in ([backend] if backend in offered else offered))
+        name = next((name for name in names if name not in disabled.split(",")), "")
+        return Kernel(name, _NO_INT8.format(self._sm) if name.startswith("Cutlass") and self._sm >= 100 else "")
 
     def _fp8_linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
         backend = self._flags.get("linear-backend", "auto")
@@ -163,7 +179,17 @@ class KernelRules:
         if scheme.storage:
             name = "TRITON" if refined else self._packed_experts(scheme)
             return Kernel(name if self._by_default("moe-backend") else "")
+        if scheme.format is INT8:
+            return self._int8_experts(scheme)
         return self._fp8_experts(scheme) if scheme.format is FP8 else Kernel()
+
+    def _int8_experts(self, scheme: Scheme) -> Kernel:
+        if scheme.activations == "static":
+            return Kernel(refusal="It has no fused MoE for INT8 weights with static inputs.")
+        asked = self._flags.get("moe-backend", "auto")
+        if asked not in ("auto", "triton", "humming"):
+            return Kernel(refusal=f"moe_backend='{asked}' is not supported for Int8 MoE.")
+        return Kernel("" if asked == "humming" else "TRITON")
 
     def _fp8_experts(self, scheme: Scheme) -> Kernel:
         compressed, inputs = self._dialect == "compressed-tensors", scheme.activations
