@@ -8,6 +8,13 @@ import pytest
 import workbench
 from tests.faults import OUT, W, make_static
 from tests.models import edited, problems, reconfigured, tiny_model, with_json
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.diagnosis.divergence import kl_out_of_range
+from workbench.engines import choose_engine
+from workbench.measure.measurement import Measurement
+from workbench.measure.records import OutputMetrics
+from workbench.measure.weights.pair import ModelPair
 
 QUICK = {"engine": "rules", "tokens": 128, "device": "cpu"}
 ROPE = {"rope_theta": 10000.0, "rope_type": "default"}
@@ -169,6 +176,14 @@ def test_input_scales_that_flush_the_activations_are_never_sound(demo_fp8, demo_
     result = workbench.fix(edited(demo_fp8, tmp_path / "m", flush), reference=demo_bf16, dry_run=True, **QUICK)
     assert result.before.status != "sound" and OUT in problems(result.before)["kl-out-of-range"]
     assert result.status == "sound"
+
+
+def test_a_few_ruined_tokens_do_not_hide_in_their_own_standard_error(demo_fp8):
+    engine, model = choose_engine("rules"), open_checkpoint(demo_fp8)
+    pair = ModelPair.of(engine.loader(model, engine.predict(model)), None)
+    output = OutputMetrics(64, kl=0.18, top1_agreement=0.97, kl_standard_error=0.17, kl_expected=0.0007)
+    (found,) = kl_out_of_range(pair, Measurement({}, [], output, suspects={Key(1, "self_attn.o_proj.weight")}))
+    assert (found.severity, found.modules) == ("error", [OUT])
 
 
 def test_many_small_errors_that_add_up_are_never_sound(tmp_path):

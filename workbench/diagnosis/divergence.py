@@ -14,7 +14,10 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
     kl, expected = output.kl, output.kl_expected or 0
     if output.kl_expected is None and pair.self_referenced and not measured.suspects:  # against a recording
         expected = KL_CEILING
-    limit = min(KL_MARGIN * expected + 2 * (output.kl_standard_error or 0) + BF16_KL, KL_CEILING)
+    noise = 2 * (output.kl_standard_error or 0)
+    if measured.suspects:  # a fault that ruins a few tokens makes its own standard error large
+        noise = min(noise, GROSS_KL)
+    limit = min(KL_MARGIN * expected + noise + BF16_KL, KL_CEILING)
     names = pair.model.catalog.labels(measured.suspects)
     lead = f"{subject(names, 'is', 'are')} off by more than usual, each within its own limit." if names else ""
     severity = "warning"

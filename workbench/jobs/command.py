@@ -15,7 +15,6 @@ from workbench.progress import Progress
 from workbench.result import JobResult
 
 COMMANDS: dict[str, "Command"] = {}  # filled as `api.py` is imported, which the package does first
-_WITHOUT_BYTES_READ = ("fix", "matrix", "quantize", "sync")  # their `bytes_read` is 0
 
 
 class Command:
@@ -34,8 +33,7 @@ class Command:
         made = self.function(job, **own)
         if not self.gives_result:
             return made
-        bytes_read = 0 if self.name in _WITHOUT_BYTES_READ else job.bytes_read
-        return replace(made, reproduce=self.line(job.options, **own), bytes_read=bytes_read)
+        return replace(made, reproduce=self.line(job.options, **own), bytes_read=job.bytes_read)
 
     def line(self, options: Options, **own: Any) -> str:
         """For a shell. What has no form there, such as prompts in a list, is left out."""

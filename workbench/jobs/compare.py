@@ -23,7 +23,7 @@ from workbench.errors import NotRunnable, WorkbenchError
 from workbench.inputs.prompts import read_prompts
 from workbench.jobs.audit import Audit, tensors_in
 from workbench.jobs.compare_coverage import Run
-from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, tokens_for
+from workbench.jobs.compare_setup import Setup, cannot_be_run, saved_run, set_up, size_obstacle, tokens_for
 from workbench.measure.comparison import Comparison
 from workbench.measure.layer_cache import LayerCache
 from workbench.measure.measurement import Measurement, compare_weights
@@ -167,6 +167,8 @@ class _Comparer:
             settings = check_recorded_settings(model, self.recording)
         elif not pair.self_referenced:
             settings = [check_config(model, reference, setup.changes), *check_tokenizer(model, reference)]
+        if settings and size_obstacle(model.name, self.audit.findings):  # one cause is one finding
+            settings[0] = not_run(CONFIG, "it contradicts the model's own tensors")
         known = [
             *self.audit.findings,
             *(found for check in settings if check.name == CONFIG for found in check.findings),
