@@ -91,7 +91,7 @@ def test_existing_folder_and_one_inside_the_source_are_refused(demo_fp8, tmp_pat
 
 def test_shards_have_a_true_index_and_the_tokenizer_comes_along(demo_bf16, demo_fp8, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 1_000_000)
-    workbench.quantize(demo_bf16, tmp_path / "out")
+    workbench.quantize(demo_bf16, tmp_path / "out", pow2_scales=False)
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     shards = sorted((tmp_path / "out").glob("*.safetensors"))
     assert len(shards) > 2
