@@ -3,7 +3,7 @@
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from workbench.checkpoint.tensors import CHUNK_BYTES
@@ -38,7 +38,7 @@ def bytes_on_disk(path: Path) -> int:
     return sum(stop - start for start, stop in _data_ranges(path))
 
 
-def copy_sparse(source: Path, target: Path) -> Iterator[int]:
+def copy_sparse(source: Path, target: Path) -> Generator[int, None, None]:
     """Copies a piece at a time and yields its size, so that the work can be shown and cancelled. Holes stay holes."""
     with source.open("rb") as original, target.open("wb") as copy:
         for start, stop in _data_ranges(source):

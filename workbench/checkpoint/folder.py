@@ -7,12 +7,13 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from workbench.checkpoint.model import Checkpoint, FileDefect
 from workbench.checkpoint.parsing import Json, read_config, read_header, read_json
-from workbench.checkpoint.tensors import Stored
+from workbench.checkpoint.tensors import Stored, Traffic
 from workbench.errors import WorkbenchError
 
 CONFIG = "config.json"
@@ -24,6 +25,7 @@ CONSOLIDATED_INDEX = "consolidated.safetensors.index.json"
 MISTRAL_CONFIG = "params.json"
 TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 _NOT_THE_MODEL = re.compile(r"consolidated|adapter|optimizer")
+Headers = Mapping[str, dict[str, Stored]]  # by file
 
 
 def open_folder(folder: Path, name: str | None = None) -> Checkpoint:
@@ -34,7 +36,7 @@ def open_folder(folder: Path, name: str | None = None) -> Checkpoint:
     index = read_index(folder, files)
     files |= {shard for shard in set(index.values()) if (folder / shard).exists()}
     shards = choose_shards(name, files, index)
-    return assemble(name, folder, files, index, {shard: read_header(folder / shard) for shard in shards})
+    return assemble(name, folder, files, index, {shard: read_header(folder / shard) for shard in shards}, Traffic())
 
 
 def _consolidated(files: Collection[str]) -> list[str]:
@@ -69,10 +71,9 @@ def read_index(folder: Path, files: Collection[str]) -> dict[str, str]:
 def choose_shards(name: str, files: Collection[str], index: Mapping[str, str]) -> list[str]:
     if indexed := sorted(set(index.values()) & set(files)):
         return indexed
-    present = _weight_files(files)
     if index_name(files) == CONSOLIDATED_INDEX:
         return _consolidated(files)
-    if shards := [file for file in present if not _NOT_THE_MODEL.match(file)]:
+    if shards := [file for file in _weight_files(files) if not _NOT_THE_MODEL.match(file)]:
         return shards
     if index:
         raise WorkbenchError(f"{name}: the shards that {INDEX} lists are all missing, {min(index.values())} first.")
@@ -89,7 +90,7 @@ def choose_shards(name: str, files: Collection[str], index: Mapping[str, str]) -
 
 
 def assemble(
-    name: str, folder: Path, files: Collection[str], index: Mapping[str, str], headers: Mapping[str, dict[str, Stored]]
+    name: str, folder: Path, files: Collection[str], index: Mapping[str, str], headers: Headers, traffic: Traffic
 ) -> Checkpoint:
     """`folder` holds the configs, `files` names all that the checkpoint has, and `headers` are the chosen shards'."""
     if CONFIG not in files:
@@ -104,7 +105,9 @@ def assemble(
     unread = [file for file in _weight_files(files) if file not in headers]
     more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
     notes = [f"Not read, as no part of the model's shards: {', '.join(unread[:3])}{more}."] if unread else []
-    defects = [*_encoding_defects(folder, files, config), *_shard_defects(headers)]
+    shards = {file: next(iter(header.values())).shard for file, header in headers.items() if header}
+    defects = list(_encoding_defects(folder, files, config))
+    defects += [FileDefect("shard-layout", file, shard.defect) for file, shard in shards.items() if shard.defect]
     if stale:
         defects.append(FileDefect("stale-index", index_name(files), "it lists only shards that are not there"))
     if MISTRAL_CONFIG in files and (consolidated := _consolidated(unread)):
@@ -117,25 +120,19 @@ def assemble(
     )
     if checkpoint.layer_count > MAX_LAYERS or checkpoint.expert_count > MAX_EXPERTS:
         raise WorkbenchError(f"{folder / CONFIG} is past the limit of {MAX_LAYERS} layers or {MAX_EXPERTS} experts.")
-    for shard in (next(iter(header.values())).shard for header in headers.values() if header):
-        shard.traffic = checkpoint.traffic
-        shard.traffic.bytes += shard.data_start if shard.path else 0
-    return checkpoint
+    for shard in shards.values():
+        shard.traffic = traffic
+        traffic.add(shard.data_start if shard.path else 0)
+    return replace(checkpoint, traffic=traffic)
 
 
-def _without_copies(headers: Mapping[str, dict[str, Stored]]) -> Mapping[str, dict[str, Stored]]:
+def _without_copies(headers: Headers) -> Headers:
     """Less the files of another save, which repeat tensors of the usually named ones."""
     usual = [shard for shard in headers if shard == "model.safetensors"] or [
         s for s in headers if s.startswith("model-")
     ]
     names = {name for shard in usual for name in headers[shard]} if len(usual) < len(headers) else set()
     return {shard: header for shard, header in headers.items() if shard in usual or names.isdisjoint(header)}
-
-
-def _shard_defects(headers: Mapping[str, dict[str, Stored]]) -> Iterator[FileDefect]:
-    for file, header in headers.items():
-        if header and (defect := next(iter(header.values())).shard.defect):
-            yield FileDefect("shard-layout", file, defect)
 
 
 def _encoding_defects(folder: Path, files: Collection[str], config: Json) -> Iterator[FileDefect]:
@@ -149,7 +146,7 @@ def _encoding_defects(folder: Path, files: Collection[str], config: Json) -> Ite
                 yield FileDefect("encoding", name, detail)
 
 
-def _joined(name: str, headers: Mapping[str, dict[str, Stored]]) -> dict[str, Stored]:
+def _joined(name: str, headers: Headers) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for shard, header in headers.items():
         expected = len(tensors) + len(header)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -46,21 +46,16 @@ _CUTS = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name: the clie
 T = TypeVar("T")
 
 
-class _Listing(NamedTuple):
-    folder: Path  # in the cache, with the configs and the index
-    commit: str | None
-    files: set[str]
-    weight_map: dict[str, str]
-    shards: list[str]
-
-
 def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False) -> Checkpoint:
     """`access` is headers, stream (values are fetched when they are read) or download."""
     name, traffic = f"{repo}@{revision}" if revision else repo, Traffic()
     try:
         with _explained(name):
-            folder, commit, files, index, shards = _fetch_listing(name, repo, revision, traffic)
-            version = commit or revision
+            info = _retried(lambda: _model_info(repo, revision, traffic))
+            files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
+            folder = _fetch_configs(name, repo, revision, files, traffic)
+            index = read_index(folder, files)
+            shards, version = choose_shards(name, files, index), info.get("sha") or revision
             links = {shard: _Link(name, hf_hub_url(repo, shard, revision=version), traffic) for shard in shards}
             small = {"headers": [], "stream": _TOKENIZER_FILES, "download": _SMALL_FILES}[access]
             with ThreadPoolExecutor(8) as pool:  # file by file, since only those requests are retried
@@ -82,25 +77,18 @@ def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False
         for tensor in islice(header.values(), 1):
             tensor.shard.remote = RemoteShard(links[shard].fetch)
     every = {shard: headers[shard] if shard in headers else read_header(folder / shard) for shard in shards}
-    checkpoint = replace(assemble(name, folder, files, index, every), commit=commit or "")
-    hub_files = {file: partial(_download_later, name, repo, file, version, checkpoint.traffic) for file in files}
-    checkpoint = replace(checkpoint, hub_files=hub_files)
-    checkpoint.traffic.add(traffic.bytes)
-    for link in links.values():
-        link.traffic = checkpoint.traffic
-    return checkpoint
+    hub_files = {file: partial(_download_later, name, repo, file, version, traffic) for file in files}
+    checkpoint = assemble(name, folder, files, index, every, traffic)
+    return replace(checkpoint, commit=info.get("sha") or "", hub_files=hub_files)
 
 
-def _fetch_listing(name: str, repo: str, revision: str | None, traffic: Traffic) -> _Listing:
-    info = _retried(lambda: _model_info(repo, revision, traffic))
-    files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
+def _fetch_configs(name: str, repo: str, revision: str | None, files: set[str], traffic: Traffic) -> Path:
+    """With the index. Gives their folder in the cache."""
     if CONFIG not in files:
         choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
         raise WorkbenchError(f"{name} has no {CONFIG}.")
     fetched = [_download(repo, file, revision, traffic) for file in files & {CONFIG, SIDE_CONFIG, index_name(files)}]
-    folder = Path(fetched[0]).parent
-    index = read_index(folder, files)
-    return _Listing(folder, info.get("sha"), files, index, choose_shards(name, files, index))
+    return Path(fetched[0]).parent
 
 
 def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> str:
@@ -149,7 +137,7 @@ class _Link:
     """One file, read by range requests."""
 
     def __init__(self, name: str, url: str, traffic: Traffic) -> None:
-        self._name, self._url, self.traffic = name, url, traffic
+        self._name, self._url, self._traffic = name, url, traffic
         self._resolved, self._resolving = "", Lock()
         self._size, self.serves_ranges = UNKNOWN_SIZE, True
 
@@ -210,7 +198,7 @@ class _Link:
                 if len(received) > count:
                     break
             size = response.headers.get("content-range", response.headers.get("content-length", "")).rpartition("/")[2]
-        self.traffic.add(len(received))
+        self._traffic.add(len(received))
         self._size, self.serves_ranges = int(size) if size.isdecimal() else UNKNOWN_SIZE, response.status_code == 206
         if size.isdecimal() and len(received) < min(count, int(size) - start):  # it ended with no error
             raise EOFError

@@ -1,7 +1,6 @@
 """JSON files and safetensors headers, checked so that later code can trust their structure."""
 
 import json
-import math
 import stat
 import struct
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.tensors import DTYPES, Shape, Shard, Stored
+from workbench.checkpoint.tensors import DTYPES, Shape, Shard, Stored, byte_size
 from workbench.errors import WorkbenchError
 
 Json = dict[str, Any]
@@ -44,8 +43,8 @@ def parse_json(raw: bytes, origin: object) -> Json:
     return parsed
 
 
-def read_json(path: Path, limit: int = MAX_INDEX_BYTES) -> Json:
-    return parse_json(read_limited(path, limit), path)
+def read_json(path: Path) -> Json:
+    return parse_json(read_limited(path), path)
 
 
 def read_limited(path: Path, limit: int = MAX_INDEX_BYTES) -> bytes:
@@ -174,4 +173,4 @@ def _checked_size(dtype: str, shape: tuple[Any, ...]) -> int:
         raise ValueError(f"unknown dtype {dtype!r}")
     if len(shape) > MAX_DIMENSIONS or not all(type(side) is int and 0 <= side < 2**40 for side in shape):
         raise ValueError("its shape is not a short list of sizes")
-    return math.prod(shape) * DTYPES[dtype][0] // 8
+    return byte_size(dtype, shape)

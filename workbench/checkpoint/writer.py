@@ -100,24 +100,18 @@ def _fill(
             to_copy[name] = path
     needed = sum(map(total_bytes, to_write.values())) + sum(map(bytes_on_disk, to_copy.values()))
     if needed > (free := shutil.disk_usage(folder).free):
-        raise WorkbenchError(
-            f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
-            + (
-                " With --link, on the source's file system, untouched shards would take none."
-                if to_copy.keys() & names
-                else ""
-            )
-        )
+        problem = f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
+        if to_copy.keys() & names:
+            problem += " With --link, on the source's file system, untouched shards would take none."
+        raise WorkbenchError(problem)
+    writes = [_write_shard(folder / name, tensors, map_work) for name, tensors in to_write.items()]
+    copies = [copy_sparse(whole, folder / name) for name, whole in to_copy.items()]
     done = 0
-    for name, tensors in to_write.items():
-        with closing(_write_shard(folder / name, tensors, map_work)) as counts:  # so that an interrupt stops all work
+    for counts in writes + copies:
+        with closing(counts):  # so that an interrupt stops all work
             for count in counts:
                 done += count
                 progress("Writing", done, needed)
-    for name, whole in to_copy.items():
-        for count in copy_sparse(whole, folder / name):
-            done += count
-            progress("Writing", done, needed)
 
     weight_map = {tensor: name for name, (tensors, _) in zip(names, shards, strict=True) for tensor in tensors}
     index = {
