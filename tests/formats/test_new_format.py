@@ -48,7 +48,7 @@ def model(monkeypatch, demo_bf16, tmp_path):
 
     def read(settings, config):
         scheme = replace(formats.SCHEMES["block"], format=format)
-        return intent.native._uniform("fp8", settings, scheme, "weight_scale_inv")
+        return replace(intent.native._uniform("fp8", settings, scheme), scale_leaf="weight_scale_inv")
 
     monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, format])
     monkeypatch.setitem(intent._READERS, "fp8", read)

@@ -89,6 +89,17 @@ class Format:
         return tensor.read().numpy().ravel() != 0
 
 
+class Integer(Format):
+    quantized = True
+    floats = False
+
+    def encode(self, values: Tensor) -> Tensor:
+        import torch
+
+        half = 1 << (self.bits - 1)
+        return values.round().clamp_(-half, half - 1).to(torch.int8)
+
+
 UNSUPPORTED = Format("not checked")  # such as 8-bit floats other than E4M3
 UNKNOWN = Format("unknown")
 

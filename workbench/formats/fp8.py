@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.tensors import LazyTensor
-from workbench.formats.format import Format, has_magnitude
+from workbench.formats.format import Codes, Format, has_magnitude
 from workbench.formats.scheme import Scheme
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
-
-    from workbench.formats.format import Codes
 
 _NAN = 0x7F
 SMALLEST_E4M3 = 2**-9

@@ -1,33 +1,19 @@
 """INT4 in groups. In memory a code is the stored number less its group's zero point, which is 8 where symmetric."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from workbench.checkpoint.packing import Packing
-from workbench.formats.format import Format
+from workbench.formats.format import Integer
 from workbench.formats.scheme import Scheme, Storage
 
-if TYPE_CHECKING:
-    from torch import Tensor
 
-
-class Int4(Format):
-    quantized = True
+class Int4(Integer):
     packings = (Packing.WORDS, Packing.GPTQ, Packing.AWQ)
     bits = 4
-    floats = False
     description = "INT4"
     aliases = ("AWQ", "GPTQ")
     max_value = 7.5  # half of the range, as compressed-tensors has it
     signed_scales = True  # AutoRound gives a group's largest value the code -8
     rounding_error = 0.12
     nibbles = tuple(range(-8, 8))
-
-    def encode(self, values: Tensor) -> Tensor:
-        import torch
-
-        return values.round().clamp_(-8, 7).to(torch.int8)
 
 
 INT4 = Int4("INT4")

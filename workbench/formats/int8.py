@@ -5,28 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.packing import Packing
-from workbench.formats.format import Format
+from workbench.formats.format import Integer
 from workbench.formats.scheme import Scheme, Storage
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Int8(Format):
-    quantized = True
+class Int8(Integer):
     dtypes = ("I8",)
     packings = (Packing.WORDS,)
-    floats = False
     least_capability = 7, 5
     description = "INT8"
     max_value = 127.0  # as kernels round inputs. llm-compressor takes 127.5 for weights, and so uses -128 too
     rounding_error = 0.012  # where a row's largest value is five standard deviations
     follows_outliers = True
-
-    def encode(self, values: Tensor) -> Tensor:
-        import torch
-
-        return values.round().clamp_(-128, 127).to(torch.int8)
 
     def unpack(self, raw: Tensor) -> Tensor:
         import torch

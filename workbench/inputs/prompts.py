@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.prompt_rows import JSON_FIELDS, PROMPT_FIELDS, is_chat, is_ids, parse_json, read_row
-from workbench.inputs.prompt_rows import Chat as Chat
-from workbench.inputs.prompt_rows import Prompt as Prompt
+from workbench.inputs.prompt_rows import JSON_FIELDS, PROMPT_FIELDS, Prompt, is_chat, is_ids, parse_json, read_row
 from workbench.paths import user_path
 from workbench.resources import shipped
 

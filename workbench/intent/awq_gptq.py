@@ -9,11 +9,11 @@ from workbench.formats.int4 import GROUPED, REORDERED_GROUPS
 from workbench.formats.scheme import Scheme, Storage, unchecked
 from workbench.formats.unquantized import PLAIN
 from workbench.intent.matching import NameList
+from workbench.intent.native import LEFT_OUT
 from workbench.intent.record import Decision, Intent, Settings
 
 _AWQ = Storage(Packing.AWQ, "qweight", "scales", zero_point="qzeros")
 _GPTQ = Storage(Packing.GPTQ, "qweight", "scales", zero_point="qzeros", group_index="g_idx", zero_offset=1)
-_LEFT_OUT = Decision(PLAIN, "left out by producers without being listed")
 
 
 def read_awq(settings: Settings, config: Settings) -> Intent:
@@ -55,7 +55,7 @@ def _intent(dialect: str, settings: Settings, scheme: Scheme, rules: list[tuple[
 
     def target(module: Module) -> Decision:
         ruled = (decision for pattern, decision in rules if pattern.match(module))
-        return next(ruled, _LEFT_OUT if format_of(module).plain else unlisted)
+        return next(ruled, LEFT_OUT if format_of(module).plain else unlisted)
 
     lists = settings.ignore_lists("modules_to_not_convert")
     return Intent(dialect, settings.values, scheme, target, lists, targets_single_experts=bool(rules))

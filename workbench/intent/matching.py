@@ -4,7 +4,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from workbench.checkpoint.modules import Module
@@ -62,6 +62,7 @@ class NameList:
     entries: tuple[str, ...]
     style: str = "loose"
     origin: str = "config.json"
+    _group_entries: dict[str, str | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def match(self, module: Module) -> str | None:
         """The first entry that covers this module."""
@@ -96,10 +97,6 @@ class NameList:
         if group not in self._group_entries:
             self._group_entries[group] = next(self.entries_for(group), None)
         return self._group_entries[group]
-
-    @cached_property
-    def _group_entries(self) -> dict[str, str | None]:
-        return {}
 
     @cached_property
     def names_single_experts(self) -> bool:

@@ -15,6 +15,7 @@ from workbench.intent.record import Decision, Intent, Settings
 IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 MXFP4_EXPERTS = replace(MXFP4, storage=Storage(Packing.BYTES))
 MXFP4_BLOCKS = replace(MXFP4, storage=Storage(Packing.BLOCKS, "blocks", "scales"))
+LEFT_OUT = Decision(PLAIN, "left out by producers without being listed")
 
 
 def read_fp8(settings: Settings, config: Settings) -> Intent:
@@ -26,8 +27,8 @@ def read_fp8(settings: Settings, config: Settings) -> Intent:
         activations="static" if static else "group" if block else "tensor",
         power_of_two=settings.get("scale_fmt", str) == "ue8m0",
     )
-    leaf = "weight_scale_inv" if block else "weight_scale"
-    return _uniform("fp8", settings, scheme, leaf, _four_bit_experts(settings, config))
+    intent = _uniform("fp8", settings, scheme, _four_bit_experts(settings, config))
+    return replace(intent, scale_leaf="weight_scale_inv") if block else intent
 
 
 def _four_bit_experts(settings: Settings, config: Settings) -> Decision | None:
@@ -64,22 +65,15 @@ def read_unchecked(settings: Settings, config: Settings) -> Intent:
     return _uniform(method, settings, unchecked(method.upper()))
 
 
-def _uniform(
-    dialect: str,
-    settings: Settings,
-    scheme: Scheme,
-    scale_leaf: str = "weight_scale",
-    experts: Decision | None = None,
-) -> Intent:
+def _uniform(dialect: str, settings: Settings, scheme: Scheme, experts: Decision | None = None) -> Intent:
     lists = settings.ignore_lists(*IGNORE_KEYS)
     unlisted = Decision(scheme, f"`quant_method: {dialect}`, and no ignore list covers it")
-    by_convention = Decision(PLAIN, "left out by producers without being listed")
     never_listed = ("head",) if lists else ("head", "router")
 
     def target(module: Module) -> Decision:
         role = module.place.role
         if role == "expert":
             return experts if experts and (module.place.tower == "text" or module.packing) else unlisted
-        return by_convention if role in never_listed and format_of(module).plain else unlisted
+        return LEFT_OUT if role in never_listed and format_of(module).plain else unlisted
 
-    return Intent(dialect, settings.values, scheme, target, lists, scale_leaf)
+    return Intent(dialect, settings.values, scheme, target, lists)
