@@ -78,9 +78,8 @@ class Explainer:
         values, scheme = weight.values(), weight.scheme
         tried = []
         for code, undo in hypotheses.REVERSIBLE.items():
-            if (undone := undo(model, key)) is not None and not (
-                check := judge(undone.values(), wanted, scheme)
-            ).faulty:
+            undone = undo(model, key)
+            if undone is not None and not (check := judge(undone.values(), wanted, scheme)).faulty:
                 tried.append(Cause(code, before, check.error))
         if key.part.endswith("norm.weight"):
             original, offset = self._pair.original.read(key).values(), int(model.checkpoint.has_zero_centred_norms)
@@ -144,11 +143,8 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
             evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
         key, where = max(found, key=lambda key: found[key].before), ""
         if block := found[key].block:
-            details["worst_block"] = {
-                "module": (label := pair.model.slots[key].label),
-                "row": block[0],
-                "column": block[1],
-            }
+            label = pair.model.slots[key].label
+            details["worst_block"] = {"module": label, "row": block[0], "column": block[1]}
             where = f"The worst block is row {block[0]}, column {block[1]}" + (f" of `{label}`." if names[1:] else ".")
         yield finding(code, "error", names, opening, evidence, where, fix=fix, **details, matrices=matrices)
 

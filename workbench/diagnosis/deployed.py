@@ -11,13 +11,10 @@ from workbench.diagnosis.module_table import ModuleTable
 def as_deployed(table: ModuleTable, found: Finding) -> Finding:
     """The checks of stored values know no engine."""
     fault, report = found.details.get("fault"), table.report
+    cache_is_plain = not report.kv_cache and table.engine.deployment.kv_cache_dtype != "auto"
     if found.code == "tiny-scale" and report.floors_tiny_scales:
         why = f"{table.release} raises them itself where a kernel needs it, so this matters only with older releases."
-    elif (
-        (found.code, fault) == ("bad-scale", "cache")
-        and not report.kv_cache
-        and table.engine.deployment.kv_cache_dtype != "auto"
-    ):
+    elif (found.code, fault) == ("bad-scale", "cache") and cache_is_plain:
         why = "This deployment's cache is not quantized, so it does not use them."
     else:
         return found

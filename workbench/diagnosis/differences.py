@@ -10,7 +10,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDE_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from workbench.checkpoint.inventory import model_files, same_file
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import DERIVED_SUFFIXES
+from workbench.checkpoint.modules import DERIVED_SUFFIXES, Module
 from workbench.checkpoint.tensors import LazyTensor, read_bytes
 from workbench.diagnosis.causes import percent
 from workbench.diagnosis.coverage import FILES, WEIGHTS, Check, not_run
@@ -54,8 +54,7 @@ class Differences:
         if keys:
             what = f"{counted(len(keys), 'weight')} of the vision tower or the draft layers"
             yield not_run(WEIGHTS, "they were changed or dropped, and are never run", what)
-        before, after = (dict(_flat(_configs(side.checkpoint))) for side in (old, new))
-        if fields := sorted(n for n in before | after if n.endswith(_SERVING) and before.get(n) != after.get(n)):
+        if fields := [name for name in _changed_fields(old.checkpoint, new.checkpoint) if name.endswith(_SERVING)]:
             yield not_run(FILES, "servers take it as a default or a limit", f"the change of `{fields[0]}`")
         if old.checkpoint.read_file(TOKENIZER) and not new.checkpoint.read_file(TOKENIZER):
             yield not_run(FILES, "the new one has lost it", "the tokenizer")
@@ -70,11 +69,9 @@ class Differences:
         old, new = self._old, self._new
         for key in (key for key in keys if key in old.slots and key not in self._compared):
             self._compared.add(key)
-            modules = old.slots[key].module, new.slots[key].module
-            names = {name for module in modules for name in module.tensor_names if name != module.input_scale}
-            alike = (before := old.scheme(key)).block == (
-                after := new.scheme(key)
-            ).block and before.format is after.format
+            names = {name for side in (old, new) for name in _weight_tensors(side.slots[key].module)}
+            before, after = old.scheme(key), new.scheme(key)
+            alike = before.block == after.block and before.format is after.format
             if alike and all(map(self._is_equal, names)):
                 continue
             error, faulty = math.inf, True
@@ -99,42 +96,35 @@ class Differences:
     def findings(self) -> list[Finding]:
         old, new = self._old, self._new
         before, after = _unslotted(old), _unslotted(new)
-        lists = {
-            "tensor-changed": (
-                [*new.catalog.labels(set(self.errors)), *(name for name in before & after if not self._is_equal(name))],
-                ("has", "have", "other values"),
-            ),
-            "tensor-added": (
-                [*new.catalog.labels(new.slots.keys() - old.slots), *after - before],
-                ("is", "are", "new"),
-            ),
-            "tensor-dropped": (
-                [*old.catalog.labels(old.slots.keys() - new.slots), *before - after],
-                ("is", "are", "gone"),
-            ),
-            "layout-changed": (
-                new.catalog.labels(self.moved),
-                ("has", "have", "the same values under another name, dtype or layout"),
-            ),
-            "scheme-changed": (new.catalog.labels(self.requantized), ("is", "are", "the same but for another scheme")),
-        }
+        found = []
+
+        def tell(code: str, names: list[str], one: str, many: str, predicate: str, size: str = "") -> None:
+            if names:
+                found.append(finding(code, "info", names, about(names, one, many, predicate), size))
+
+        labels = new.catalog.labels
+        changed = [*labels(set(self.errors)), *(name for name in before & after if not self._is_equal(name))]
         worst = max(self.errors.values(), default=math.nan)
         size = f"The weights that changed most moved by {percent(worst)}." if math.isfinite(worst) else ""
-        found = [
-            finding(code, "info", names, about(names, *words), size * (code == "tensor-changed"))
-            for code, (names, words) in lists.items()
-            if names
-        ]
+        tell("tensor-changed", changed, "has", "have", "other values", size)
+        tell("tensor-added", [*labels(new.slots.keys() - old.slots), *after - before], "is", "are", "new")
+        gone = [*old.catalog.labels(old.slots.keys() - new.slots), *before - after]
+        tell("tensor-dropped", gone, "is", "are", "gone")
+        tell("layout-changed", labels(self.moved), "has", "have", "the same values under another name, dtype or layout")
+        tell("scheme-changed", labels(self.requantized), "is", "are", "the same but for another scheme")
         if files := list(self._files):
             opening = claim(f"{counted(len(files), 'other file')} changed", f": `{'`, `'.join(files)}`.")
             found.append(finding("file-changed", "info", [], opening, files=files))
         return found
 
 
+def _weight_tensors(module: Module) -> list[str]:
+    return [name for name in module.tensor_names if name != module.input_scale]
+
+
 def _headers(weights: Weights, key: Key) -> list[object]:
-    module, tensors = weights.slots[key].module, weights.checkpoint.tensors
-    names = (name for name in module.tensor_names if name != module.input_scale)
-    return [(name, tensors[name].dtype, tensors[name].shape) for name in names]
+    tensors = weights.checkpoint.tensors
+    return [(name, tensors[name].dtype, tensors[name].shape) for name in _weight_tensors(weights.slots[key].module)]
 
 
 def _same(old: LazyTensor | None, new: LazyTensor | None) -> bool:
@@ -146,19 +136,16 @@ def _same(old: LazyTensor | None, new: LazyTensor | None) -> bool:
 def _unslotted(weights: Weights) -> set[str]:
     """Input scales, the KV cache's scales, and the like."""
     modules = {slot.module for slot in weights.slots.values()}
-    held = {name for module in modules for name in module.tensor_names if name != module.input_scale}
+    held = {name for module in modules for name in _weight_tensors(module)}
     return {name for name in weights.checkpoint.tensors if name not in held and not name.endswith(DERIVED_SUFFIXES)}
 
 
 def changed_settings(old: Checkpoint, new: Checkpoint) -> Iterator[Finding]:
-    before, after = (dict(_flat(_configs(side))) for side in (old, new))
-    fields = sorted(name for name in before | after if before.get(name) != after.get(name))
+    fields = _changed_fields(old, new)
     of_scheme = [name for name in fields if any(key in name for key in _QUANTIZATION)]
     for code, names in (("config-changed", [n for n in fields if n not in of_scheme]), ("scheme-changed", of_scheme)):
         if names:
-            shown = (
-                f"`{name}` from {_shown(before.get(name))} to {_shown(after.get(name))}" for name in names[:_MOST_SHOWN]
-            )
+            shown = (f"`{name}` {fields[name]}" for name in names[:_MOST_SHOWN])
             opening = claim(f"The config changed in {counted(len(names), 'field')}", f": {'; '.join(shown)}.")
             yield finding(code, "info", [], opening, fields=names)
     files = [name for name in (TOKENIZER, TOKENIZER_CONFIG) if old.read_settings(name) != new.read_settings(name)]
@@ -181,9 +168,16 @@ def _changed_files(old: Checkpoint, new: Checkpoint) -> Iterator[tuple[str, bool
             yield name, False
 
 
-def _configs(checkpoint: Checkpoint) -> dict[str, Any]:
+def _changed_fields(old: Checkpoint, new: Checkpoint) -> dict[str, str]:
+    """Of all the configs, each with its change in words."""
+    before, after = _fields(old), _fields(new)
+    changed = sorted(name for name in before | after if before.get(name) != after.get(name))
+    return {name: f"from {_shown(before.get(name))} to {_shown(after.get(name))}" for name in changed}
+
+
+def _fields(checkpoint: Checkpoint) -> dict[str, Any]:
     others = {SIDE_CONFIG: checkpoint.side_config, GENERATION_CONFIG: checkpoint.read_settings(GENERATION_CONFIG)}
-    return checkpoint.config | others
+    return dict(_flat(checkpoint.config | others))
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -38,8 +38,7 @@ def held_forms(table: ModuleTable) -> dict[str, str]:
     report = table.report
     troubles = {owner_of(name): ", scales unset" for gap in report.unloaded for name in gap.tensors}
     troubles |= {owner_of(name): ", scales dropped" for name in report.dropped}
-    refused = {owner_of(name) for refusal in report.refusals for name in refusal.tensors}
-    refused.update(name for found in report.misalignments if found.refused for name in found.modules)
+    refused = table.refused_modules.union(*(found.modules for found in report.misalignments if found.refused))
     refuses_all, dropped = any(not refusal.tensors for refusal in report.refusals), set(report.dropped)
     outcomes = {}
     for row in table.rows:

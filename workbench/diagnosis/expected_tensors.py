@@ -68,11 +68,9 @@ def common_parts(checkpoint: Checkpoint) -> Iterator[str]:
         if place.role == "expert":
             # `down_proj` is in two sets: on its own, its layout says which.
             fused = checkpoint.places[place][0].fused_experts
-            sets = [
-                leaves
-                for leaves in _EXPERT_SETS
-                if leaf in leaves and (leaf != "down_proj" or fused == (len(leaves) == 2))
-            ]
+            sets = [leaves for leaves in _EXPERT_SETS if leaf in leaves]
+            if leaf == "down_proj":
+                sets = [FUSED_EXPERT_NAMES if fused else _MLP]
             for pattern in {f"{parent}.{other}" for other in sets[0]} - patterns if len(sets) == 1 else ():
                 yield from _named_like(checkpoint.places[place][0], range(checkpoint.expert_count), pattern)
             if not routed:
@@ -134,7 +132,7 @@ def shapes_of(checkpoint: Checkpoint, name: str) -> set[Shape]:
         return {weight_shape(checkpoint, module) for module in alike}
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     head = size("head_dim") or hidden // max(heads, 1)
-    inner = size(*["moe_intermediate_size"] * (place.role == "expert"), "intermediate_size")
+    inner = size("moe_intermediate_size", "intermediate_size") if place.role == "expert" else size("intermediate_size")
     query, key = heads * head, size("num_key_value_heads", "num_attention_heads") * head
     if place.role == "shared_expert" or (place.role == "expert" and "*" not in place.part):
         return set()
@@ -149,7 +147,8 @@ def shapes_of(checkpoint: Checkpoint, name: str) -> set[Shape]:
         ("gate",): {(checkpoint.expert_count, hidden)},
         ("e_score_correction_bias",): {(checkpoint.expert_count,)},
         ("embed_tokens", "lm_head"): {(size("vocab_size"), hidden)},
-        ("input_layernorm", "post_attention_layernorm", *["norm"] * (place.layer is None)): {(hidden,)},
+        ("input_layernorm", "post_attention_layernorm"): {(hidden,)},
+        ("norm",): {(hidden,)} if place.layer is None else set(),
     }
     return next((shapes[leaves] for leaves in shapes if leaf in leaves), set())
 

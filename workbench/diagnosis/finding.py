@@ -60,13 +60,9 @@ def finding(
 
 def extended(found: Finding, sentence: str, **details: Any) -> Finding:
     """With one more sentence at its end, and the facts behind that."""
-    explanation, fix = found.explanation, found.fix
-    if fix:
-        fix = _joined(fix, sentence)
-    else:
-        explanation = _joined(explanation, sentence)
-    details = found.details | details
-    return replace(found, message=_message(explanation, fix), details=details, explanation=explanation, fix=fix)
+    if found.fix:
+        return with_fix(found, _joined(found.fix, sentence), **details)
+    return with_fix(replace(found, explanation=_joined(found.explanation, sentence)), "", **details)
 
 
 def with_fix(found: Finding, fix: str, **details: Any) -> Finding:

@@ -61,9 +61,8 @@ def _position(module: Module) -> int:
 def mismatch_findings(mismatches: list[Mismatch]) -> Iterator[Finding]:
     by_severity = defaultdict(list)
     for mismatch in mismatches:
-        by_severity["error" if mismatch.ratio > HARMFUL_GLOBAL_SCALE and not mismatch.draft else "warning"].append(
-            mismatch
-        )
+        harmful = mismatch.ratio > HARMFUL_GLOBAL_SCALE and not mismatch.draft
+        by_severity["error" if harmful else "warning"].append(mismatch)
     for severity, found in by_severity.items():
         names, ratio = {label for mismatch in found for label in mismatch.odd}, max(one.ratio for one in found)
         yield finding(

@@ -68,11 +68,8 @@ def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[
         owners = set(map(owner_of, refusal.tensors))
         groups = set(map(group_of, owners))
         for at, found in enumerate(findings):
-            if (
-                found.severity == "error"
-                and "refusal" not in found.details
-                and groups & set(map(group_of, found.modules))
-            ):
+            lacks_refusal = found.severity == "error" and "refusal" not in found.details
+            if lacks_refusal and groups & set(map(group_of, found.modules)):
                 findings[at] = extended(found, _refusal_claim(table, refusal).text, refusal=refusal.message)
         rest = [name for name in refusal.tensors if owner_of(name) not in blamed]
         rest = [name for name in rest if not (refusal.jointly and group_of(owner_of(name)) in at_fault)]
@@ -81,7 +78,7 @@ def with_load_failures(table: ModuleTable, findings: list[Finding], blamed: set[
         explained |= groups
 
     # Once one of a module's tensors is refused, the loader may never get to the others.
-    told = blamed.union(owner_of(name) for refusal in report.refusals for name in refusal.tensors)
+    told = blamed | table.refused_modules
     if dropped := [name for name in report.dropped if owner_of(name) not in told]:
         findings += _dropped(table, dropped)
     explained |= {group_of(owner_of(name)) for name in report.dropped}
@@ -153,7 +150,7 @@ def _is_spare(table: ModuleTable, name: str) -> bool:
     module = table.checkpoint.modules.get(owner_of(name))
     if module is None:
         return name.endswith(("_scale", "zero_point"))
-    needed = module.tensor_names if module.packing else [module.scale] * (not format_of(module).plain)
+    needed = module.tensor_names if module.packing else [] if format_of(module).plain else [module.scale]
     return module.weight not in table.rejected and name not in needed
 
 
@@ -162,9 +159,8 @@ def _lone_scale(table: ModuleTable, name: str) -> str:
     module = table.checkpoint.modules.get(owner_of(name))
     if module is None or module.weight in table.rejected or name not in table.report.dropped:
         return ""
-    return {module.scale: "scales", module.global_scale: "global scales", module.zero_point: "zero points"}.get(
-        name, ""
-    )
+    kinds = {module.scale: "scales", module.global_scale: "global scales", module.zero_point: "zero points"}
+    return kinds.get(name, "")
 
 
 def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:

@@ -53,7 +53,8 @@ def check_measurement(
     scan.scales()
     scan.weights({model.slots[key].module.name for key, error in faulty.items() if not math.isfinite(error)})
     findings = scan.findings(mismatches)
-    blamed = {key for found in (*known, *findings) if found.severity == "error" for key in _keys(pair, found)}
+    errors = (found for found in (*known, *findings) if found.severity == "error" and found.code != "block-vs-tp")
+    blamed = {key for found in errors for label in found.modules for key in model.catalog.keys_of(label)}
     faulty = {key: error for key, error in faulty.items() if key not in blamed and pair.loader.faithful(key)}
 
     faulty = _without_gptq_error(pair, measured, faulty) | {k: e for k, e in wrong_parts.items() if k not in blamed}
@@ -113,23 +114,11 @@ def _without_gptq_error(pair: ModelPair, measured: Measurement, faulty: dict[Key
     return {key: error for key, error in faulty.items() if not moved(key, error)}
 
 
-def _keys(pair: ModelPair, found: Finding) -> Iterator[Key]:
-    if found.code != "block-vs-tp":
-        for label in found.modules:
-            yield from pair.model.catalog.keys_of(label)
-
-
 def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> Finding:
-    return finding(
-        "wrong-reference",
-        severity,
-        [],
-        claim(
-            f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from", f": {evidence}."
-        ),
-        "A base model, a later fine-tune, or a transform that is not recognised all look like this.",
-        "No module is blamed. Compare with the original, or with no reference.",
-    )
+    fault = f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from"
+    causes = "A base model, a later fine-tune, or a transform that is not recognised all look like this."
+    advice = "No module is blamed. Compare with the original, or with no reference."
+    return finding("wrong-reference", severity, [], claim(fault, f": {evidence}."), causes, advice)
 
 
 def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:

@@ -92,9 +92,8 @@ def find_misnamed(table: ModuleTable, missing: Iterable[str]) -> Misnamed:
     """`missing` has tensors that the model is known to need."""
     checkpoint, found = table.checkpoint, Misnamed()
     unloaded = (name for gap in table.report.unloaded for name in gap.tensors)
-    layout = table.engine.expert_layout(checkpoint, table.report.version)
-    experts = islice(expected_tensors.experts_beside_routers(checkpoint, layout), expected_tensors.MOST_NAMED)
-    needed = {*map(_module_of, (*missing, *unloaded)), *experts}
+    experts = expected_tensors.experts_beside_routers(checkpoint, table.expert_layout)
+    needed = {*map(_module_of, (*missing, *unloaded)), *islice(experts, expected_tensors.MOST_NAMED)}
     possible = expected_tensors.possible_modules(checkpoint) if table.engine.knows_family(checkpoint) else ()
     wanted = {name for name in needed.union(possible) if not _is_held(checkpoint, name)}
     if table.engine.knows_family(checkpoint) or table.report.unloaded:

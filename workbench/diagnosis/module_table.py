@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.catalog import is_transposed, weight_shape
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module
+from workbench.checkpoint.modules import Module, owner_of
 from workbench.checkpoint.names import Place, number_ranges
 from workbench.checkpoint.tensors import Shape
 from workbench.engines.engine import Engine
@@ -96,6 +96,10 @@ class ModuleTable:
         """The advice for an oddity in a family that the rules do not know."""
         return f"That may be this family's custom. Ask the real engine: `--engine {self.engine.name}`."
 
+    @property
+    def expert_layout(self) -> str:
+        return self.engine.expert_layout(self.checkpoint, self.report.version)
+
     def loader(self) -> Loader:
         return self.engine.loader(self.checkpoint, self.report)
 
@@ -161,6 +165,10 @@ class ModuleTable:
         """The tensors that the engine drops or refuses."""
         return {name for refusal in self.report.refusals for name in refusal.tensors}.union(self.report.dropped)
 
+    @cached_property
+    def refused_modules(self) -> set[str]:
+        return {owner_of(name) for refusal in self.report.refusals for name in refusal.tensors}
+
     def misfit(self, row: Row) -> Misfit | None:
         scheme = self.intent.quantized_scheme(row.first)
         return misfit(self.checkpoint, row.first, scheme, is_transposed(self.checkpoint, row.first))
@@ -189,9 +197,8 @@ class ModuleTable:
         elif unchecked or (built.served and not built.format.supported):
             status = "unchecked"
         else:
-            status = (
-                "ok" if scheme.format is row.format and (built.format is row.format or not built.served) else "differs"
-            )
+            agree = scheme.format is row.format and (built.format is row.format or not built.served)
+            status = "ok" if agree else "differs"
         if unchecked:
             stored = f"{unchecked}, not checked"
         elif row.format.plain:

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.checkpoint.modules import owner_of
 from workbench.diagnosis.finding import Finding, about, finding, it_or_them
 from workbench.diagnosis.ignore_entries import dead_entries, misspelt_entry, near_miss
 from workbench.diagnosis.module_table import ModuleTable, Row
@@ -57,12 +56,11 @@ class _Cause(NamedTuple):
 
 
 def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
-    report = table.report
+    refused = table.refused_modules
     held: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
         if row.built.served and not table.unchecked_format(row):
             held[row.built.prefix or row.place.group].append(row)
-    refused = {owner_of(name) for refusal in report.refusals for name in refusal.tensors}
     odd: dict[str, list[str]] = defaultdict(list)
     for rows in held.values():
         if len({row.place.group for row in rows}) > 1:
@@ -83,17 +81,13 @@ def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
 
     for how, names in odd.items():
         differs = "stored in a different precision" if how == "stored" else "treated differently by the ignore list"
-        yield finding(
-            "mixed-fused-module",
-            "error" if report.knows_architecture else "warning",
-            names,
-            about(names, "is", "are", f"{differs} from the other parts of the same fused module"),
-            f"{table.release} holds all its parts in one precision."
-            if report.knows_architecture
-            else f"An engine that fuses them holds them in one precision. {table.may_be_convention}",
-            fix="make each such group uniform." if report.knows_architecture else "",
-            cause=how,
-        )
+        fault = about(names, "is", "are", f"{differs} from the other parts of the same fused module")
+        if table.report.knows_architecture:
+            why, fix = f"{table.release} holds all its parts in one precision.", "make each such group uniform."
+            yield finding("mixed-fused-module", "error", names, fault, why, fix=fix, cause=how)
+        else:
+            why = "An engine that fuses them holds them in one precision."
+            yield finding("mixed-fused-module", "warning", names, fault, why, table.may_be_convention, cause=how)
 
 
 def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:

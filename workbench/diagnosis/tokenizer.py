@@ -119,10 +119,8 @@ def _vocabulary(own: Tokenizer, wanted: Tokenizer) -> Finding | None:
 
 
 def _template(own: Tokenizer, wanted: Tokenizer) -> Iterator[Finding]:
-    if wanted.chat_template is None or (own.chat_template, own.named_tokens) == (
-        wanted.chat_template,
-        wanted.named_tokens,
-    ):
+    same = own.chat_template == wanted.chat_template and own.named_tokens == wanted.named_tokens
+    if same or wanted.chat_template is None:
         return
     if own.chat_template is None:
         yield _mismatch("template", "error", claim("The reference has a chat template, and this checkpoint has none"))

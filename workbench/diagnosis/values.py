@@ -195,11 +195,8 @@ def _never_zero(checkpoint: Checkpoint, within: set[str]) -> list[str]:
     norms, matrices = [], []
     for name in filter(within.__contains__, checkpoint.outside_experts):
         place = locate(name.removesuffix(".weight"), checkpoint.layer_count)[0]
-        if (
-            name.endswith(".weight")
-            and place.tower == "text"
-            and format_of_dtype(checkpoint.tensors[name].dtype).supported
-        ):
+        readable = format_of_dtype(checkpoint.tensors[name].dtype).supported
+        if name.endswith(".weight") and place.tower == "text" and readable:
             if place.part.endswith("norm"):
                 norms.append(name)
             elif place.role in ("head", "embedding") and place.layer is None:
