@@ -1,8 +1,9 @@
 """What each kind of fix does. Every one maps a checkpoint to another and reads no values until they are asked for."""
 
+import re
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from workbench.checkpoint.catalog import Key, key_of
 from workbench.checkpoint.conversion import Conversion
@@ -27,44 +28,49 @@ from workbench.measure.weights import hypotheses
 from workbench.measure.weights.equivalence import Reference, equivalent_reference
 
 
+@dataclass(frozen=True)
 class Edit:
     """One fix being applied."""
 
-    def __init__(self, checkpoint: Checkpoint, fix: Fix, engine: Engine, reference: Checkpoint | None) -> None:
-        self.checkpoint, self.fix, self._engine, self._reference = checkpoint, fix, engine, reference
+    checkpoint: Checkpoint
+    fix: Fix
+    engine: Engine
+    given_reference: Checkpoint | None
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights.of(self.checkpoint)
 
     def original(self) -> Checkpoint:
-        if self._reference is None:
+        if self.given_reference is None:
             raise WorkbenchError(f'"{self.fix.title}" needs the BF16 original. Give it with --reference.')
-        return self._reference
+        return self.given_reference
 
     def reference(self) -> Reference:
         """With any smoothing or rotation that the model has, or what is taken from it would not fit the rest."""
-        return equivalent_reference(self.original(), Weights.of(self.checkpoint))
+        return equivalent_reference(self.original(), self.weights)
 
-    def keys(self, weights: Weights) -> list[Key]:
+    def matrices(self) -> list[Key]:
         """The fix's matrices: those that it lists one by one, or all those of its modules."""
         listed = self.fix.options.get("matrices") or [(label, None) for label in self.fix.modules]
         keys = []
         for label, part, *_ in listed:
-            found = [key for key in weights.catalog.keys_of(label) if part in (None, key.part)]
+            found = [key for key in self.weights.catalog.keys_of(label) if part in (None, key.part)]
             if not found:
                 raise WorkbenchError(f'{self.checkpoint.name} has no `{label}`, so "{self.fix.title}" does not fit it.')
             keys += found
         return keys
 
-    def from_reference(self, weights: Weights) -> dict[Key, Make]:
-        reference, keys = self.reference(), self.keys(weights)
+    def from_reference(self) -> dict[Key, Make]:
+        reference, keys = self.reference(), self.matrices()
+        source, slots = reference.weights, self.weights.slots
         for key in keys:
-            fits = key in reference.weights.slots and reference.weights.slots[key].shape == weights.slots[key].shape
-            if not fits or not reference.is_defined(key):
-                raise WorkbenchError(
-                    f"{reference.weights.checkpoint.name} has nothing that fits `{weights.slots[key].label}`."
-                )
-        return {key: partial(reference.weights.stored, key) for key in keys}
+            if key not in source.slots or source.slots[key].shape != slots[key].shape or not reference.is_defined(key):
+                raise WorkbenchError(f"{source.checkpoint.name} has nothing that fits `{slots[key].label}`.")
+        return {key: partial(source.stored, key) for key in keys}
 
-    def from_itself(self, weights: Weights) -> dict[Key, Make]:
-        keys = self.keys(weights)
+    def from_itself(self) -> dict[Key, Make]:
+        weights, keys = self.weights, self.matrices()
         for slot in (weights.slots[key] for key in keys):
             format = weights.intent.stored_format(slot.module)
             if not (format.plain or (format.quantized and weights.reader.scale_fits(slot))):
@@ -73,7 +79,7 @@ class Edit:
 
     def listed(self, checkpoint: Checkpoint) -> Checkpoint:
         options = self.fix.options
-        named = options.get("engines") or [(self._engine.name, options["version"])]
+        named = options.get("engines") or [(self.engine.name, options["version"])]
         readers = [(ENGINES[name], version) for name, version in named]
         return config_edits.with_true_ignore_list(
             checkpoint, readers, options.get("every_key", False), options.get("only_needed", False)
@@ -81,59 +87,46 @@ class Edit:
 
 
 def _convert(edit: Edit, quantize: bool) -> Checkpoint:
-    weights = Weights.of(edit.checkpoint)
-    sources = edit.from_reference(weights) if edit.fix.options.get("from_reference") else edit.from_itself(weights)
-    converted = rewrite(weights, sources, quantize)
+    sources = edit.from_reference() if edit.fix.options.get("from_reference") else edit.from_itself()
+    converted = rewrite(edit.weights, sources, quantize)
     if layout := edit.fix.options.get("layout"):
-        converted = relayout(converted, layout, {weights.slots[key].module.place.group for key in sources})
+        converted = relayout(converted, layout, {edit.weights.slots[key].module.place.group for key in sources})
     return edit.listed(converted)
 
 
 def _requantize(edit: Edit) -> Checkpoint:
-    weights = Weights.of(edit.checkpoint)
-    return rewrite(weights, edit.from_reference(weights))
+    return rewrite(edit.weights, edit.from_reference())
 
 
 def _unrotate(edit: Edit) -> Checkpoint:
     modules = (edit.checkpoint.modules[name] for name in edit.fix.modules)
-    edit.checkpoint = config_edits.with_rotations_ignoring(edit.checkpoint, modules)
-    return _requantize(edit)
+    return _requantize(replace(edit, checkpoint=config_edits.with_rotations_ignoring(edit.checkpoint, modules)))
 
 
 def _floor_scales(edit: Edit) -> Checkpoint:
-    weights = Weights.of(edit.checkpoint)
-    return rewrite(weights, {key: partial(_plain, make) for key, make in edit.from_itself(weights).items()})
+    def plain(key: Key) -> Weight:
+        return Weight(edit.weights.stored(key).values())
 
-
-def _share_global_scales(edit: Edit) -> Checkpoint:
-    weights = Weights.of(edit.checkpoint)
-    return rewrite(weights, edit.from_itself(weights))
-
-
-def _plain(make: Make) -> Weight:
-    return Weight(make().values())
+    return rewrite(edit.weights, {key: partial(plain, key) for key in edit.from_itself()})
 
 
 def _undo(edit: Edit, undo: Callable[[Weights, Key], Weight | None]) -> Checkpoint:
-    weights = Weights.of(edit.checkpoint)
-
     def undone(key: Key) -> Weight:
-        weight = undo(weights, key)
+        weight = undo(edit.weights, key)
         if weight is None:
-            raise WorkbenchError(f'"{edit.fix.title}" does not fit `{weights.slots[key].label}`.')
+            raise WorkbenchError(f'"{edit.fix.title}" does not fit `{edit.weights.slots[key].label}`.')
         return weight
 
-    return rewrite(weights, {key: partial(undone, key) for key in edit.keys(weights)})
+    return rewrite(edit.weights, {key: partial(undone, key) for key in edit.matrices()})
 
 
 def _move(edit: Edit, destination: Callable[[Weights, Key, list[int]], Key | None]) -> Checkpoint:
     """Moves matrices among themselves; their input scales are the same or merged, so those stay."""
-    weights = Weights.of(edit.checkpoint)
-    pairs = zip(edit.keys(weights), edit.fix.options["matrices"], strict=True)
-    moves = {destination(weights, key, rest): key for key, (_, _, *rest) in pairs}
+    pairs = zip(edit.matrices(), edit.fix.options["matrices"], strict=True)
+    moves = {destination(edit.weights, key, rest): key for key, (_, _, *rest) in pairs}
     if moves.keys() != set(moves.values()) or len(moves) != len(edit.fix.options["matrices"]):
         raise WorkbenchError(f'"{edit.fix.title}" is not possible: some of the right weights are nowhere in the model.')
-    return rewrite(weights, {to: partial(weights.stored, key) for to, key in moves.items() if to})
+    return rewrite(edit.weights, {to: partial(edit.weights.stored, key) for to, key in moves.items() if to})
 
 
 def _transpose_grids(edit: Edit) -> Checkpoint:
@@ -158,12 +151,8 @@ def _rename_scales(edit: Edit) -> Checkpoint:
     return _renamed(edit.checkpoint, {m.scale: companion_name(m, edit.fix.options["leaf"]) for m in modules if m.scale})
 
 
-def _strip_wrappers(edit: Edit) -> Checkpoint:
-    return _renamed(edit.checkpoint, {name: TRAINING_WRAPPERS.sub("", name) for name in edit.checkpoint.tensors})
-
-
-def _drop_repeated_prefix(edit: Edit) -> Checkpoint:
-    return _renamed(edit.checkpoint, {name: REPEATED_PREFIX.sub(r"\1", name) for name in edit.checkpoint.tensors})
+def _substitute_in_names(edit: Edit, pattern: re.Pattern[str], by: str) -> Checkpoint:
+    return _renamed(edit.checkpoint, {name: pattern.sub(by, name) for name in edit.checkpoint.tensors})
 
 
 def _rename_prefix(edit: Edit) -> Checkpoint:
@@ -187,23 +176,15 @@ def _restore(edit: Edit) -> Checkpoint:
             added |= _from_reference(f"{owner_of(name)}.weight", checkpoint, reference)
     weights = Weights.of(replace(checkpoint.with_tensors(added), absent={}))
     quantized_parts = {module.place.part for module in checkpoint.modules.values() if format_of(module).quantized}
-    modules = [module for name in edit.fix.modules if (module := weights.checkpoint.modules.get(name))]
-    wanted = [
-        m.name
-        for m in modules
-        if m.scale
-        or (
-            m.place.part in quantized_parts
-            and weights.intent.quantized_scheme(m).format.quantized
-            and not weights.intent.decide(m).ignore_entry
-        )
-    ]
-    keys = [key for name in wanted for key in weights.catalog.keys_of(name)]
+    keys, uncalibrated = [], []
+    for module in filter(None, map(weights.checkpoint.modules.get, edit.fix.modules)):
+        scheme = weights.intent.quantized_scheme(module)
+        like_others = module.place.part in quantized_parts and scheme.format.quantized
+        if module.scale or (like_others and not weights.intent.decide(module).ignore_entry):
+            keys += weights.catalog.keys_of(module.name)
+            if scheme.has_global_scale and scheme.activations != "none" and not module.input_scale:
+                uncalibrated.append(module.name)
     restored = rewrite(weights, {key: partial(reference.weights.stored, key) for key in keys}, quantize=True)
-    schemes = {m.name: weights.intent.quantized_scheme(m) for m in modules if m.name in wanted and not m.input_scale}
-    uncalibrated = [
-        name for name, scheme in schemes.items() if scheme.has_global_scale and scheme.activations != "none"
-    ]
     return input_scales.with_borrowed(restored, uncalibrated)
 
 
@@ -215,19 +196,18 @@ def _from_reference(name: str, checkpoint: Checkpoint, reference: Reference) -> 
         keys = [[Key(place.layer, part, e, place.tower) for part in place.projection.split("_")] for e in experts]
     else:
         keys = [[key_of(Conversion(checkpoint).renamed(name), place.tower)]]
-    if not keys or any(key not in reference.weights.slots for row in keys for key in row):
-        raise WorkbenchError(f"{reference.weights.checkpoint.name} has nothing that fits `{name}`.")
-    slot = reference.weights.slots[keys[0][0]]
+    source = reference.weights
+    if not keys or any(key not in source.slots for row in keys for key in row):
+        raise WorkbenchError(f"{source.checkpoint.name} has nothing that fits `{name}`.")
+    slot = source.slots[keys[0][0]]
     if not place.projection and format_of(slot.module).plain:
-        stored = reference.weights.checkpoint.tensors[slot.module.weight]
+        stored = source.checkpoint.tensors[slot.module.weight]
         if reference.recognised(keys[0]):
-            return {name: Computed(stored.dtype, stored.shape, lambda: reference.weights.stored(keys[0][0]).values())}
+            return {name: Computed(stored.dtype, stored.shape, lambda: source.stored(keys[0][0]).values())}
         return {name: stored}
-    shape = (*[len(keys)] * fused, slot.shape[0] * len(keys[0]), *slot.shape[1:])
-    return pack(
-        Target({"weight": name}, shape, PLAIN, fused),
-        [[partial(reference.weights.stored, key) for key in row] for row in keys],
-    )
+    shape = (slot.shape[0] * len(keys[0]), *slot.shape[1:])
+    target = Target({"weight": name}, (len(keys), *shape) if fused else shape, PLAIN, fused)
+    return pack(target, [[partial(source.stored, key) for key in row] for row in keys])
 
 
 ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
@@ -237,10 +217,10 @@ ACTIONS: dict[str, Callable[[Edit], Checkpoint]] = {
     "unquantize-cache": lambda edit: config_edits.with_unquantized_cache(edit.checkpoint),
     "rename-scales": _rename_scales,
     "rename-tensors": lambda edit: _renamed(edit.checkpoint, edit.fix.options["renames"]),
-    "strip-wrappers": _strip_wrappers,
+    "strip-wrappers": partial(_substitute_in_names, pattern=TRAINING_WRAPPERS, by=""),
     "rename-prefix": _rename_prefix,
-    "drop-repeated-prefix": _drop_repeated_prefix,
-    "share-global-scales": _share_global_scales,
+    "drop-repeated-prefix": partial(_substitute_in_names, pattern=REPEATED_PREFIX, by=r"\1"),
+    "share-global-scales": lambda edit: rewrite(edit.weights, edit.from_itself()),
     "fill-input-scales": lambda edit: input_scales.with_borrowed(edit.checkpoint, edit.fix.modules),
     "weights-only": lambda edit: input_scales.with_weights_only(edit.checkpoint),
     "invert-global-scales": partial(_undo, undo=hypotheses.global_scale_inverted),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module, companion_name
+from workbench.checkpoint.modules import companion_name
 from workbench.checkpoint.names import split_label
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import Computed, LazyTensor
@@ -36,8 +36,8 @@ def with_dynamic_activations(checkpoint: Checkpoint) -> Checkpoint:
         edited = with_settings(checkpoint, changes)
     else:
         edited = with_settings(checkpoint, {"activation_scheme": "dynamic"})
-    scales = [module.input_scale for module in checkpoint.modules.values() if _is_8_bit(module)]
-    return edited.with_tensors(dict.fromkeys(filter(None, scales)))
+    eight_bit = (module for module in checkpoint.modules.values() if format_of(module).quantized and not module.packing)
+    return edited.with_tensors({module.input_scale: None for module in eight_bit if module.input_scale})
 
 
 def _dynamic_group(group: Json) -> Json:
@@ -52,10 +52,6 @@ def _dynamic_group(group: Json) -> Json:
 def _dynamic_layer(layer: Json) -> Json:
     inputs = layer.get("input_tensors")
     return layer | {"input_tensors": inputs | {"is_dynamic": True}} if inputs else layer
-
-
-def _is_8_bit(module: Module) -> bool:
-    return format_of(module).quantized and not module.packing
 
 
 def with_weights_only(checkpoint: Checkpoint) -> Checkpoint:

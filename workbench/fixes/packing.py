@@ -61,7 +61,7 @@ class Target:
 
 def tensor_names(module: str, scheme: Scheme, scale_leaf: str, bare: bool = False) -> dict[str, str]:
     """For a `Target`. A `bare` module's matrix has no `.weight`."""
-    leaves = {"weight": "weight", "scale": scale_leaf * scheme.format.quantized}
+    leaves = {"weight": "weight", "scale": scale_leaf if scheme.format.quantized else ""}
     if scheme.storage:
         leaves = {field: leaf for field, leaf in scheme.storage._asdict().items() if field != "input_scale"}
     return {field: leaf_name(module, leaf, bare) for field, leaf in leaves.items() if leaf and isinstance(leaf, str)}

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import group_of
 from workbench.diagnosis.disagreements import merged
 from workbench.diagnosis.finding import Finding, worst_first
@@ -43,18 +42,16 @@ class State:
     def findings(self) -> list[Finding]:
         return merged(self.tables, self.by_engine)
 
-    def table_for(self, found: Finding) -> ModuleTable:
-        return next(
-            (table for table in self.tables if table.release in found.details.get("engines", ())), self.tables[0]
-        )
+    def having(self, found: Finding) -> list[int]:
+        """The positions of the engines that have it, where there are several."""
+        return [at for at, table in enumerate(self.tables) if table.release in found.details.get("engines", ())]
 
     def errors(self) -> set[tuple[str, str, int]]:
         """Each as its code, a module, and the engine's position."""
         every = ((at, found) for at, own in enumerate(self.by_engine) for found in own if found.severity == "error")
         errors = {(found.code, name, at) for at, found in every for name in found.modules or [""]}
         for at, table in enumerate(self.tables):  # another finding may be telling of a refusal that has its own cause
-            refused = (name for refusal in table.report.refusals for name in refusal.tensors)
-            errors.update(("engine-refuses", owner_of(name), at) for name in refused)
+            errors.update(("engine-refuses", name, at) for name in table.refused_modules)
         return errors
 
 
@@ -75,8 +72,7 @@ class Search:
     def conflicts(self, state: State, found: Finding) -> Iterator[str]:
         """In words, each fix that clears the finding for one engine and gives another a new error."""
         for fix, after, works in self._tried(state, found):
-            own = [at for at, table in enumerate(state.tables) if table.release in found.details.get("engines", ())]
-            helped = any(_clears(found, fix, _alone(state, at), _alone(after, at)) for at in own)
+            helped = any(_clears(found, fix, _alone(state, at), _alone(after, at)) for at in state.having(found))
             if helped and not works and (new := after.errors() - state.errors()):
                 code, _, at = min(new)
                 yield f'"{fix.title}" would give {state.tables[at].release} the error `{code}`'
@@ -84,7 +80,8 @@ class Search:
     def _tried(self, state: State, found: Finding) -> Iterator[tuple[Fix, State, bool]]:
         tried = set()
         readers = [[table.engine.name, table.report.version] for table in state.tables]
-        for fix in candidates(Case(state.table_for(found), found, self.reference is not None, readers)):
+        table = state.tables[min(state.having(found), default=0)]
+        for fix in candidates(Case(table, found, self.reference is not None, readers)):
             if fix.action in tried:
                 continue
             try:

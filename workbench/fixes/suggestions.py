@@ -1,7 +1,7 @@
 """The fixes that might repair each finding, the least invasive first. Measuring decides which one does."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +32,6 @@ class Case:
         return self.table.checkpoint
 
     @property
-    def expert_layout(self) -> str:
-        return self.table.engine.expert_layout(self.checkpoint, self.table.report.version)
-
-    @property
     def modules(self) -> list[Module]:
         names = dict.fromkeys(split_label(label)[0] for label in self.finding.modules)
         return [self.checkpoint.modules[name] for name in names if name in self.checkpoint.modules]
@@ -60,20 +56,19 @@ def _relist(case: Case) -> Iterator[Fix]:
     yield from case.listing("rewrite-ignore-list", f"{title}, and no others", [], only_needed=True)
 
 
-def _quantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
-    modules = case.modules if modules is None else modules
+def _quantize(case: Case, modules: list[Module]) -> Iterator[Fix]:
     intent = case.table.intent
     if modules and all(intent.quantized_scheme(m).activations != "static" or m.input_scale for m in modules):
         names = [module.name for module in modules]
         title = f"Quantize {{}} to {intent.quantized_scheme(modules[0]).format_name}"
         yield from case.listing("quantize", title, names)
         if any(module.fused_experts for module in modules):
-            layout = case.expert_layout
+            layout = case.table.expert_layout
             yield from case.listing("quantize", f"{title}, one expert at a time", names, layout=layout)
 
 
-def _unquantize(case: Case, modules: list[Module] | None = None) -> Iterator[Fix]:
-    names = [module.name for module in (case.modules if modules is None else modules)]
+def _unquantize(case: Case, modules: list[Module]) -> Iterator[Fix]:
+    names = [module.name for module in modules]
     source = "from the reference" if case.has_reference else "by dequantizing"
     yield from case.listing("unquantize", f"Return {{}} to BF16, {source}", names, from_reference=case.has_reference)
 
@@ -83,7 +78,7 @@ def _unlisted(case: Case) -> Iterator[Fix]:
         yield from case.listing("unquantize", "Store {} as plain BF16 and list them")
     else:
         yield from _relist(case)
-    yield from _quantize(case)
+    yield from _quantize(case, case.modules)
 
 
 def _overlisted(case: Case) -> Iterator[Fix]:
@@ -99,7 +94,7 @@ def _overlisted(case: Case) -> Iterator[Fix]:
                 yield from case.listing("set-config", title, [], settings=settings_for(scheme))
     else:
         yield from _relist(case)
-        yield from _unquantize(case)
+        yield from _unquantize(case, case.modules)
 
 
 def _make_uniform(case: Case) -> Iterator[Fix]:
@@ -140,7 +135,7 @@ def _repair_scales(case: Case) -> Iterator[Fix]:
             yield case.fix("fill-input-scales", "Give {} the largest input scale of the layer's other experts")
         yield from _dynamic(case)
     elif fault == "misread":
-        yield from _unquantize(case)
+        yield from _unquantize(case, case.modules)
     elif fault == "cache":
         yield from _unquantize_cache(case)
     elif fault == "spelling":
@@ -159,11 +154,8 @@ def _repair_names(case: Case) -> Iterator[Fix]:
     tensors, modules = case.finding.details.get("tensors", []), case.modules
     intent = case.table.intent
     if case.finding.details.get("of_deployment"):
-        if (
-            modules
-            and intent.quantized_scheme(modules[0]).activations == "static"
-            and intent.default.granularity != "tensor"
-        ):
+        static_inputs = modules and intent.quantized_scheme(modules[0]).activations == "static"
+        if static_inputs and intent.default.granularity != "tensor":
             yield from _dynamic(case)
         return
     if intent.dialect == "fp8" and not {"activation_scheme", "quant_method"} <= intent.settings.keys():
@@ -185,7 +177,7 @@ def _repair_names(case: Case) -> Iterator[Fix]:
     if tensors and all(name.endswith(("scale", "scale_inv", "zero_point")) and name not in needed for name in tensors):
         yield case.fix("remove-tensors", "Remove the unused scales of {}", tensors=tensors)
     if groups := sorted({module.place.group for module in modules if module.place.role == "expert"}):
-        for layout in dict.fromkeys([case.expert_layout, *LAYOUTS]):
+        for layout in dict.fromkeys([case.table.expert_layout, *LAYOUTS]):
             title = f"Convert the experts of {counted(len(groups), 'layer')} to the `{layout}` layout"
             yield case.fix("convert-experts", title, [], layout=layout, groups=groups)
 
@@ -247,7 +239,7 @@ def _undo(action: str, title: str) -> Callable[[Case], Iterator[Fix]]:
     return suggest
 
 
-_SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
+_SUGGESTIONS: dict[str, Callable[[Case], Iterable[Fix]]] = {
     "unquantized-in-fp8-module": _unlisted,
     "fp8-in-unquantized-module": _overlisted,
     "mixed-fused-module": _make_uniform,
@@ -261,7 +253,7 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "norm-offset": _requantize,
     "tensor-not-loaded": _repair_names,
     "engine-refuses": _repair_names,
-    "unloadable-file": lambda case: iter([case.fix("rewrite-files", "Write the files anew")]),
+    "unloadable-file": lambda case: [case.fix("rewrite-files", "Write the files anew")],
     "size-mismatch": _repair_sizes,
     "config-mismatch": _repair_config,
     "tokenizer-mismatch": _repair_tokenizer,
@@ -269,15 +261,15 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
     "rotation-not-undone": _unrotate,
     "zero-weight": _requantize,
     "nan-weight": _requantize,
-    "tiny-scale": lambda case: iter([case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")]),
+    "tiny-scale": lambda case: [case.fix("floor-scales", "Raise the tiny scales of {} to a safe floor")],
     "scale-gain": _requantize,
     "unexplained-error": _requantize,
     "scale-inverted": _undo("invert-scales", "Invert the scales of {}"),
     "scale-transposed": _undo("transpose-scales", "Turn the scale grids of {} back"),
     "global-scale-inverted": _undo("invert-global-scales", "Invert the global scales of {}"),
-    "global-scale-mismatch": lambda case: iter(
-        [case.fix("share-global-scales", "Give {} their fused module's global scale")]
-    ),
+    "global-scale-mismatch": lambda case: [
+        case.fix("share-global-scales", "Give {} their fused module's global scale")
+    ],
     "nibbles-swapped": _undo("swap-nibbles", "Swap the two codes of each byte in {}"),
     "gate-up-swapped": _undo("swap-gate-up", "Swap gate and up back in {}"),
     "experts-permuted": _undo("reorder-experts", "Put {} back in their experts' places"),
@@ -286,6 +278,6 @@ _SUGGESTIONS: dict[str, Callable[[Case], Iterator[Fix]]] = {
 }
 
 
-def candidates(case: Case) -> Iterator[Fix]:
+def candidates(case: Case) -> Iterable[Fix]:
     suggest = _SUGGESTIONS.get(case.finding.code)
-    return suggest(case) if suggest else iter(())
+    return suggest(case) if suggest else ()
