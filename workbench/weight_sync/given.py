@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
@@ -11,11 +10,11 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import find_modules, owner_of
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.sources import Source, open_checkpoint
-from workbench.checkpoint.tensors import Computed, LazyTensor, dtype_name
+from workbench.checkpoint.tensors import LazyTensor
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.intent.weights import Weights
-from workbench.weight_sync.update import NamedTensors, require_whole
+from workbench.weight_sync.update import NamedTensors, as_lazy, require_whole
 
 Given = Source | Mapping[str, Tensor] | NamedTensors
 
@@ -33,7 +32,7 @@ def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
             layer = here
             yield Weights.of(replace(served, tensors=ready))
         kept = tensor.detach().clone() if streamed else tensor.detach()  # a sender may reuse its buffers
-        waiting[name] = Computed(dtype_name(tensor.dtype), tuple(tensor.shape), partial(Tensor.detach, kept))
+        waiting[name] = as_lazy(kept)
     ready, waiting = _split(waiting)
     if unscaled := find_modules(waiting, 0):
         raise WorkbenchError(f"`{min(unscaled)}` is given quantized, with no scale.")
@@ -43,12 +42,8 @@ def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
 def _pairs(given: Mapping[str, Tensor] | NamedTensors) -> NamedTensors:
     pairs = given.items() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [None]
     for pair in pairs:
-        if not (
-            isinstance(pair, tuple | list)
-            and len(pair) == 2
-            and isinstance(pair[0], str)
-            and isinstance(pair[1], Tensor)
-        ):
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair and isinstance(pair[0], str) and isinstance(pair[1], Tensor)):
             raise WorkbenchError("`weights` must be a folder, a state dict, or an iterator of (name, tensor) pairs.")
         yield pair[0], require_whole(*pair)
 
@@ -57,8 +52,6 @@ def _split(tensors: dict[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[
     """What can be read now; and weights that wait for their scale, with scales that wait for their weight."""
     modules = find_modules(tensors, 0)
     waits = {m.name for m in modules.values() if format_of(m).quantized and not m.scale}
-    waits |= {
-        owner for name in tensors if "scale" in name.rpartition(".")[2] and (owner := owner_of(name)) not in modules
-    }
+    waits |= {owner_of(name) for name in tensors if "scale" in name.rpartition(".")[2]}.difference(modules)
     ready = {name: tensor for name, tensor in tensors.items() if owner_of(name) not in waits}
     return ready, {name: tensor for name, tensor in tensors.items() if name not in ready}

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeGuard
 
-import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Catalog, Key
@@ -52,7 +51,9 @@ class Update:
         else:
             own: Any = sender
             stream = own((name, tensor.read()) for name, tensor in trainer.tensors.items()) if callable(own) else own
-            self._source = Weights.of(replace(table.checkpoint, tensors=_collect(stream)))
+            # Each is copied, since a sender may reuse its buffers.
+            copies = {name: as_lazy(require_whole(name, tensor).to("cpu", copy=True)) for name, tensor in stream}
+            self._source = Weights.of(replace(table.checkpoint, tensors=copies))
             self.sent = {
                 n: _how_sent(self._source.catalog, self.trained.catalog.keys_of(n), self.held[n]) for n in keys
             }
@@ -76,13 +77,9 @@ class Update:
     def received(self) -> Checkpoint:
         updates: dict[Key, Make] = {}
         for name, how in self.sent.items():
-            for key in self.trained.catalog.keys_of(name):
-                if (
-                    key in self._source.slots
-                    and key in self._shared
-                    and format_of(self.served.slots[key].module).supported
-                ):
-                    sound = is_sound(how, self.held[name])
+            sound = is_sound(how, self.held[name])
+            for key in filter(self._shared.__contains__, self.trained.catalog.keys_of(name)):
+                if key in self._source.slots and format_of(self.served.slots[key].module).supported:
                     updates[key] = partial(self._source.stored, key) if sound else partial(self._cast, key, how)
         return rewrite(self.served, updates)
 
@@ -123,16 +120,8 @@ def _is_predicate(sender: Any, name: str) -> TypeGuard[Callable[[str], bool]]:
         return False
 
 
-def _collect(stream: NamedTensors) -> dict[str, LazyTensor]:
-    """Copies each tensor, since a sender may reuse its buffers."""
-    return {
-        name: Computed(
-            dtype_name(tensor.dtype),
-            tuple(tensor.shape),
-            partial(torch.detach, require_whole(name, tensor).to("cpu", copy=True)),
-        )
-        for name, tensor in stream
-    }
+def as_lazy(tensor: Tensor) -> LazyTensor:
+    return Computed(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.detach)
 
 
 def _how_sent(stream: Catalog, keys: list[Key], held_quantized: bool) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -39,14 +39,11 @@ class Pair(NamedTuple):
     merged: bool  # its scale is another part's
 
 
-@dataclass
 class Verification:
-    served: Weights
-    held: HeldWeights
-    pairs: list[Pair] = field(default_factory=list)
-    unmatched: set[Key] = field(default_factory=set)  # given, with nothing in the engine to hold it against
-
-    def __post_init__(self) -> None:
+    def __init__(self, served: Weights, held: HeldWeights) -> None:
+        self.served, self.held = served, held
+        self.pairs: list[Pair] = []
+        self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
         for digest in self.held.digests:
             key = next((key for key in digest.keys if key in self.served.slots), None)
@@ -105,20 +102,11 @@ class Verification:
 
     def tolerance(self) -> float:
         """For matrices that were quantized here. It is exact if nearly all linears or nearly all experts are."""
-        groups = [
-            errors
-            for experts in (False, True)
-            if (
-                errors := [
-                    p.error
-                    for p in self.pairs
-                    if p.rounded_here
-                    and not p.merged
-                    and (p.key.expert is not None) == experts
-                    and math.isfinite(p.error)
-                ]
-            )
-        ]
+        by_kind = defaultdict(list)
+        for pair in self.pairs:
+            if pair.rounded_here and not pair.merged and math.isfinite(pair.error):
+                by_kind["linear" if pair.key.expert is None else "expert"].append(pair.error)
+        groups = by_kind.values()
         if not groups or any(sum(error <= EXACT for error in errors) >= EXACT_SHARE * len(errors) for errors in groups):
             return EXACT
         return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), OTHER_QUANTIZER)
@@ -160,9 +148,8 @@ def _kind(pair: Pair, siblings: list[Pair]) -> str:
         return "non-finite"
     if not held.any():
         return "absent"
-    cosines = torch.cosine_similarity(
-        torch.stack([expected, *(other.expected.double() for other in siblings)]), held, eps=0
-    )
+    candidates = torch.stack([expected, *(other.expected.double() for other in siblings)])
+    cosines = torch.cosine_similarity(candidates, held, eps=0)
     if cosines[0] > ALIKE:
         gain = held @ expected / (expected @ expected)
         rest = (held / gain - expected).norm() / expected.norm()
