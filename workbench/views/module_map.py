@@ -91,10 +91,7 @@ class ModuleMap:
         for number, row in sorted(enumerate(modules), key=lambda pair: _rank(STATUSES, pair[1].status)):
             together[row.tower, row.layer, row.part].append((number, row))
         self._cells = {key: Cell([row for _, row in pairs], pairs[0][0]) for key, pairs in together.items()}
-
-    @property
-    def cells(self) -> list[Cell]:
-        return list(self._cells.values())
+        self.cells = list(self._cells.values())
 
     @property
     def towers(self) -> list[Tower]:
@@ -103,7 +100,7 @@ class ModuleMap:
 
     def cell_of(self, label: str) -> Cell | None:
         """Where a finding's name for a module leads."""
-        place = locate(split_label(label)[0], 0)[0]
+        place = locate_label(label)[0]
         in_layer = [cell for cell in self.cells if cell.rows[0].layer == place.layer]
         # A sync finding uses the trainer's names, which may match by role alone.
         tests = (
@@ -138,11 +135,11 @@ def _other_rows(result: JobResult) -> Iterator[ModuleRow]:
     marked = {(row.layer, row.part, code) for row in result.modules for code in row.codes}
     for found in result.findings if not result.sync else ():  # a sync's findings have the trainer's names
         status = "changed" if found.code in DIFFERENCES else found.severity
+        if status == "info" or found.code in ("scheme-changed", "layout-changed"):
+            continue
         named: dict[Place, list[str]] = defaultdict(list)
-        for label in (
-            found.modules if status != "info" and found.code not in ("scheme-changed", "layout-changed") else ()
-        ):
-            named[locate(split_label(label)[0], 0)[0]].append(label)
+        for label in found.modules:
+            named[locate_label(label)[0]].append(label)
         for place, labels in named.items():
             if (place.layer, place.part, found.code) not in marked:
                 tower = rows[place.layer, place.part].tower if (place.layer, place.part) in rows else place.tower
@@ -161,9 +158,7 @@ def links_of(found: Finding) -> list[Link]:
     """To the first modules that it names, with the one that has the worst block in front."""
     block, links = found.details.get("worst_block") or {}, []
     for label in sorted(found.modules, key=lambda label: label != block.get("module"))[:MOST_LINKS]:
-        name, fused = split_label(label)
-        place, single = locate(name, 0)
-        expert = fused if single is None else single
+        place, expert = locate_label(label)
         words = [
             "" if place.layer is None else f"layer {place.layer}",
             "" if expert is None else f"expert {expert}",
@@ -172,6 +167,13 @@ def links_of(found: Finding) -> list[Link]:
         ]
         links.append(Link(label, " · ".join(filter(None, words))))
     return links
+
+
+def locate_label(label: str) -> tuple[Place, int | None]:
+    """With the expert that it names, whether experts are stored one by one or fused."""
+    name, fused = split_label(label)
+    place, single = locate(name, 0)
+    return place, fused if single is None else single
 
 
 def _rank(order: tuple[str, ...], name: str) -> int:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.checkpoint.names import locate, split_label
 from workbench.measure.records import ExpertMetrics, Metric
 from workbench.result import JobResult
 from workbench.views.figures import style
 from workbench.views.figures.style import ColourScale, Grid, Plot, as_grid, counting_axis, error_scale, heatmap
+from workbench.views.module_map import locate_label
 from workbench.views.words import percent
 
 
@@ -68,18 +68,17 @@ def expert_plots(result: JobResult) -> dict[str, dict[str, Plot]]:
 
 def _blamed(result: JobResult) -> set[tuple[int, int]]:
     """Single experts, by number and layer."""
-    blamed = set()
-    for name, fused in (split_label(label) for found in result.errors for label in found.modules):
-        place, single = locate(name, 0)
-        if place.layer is not None and (expert := fused if single is None else single) is not None:
-            blamed.add((expert, place.layer))
-    return blamed
+    named = (locate_label(label) for found in result.errors for label in found.modules)
+    return {(expert, place.layer) for place, expert in named if place.layer is not None and expert is not None}
 
 
 def _plot(measure: _Measure, scale: ColourScale, values: Grid, layers: list[int], blamed: set[tuple[int, int]]) -> Plot:
     traces = heatmap(values, layers, measure.title.lower(), scale, "layer %{y}, expert %{x}", measure.blank)
     if 0 < len(blamed) <= style.MOST_CROSSES:
-        traces.append(style.rings("named by an error", sorted(blamed)))
+        columns, rows = map(list, zip(*sorted(blamed), strict=True))
+        ring = {"symbol": "circle-open", "size": 15, "color": style.RED, "line": {"width": 2.5}}
+        rings = style.scatter("named by an error", x=columns, y=rows, marker=ring, showlegend=True, cliponaxis=False)
+        traces.append(rings | {"hoverinfo": "skip"})  # lets clicks and hovering through to the cells under them
     x = counting_axis("expert", values.shape[1], range=[-0.5, values.shape[1] - 0.5])
     y = counting_axis("layer", len(layers), range=[layers[-1] + 0.5, layers[0] - 0.5])
     drawn = style.figure(traces, x, y, min(max(90 + 12 * len(layers), 220), 560))

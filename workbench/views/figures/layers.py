@@ -3,97 +3,59 @@
 import math
 import textwrap
 from collections.abc import Callable
+from itertools import cycle
 
 from workbench.checkpoint.names import number_ranges
 from workbench.measure.records import LayerMetrics, Metric
 from workbench.result import JobResult
 from workbench.thresholds import MATRIX_MARGIN
-from workbench.views.figures.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PURPLE,
-    RED,
-    Plot,
-    Spec,
-    axis,
-    counting_axis,
-    figure,
-    log_ticks,
-    text,
-)
+from workbench.views.figures import style
+from workbench.views.figures.style import BLUE, MARKERS, ORANGE, PURPLE, RED, Plot, Spec, axis, figure, scatter
 from workbench.views.words import percent
 
-_PART_STYLES = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
 _ROW = 0.09  # of a plot's height
 Series = dict[int, Metric]  # by layer; None is a NaN, and a layer that lacks the figure is left out
 
 
 def layer_plots(result: JobResult) -> list[Plot]:
     """Where the weights were not compared, there is nothing to say of them, and no error to expect."""
-
-    def plot(
-        title: str,
-        caption: str,
-        y: str,
-        name: str,
-        has: Callable[[LayerMetrics], object],
-        *more: Spec,
-        nan: str = "NaN",
-    ) -> list[Plot]:
-        def read(stage: JobResult | None, field: str) -> Series:
-            return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
-
-        now, before = read(result, name), read(result.before, name)
-        if not now:
-            return []
-        lines = [_line(before, "before", ORANGE, "diamond", "dash")] if before else []
-        lines += [_line(now, "after" if before else "measured", BLUE, "circle"), *more]
-        stem = name.removesuffix("_error")
-        expected = _expected_range(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
-        nans = {f"{nan} before": before, f"{nan} after": now} if before else {nan: now}
-        drawn = _by_layer(result, expected * compared + lines, nans, y)
-        return [Plot(title, caption, drawn, "weight" if name == "weight_error" else "layer")]
-
-    compared, worst = (
-        result.weights_compared,
-        {one.index: one.experts.worst_output for one in result.layers if one.experts},
-    )
+    worst = {one.index: one.experts.worst_output for one in result.layers if one.experts}
     experts = _line({layer: error for layer, (_, error) in worst.items()}, "worst expert", PURPLE, "triangle-up", "dot")
     experts["text"] = [f"expert {expert}, {percent(error)}" for expert, error in worst.values()]
-    return [
-        *plot(
-            "Isolated error",
-            "The experts' median, given an exact input. A spike is the layer's own.",
-            "error of the experts' output",
-            "moe_error",
-            lambda layer: layer.experts,
-            experts,
-        ),
-        *plot(
-            "Cumulative error",
-            "The hidden state, quantized from the first layer on.",
-            "error of the layer's output",
-            "hidden_error",
-            lambda layer: layer.parts,
-        ),
-        *plot(
-            "Worst weight",
-            "Each layer's worst matrix or norm. A fault in one block may stay inside the band.",
-            "error of the weights",
-            "weight_error",
-            lambda layer: compared,
-        ),
-        *plot(
-            "Routing change",
-            "Tokens whose set of experts changes. Some change is normal.",
-            "share of tokens",
-            "routing_changed",
-            lambda layer: layer.experts,
-            nan="undefined",
-        ),
-    ]
+    plots = []
+    if drawn := _measured(result, "moe_error", lambda layer: layer.experts, "error of the experts' output", experts):
+        caption = "The experts' median, given an exact input. A spike is the layer's own."
+        plots.append(Plot("Isolated error", caption, drawn, "layer"))
+    if drawn := _measured(result, "hidden_error", lambda layer: layer.parts, "error of the layer's output"):
+        plots.append(Plot("Cumulative error", "The hidden state, quantized from the first layer on.", drawn, "layer"))
+    if drawn := _measured(result, "weight_error", lambda _: result.weights_compared, "error of the weights"):
+        caption = "Each layer's worst matrix or norm. A fault in one block may stay inside the band."
+        plots.append(Plot("Worst weight", caption, drawn, "weight"))
+    if drawn := _measured(result, "routing_changed", lambda layer: layer.experts, "share of tokens", nan="undefined"):
+        caption = "Tokens whose set of experts changes. Some change is normal."
+        plots.append(Plot("Routing change", caption, drawn, "layer"))
+    return plots
+
+
+def _measured(
+    result: JobResult, name: str, has: Callable[[LayerMetrics], object], y_title: str, *more: Spec, nan: str = "NaN"
+) -> Spec:
+    """The field `name` of each layer that `has` it. Empty if none does."""
+
+    def read(stage: JobResult | None, field: str) -> Series:
+        return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
+
+    now, before = read(result, name), read(result.before, name)
+    if not now:
+        return {}
+    traces, stem = [], name.removesuffix("_error")
+    if result.weights_compared:
+        traces += _expected_range(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
+    if before:
+        traces.append(_line(before, "before", ORANGE, "diamond", "dash"))
+    traces += [_line(now, "after" if before else "measured", BLUE, "circle"), *more]
+    nans = {f"{nan} before": before, f"{nan} after": now} if before else {nan: now}
+    return _by_layer(result, traces, nans, y_title)
 
 
 def part_plots(result: JobResult) -> list[Plot]:
@@ -105,15 +67,14 @@ def part_plots(result: JobResult) -> list[Plot]:
     if not parts:
         return []
     lines = [
-        _line(series, text(name.replace("_", " ")), *_PART_STYLES[number % len(_PART_STYLES)])
-        for number, (name, series) in enumerate(parts.items())
+        _line(series, style.text(name.replace("_", " ")), *marker)
+        for (name, series), marker in zip(parts.items(), cycle(MARKERS))
     ]
     nans: Series = {index: None for series in parts.values() for index, value in series.items() if value is None}
     drawn = _by_layer(result, lines, {"NaN": nans}, "error of the part's output")
     plots = [Plot("Isolated error by part", "Each part, given an exact input.", drawn, "layer")]
-    if costs := {
-        layer.index: layer.cost for layer in result.layers if layer.cost is not None and result.weights_compared
-    }:
+    costs = {layer.index: layer.cost for layer in result.layers if layer.cost is not None}
+    if costs and result.weights_compared:
         bars = {"type": "bar", "x": list(costs), "y": list(costs.values()), "name": "cost", "marker": {"color": BLUE}}
         drawn = figure([bars], _layer_axis(result), axis("share of the KL", tickformat=".3~%"), 280, showlegend=False)
         plots.append(Plot("Cost", "Estimated for healthy layers. Keep the costliest in BF16 first.", drawn, "layer"))
@@ -121,18 +82,17 @@ def part_plots(result: JobResult) -> list[Plot]:
 
 
 def _line(series: Series, name: str, colour: str, symbol: str, dash: str = "solid") -> Spec:
-    return {
-        "type": "scatter",
-        "mode": "lines+markers",
-        "name": name,
-        "x": list(series),
-        "y": list(series.values()),
-        "line": {"color": colour, "width": 2, "dash": dash},
-        "marker": {"symbol": symbol, "size": (7 if len(series) < 30 else 5) + (3 if dash == "dash" else 0)},
-        "cliponaxis": False,
-        "text": list(map(percent, series.values())),
-        "hovertemplate": "layer %{x}: %{text}",
-    }
+    return scatter(
+        name,
+        "lines+markers",
+        x=list(series),
+        y=list(series.values()),
+        line={"color": colour, "width": 2, "dash": dash},
+        marker={"symbol": symbol, "size": (7 if len(series) < 30 else 5) + (3 if dash == "dash" else 0)},
+        cliponaxis=False,
+        text=list(map(percent, series.values())),
+        hovertemplate="layer %{x}: %{text}",
+    )
 
 
 def _expected_range(expected: Series, limits: Series) -> list[Spec]:
@@ -143,24 +103,14 @@ def _expected_range(expected: Series, limits: Series) -> list[Spec]:
     x = [x[0] - 0.5, *x, x[-1] + 0.5]
     low = [value / MATRIX_MARGIN for value in known.values()]
     high = [limits.get(index) or value * MATRIX_MARGIN for index, value in known.items()]
-    return [
-        {
-            "type": "scatter",
-            "mode": "lines",
-            "name": "expected band",
-            "x": x + x[::-1],
-            "y": [low[0], *low, low[-1], high[-1], *high[::-1], high[0]],
-            "fill": "toself",
-            "fillcolor": "rgba(0,158,115,0.22)",
-            "line": {"width": 0},
-            "hoverinfo": "skip",
-        }
-    ]
+    y = [low[0], *low, low[-1], high[-1], *high[::-1], high[0]]
+    band = {"fill": "toself", "fillcolor": "rgba(0,158,115,0.22)", "line": {"width": 0}, "hoverinfo": "skip"}
+    return [scatter("expected band", "lines", x=x + x[::-1], y=y) | band]
 
 
 def _layer_axis(result: JobResult) -> Spec:
     indices = [layer.index for layer in result.layers]
-    return counting_axis("layer", len(indices), range=[min(indices) - 0.5, max(indices) + 0.5])
+    return style.counting_axis("layer", len(indices), range=[min(indices) - 0.5, max(indices) + 0.5])
 
 
 def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
@@ -169,26 +119,23 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
     y = axis(y_title, tickformat=".3~%", range=[0, most * 1.1])
     if most > 2 or most > 200 * least:
         low, high = math.log10(least), math.log10(most)
-        ticks = log_ticks(
-            least / 1.6, most * 1.6, lambda share: percent(share) if share >= 1e-3 else f"{100 * share:g}%"
+        y |= style.log_axis(
+            y_title, least / 1.6, most * 1.6, lambda share: percent(share) if share >= 1e-3 else f"{100 * share:g}%"
         )
-        y |= {"type": "log", "range": [low - 0.2, high + 0.05 * (high - low) + 0.2]}
-        y |= {"tickvals": list(ticks), "ticktext": list(ticks.values())}
+        y["range"] = [low - 0.2, high + 0.05 * (high - low) + 0.2]
     broken = {name: [index for index, value in series.items() if value is None] for name, series in nans.items()}
     broken = {name: layers for name, layers in broken.items() if layers}
     marks = [
-        {
-            "type": "scatter",
-            "mode": "markers",
-            "name": name,
-            "x": layers,
-            "y": [row] * len(layers),
-            "yaxis": "y2",
-            "showlegend": False,
-            "cliponaxis": False,
-            "marker": {"symbol": "x", "size": 9 if len(result.layers) < 30 else 7, "color": RED},
-            "hovertemplate": f"layer %{{x}}: {name}<extra></extra>",
-        }
+        scatter(
+            name,
+            x=layers,
+            y=[row] * len(layers),
+            yaxis="y2",
+            showlegend=False,
+            cliponaxis=False,
+            marker={"symbol": "x", "size": 9 if len(result.layers) < 30 else 7, "color": RED},
+            hovertemplate=f"layer %{{x}}: {name}<extra></extra>",
+        )
         for row, (name, layers) in enumerate(broken.items())
     ]
     # NaNs have rows of their own above the scale, under a row for the label of the bad layers.

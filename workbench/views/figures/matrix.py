@@ -6,21 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.views.figures.style import (
-    BLUE,
-    GREY,
-    RED,
-    ColourScale,
-    Grid,
-    Plot,
-    Spec,
-    as_grid,
-    axis,
-    counting_axis,
-    error_scale,
-    figure,
-    heatmap,
-)
+from workbench.views.figures import style
+from workbench.views.figures.style import ColourScale, Grid, Plot, Spec, as_grid, axis, counting_axis, figure, scatter
 
 if TYPE_CHECKING:
     from workbench.measure.weights.inspection import Inspection
@@ -39,11 +26,11 @@ def matrix_plots(seen: Inspection) -> list[Plot]:
         plots.append(Plot("Block scales", "What the engine multiplies each block by.", drawn))
     if seen.against:
         errors, (row, column) = as_grid(seen.block_errors), seen.worst_block
-        drawn = _blocks(errors, "error", error_scale(errors))
+        drawn = _blocks(errors, "error", style.error_scale(errors))
         if seen.faulty:
             row = row * seen.whole_block[0] // seen.block[0]
             box = {"type": "rect", "x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
-            box |= {"name": "worst block", "showlegend": True, "line": {"color": RED, "width": 3}}
+            box |= {"name": "worst block", "showlegend": True, "line": {"color": style.RED, "width": 3}}
             drawn["layout"]["shapes"] = [box]
         rows, columns = map(min, seen.block, seen.shape)
         plots += [
@@ -55,7 +42,7 @@ def matrix_plots(seen: Inspection) -> list[Plot]:
 
 def _blocks(values: Grid, title: str, scale: ColourScale) -> Spec:
     height, width = values.shape
-    traces = heatmap(values, list(range(height)), title, scale, "block row %{y}, column %{x}")
+    traces = style.heatmap(values, list(range(height)), title, scale, "block row %{y}, column %{x}")
     if width > 4:
         traces[0].pop("texttemplate", None)  # these plots are half as wide as the page
     x = counting_axis("block column (inputs)", width, range=[-0.5, width - 0.5])
@@ -66,27 +53,16 @@ def _values(seen: Inspection) -> Plot:
     pairs = [pair for pair in zip(seen.reference_values, seen.loaded_values, strict=True) if None not in pair]
     known = [value for value in seen.reference_values if value is not None] or [0]
     ends = [min(known), max(known)]
-    traces: list[Spec] = [
-        {
-            "type": "scatter",
-            "mode": "lines",
-            "name": "equal",
-            "x": ends,
-            "y": ends,
-            "line": {"color": GREY, "width": 1},
-        },
-        {
-            "type": "scatter",
-            "mode": "markers",
-            "name": "sampled weights",
-            "x": [pair[0] for pair in pairs],
-            "y": [pair[1] for pair in pairs],
-            "marker": {"color": BLUE, "size": 4, "opacity": 0.6},
-            "hovertemplate": "expected %{x}<br>loaded %{y}<extra></extra>",
-        },
-    ]
+    equal = scatter("equal", "lines", x=ends, y=ends, line={"color": style.GREY, "width": 1})
+    sampled = scatter(
+        "sampled weights",
+        x=[pair[0] for pair in pairs],
+        y=[pair[1] for pair in pairs],
+        marker={"color": style.BLUE, "size": 4, "opacity": 0.6},
+        hovertemplate="expected %{x}<br>loaded %{y}<extra></extra>",
+    )
     caption = "Healthy values lie on the line, in small steps."
     if lost := len(seen.loaded_values) - len(pairs):
         caption = f"{lost:,} of {len(seen.loaded_values):,} sampled values are NaN or infinite, and cannot be drawn."
-    drawn = figure(traces, axis(seen.against), axis("as the engine loads it", exponentformat="e"))
+    drawn = figure([equal, sampled], axis(seen.against), axis("as the engine loads it", exponentformat="e"))
     return Plot("Values", caption, drawn)

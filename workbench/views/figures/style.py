@@ -3,7 +3,7 @@
 import base64
 import html
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ Spec = dict[str, Any]
 Grid = NDArray[np.float32]
 
 BLUE, ORANGE, RED, GREEN, PURPLE, GREY = "#2b8fd0", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#888888"
+MARKERS = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "triangle-up"), (GREY, "star"))
 _RULE = "rgba(136,136,136,0.22)"
 MOST_CROSSES = 300
 MOST_WORDED_CELLS = 4096  # larger maps are sent as numbers
@@ -51,6 +52,15 @@ def counting_axis(title: str, count: int, **more: Any) -> Spec:
     """Ticks on whole numbers only."""
     step = next(step for step in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, count) if count <= 13 * step)
     return axis(title, tick0=0, dtick=step, showgrid=False, **more)
+
+
+def log_axis(title: str, low: float, high: float, words: Callable[[float], str] = "{:g}".format) -> Spec:
+    ticks = _log_ticks(low, high, words)
+    return axis(title, type="log", tickvals=list(ticks), ticktext=list(ticks.values()))
+
+
+def scatter(name: str, mode: str = "markers", **more: Any) -> Spec:
+    return {"type": "scatter", "mode": mode, "name": name} | more
 
 
 def figure(traces: list[Spec], x: Spec, y: Spec, height: int = 260, **more: Any) -> Spec:
@@ -95,7 +105,7 @@ def error_scale(*grids: Grid) -> ColourScale:
     return ColourScale(0.01, min(max(largest, 0.3), 10), percent)
 
 
-def log_ticks(low: float, high: float, words: Callable[[float], str]) -> dict[float, str]:
+def _log_ticks(low: float, high: float, words: Callable[[float], str]) -> dict[float, str]:
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
     leads = (1, 2, 5) if high < 30 * low else (1, 3) if high < 2000 * low else (1,)
     values = (lead * 10.0**power for power in range(first, last + 1, (last - first) // 7 + 1) for lead in leads)
@@ -110,8 +120,8 @@ def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover
         cells |= {"xgap": 1, "ygap": 1}
     traces = []
     if finite.any():
-        known, ends = np.where(finite, values, np.nan).astype("<f4"), scale.place(np.array(scale[:2], np.float32))
-        trace = cells | {"z": _packed(scale.place(known).astype("<f4"), "f4"), "colorscale": "Viridis"}
+        known, ends = np.where(finite, values, np.nan), scale.place(np.array(scale[:2], np.float32))
+        trace = cells | {"z": _packed(scale.place(known), "f4"), "colorscale": "Viridis"}
         trace |= {"zmin": float(ends[0]), "zmax": float(ends[1]), "colorbar": _colour_bar(title, scale, values[finite])}
         if values.size <= MOST_WORDED_CELLS:
             trace["text"] = [[scale.words(value) for value in row] for row in np.nan_to_num(known).tolist()]
@@ -126,38 +136,28 @@ def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover
         where = np.argwhere(~finite)
         crossed = where[np.random.default_rng(0).permutation(len(where))[:MOST_CROSSES]]
         mask = cells | {
-            "z": _packed((~finite).astype("u1"), "u1"),
+            "z": _packed(~finite, "u1"),
             "zmin": 0,
             "zmax": 1,
             "colorscale": [[0, "rgba(0,0,0,0)"], [1, RED]],
             "showscale": False,
             "hoverinfo": "skip",
         }
-        crosses = {
-            "type": "scatter",
-            "mode": "markers",
-            "name": f"{blank} ({len(where):,})",
-            "showlegend": True,
-            "x": crossed[:, 1].tolist(),
-            "y": [rows[row] for row in crossed[:, 0]],
-            "marker": {"symbol": "x", "size": 9, "color": "white", "line": {"color": RED, "width": 1}},
-            "hovertemplate": f"{hover}<br>{blank}<extra></extra>",
-        }
+        crosses = scatter(
+            f"{blank} ({len(where):,})",
+            showlegend=True,
+            x=crossed[:, 1].tolist(),
+            y=[rows[row] for row in crossed[:, 0]],
+            marker={"symbol": "x", "size": 9, "color": "white", "line": {"color": RED, "width": 1}},
+            hovertemplate=f"{hover}<br>{blank}<extra></extra>",
+        )
         traces += [mask, crosses]
     return traces
 
 
-def rings(name: str, points: Iterable[tuple[float, Metric]]) -> Spec:
-    """Marks that let clicks and hovering through to what lies under them."""
-    x, y = zip(*points, strict=True)
-    marker = {"symbol": "circle-open", "size": 15, "color": RED, "line": {"width": 2.5}}
-    trace = {"type": "scatter", "mode": "markers", "name": name, "x": list(x), "y": list(y), "marker": marker}
-    return trace | {"hoverinfo": "skip", "showlegend": True, "cliponaxis": False}
-
-
 def _colour_bar(title: str, scale: ColourScale, values: Grid) -> Spec:
     if scale.log:
-        ticks = log_ticks(scale.low, scale.high, scale.words)
+        ticks = _log_ticks(scale.low, scale.high, scale.words)
     else:
         ticks = {value: scale.words(value) for value in np.linspace(scale.low, scale.high, 5).tolist()}
     if values.max() > 1.001 * scale.high:
@@ -176,6 +176,6 @@ def _packed(values: NDArray[Any], dtype: str) -> Spec:
     """Plotly's binary form, so that 48 layers of 512 experts take 130 kB."""
     return {
         "dtype": dtype,
-        "bdata": base64.b64encode(values.tobytes()).decode(),
+        "bdata": base64.b64encode(values.astype(f"<{dtype}").tobytes()).decode(),
         "shape": "{}, {}".format(*values.shape),
     }
