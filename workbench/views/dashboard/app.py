@@ -10,18 +10,14 @@ import ipywidgets
 
 from workbench.errors import WorkbenchError
 from workbench.options import MEASURING, Options, declared, taking
-from workbench.views.dashboard.deployments import Deployments
-from workbench.views.dashboard.diff import Diff
-from workbench.views.dashboard.findings import Findings
+from workbench.views.dashboard.checking import Deployments, Diff, Plan, Sync
+from workbench.views.dashboard.diagnosis import Findings, Layers
 from workbench.views.dashboard.fixes import Fixes
 from workbench.views.dashboard.inspector import Inspector
-from workbench.views.dashboard.layers import Layers
-from workbench.views.dashboard.plan import Plan
 from workbench.views.dashboard.share import Share
 from workbench.views.dashboard.start import Start
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
-from workbench.views.dashboard.sync import Sync
 from workbench.views.dashboard.widgets import Picked, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result

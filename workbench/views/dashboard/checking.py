@@ -1,18 +1,24 @@
-"""A tab that runs a job of its own on the model as it stands."""
+"""The tabs that each run a job of their own on the model as it stands."""
 
 from functools import partial
 from typing import Any
 
 import ipywidgets
 
+from workbench.engines import ENGINES
+from workbench.errors import WorkbenchError
 from workbench.jobs.command import COMMANDS
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.views.dashboard.snippets import script
-from workbench.views.dashboard.state import MODEL, Check, DashboardState
+from workbench.views.dashboard.state import MODEL, REFERENCE, Check, DashboardState
 from workbench.views.dashboard.subject import Subject
-from workbench.views.dashboard.widgets import Outcome, Pane, Panel, Picked, button, on_enter, row, set_visible
+from workbench.views.dashboard.widgets import Outcome, Pane, Panel, Picked, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
+from workbench.views.lab import as_on_the_command_line
+from workbench.weight_sync.senders import SENDERS
+
+_CELL = "deployment"
 
 
 class CheckPanel(Panel):
@@ -29,8 +35,7 @@ class CheckPanel(Panel):
         self._pane, self._detail = Pane(on_pick=self.pick), Pane()
         self._outcome = Outcome(self.action, self._pane, self._detail, self._python)
         self.widget = ipywidgets.VBox([self._controls, self._outcome.widget])
-        self.watch(*controls)
-        on_enter(self._check, *controls)
+        self.watch(*controls, on_enter=self._check)
 
     def arguments(self, subject: Subject) -> dict[str, object]:
         """The command's own. Its options are the page's."""
@@ -50,9 +55,8 @@ class CheckPanel(Panel):
         if (subject := self.state.subject) and (stage := self.state.stage):
             stage.checks.pop(self.name, None)  # first, so that no result outlives a failure
             self.state.changed()
-            stage.checks[self.name] = self.checked(
-                self.name, subject.options, progress, asked, **self.arguments(subject)
-            )
+            given = self.arguments(subject)
+            stage.checks[self.name] = self.checked(self.name, subject.options, progress, asked, **given)
 
     def checked(self, name: str, options: Options, progress: Progress, asked: object, **given: object) -> Check:
         state, command = self.state, COMMANDS[name]
@@ -72,3 +76,100 @@ class CheckPanel(Panel):
             self._pane.show(*(() if live else ("empty", self.why_no_weights)))
         self._outcome.mark(check and live and check.asked != self._typed)
         self.show_python(check.code if check else "")
+
+
+class Deployments(CheckPanel):
+    """Every card and parallel size, where a cell opens its findings."""
+
+    name, title, action = "matrix", "Every GPU and size", "Try them all"
+    question = "Where does it start, and on which kernels? This reads only headers."
+    needs_weights = False
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        if self.state.stage:
+            self.state.stage.checks.pop(_CELL, None)
+        return super().arguments(subject)
+
+    def pick(self, picked: Picked) -> None:
+        def job(progress: Progress) -> None:
+            stage, subject = self.state.stage, self.state.subject
+            if stage is None or subject is None or self.name not in stage.checks:
+                return
+            cell, own = stage.checks[self.name].result.matrix[picked[_CELL]], stage.checks[self.name].result.engine
+            is_own = own and (cell.engine, cell.version) == (own.name, own.version)
+            engine = subject.options.engine_choices[0] if is_own else ENGINES[cell.engine].package.choice(cell.version)
+            launch = cell.launch if ENGINES[cell.engine].is_parallel else None
+            stage.checks.pop(_CELL, None)
+            self.state.changed()
+            options = Options(engine=engine, gpu=cell.gpu, launch=launch)
+            stage.checks[_CELL] = self.checked("audit", options, progress, None, model=MODEL)
+
+        if self.state.subject:
+            self.worker.submit("Auditing that deployment", job)
+
+    def refresh(self) -> None:
+        super().refresh()
+        cell = self.state.stage and self.state.stage.checks.get(_CELL)
+        self._detail.show(*((_CELL, cell.result, True) if cell else ()))
+        if cell:
+            self.show_python(cell.code)
+
+
+class Diff(CheckPanel):
+    """What changed since an older checkpoint."""
+
+    name, title, action = "diff", "Diff", "Compare"
+    question = "What changed since another checkpoint of this model?"
+
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        self.old = labelled(ipywidgets.Text, "Old checkpoint", wide=True, placeholder="Folder or hub id")
+        super().__init__(state, worker, self.old)
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        if not (source := as_on_the_command_line(self.old.value.strip())):
+            raise WorkbenchError("Enter the old checkpoint: a folder or a hub id.")
+        return {"old": source, "new": MODEL}
+
+
+class Plan(CheckPanel):
+    """Size against KL, where a point applies its plan."""
+
+    name, title, action = "plan", "Precision plan", "Make a plan"
+    question = "What is most worth keeping in BF16, for a given size?"
+
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        self.extra = labelled(ipywidgets.Text, "Extra size, such as 10% or 2GB", value="10%")
+        super().__init__(state, worker, self.extra)
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        if self.state.need_session().reference is None:
+            raise WorkbenchError("A plan needs the BF16 weights. Give them as the reference, under More options.")
+        return {"model": MODEL, "reference": REFERENCE, "extra": self.extra.value.strip()}
+
+    def pick(self, picked: Picked) -> None:
+        if self.state.session:
+            self.worker.start("Applying the plan", partial(self.state.apply_plan, picked["plan"]))
+
+
+class Sync(CheckPanel):
+    """The weight-sync check."""
+
+    name, title, action = "sync", "Weight sync", "Check sync"
+    question = "Does one update from an RL trainer arrive as the engine holds it?"
+
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        self.trainer = labelled(ipywidgets.Text, "Trainer's BF16 checkpoint", wide=True)
+        self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
+        super().__init__(state, worker, self.trainer, self.sender)
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        trainer = as_on_the_command_line(self.trainer.value.strip()) or subject.trainer or subject.reference
+        if trainer is None:
+            raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
+        return {"model": MODEL, "trainer": trainer, "sender": self.sender.value}
+
+    def refresh(self) -> None:
+        if subject := self.state.subject:
+            default = "The demo's trainer, whose experts are fused" if subject.demo else "The reference"
+            self.trainer.placeholder = default if subject.reference else "Folder or hub id"
+        super().refresh()

@@ -16,17 +16,7 @@ from workbench.result import AppliedFix
 from workbench.views.dashboard.files import unused_name
 from workbench.views.dashboard.snippets import OPENED, diagnosing, script
 from workbench.views.dashboard.state import MODEL, DashboardState, Stage
-from workbench.views.dashboard.widgets import (
-    Outcome,
-    Pane,
-    Panel,
-    button,
-    labelled,
-    on_enter,
-    row,
-    set_visible,
-    whole_number,
-)
+from workbench.views.dashboard.widgets import Outcome, Pane, Panel, button, labelled, row, set_visible, whole_number
 from workbench.views.dashboard.worker import Worker
 from workbench.views.lab import located
 from workbench.views.words import printable
@@ -68,8 +58,7 @@ class Fixes(Panel):
         self._exporting = ipywidgets.VBox([exporting, row(self.folder, self.export), self._written])
         above = self._hint, self._applied, self._choosing, self._asking, self._answered.widget
         self.widget = ipywidgets.VBox([*above, self._outcome, self._exporting, self._python])
-        self.watch(self.prompt, self.length)
-        on_enter(self._ask, self.prompt, self.length)
+        self.watch(self.prompt, self.length, on_enter=self._ask)
 
     def _apply(self) -> None:
         fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]

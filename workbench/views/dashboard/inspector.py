@@ -20,7 +20,6 @@ from workbench.views.dashboard.widgets import (
     Picked,
     button,
     labelled,
-    on_enter,
     row,
     set_visible,
     whole_number,
@@ -44,8 +43,7 @@ class Inspector(Panel):
         self._catalog: Catalog | None = None
         self.widget = ipywidgets.VBox([self._controls, self._outcome.widget])
         self.layer.observe(lambda _: self._list_parts(), "value")
-        self.watch(self.layer, self.part, self.expert)
-        on_enter(self._inspect, self.expert)
+        self.watch(self.layer, self.part, self.expert, on_enter=self._inspect)
 
     def pick(self, picked: Picked) -> None:
         """From a click on a finding, the map or a plot."""

@@ -22,7 +22,6 @@ from workbench.views.dashboard.widgets import (
     StyledPane,
     button,
     labelled,
-    on_enter,
     row,
     set_visible,
     whole_number,
@@ -59,11 +58,8 @@ class Start(Panel):
         self.cancel = button("Cancel", worker.cancel)
         self.resume = button("Measure", self._resume)
         self._status, self._failure, self._verdict = Pane(), Pane(), StyledPane()
-        lines = (
-            row(self.reference, self.server),
-            row(self.engine, self.gpu, self.device, self.tokens),
-            row(self.launch, self.demo),
-        )
+        sources, settings = (self.reference, self.server), (self.engine, self.gpu, self.device, self.tokens)
+        lines = row(*sources), row(*settings), row(self.launch, self.demo)
         self._more = ipywidgets.VBox(lines).add_class("fp8-options")
         status = row(self._status, self.cancel, self.resume).add_class("fp8-status")
         news = ipywidgets.VBox([status, self._failure]).add_class("fp8-news")
@@ -71,19 +67,9 @@ class Start(Panel):
         self.widget = ipywidgets.VBox(
             [row(self.model, self.diagnose, self.more), self._more, news, self.outcome.widget]
         )
-        self._fields = (
-            self.model,
-            self.reference,
-            self.server,
-            self.engine,
-            self.gpu,
-            self.device,
-            self.tokens,
-            self.launch,
-        )
+        self._fields = self.model, *sources, *settings, self.launch
         self._asked = self._typed  # what the page answers
-        self.watch(self.more, *self._fields)
-        on_enter(self._open_again, *self._fields)
+        self.watch(self.more, *self._fields, on_enter=self._open_again)
 
     @property
     def _typed(self) -> list[str]:
@@ -134,12 +120,10 @@ class Start(Panel):
 
     def _take_options(self) -> Options:
         engines = self._engines
-        given: dict[str, Any] = {
-            name: getattr(self, name).value.strip() or None for name in ("gpu", "device", "launch")
-        }
-        engine = engines if engines[1:] else engines[0]
-        options = replace(self._options, engine=engine, tokens=whole_number(self.tokens, 1), **given)
-        self.state.close()
+        gpu, device, launch = (field.value.strip() or None for field in (self.gpu, self.device, self.launch))
+        engine, tokens = engines if engines[1:] else engines[0], whole_number(self.tokens, 1)
+        options = replace(self._options, engine=engine, tokens=tokens, gpu=gpu, device=device, launch=launch)
+        self.state.reset()
         self._asked = self._typed
         return options
 

@@ -134,7 +134,7 @@ class DashboardState:
         return replace(result, reproduce=" ".join(words))
 
     def show_saved(self, result: JobResult) -> None:
-        self._reset(None)
+        self.reset()
         held = {"sync": result.sync, "matrix": result.matrix, "plan": result.trade_offs}
         checks = {name: Check(result) for name in held if held[name]}
         checks |= {} if result.identical is None else {"diff": Check(result)}
@@ -147,7 +147,7 @@ class DashboardState:
         """Headers and the built-in rules first, which take a moment; then all that is slower."""
         if subject.is_saved_result:
             return self.show_saved(read_result(subject.model))
-        self._reset(subject)
+        self.reset(subject)
         self.question = (DEMO_PROMPT, 16) if subject.demo else None
         headers = abandonable("Reading headers", partial(open_checkpoint, subject.model, values=False), progress)
         self._headers = replace(headers, name="demo-fp8") if subject.demo else headers
@@ -230,7 +230,6 @@ class DashboardState:
 
     def inspect(self, key: Key, progress: Progress) -> None:
         session, stage = self.need_session(), self._need_stage()
-        stage.inspection = None
         stage.inspection = key, session.inspect(*key[:3], progress)
 
     def run(self, command: Command, options: Options, progress: Progress, **given: Any) -> JobResult:
@@ -288,10 +287,7 @@ class DashboardState:
             result = with_strings(result, lambda text: text.replace(unsaved, shlex.quote(out)))
         return result
 
-    def close(self) -> None:
-        self._reset(None)
-
-    def _reset(self, subject: Subject | None) -> None:
+    def reset(self, subject: Subject | None = None) -> None:
         self.subject, self.session, self.stage, self.question, self._server = subject, None, None, None, None
         self.changed()
 

@@ -100,9 +100,11 @@ class Panel:
         self.state, self.worker = state, worker
         self._python = Pane()
 
-    def watch(self, *controls: Any) -> None:
+    def watch(self, *controls: Any, on_enter: Callable[[], object] = lambda: None) -> None:
+        """Redraws when one of them changes. Only text fields report Enter."""
         for control in controls:
             control.observe(lambda _: self.state.changed(), "value")
+            control.on_msg(lambda _, message, buffers: message.get("event") == "submit" and on_enter())
 
     def show_python(self, code: str) -> None:
         self._python.show(*(("python", code) if code else ()))
@@ -132,11 +134,6 @@ def button(label: str, action: Callable[[], object], primary: bool = False, tool
     made = ipywidgets.Button(description=label, button_style="primary" if primary else "", tooltip=tooltip)
     made.on_click(lambda _: action())
     return made
-
-
-def on_enter(action: Callable[[], object], *fields: Any) -> None:
-    for field in fields:
-        field.on_msg(lambda _, message, buffers: message.get("event") == "submit" and action())
 
 
 def whole_number(field: Any, least: int) -> int:

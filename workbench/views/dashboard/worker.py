@@ -27,21 +27,17 @@ class Worker:
     def __init__(self, on_progress: Callable[[], None], on_change: Callable[[], None]) -> None:
         self.step = ("", 0, 0)
         self.failure: Failure | None = None
+        self.busy = False
         self.cancelled = False
         self._on_progress, self._on_change = on_progress, on_change
         self._waiting: dict[str, Job] = {}
-        self._running = False
         self._reported = 0.0
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
-    @property
-    def busy(self) -> bool:
-        return self._running
-
     def start(self, title: str, job: Job) -> None:
         """Only when idle: the second half of a double click arrives before its button is disabled."""
-        if not self._running:
+        if not self.busy:
             self.submit(title, job)
 
     def is_waiting(self, title: str) -> bool:
@@ -51,8 +47,8 @@ class Worker:
         """A job takes the place of a waiting one with the same title, so only the last of many clicks is answered."""
         with self._lock:
             self._waiting[title] = job
-            if not self._running:
-                self._running, self.cancelled, self.failure, self.step = True, False, None, (title, 0, 0)
+            if not self.busy:
+                self.busy, self.cancelled, self.failure, self.step = True, False, None, (title, 0, 0)
                 self._thread = threading.Thread(target=self._work, name="fp8-workbench", daemon=True)
                 self._thread.start()
         self._on_change()
@@ -60,7 +56,7 @@ class Worker:
     def cancel(self) -> None:
         with self._lock:
             self._waiting.clear()
-            self.cancelled = self._running
+            self.cancelled = self.busy
         self._on_progress()
 
     def wait(self, timeout: float | None) -> bool:
@@ -68,7 +64,7 @@ class Worker:
         while (thread := self._thread) and thread.is_alive():
             thread.join(None if deadline is None else deadline - time.monotonic())
             if deadline is not None and time.monotonic() >= deadline:
-                return not self._running
+                return not self.busy
         return True
 
     def _work(self) -> None:
@@ -76,7 +72,7 @@ class Worker:
             with self._lock:
                 title = next(iter(self._waiting), None)
                 if title is None:
-                    self._running = False
+                    self.busy = False
                     break
                 job, self.cancelled, self.step = self._waiting.pop(title), False, (title, 0, 0)
             self._guarded(job)
