@@ -72,18 +72,12 @@ class Outline:
 
         self.tables = outline_tables.summary_tables(result)
         self.kl_tables = outline_tables.kl_tables(result)
-        self._result = result
 
         # In a few words each, and first what the run set out to check.
         self.unchecked = result.coverage.unchecked
         coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)
         lists = [notes, *([] if result.errors else coverage)] if brief else [*coverage, notes]
         self.lists = {title: lines for title, lines in lists if lines}
-
-    @property
-    def overview(self) -> outline_tables.Table | None:
-        """Every layer or kind of module. HTML draws these as plots and a map, and Markdown has no room for them."""
-        return outline_tables.overview_table(self._result)
 
 
 def _section(title: str, result: JobResult) -> Section:
@@ -95,7 +89,7 @@ def _section(title: str, result: JobResult) -> Section:
 
 
 def _measures(output: OutputMetrics, result: JobResult) -> Iterator[Measure]:
-    other = _other_side(result)
+    other = "the old one" if result.identical is not None else "the reference" if result.reference else result.against
     if result.outputs_compared:
         hint = "nats per token; lower is better"
         if output.kl_expected not in (None, output.kl):
@@ -113,10 +107,6 @@ def _measures(output: OutputMetrics, result: JobResult) -> Iterator[Measure]:
         yield Measure(
             "First bad layer", first, f"first NaN: {output.first_non_finite}" if output.first_non_finite else hint
         )
-
-
-def _other_side(result: JobResult) -> str:
-    return "the old one" if result.identical is not None else "the reference" if result.reference else result.against
 
 
 def _error_bar(output: OutputMetrics) -> str:
@@ -146,8 +136,6 @@ def _answer(made: Generation, result: JobResult) -> Answer:
         fixed = made.label == "fixed"
         return Answer(made, made.label.capitalize(), "ok" if fixed and result.status == "sound" else "", fixed)
     # A model is called broken only if an error was found in it.
-    return (
-        Answer(made, "Broken", "error", False)
-        if (result.before or result).errors
-        else Answer(made, "As opened", "", False)
-    )
+    if (result.before or result).errors:
+        return Answer(made, "Broken", "error", False)
+    return Answer(made, "As opened", "", False)

@@ -5,10 +5,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from workbench.engines import title_of
-from workbench.result import JobResult
+from workbench.result import JobResult, MatrixCell
 from workbench.views.words import number, percent
 
 WORST_PROMPTS = 5
+STATUS_TONES = {"broken": "error", "undecided": "warning", "sound": "ok"}
 
 
 class Column(NamedTuple):
@@ -38,6 +39,7 @@ def summary_tables(result: JobResult) -> list[Table]:
 
 
 def overview_table(result: JobResult) -> Table | None:
+    """Every layer or kind of module. HTML draws these as plots and a map, and Markdown has no room for them."""
     if result.layers:
         return _layers(result)
     return None if result.sync or result.matrix or result.output or not result.modules else _modules(result)
@@ -65,16 +67,32 @@ def _server(result: JobResult) -> Table:
 
 
 def _matrix(result: JobResult) -> Table:
-    tones = {"broken": "error", "undecided": "warning", "sound": "ok"}
-    rows, several = [], len({(cell.engine, cell.version) for cell in result.matrix}) > 1
-    for cell in result.matrix:
+    rows, engines = [], _engine_names(result.matrix)
+    for engine, cell in zip(engines, result.matrix, strict=True):
         kernels = " / ".join(map(_kernel, filter(None, dict.fromkeys((cell.kernel, cell.linear_kernel)))))
         cells = cell.gpu, cell.parallel, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
-        engine = [f"{title_of(cell.engine)} {cell.version}"] if several else []
-        rows.append(Row((*engine, *cells), tones.get(cell.status, "")))
+        rows.append(Row((engine, *cells) if engine else cells, STATUS_TONES.get(cell.status, "")))
     columns = Column("GPU"), Column("parallel"), Column("status", "status"), Column("experts' / linears' kernel")
-    first, last = [Column("engine")] if several else [], (Column("GiB a card", "number"), Column("reason"))
+    first, last = [Column("engine")] if any(engines) else [], (Column("GiB a card", "number"), Column("reason"))
     return Table("matrix", "Deployments", (*first, *columns, *last), rows)
+
+
+def _engine_names(cells: list[MatrixCell]) -> list[str]:
+    """Empty where all cells are of one engine."""
+    several = len({(cell.engine, cell.version) for cell in cells}) > 1
+    return [f"{title_of(cell.engine)} {cell.version}" if several else "" for cell in cells]
+
+
+class DeploymentGrid:
+    """The matrix of deployments, laid out as cards against parallel sizes."""
+
+    def __init__(self, cells: list[MatrixCell]) -> None:
+        engines = [name and f"{name}, " for name in _engine_names(cells)]
+        self.places = [(engine + cell.gpu.upper(), cell.parallel) for engine, cell in zip(engines, cells, strict=True)]
+        self.columns = list(dict.fromkeys(column for _, column in self.places))
+        numbers = {place: number for number, place in enumerate(self.places)}
+        # Each line has the numbers of its cells, and None where a size was not tried.
+        self.lines = {line: [numbers.get((line, column)) for column in self.columns] for line, _ in self.places}
 
 
 def _kernels(result: JobResult) -> Table:
@@ -113,16 +131,10 @@ def _disagreements(result: JobResult) -> Table:
 
 
 def _trade_offs(result: JobResult) -> Table:
-    rows = [
-        Row(
-            (
-                point.label or ", ".join(map(str, point.layers)) or "none",
-                f"{point.added_bytes / 1e6:,.1f} MB",
-                number(point.kl),
-            )
-        )
-        for point in (*result.trade_offs, *result.alternatives)
-    ]
+    rows = []
+    for point in (*result.trade_offs, *result.alternatives):
+        choice = point.label or ", ".join(map(str, point.layers)) or "none"
+        rows.append(Row((choice, f"{point.added_bytes / 1e6:,.1f} MB", number(point.kl))))
     first = Column("choice" if result.command == "plan" else "layers in BF16")
     return Table("trade_offs", "Kept in BF16", (first, Column("added size", "number"), Column("KL", "number")), rows)
 
@@ -152,13 +164,8 @@ def _modules(result: JobResult) -> Table:
         role = module.role.replace("_", " ").replace("mlp", "dense MLP")
         kind = role if module.tower == "text" else f"{module.tower} {role}"
         counts[kind, module.intent, module.stored, module.engine, marks.get(module.status, "")] += module.count
-    headings = (
-        "modules",
-        "config says",
-        "stored as",
-        f"{result.engine.title if result.engine else 'the engine'} builds",
-        "",
-    )
+    engine = result.engine.title if result.engine else "the engine"
+    headings = "modules", "config says", "stored as", f"{engine} builds", ""
     rows = [Row((f"{count:,}", *cells)) for cells, count in counts.items()]
     return Table("modules", "Modules", (Column("count", "number"), *map(Column, headings)), rows)
 

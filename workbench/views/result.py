@@ -16,7 +16,7 @@ class Result(JobResult):
 
     def to_html(self, *, quote_prompts: bool = False) -> str:
         """A report in one file, which draws offline. Only with `quote_prompts` does it quote your prompts."""
-        from workbench.views.report import render_report
+        from workbench.views.templating import render_report
 
         return render_report(self, quote_prompts)
 
@@ -39,7 +39,7 @@ class Result(JobResult):
         return make_table(self, name)
 
     def _repr_html_(self) -> str:
-        from workbench.views.report import render_summary
+        from workbench.views.templating import render_summary
 
         return render_summary(self)
 

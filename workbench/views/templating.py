@@ -1,4 +1,7 @@
-"""Jinja with autoescape. The dashboard and the report are put together from the same templates."""
+"""A result as HTML: a report that draws offline, a light summary for a notebook, and the dashboard's pieces.
+
+All are put together from the same templates, by Jinja with autoescape.
+"""
 
 from functools import cache
 from pathlib import Path
@@ -6,21 +9,44 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from workbench.result import JobResult
 from workbench.thresholds import MATRIX_MARGIN
 from workbench.views import words
-from workbench.views.deployment_grid import DeploymentGrid
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
 from workbench.views.figures.server import server_plot
 from workbench.views.figures.trade_offs import trade_off_plot
+from workbench.views.markdown import render_markdown
 from workbench.views.module_map import ModuleMap, links_of
 from workbench.views.outline import Outline
+from workbench.views.outline_tables import STATUS_TONES, DeploymentGrid
+from workbench.views.privacy import shareable
 
 _HERE = Path(__file__).parent
 
 
-def render(template: str, **values: object) -> str:
+def render_report(result: JobResult, quote_prompts: bool = False) -> str:
+    shared = shareable(result, quote_prompts)
+    page = _render(
+        "report.html",
+        result=shared,
+        outline=Outline(shared),
+        summary=render_markdown(result, quote_prompts),
+        style=Markup(static("base.css", "controls.css", "map.css", "report.css")),
+        script=Markup(static("filter.js", "page.js")),
+    )
+    # Plotly is 5 MB, and a header audit has nothing to plot. It goes in last, so that nothing rewrites its text.
+    library = f"<script>{plotly_script()}</script>" if 'class="plot"' in page else ""
+    return page.replace("<!--plotly-->", library, 1)
+
+
+def render_summary(result: JobResult) -> str:
+    """No script, so it is kept in a saved notebook and shows on GitHub."""
+    return _render("summary.html", outline=Outline(shareable(result)), style=Markup(static("base.css")))
+
+
+def _render(template: str, **values: object) -> str:
     return words.printable(_environment().get_template(template).render(values))
 
 
@@ -57,5 +83,6 @@ def _environment() -> Environment:
     environment.filters["thousands"] = "{:,}".format
     plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, server_plot
     helpers = (*plots, DeploymentGrid, ModuleMap, Outline, links_of)
-    environment.globals |= {helper.__name__: helper for helper in helpers} | {"MATRIX_MARGIN": MATRIX_MARGIN}
+    environment.globals |= {helper.__name__: helper for helper in helpers}
+    environment.globals |= {"MATRIX_MARGIN": MATRIX_MARGIN, "STATUS_TONES": STATUS_TONES}
     return environment

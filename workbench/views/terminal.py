@@ -14,7 +14,7 @@ from workbench.diagnosis.finding import Finding
 from workbench.progress import Progress, silent
 from workbench.result import JobResult
 from workbench.views.outline import Answer, Outline
-from workbench.views.outline_tables import Table
+from workbench.views.outline_tables import Table, overview_table
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "dim"}
 _STATUS_STYLES = {"broken": "bold red", "undecided": "bold yellow", "sound": "bold green"}
@@ -61,7 +61,7 @@ def show_result(result: JobResult) -> None:
     if outline.fixes:
         console.print()
     _answers(console, [answer for answer in outline.answers if answer.after_fixes])
-    for table in filter(None, (outline.overview, *outline.tables, *outline.kl_tables)):
+    for table in filter(None, (overview_table(result), *outline.tables, *outline.kl_tables)):
         console.print(_table(table), "")
     for label, stage in (("Before", outline.before), ("Output", outline.now)):
         if stage and stage.output:
