@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,8 @@ from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
 from workbench.runners.emulation.linear import multiply
 from workbench.runners.emulation.moe import ExpertFunction
+from workbench.runners.runner import Tick
 from workbench.runners.runtime import Runtime
-
-Done = TypeVar("Done")
 
 
 class ExpertGroup(NamedTuple):
@@ -99,16 +98,14 @@ class ExpertBatch:
         by_pair = self.intermediate if down else self._weighted
         source = self.x if by_pair is None else by_pair
         scheme = weight.scheme if self._round_inputs else replace(weight.scheme, activations="none")
-        if weight.scale is None:
-            chosen = source.index_select(0, self.pairs.token[span]) if by_pair is None else source[span]
-        elif down and not needs_whole_batch(scheme, weight.input_scale):
-            chosen = quantize_activations(source[span], scheme, weight.input_scale)
-        else:
+        if weight.scale is not None:
+            if down and not needs_whole_batch(scheme, weight.input_scale):
+                return self.pairs.pad(quantize_activations(source[span], scheme, weight.input_scale), group.experts)
             with self._lock:
                 if (tag := (down, scheme, weight.input_scale is None)) not in self._rounded:
                     self._rounded[tag] = quantize_activations(source, scheme, weight.input_scale)
-            rounded = self._rounded[tag]
-            chosen = rounded.index_select(0, self.pairs.token[span]) if by_pair is None else rounded[span]
+            source = self._rounded[tag]
+        chosen = source.index_select(0, self.pairs.token[span]) if by_pair is None else source[span]
         return self.pairs.pad(chosen, group.experts)
 
     def store(self, group: ExpertGroup, padded: Tensor) -> Tensor:
@@ -175,17 +172,25 @@ def stream_experts(
     layer: int,
     batches: Sequence[ExpertBatch],
     runtime: Runtime,
-    read: Callable[[ExpertGroup], list[Weight]],
-    work: Callable[[ExpertGroup, list[Weight]], Done],
-) -> Iterator[tuple[ExpertGroup, Done]]:
-    """Reads each of a layer's expert matrices once and works on it, within the memory budget."""
+    work: Callable[[ExpertGroup, list[Weight]], None],
+    tick: Tick,
+    same: Callable[[Key], bool] = lambda key: False,
+) -> None:
+    """Reads each of a layer's expert matrices once and works on it, within the memory budget.
+
+    Only the first side is read where the sides are the `same`.
+    """
+
+    def read(group: ExpertGroup) -> list[Weight]:
+        return [read_group(side, layer, group) for side in (sides[:1] if all(map(same, group.keys(layer))) else sides)]
+
     count, rows = len(batches[0].pairs.counts), sum(len(batch.x) for batch in batches)
     size = runtime.experts_at_once(sides[0].slots[Key(layer, "up", 0)].shape, rows)
     projections = batches[0].function.projections
     if not runtime.batch_experts:
         for projection in projections:
-            groups = _groups(projection, count, 1)
-            yield from zip(groups, runtime.map(lambda group: work(group, read(group)), groups, size), strict=True)
+            for _ in runtime.map(lambda group: work(group, read(group)), _groups(projection, count, 1), size):
+                tick()
         return
     size = min(size, math.ceil(count / runtime.readers))  # so that every reader has a group to fetch
     groups = []
@@ -194,7 +199,8 @@ def stream_experts(
         alike = all(len({(side.scheme(key), side.input_scale(key) is None) for key in keys}) == 1 for side in sides)
         groups += _groups(projection, count, size if alike else 1)  # only like experts can be stacked
     for group, weights in runtime.read_ahead(groups, read):
-        yield group, work(group, weights)
+        work(group, weights)
+        tick()
 
 
 def _groups(projection: str, count: int, size: int) -> list[ExpertGroup]:

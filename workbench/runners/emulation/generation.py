@@ -1,7 +1,6 @@
 """Greedy decoding with the same arithmetic as the comparison."""
 
 from collections.abc import Callable, Collection, Hashable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.tensors import byte_size
 from workbench.formats.weight import Weight, row_tiles
+from workbench.intent.reader import Rows
 from workbench.intent.weights import Weights
 from workbench.progress import Progress, silent
 from workbench.runners.emulation.calls import Arguments
 from workbench.runners.emulation.layer import Layer, load_layer
 from workbench.runners.emulation.linear import linear
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.moe import moe_forward
 from workbench.runners.emulation.requirements import PROCESS_BYTES
 from workbench.runners.runtime import Runtime
 
@@ -57,10 +56,7 @@ class Decoder:
 
     def _head(self, normed: Tensor) -> Tensor:
         key = self._meta_model.head_key(self._weights)
-        slices = [
-            linear(normed, self._weight((key, rows), partial(self._weights.read, key, rows)))
-            for rows in row_tiles(self._weights.slots[key].shape)
-        ]
+        slices = [linear(normed, self._weight(key, rows)) for rows in row_tiles(self._weights.slots[key].shape)]
         return self._meta_model.logits(torch.cat(slices, -1))
 
     def _run_layer(self, index: int, arguments: Arguments) -> Any:
@@ -68,22 +64,14 @@ class Decoder:
             slots = (self._weights.slots[key] for key in self._weights.catalog.layers[index] if key.expert is None)
             return load_layer(self._weights, self._meta_model, index), sum(byte_size("BF16", s.shape) for s in slots)
 
-        layer = self._kept(index, load)
-        return layer.run_whole(arguments, partial(self._run_experts, layer))
+        return self._kept(index, load).run_whole(arguments, lambda name, expert: self._weight(Key(index, name, expert)))
 
-    def _run_experts(self, layer: Layer, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        def expert_weight(projection: str, expert: int) -> Weight:
-            key = Key(layer.index, projection, expert)
-            return self._weight(key, partial(self._weights.read, key))
-
-        return moe_forward(x, topk_ids, topk_weights, expert_weight, layer.function)
-
-    def _weight(self, name: Hashable, read: Callable[[], Weight]) -> Weight:
+    def _weight(self, key: Key, rows: Rows = None) -> Weight:
         def load() -> tuple[Weight, int]:
-            weight = read().to(self._meta_model.device)
+            weight = self._weights.read(key, rows).to(self._meta_model.device)
             return weight, weight.data.nbytes
 
-        return self._kept(name, load)
+        return self._kept((key, rows), load)
 
     def _kept(self, name: Hashable, load: Callable[[], tuple[Loaded, int]]) -> Loaded:
         if name in self._resident:

@@ -29,7 +29,7 @@ from workbench.runners.emulation.experts_module import ExpertsModule, route_spar
 from workbench.runners.emulation.layer_parts import parts_of
 from workbench.runners.emulation.linear import linear
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.moe import ExpertFunction
+from workbench.runners.emulation.moe import ExpertFunction, moe_forward
 from workbench.runners.emulation.parameters import as_parameter
 from workbench.runners.emulation.streaming import BatchedModel, SequenceBatch, State, packed
 from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, TOPK_WEIGHTS, LazyTensors, Tensors
@@ -100,10 +100,8 @@ class Layer:
 
     def _place(self, name: str, weight: Weight, rotations: list[Rotation]) -> None:
         owner, path, leaf = self._owner(name)
-        is_linear, is_quantized = (
-            type(owner).forward is nn.Linear.forward,
-            weight.scale is not None and leaf == "weight",
-        )
+        is_linear = type(owner).forward is nn.Linear.forward
+        is_quantized = weight.scale is not None and leaf == "weight"
         if is_linear and is_quantized:
             self.module.set_submodule(path, quantized := _QuantizedLinear(weight))
             self.parts = {role: quantized if part is owner else part for role, part in self.parts.items()}
@@ -157,8 +155,12 @@ class Layer:
                 outputs.append(main_output(given.to(self.parts[role])))
         return packed(theirs.batches, outputs)
 
-    def run_whole(self, given: Arguments, experts: Callable[..., Tensor]) -> Any:
+    def run_whole(self, given: Arguments, expert_weight: Callable[[str, int], Weight]) -> Any:
         """In one step, as generation needs."""
+
+        def experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+            return moe_forward(x, topk_ids, topk_weights, expert_weight, self.function)
+
         return self._call(given, {"experts": lambda routed: routed.to(experts)} if self.experts else {})
 
     def _continue(self, run: LayerPass) -> LayerPass:
@@ -206,12 +208,11 @@ class Layer:
 
 def _hook_rotations(module: nn.Module, rotations: list[Rotation]) -> None:
     for rotation in rotations:
+        turn = rotation.of_activations
         if rotation.side == "input":
-            module.register_forward_pre_hook(partial(lambda turn, _, args: turn(*args), rotation.of_activations))
+            module.register_forward_pre_hook(partial(lambda turn, _, args: turn(*args), turn))
         else:
-            module.register_forward_hook(
-                partial(lambda turn, _, args, y: turn(y), rotation.of_activations), prepend=True
-            )
+            module.register_forward_hook(partial(lambda turn, _, args, y: turn(y), turn), prepend=True)
 
 
 def _round_input(weight: Weight, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -88,18 +88,15 @@ class MetaModel:
         self._stack = next((stack for stack in stacks if len(stack) == self.config.num_hidden_layers), nn.ModuleList())
         self.layers = list(map(copy.copy, self._stack))  # unlike the stack, these keep their own `forward`
         self._embedding_name = f"{paths[self._embedding]}.weight"
-        if (
-            not self.layers
-            or key_of(self._embedding_name) != EMBEDDING
-            or key_of(f"{paths.get(self._head)}.weight") != HEAD
-        ):
+        head_name = f"{paths.get(self._head)}.weight"
+        if not self.layers or key_of(self._embedding_name) != EMBEDDING or key_of(head_name) != HEAD:
             raise NotRunnable("it is not an embedding, a stack of layers and a head")
         if any(rotation.block is None for key in weights.slots for rotation in weights.rotations(key)):
             raise NotRunnable("it has no matrix for a rotation of its `transform_config`")
         self.prefixes = [f"{paths[layer]}." for layer in self._stack]
         self._empty = self._prepared(f"{paths[self._decoder]}.", f"{paths[self._head]}.")
         self.embedding_shape: tuple[int, ...] = tuple(self._empty.pop(self._embedding_name).shape)
-        self.head_shape: tuple[int, ...] = tuple(self._empty.pop(f"{paths[self._head]}.weight").shape)
+        self.head_shape: tuple[int, ...] = tuple(self._empty.pop(head_name).shape)
         if self._head.bias is not None:
             raise NotRunnable("its head has a bias")
         try:

@@ -10,14 +10,7 @@ from workbench.formats.kv_cache import KvCache
 from workbench.formats.scheme import Scheme
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.experts import (
-    ExpertBatch,
-    ExpertGroup,
-    TokenExpertPairs,
-    project,
-    read_group,
-    stream_experts,
-)
+from workbench.runners.emulation.experts import ExpertBatch, ExpertGroup, TokenExpertPairs, project, stream_experts
 from workbench.runners.emulation.layer import Layer
 from workbench.runners.emulation.peaks import PeakMeter
 from workbench.runners.runner import Tick
@@ -82,21 +75,14 @@ class PairedExperts:
         """Reads each expert's weights once, for these and for the model's other batches."""
         weights, layer = self._weights, self._layer
 
-        def read(group: ExpertGroup) -> list[Weight]:
-            sides = [weights.model] if all(map(weights.same, group.keys(layer))) else [weights.model, weights.reference]
-            return [read_group(side, layer, group) for side in sides]
-
         def work(group: ExpertGroup, read: list[Weight]) -> None:
             self._project(group, read[0], Weight(read[-1].bf16()), others)
 
         batches = [self.reference, self.replayed, *others]
-        for _ in stream_experts([weights.model, weights.reference], layer, batches, runtime, read, work):
-            tick()
+        stream_experts([weights.model, weights.reference], layer, batches, runtime, work, tick, weights.same)
         experts, inner = range(len(self._pairs.counts)), self.reference.intermediate
-        first_keys = [
-            Key(layer, name, expert) for name in self.replayed.function.projections[:-1] for expert in experts
-        ]
-        self._meters.inputs(first_keys, self.reference.x)
+        first = self.replayed.function.projections[:-1]
+        self._meters.inputs([Key(layer, name, expert) for name in first for expert in experts], self.reference.x)
         if inner is not None:
             self._meters.inputs([Key(layer, "down", expert) for expert in experts], inner[self._pairs.counted])
 

@@ -35,16 +35,13 @@ class Parameters:
             made |= set(map(key_of, self._conversion.convert(blanks, model)))
         self.shapes = {key: shape for key, shape in self.shapes.items() if key not in made}
         self.shapes |= {key: catalog.slots[key].shape for key in self.converted}
-        self._keys: dict[int | None, list[Key]] = defaultdict(list)
-        for key in self.shapes:
-            self._keys[key.layer].append(key)
 
     @property
     def converted(self) -> set[Key]:
         return {key for sources in self._sources.values() for key in sources}
 
     def keys(self, layer: int | None) -> list[Key]:
-        return self._keys[layer]
+        return [key for key in self.shapes if key.layer == layer]
 
     def name(self, key: Key) -> str | None:
         return self._names[key.layer].get(key)

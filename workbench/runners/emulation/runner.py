@@ -11,7 +11,7 @@ from workbench.errors import NotRunnable
 from workbench.formats.weight import Weight
 from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
-from workbench.runners.emulation.experts import project, read_group, stream_experts
+from workbench.runners.emulation.experts import ExpertGroup, project, stream_experts
 from workbench.runners.emulation.experts_module import require_same_experts
 from workbench.runners.emulation.layer import LayerPass, load_layer
 from workbench.runners.emulation.linear import linear
@@ -67,16 +67,12 @@ class Emulation(Runner[Tensors]):
         layer = load_layer(self.weights, self.model.meta_model, index)
         passes = [layer.begin(self.model, state, self.modules or ()) for state in states]
         batches = [layer.expert_batch(*one) for one in (*(done.routing for done in passes), *routings) if one]
+
+        def work(group: ExpertGroup, read: list[Weight]) -> None:
+            project(batches, group, read[0])
+
         if batches:
-            for _ in stream_experts(
-                [self.weights],
-                index,
-                batches,
-                self.runtime,
-                read=lambda group: [read_group(self.weights, index, group)],
-                work=lambda group, read: len(project(batches, group, read[0])),
-            ):
-                tick()
+            stream_experts([self.weights], index, batches, self.runtime, work, tick)
             for waiting, batch in zip(passes, batches, strict=False):
                 layer.finish(waiting, batch.output())
         return passes, [batch.output() for batch in batches[len(passes) :]]

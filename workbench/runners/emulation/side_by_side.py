@@ -103,9 +103,8 @@ class SideBySide(Runner[PairedTensors]):
         names = "experts.input", TOPK_IDS, TOPK_WEIGHTS
         routing = tuple(reference[name] for name in names if name in reference)
         state = self._entered.control or self._entered.model
-        (done,), experts = Emulation(corrected, self.reference, state, self.runtime).run(
-            index, [state], tick, [routing]
-        )
+        control = Emulation(corrected, self.reference, state, self.runtime)
+        (done,), experts = control.run(index, [state], tick, [routing])
         self.streams = self.streams._replace(control=done.state)
         return {"experts.output": experts[0]} if experts else {}
 
@@ -138,24 +137,18 @@ class SideBySide(Runner[PairedTensors]):
             if key in (HEAD, reads[-1][1]):  # a head that is wrongly tied is a fault of the config
                 self.meters.weight(key, head, others[-1])
             plain = [Weight(other.bf16()) for other in others]
-            return {
-                "model": head,
-                "original": plain[0],
-                "reference": plain[-1],
-                "control": convert(plain[-1], head.scheme),
-            }
+            control = convert(plain[-1], head.scheme)
+            return {"model": head, "original": plain[0], "reference": plain[-1], "control": control}
 
         def logits(name: str, model: BatchedModel, state: State, peaks: PeakMeter | None = None) -> Logits:
-            return head_logits(model, state, lambda ids: heads(ids)[name], peaks)._replace(
-                vocabulary=own.vocabulary_tiles
-            )
+            source = head_logits(model, state, lambda ids: heads(ids)[name], peaks)
+            return source._replace(vocabulary=own.vocabulary_tiles)
 
         outer = streams.reference.outer
         made = {"model": logits("model", self.model, streams.model, self.meters.peaks)}
         if streams.control or not all(map(torch.equal, outer.values(), streams.model.outer.values())):
-            made["control"] = logits(
-                "control", self.reference, (streams.control or streams.model)._replace(outer=outer)
-            )
+            control = streams.control or streams.model
+            made["control"] = logits("control", self.reference, control._replace(outer=outer))
         if streams.original:
             made["reference"] = logits("reference", self.reference, streams.reference)
         last = (streams.original or streams.reference)._replace(outer=theirs.outer_weights(weights.original))

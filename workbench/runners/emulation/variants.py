@@ -47,10 +47,9 @@ class Variants(Runner[None]):
 
     def logprobs(self, ids: Tensor, progress: Progress) -> list[Tensor]:
         """Runs every layer. For each variant, what each token gives the next one's ids [T, K]."""
-        run_through([self], len(self._model.model.meta_model), progress, "Emulating the server")
-        ends = (
-            replace(self._model, weights=self._weights(one, None), state=self._states[one]) for one in self._variants
-        )
+        model = self._model
+        run_through([self], len(model.model.meta_model), progress, "Emulating the server")
+        ends = (replace(model, weights=self._weights(one, None), state=self._states[one]) for one in self._variants)
         return [log_probabilities(end.logits(), ids) for end in ends]
 
     def _weights(self, variant: Variant, layer: int | None) -> Weights:
