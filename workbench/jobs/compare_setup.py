@@ -21,7 +21,7 @@ from workbench.inputs.prompt_rows import Prompt
 from workbench.inputs.tokenizer import Tokenizer
 from workbench.inputs.tokens import Tokens, tokenize
 from workbench.measure.configs import FieldChange, config_changes
-from workbench.measure.saved_run import SavedRun
+from workbench.measure.layer_cache import SavedRun
 from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
 from workbench.runners.emulation.experts_module import require_same_experts
@@ -60,11 +60,10 @@ def _set_up(pair: ModelPair, known: list[Finding], device: torch.device) -> Setu
     model, reference = pair.model.checkpoint, pair.reference.checkpoint
     if obstacle := size_obstacle(model.name, known):
         return Setup(obstacle=obstacle)
+    for side in (model, reference):
+        if family_of(side) is None:
+            return Setup(obstacle=why_not_runnable(side) or "")
     obstacle = why_not_runnable(model)
-    if family_of(model) is None:
-        return Setup(obstacle=obstacle or "")
-    if family_of(reference) is None:
-        return Setup(obstacle=why_not_runnable(reference) or "")
     own = theirs = MetaModel(pair.model, device)
     changes = []
     if not pair.self_referenced:

@@ -46,8 +46,8 @@ class Comparison:
         """With `first_layers` it stops after those, and there is no output."""
         count, task = len(self.meta_model) if first_layers is None else first_layers, "Comparing layers"
         outcomes = self.layer_cache.outcomes(self._fingerprint) if self.layer_cache else []
-        runner, checkpoints = self._runner(len(outcomes)), self.pair.checkpoints
-        runner.meters = meters = LayerMeters(self.pair)
+        meters, checkpoints = LayerMeters(self.pair), self.pair.checkpoints
+        runner = self._runner(len(outcomes), meters)
         with Digester().listening(*checkpoints) as digester:
             for index, steps in run_layers([runner], range(count), progress, task, checkpoints, len(outcomes)):
                 outcome = self._judge(index, runner, meters, steps[0], partial(progress, task, index, count + 1))
@@ -85,23 +85,17 @@ class Comparison:
 
     def expert_errors(self, layer: int, expert: int, progress: Progress) -> list[TokenError]:
         """One expert's worst tokens. Needs a cache that reaches this layer, and loads this layer only."""
-        runner = self._runner(layer)
-        runner.meters = meters = LayerMeters(self.pair)
-        runner.replay_experts(layer, partial(progress, f"Loading layer {layer}", 0, 0))
+        meters = LayerMeters(self.pair)
+        self._runner(layer, meters).replay_experts(layer, partial(progress, f"Loading layer {layer}", 0, 0))
         return meters.worst_tokens(expert, self.tokens)
 
     def _judge(
         self, index: int, runner: SideBySide, meters: LayerMeters, step: PairedTensors, tick: Tick
     ) -> LayerOutcome:
         pair, (got, wanted, replayed, emulated) = self.pair, step
-        checks, clipping, cached = (
-            pair.confirmed(meters.weight_errors()),
-            meters.activations.clipping(),
-            meters.cache.clipping(),
-        )
-        suspects = {
-            key for key in checks if is_suspect(checks[key], pair.model.scheme(key), pair.model.slots[key].shape)
-        }
+        model, checks = pair.model, pair.confirmed(meters.weight_errors())
+        clipping, cached = meters.activations.clipping(), meters.cache.clipping()
+        suspects = {key for key in checks if is_suspect(checks[key], model.scheme(key), model.slots[key].shape)}
         suspects |= {key for key in clipping if clipping[key].suspect}
         fit_cache, control = any(clip.suspect for clip in cached.values()), replayed
         if suspects or fit_cache or self.meta_model is not self.reference_model:
@@ -126,15 +120,14 @@ class Comparison:
         if TOPK_IDS in wanted:
             experts = meters.experts(index, checks, got, wanted)
             metrics = replace(metrics, weight_share=as_metric(meters.weight_share()), experts=experts)
+        gap = None if emulated is None else gap_between(replayed["experts.output"], emulated, wanted[TOPK_IDS])
         return LayerOutcome(
             metrics=metrics,
             checks=checks,
             clipping=clipping,
             non_finite_part=first_non_finite(got),
             disturbance=shift.square().mean().item(),
-            kernel_gap=None
-            if emulated is None
-            else gap_between(replayed["experts.output"], emulated, wanted[TOPK_IDS]),
+            kernel_gap=gap,
             suspects=suspects,
             cache_clipping=cached,
             peaks=meters.peaks.peaks(),
@@ -168,7 +161,7 @@ class Comparison:
         keys = [*self.pair.model.catalog.layers[index], *([] if index else [EMBEDDING])]
         return frozenset(map(loader.fingerprint, keys)), loader.dtype, repr(architecture_settings(loader.checkpoint))
 
-    def _runner(self, layer: int) -> SideBySide:
+    def _runner(self, layer: int, meters: LayerMeters) -> SideBySide:
         """As it enters this layer."""
         pair, one_config = self.pair, self.meta_model is self.reference_model
         own = BatchedModel.of(self.meta_model, self.tokens)
@@ -179,7 +172,7 @@ class Comparison:
         else:
             control = None if one_config and torch.equal(reference.embedded, model.embedded) else reference
             streams = Streams(reference, model, control, original if pair.equivalent.recognised([EMBEDDING]) else None)
-        return SideBySide(pair, own, theirs, streams, self.runtime, LayerMeters(pair))
+        return SideBySide(pair, own, theirs, streams, self.runtime, meters)
 
 
 def _joined(outcomes: list[LayerOutcome]) -> Measurement:

@@ -87,9 +87,8 @@ def _signature(model: Any) -> Json:
     """All that decides what the model computes from given weights."""
     decoder = decoder_of(model)
     modules = dict(decoder.named_modules())
-    read = {field for module in (model, *modules.values()) for field in _fields_read(type(module).forward)}.union(
-        _READ_OUTSIDE
-    )
+    read = {field for module in (model, *modules.values()) for field in _fields_read(type(module).forward)}
+    read.update(_READ_OUTSIDE)
     signature: Json = {field: getattr(decoder.config, field, None) for field in read if not _NO_EFFECT.search(field)}
     signature |= {name: value for name, value in vars(model).items() if "logit" in name}
     for path, module in modules.items():

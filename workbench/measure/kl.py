@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.inputs.tokens import Tokens
 from workbench.measure.metrics import worst_tokens
 from workbench.measure.records import OutputMetrics, PositionKl, PromptKl, as_metric
-from workbench.runners.logits import Logits
+from workbench.runners.logits import Logits, Picker
 from workbench.runners.runner import Runner, Tensors
 from workbench.thresholds import LEAST_RECORDED_REST, LEAST_SERVED_REST
 
@@ -25,27 +25,24 @@ class TokenScores(NamedTuple):
         return self.loss.mean().exp().item()
 
 
-class _OnlineSoftmax:
-    """Running figures of one source's logits, per token."""
+class _OnlineSoftmax(Picker):
+    """Running figures of one source's logits, per token. It picks the next token's."""
 
-    def __init__(self, targets: Tensor) -> None:
-        self._targets = targets
-        self.log_total, self._best = (torch.full(targets.shape, -math.inf, device=targets.device) for _ in range(2))
-        self._top_id, self._target_logit = torch.zeros_like(targets), torch.zeros_like(self._best)
+    def __init__(self, source: Logits, targets: Tensor) -> None:
+        super().__init__(source, targets[:, None])
+        self._has_target, self._top_id = targets >= 0, torch.zeros_like(targets)
+        self._best = torch.full_like(self.log_total, -math.inf)
         self.gap = torch.zeros_like(self._best)  # the mean of (reference logit − own logit) under the reference
 
-    def add(self, logits: Tensor, rows: slice, first_id: int) -> None:
-        self.log_total[rows] = torch.logaddexp(self.log_total[rows], logits.logsumexp(-1))
-        best, top = logits.max(-1)
-        self._top_id[rows] = torch.where(best > self._best[rows], top + first_id, self._top_id[rows])
+    def read(self, rows: slice, ids: tuple[int, int]) -> Tensor:
+        best, top = (logits := super().read(rows, ids)).max(-1)
+        self._top_id[rows] = torch.where(best > self._best[rows], top + ids[0], self._top_id[rows])
         self._best[rows] = torch.maximum(best, self._best[rows])
-        column = self._targets[rows] - first_id
-        inside = column.clamp(0, logits.shape[-1] - 1)
-        self._target_logit[rows] += torch.where(column == inside, logits.gather(1, inside[:, None])[:, 0], 0)
+        return logits
 
     def scores(self, reference_log_total: Tensor) -> TokenScores:
         kl = (self.gap - reference_log_total + self.log_total).clamp(min=0)
-        return TokenScores(kl, self._top_id, (self.log_total - self._target_logit)[self._targets >= 0])
+        return TokenScores(kl, self._top_id, (self.log_total - self.picked[:, 0])[self._has_target])
 
 
 def judge_outputs(reference: Runner[object], runners: Sequence[Runner[object]]) -> list[OutputMetrics]:
@@ -56,16 +53,14 @@ def judge_outputs(reference: Runner[object], runners: Sequence[Runner[object]]) 
 def score(reference: Logits, models: Sequence[Logits], tokens: Tokens) -> list[TokenScores]:
     """The reference's scores, then each model's."""
     targets = torch.tensor(tokens.targets, device=reference.device)
-    expected, *others = (_OnlineSoftmax(targets) for _ in (reference, *models))
+    expected, *others = (_OnlineSoftmax(source, targets) for source in (reference, *models))
     for rows, ids in reference.tiles(len(targets)):
-        earlier_total, reference_logits = expected.log_total[rows].clone(), reference.read(rows, ids)
-        expected.add(reference_logits, rows, ids[0])
+        earlier_total = expected.log_total[rows].clone()
+        reference_logits = expected.read(rows, ids)
         probabilities = (reference_logits - expected.log_total[rows, None]).exp_()
         earlier_share = (earlier_total - expected.log_total[rows]).exp()
-        for softmax, model in zip(others, models, strict=True):
-            logits = model.read(rows, ids)
-            softmax.add(logits, rows, ids[0])
-            gap = (reference_logits - logits).mul_(probabilities).sum(-1)
+        for softmax in others:
+            gap = (reference_logits - softmax.read(rows, ids)).mul_(probabilities).sum(-1)
             softmax.gap[rows] = softmax.gap[rows] * earlier_share + gap
     return [softmax.scores(expected.log_total) for softmax in (expected, *others)]
 

@@ -34,19 +34,19 @@ class Picker:
 
     def __init__(self, source: Logits, ids: Tensor) -> None:
         self._source, self._ids = source, ids.to(source.device)
-        self._log_total = torch.full((len(ids),), -math.inf, device=source.device)
-        self._picked = torch.zeros(ids.shape, device=source.device)
+        self.log_total = torch.full((len(ids),), -math.inf, device=source.device)
+        self.picked = torch.zeros(ids.shape, device=source.device)
 
     def read(self, rows: slice, ids: tuple[int, int]) -> Tensor:
         logits, column = self._source.read(rows, ids), self._ids[rows] - ids[0]
-        self._log_total[rows] = torch.logaddexp(self._log_total[rows], logits.logsumexp(-1))
+        self.log_total[rows] = torch.logaddexp(self.log_total[rows], logits.logsumexp(-1))
         inside = column.clamp(0, logits.shape[-1] - 1)
-        self._picked[rows] += torch.where(column == inside, logits.gather(1, inside), 0)
+        self.picked[rows] += torch.where(column == inside, logits.gather(1, inside), 0)
         return logits
 
     @property
     def logprobs(self) -> Tensor:
-        return (self._picked - self._log_total[:, None]).cpu()
+        return (self.picked - self.log_total[:, None]).cpu()
 
 
 def log_probabilities(source: Logits, ids: Tensor) -> Tensor:

@@ -80,18 +80,17 @@ def screen(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | 
     for rounding in (*roundings, steps):
         expected, limits = torch.maximum(expected, rounding), torch.maximum(limits, BLOCK_MARGIN**2 * rounding)
     errors = block_squares(reference.sub_(values), block).flatten(-2)
+    error, size = errors.sum(-1), sizes.sum(-1)
     count = values.shape[-1] * values.shape[-2]
     dead = NEGLIGIBLE_SIZE**2 * count
     slack = (NEGLIGIBLE_SHARE**2 * sizes.sum(-1, keepdim=True) + dead) / sizes.shape[-1]
     within = (errors <= limits + slack).all(-1)
-    within &= (errors.sum(-1) <= MATRIX_MARGIN**2 * expected.sum(-1) + dead) & errors.sum(-1).isfinite()
+    within &= (error <= MATRIX_MARGIN**2 * expected.sum(-1) + dead) & error.isfinite()
     if scheme.rounding_error > GAIN_LIMIT:  # so coarse that a wrong factor would hide in it
-        overlap = (values.square().sum((-2, -1)) + sizes.sum(-1) - errors.sum(-1)) / 2
-        allowed = GAIN_LIMIT * sizes.sum(-1) + expected.sum(-1) + dead  # values that round to zero lower it
-        within &= (overlap - sizes.sum(-1)).abs() <= allowed
-    return torch.stack(
-        [errors.sum(-1), sizes.sum(-1), torch.full_like(sizes[..., 0], count), ~within, steps.sum(-1)], -1
-    )
+        overlap = (values.square().sum((-2, -1)) + size - error) / 2
+        allowed = GAIN_LIMIT * size + expected.sum(-1) + dead  # values that round to zero lower it
+        within &= (overlap - size).abs() <= allowed
+    return torch.stack([error, size, torch.full_like(size, count), ~within, steps.sum(-1)], -1)
 
 
 def judge(values: Tensor, reference: Tensor, scheme: Scheme, correct: Tensor | None = None) -> WeightCheck:

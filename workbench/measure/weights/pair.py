@@ -66,12 +66,10 @@ class ModelPair:
         return [weight, weight if self.same(key) else self.reference.read(key, rows)]
 
     def comparable(self, key: Key) -> bool:
-        slots = self.model.slots.get(key), self.reference.slots.get(key)
-        if slots[0] is None or slots[1] is None:
+        own, wanted = self.model.slots.get(key), self.reference.slots.get(key)
+        if own is None or wanted is None or not self.equivalent.is_defined(key):
             return False
-        if not self.equivalent.is_defined(key):
-            return False
-        return slots[0].shape == slots[1].shape and self.model.readable(key) and self.reference.readable(key)
+        return own.shape == wanted.shape and self.model.readable(key) and self.reference.readable(key)
 
     def corrected(self, keys: set[Key], fit_cache: bool) -> Weights:
         """The control: the model with these matrices quantized correctly. `fit_cache` replaces the cache's scales."""

@@ -68,10 +68,8 @@ class InnerTransform(Transform):
     def _fit(self, first_key: Key, second_key: Key) -> _Change | None:
         if not all(self._readable(key) and len(self.slots[key].shape) == 2 for key in (first_key, second_key)):
             return None
-        if (
-            self._pair(first_key, _SAMPLED_ROWS).error()
-            < FEW_ROWS_MARGIN * self._model.scheme(first_key).rounding_error
-        ):
+        sampled = self._pair(first_key, _SAMPLED_ROWS)
+        if sampled.error() < FEW_ROWS_MARGIN * self._model.scheme(first_key).rounding_error:
             return None
         first, second = self._pair(first_key), self._pair(second_key)
         schemes = map(self._model.scheme, (first_key, second_key))
@@ -110,11 +108,11 @@ def _factors(first: MatrixPair, second: MatrixPair, width: int, rows_allowed: bo
     """The likeliest first."""
     by_rows = first.gains(1)
     by_columns = 1 / second.gains(0).view(len(by_rows) // width, -1, width).nanmean(1).flatten()
+    # A channel that is dead in one takes the other's factor.
     by_rows, by_columns = (
-        by_rows.where(by_rows.isfinite(), by_columns),
-        by_columns.where(by_columns.isfinite(), by_rows),
+        by_rows.where(by_rows.isfinite(), by_columns).nan_to_num(1, 1, 1),
+        by_columns.where(by_columns.isfinite(), by_rows).nan_to_num(1, 1, 1),
     )
-    by_rows, by_columns = by_rows.nan_to_num(1, 1, 1), by_columns.nan_to_num(1, 1, 1)
     ratios = by_rows / by_columns
     if ((ratios - 1).abs() < FACTOR_AGREEMENT).all() and by_rows.all():
         yield (by_rows + by_columns) / 2
@@ -124,9 +122,8 @@ def _factors(first: MatrixPair, second: MatrixPair, width: int, rows_allowed: bo
     elif (by_columns > 0).all() and by_columns.log().diff().abs().mean() > LEAST_FACTOR:
         steady = (by_rows > 0).all() and (ratios / ratios.median() - 1).abs().median() < FACTOR_AGREEMENT
         # A gain could lie in either. AWQ centres its factors on 1.
-        yield from sorted(
-            [by_columns, by_rows] if steady else [by_columns], key=lambda f: (f.max() * f.min()).log().abs()
-        )
+        candidates = [by_columns, by_rows] if steady else [by_columns]
+        yield from sorted(candidates, key=lambda factors: (factors.max() * factors.min()).log().abs())
 
 
 def _rotations(first: MatrixPair, second: MatrixPair, width: int) -> Iterator[Tensor]:

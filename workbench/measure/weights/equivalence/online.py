@@ -21,9 +21,8 @@ class OnlineRotations(Transform):
         return all(rotation.block is not None for rotation in self._applied(key))
 
     def applied(self) -> Weights:
-        return replace(
-            super().applied(), rotations=lambda key: self.source.rotations(key) or self._model.rotations(key)
-        )
+        source, model = self.source, self._model
+        return replace(super().applied(), rotations=lambda key: source.rotations(key) or model.rotations(key))
 
     def _changed(self, key: Key, rows: Rows) -> Tensor:
         values = self._values(key)

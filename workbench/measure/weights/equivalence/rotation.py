@@ -49,10 +49,8 @@ class ResidualRotation(Transform):
             return None
         model, reference = self._pair(EMBEDDING, 256)
         ratios = (model.norm(dim=1) / reference.norm(dim=1)).nanmedian()
-        if not (
-            relative_error(model, reference).nanmedian() > UNRELATED_ERROR
-            and LEAST_ROTATED_LENGTH < ratios < 1 + ROTATION_TOLERANCE
-        ):
+        unrelated = relative_error(model, reference).nanmedian() > UNRELATED_ERROR
+        if not (unrelated and LEAST_ROTATED_LENGTH < ratios < 1 + ROTATION_TOLERANCE):
             return None
         count = 3 * reference.shape[1]
         model, reference = self._pair(EMBEDDING, count)
