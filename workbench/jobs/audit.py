@@ -172,9 +172,9 @@ def layer_words(layers: set[int]) -> str:
 
 
 @cache
-def _versions() -> tuple[tuple[str, str], ...]:
-    found = [("python", platform.python_version())]
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for package in ("fp8-workbench", "torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):
-            found.append((package, metadata.version(package)))
-    return tuple(found)
+            found[package] = metadata.version(package)
+    return found

@@ -169,10 +169,8 @@ class _Comparer:
             settings = [check_config(model, reference, setup.changes), *check_tokenizer(model, reference)]
         if settings and size_obstacle(model.name, self.audit.findings):  # one cause is one finding
             settings[0] = not_run(CONFIG, "it contradicts the model's own tensors")
-        known = [
-            *self.audit.findings,
-            *(found for check in settings if check.name == CONFIG for found in check.findings),
-        ]
+        of_config = (found for check in settings if check.name == CONFIG for found in check.findings)
+        known = [*self.audit.findings, *of_config]
         values, weights, activations = check_measurement(pair, measured, known, self.scan, self.progress)
         findings = {VALUES: values, WEIGHTS: weights, ACTIVATIONS: activations}
         known += [found for own in findings.values() for found in own]

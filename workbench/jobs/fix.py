@@ -8,7 +8,6 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import LOADING, ran
-from workbench.diagnosis.module_table import ModuleTable
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
 from workbench.intent import read_intent
@@ -42,9 +41,7 @@ def fix_checkpoint(
     is_small = total_bytes(session.original.tensors) <= QUICK_BYTES
     read_values = is_small if values is None else values
     # Only running the layers shows that static scales or float16 are too narrow.
-    dtype = (
-        ModuleTable.load(session.original, session.options.engines[0], progress).loader().dtype if read_values else ""
-    )
+    dtype = session.loader(session.original, progress).dtype if read_values else ""
     narrow = read_intent(session.original).default.activations == "static" or dtype == "float16"
 
     def check() -> JobResult:

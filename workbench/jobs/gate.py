@@ -29,24 +29,17 @@ class Gate:
             return result
         if result.output is None or result.output.kl is None:
             unmet = claim("KL is not finite or could not be measured, so its limit is not met")
-            return with_checks(
-                result, ran(KL_LIMIT, "That there is a KL.", [finding("kl-above-limit", "error", [], unmet)])
-            )
+            found = finding("kl-above-limit", "error", [], unmet)
+            return with_checks(result, ran(KL_LIMIT, "That there is a KL.", [found]))
         checks = []
         if self._limit is not None:
-            checks.append(
-                ran(KL_LIMIT, f"KL against the limit of {self._limit:g}.", self._above_limit(result.output.kl))
-            )
+            above = _above_limit(result.output.kl, self._limit)
+            checks.append(ran(KL_LIMIT, f"KL against the limit of {self._limit:g}.", above))
         if self._baseline and self._baseline.output:
             self._require_same(result, self._baseline)
             risen = _regression(self._baseline.output, result.output)
             checks.append(ran(KL_LIMIT, "KL against the baseline's, token by token.", risen))
         return with_checks(result, *checks, needs=[KL_LIMIT])
-
-    def _above_limit(self, kl: float) -> Iterator[Finding]:
-        if self._limit is not None and kl > self._limit:
-            opening = claim(f"KL is {kl:.3g}, above the limit of {self._limit:g}")
-            yield finding("kl-above-limit", "error", [], opening, kl=kl, limit=self._limit)
 
     def _require_same(self, result: JobResult, baseline: JobResult) -> None:
         assert result.digests and baseline.digests and result.output and baseline.output
@@ -60,10 +53,9 @@ class Gate:
 def _why_unfit(baseline: JobResult) -> str:
     """Any model would pass against a bad one."""
     output = baseline.output
-    if faults := [
-        f for f in baseline.findings if f.severity == "error" or f.code in ("kl-out-of-range", "wrong-reference")
-    ]:
-        return f"it is the result of a model with the finding `{faults[0].code}`"
+    for found in baseline.findings:
+        if found.severity == "error" or found.code in ("kl-out-of-range", "wrong-reference"):
+            return f"it is the result of a model with the finding `{found.code}`"
     if not (output and output.token_kl and output.kl is not None and baseline.digests):
         return "it holds no KL by token"
     figures = [kl for kl in output.token_kl if kl is not None and 0 <= kl < math.inf]
@@ -72,6 +64,12 @@ def _why_unfit(baseline: JobResult) -> str:
     if not math.isclose(fmean(figures), output.kl, rel_tol=0.01):
         return "it is damaged, since the mean of `token_kl` is not its `kl`"
     return ""
+
+
+def _above_limit(kl: float, limit: float) -> Iterator[Finding]:
+    if kl > limit:
+        opening = claim(f"KL is {kl:.3g}, above the limit of {limit:g}")
+        yield finding("kl-above-limit", "error", [], opening, kl=kl, limit=limit)
 
 
 def _regression(before: OutputMetrics, after: OutputMetrics) -> Iterator[Finding]:

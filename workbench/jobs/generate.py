@@ -45,17 +45,14 @@ def generate_text(
         meta_model = runnable(weights, runtime)
     tokenizer, vocabulary = Tokenizer.find(checkpoint, *others), meta_model.config.vocab_size
     if tokenizer is None:
-        ids, notes = (
-            tokenize([], 8, None, vocabulary, 0).sequences[0],
-            ["There is no tokenizer.json: seeded ids in, ids out."],
-        )
+        ids = tokenize([], 8, None, vocabulary, 0).sequences[0]
+        notes = ["There is no tokenizer.json: seeded ids in, ids out."]
     else:
         chat = tokenizer.chat_template and not raw
         ids, notes = tokenizer.encode(Chat([{"role": "user", "content": prompt}]) if chat else prompt, ask=True), []
     if not ids or max(ids) >= vocabulary:
         raise WorkbenchError("The prompt is empty, or tokenizer.json gives it ids beyond the model's vocabulary.")
     with runtime.computing(), naming(checkpoint):
-        made = Decoder(weights, meta_model, runtime).generate(
-            ids, max_tokens, stop_tokens(checkpoint, tokenizer), progress
-        )
+        decoder = Decoder(weights, meta_model, runtime)
+        made = decoder.generate(ids, max_tokens, stop_tokens(checkpoint, tokenizer), progress)
     return Generation(prompt, tokenizer.decode(made) if tokenizer else " ".join(map(str, made)), notes=notes)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import DEPLOYMENTS, Check, not_run, ran
@@ -31,24 +31,17 @@ def check_matrix(
 ) -> JobResult:
     """The engines that were asked for get every deployment. By default, each other installed one gets one."""
     cards = list(dict.fromkeys(map(parse_gpu, gpus or GPUS)))
-    plain: dict[str, Any] = {
-        "gpu": H100 if H100 in cards else cards[0],
-        "gpu_source": "given",
-        "tp": 1,
-        "pp": 1,
-        "dp": 1,
-    }
-    asked = [type(engine)(replace(engine.deployment, expert_parallel=False, **plain)) for engine in options.engines]
+    card = H100 if H100 in cards else cards[0]
+    on_one_card = partial(replace, gpu=card, gpu_source="given", tp=1, pp=1, dp=1, expert_parallel=False)
+    asked = [type(engine)(on_one_card(engine.deployment)) for engine in options.engines]
     others = list(_other_installed(asked[0])) if options.engine_choices == ["auto"] else []
     audits = [Audit.by(engine, checkpoint, progress) for engine in (*asked, *others)]
     # Grouped so that the cells which share a probe process are asked in turn.
     groups: dict[object, list[Deployment]] = defaultdict(list)
     wanted: dict[Deployment, tuple[ModuleTable, JobResult, Starter]] = {}
     for audit in audits:
-        engine, shared = (
-            audit.table.engine,
-            (audit.table, _without_deployment(audit).result("matrix"), Starter(audit.table)),
-        )
+        engine = audit.table.engine
+        shared = audit.table, _without_deployment(audit).result("matrix"), Starter(audit.table)
         for deployment in _grid(engine, checkpoint, cards, sizes) if engine in asked else [engine.deployment]:
             wanted[deployment] = shared
             groups[deployment.engine, deployment.version, deployment.gpu.capability].append(deployment)

@@ -53,11 +53,8 @@ def sample_checkpoint(
         if key.tower == "text" and (layers is None or key.layer in layers) and pair.comparable(key) and all(slot.shape)
     ]
     vectors, matrices = ([key for key in keys if len(pair.model.slots[key].shape) == rank] for rank in (1, 2))
-    paid = {
-        side.checkpoint.tensors[side.slots[key].module.weight]
-        for side in (pair.model, pair.reference)
-        for key in vectors
-    }
+    both = pair.model, pair.reference
+    paid = {side.checkpoint.tensors[side.slots[key].module.weight] for side in both for key in vectors}
     scales = _scales(pair, matrices)
     if every_scale := 2 * cost(scales.values()) < budget:
         paid |= set(scales.values())
@@ -107,11 +104,8 @@ def sample_checkpoint(
     read = {key for sample in samples for key in sample.keys}
     scale_words = "Every scale" if every_scale else "The scales of the sampled matrices"
     rows = f"{samples[0].rows} rows each of {len(read):,} of {counted(len(matrices), 'matrix', 'matrices')}"
-    reach = (
-        "a whole matrix"
-        if len(read) == len(matrices)
-        else "one projection of all a layer's experts, or a whole dense matrix"
-    )
+    every_matrix = len(read) == len(matrices)
+    reach = "a whole matrix" if every_matrix else "one projection of all a layer's experts, or a whole dense matrix"
     made, needs = [ran(VALUES, f"{scale_words}, and {rows} for NaN.", findings.values), _UNSEEN], [VALUES]
     if reference:
         weights = f"The same rows against the reference. A fault was seen if it covers {reach}."

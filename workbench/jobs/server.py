@@ -1,10 +1,10 @@
 """`compare --server`: does a running server compute this checkpoint?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,7 +16,6 @@ from workbench.diagnosis.server import ServerCause, mismatch, not_a_number
 from workbench.engines.gpus import parse_gpu
 from workbench.engines.loader import Loader
 from workbench.engines.server import NotANumber, Scored, Server
-from workbench.intent.weights import Weights
 from workbench.jobs.compare import Compared
 from workbench.measure.agreement import Agreement, judge_agreement, phases_of
 from workbench.measure.comparison import Comparison
@@ -31,6 +30,7 @@ from workbench.runners.recording import Recording
 from workbench.runners.server import ServerRunner
 from workbench.thresholds import FALSE_ALARM_RATE
 
+Label = TypeVar("Label")
 CAUSE_TOKENS = 256  # there are two variants a layer, so causes are tried on fewer tokens
 _OTHER_CARDS = ("a100", "l40s", "h100", "12.0")  # between them, every arithmetic
 _AS_LOGITS = "The server's values may be logits, so only their differences at each position were compared."
@@ -41,6 +41,12 @@ class _Trial(NamedTuple):
     server: ServerRunner
     logits: bool
     progress: Progress
+
+    def best_fit(self, variants: Mapping[Variant, Label]) -> tuple[Label, dict[str, Agreement]] | None:
+        """The label of the variant that the server agrees with best, if it agrees with any."""
+        tried = zip(variants.values(), self.agreements(list(variants))[1:], strict=True)
+        fits = ((label, phases) for label, phases in tried if _holds(phases))
+        return min(fits, key=lambda fit: fit[1]["prefill"].ratio, default=None)
 
     def agreements(self, variants: list[Variant]) -> list[dict[str, Agreement]]:
         """The model's own, then each variant's."""
@@ -90,19 +96,18 @@ def _held_against(
         why = "its values are not log-probabilities, and logits are of use only with two or more at each position"
         return info, [not_run(ENGINE, why, "the server")], []
     (phases,), notes = trial.agreements([]), [_AS_LOGITS] if logits else []
-    if not _holds(phases) and (cards := dict(_other_arithmetic(table))):
-        _, *others = trial.agreements([Variant(weights) for weights in cards.values()])
-        if fits := [(_ratio(other), at) for at, other in enumerate(others) if _holds(other)]:
-            phases, words = others[min(fits)[1]], list(cards)[min(fits)[1]]
-            notes.append(f"The server agrees only with {words}. Give its own --gpu and --launch for the other figures.")
+    if not _holds(phases) and (cards := dict(_other_arithmetic(table))) and (card := trial.best_fit(cards)):
+        words, phases = card
+        notes.append(f"The server agrees only with {words}. Give its own --gpu and --launch for the other figures.")
 
     findings, cause = [], None
     if failed := [phase for phase, agreement in phases.items() if not agreement.holds]:
         if "prefill" in failed:
-            cause = _cause(trial._replace(server=runner.first_tokens(CAUSE_TOKENS)))
+            fit = trial._replace(server=runner.first_tokens(CAUSE_TOKENS)).best_fit(dict(_known_causes(comparison)))
+            cause = fit[0] if fit else None
         worst = phases[failed[0]]
         findings.append(mismatch(failed, worst.ratio, worst.limit, cause, next_lines(failed == ["decoding"])))
-    prefill, decoding = phases["prefill"], phases.get("decoding")
+    prefill, decoding, recording = phases["prefill"], phases.get("decoding"), comparison.recording
     info = replace(
         info,
         agrees=not failed,
@@ -114,9 +119,7 @@ def _held_against(
         decode_kl=as_metric(decoding.kl) if decoding else None,
         decode_tokens=counts["decoding"],
         false_alarm_rate=FALSE_ALARM_RATE,
-        reference_kl=_from_recording(comparison.recording, runner.scored[:-1])
-        if comparison.recording and not logits
-        else None,
+        reference_kl=_from_recording(recording, runner.scored[:-1]) if recording and not logits else None,
         by_token=[
             ServerToken(comparison.tokens.decode([id]), as_metric(kl), as_metric(noise), phase == "decoding")
             for phase, agreement in phases.items()
@@ -148,11 +151,7 @@ def _holds(phases: dict[str, Agreement]) -> bool:
     return all(agreement.holds for agreement in phases.values())
 
 
-def _ratio(phases: dict[str, Agreement]) -> float:
-    return phases["prefill"].ratio
-
-
-def _other_arithmetic(table: ModuleTable) -> Iterator[tuple[str, Weights]]:
+def _other_arithmetic(table: ModuleTable) -> Iterator[tuple[Variant, str]]:
     """Honest ones: a server does not say which card it has, or whether its cache is quantized."""
     given, own = table.engine.deployment, table.loader()
     others = {
@@ -163,9 +162,8 @@ def _other_arithmetic(table: ModuleTable) -> Iterator[tuple[str, Weights]]:
 
     def arithmetic(loader: Loader) -> object:
         keys = (key for key in loader.slots if not key.expert)
-        return frozenset(
-            (key.part, loader.kernel_scheme(key, loader.scheme(key))) for key in keys
-        ), loader.report.kv_cache
+        schemes = frozenset((key.part, loader.kernel_scheme(key, loader.scheme(key))) for key in keys)
+        return schemes, loader.report.kv_cache
 
     seen = {arithmetic(own)}
     for words, deployment in others.items():
@@ -174,16 +172,7 @@ def _other_arithmetic(table: ModuleTable) -> Iterator[tuple[str, Weights]]:
         report = replace(table.report, built=built, kv_cache=engine.predict(table.checkpoint).kv_cache)
         if (kind := arithmetic(loader := engine.loader(table.checkpoint, report))) not in seen:
             seen.add(kind)
-            yield words, loader.weights
-
-
-def _cause(trial: _Trial) -> ServerCause | None:
-    causes = dict(_known_causes(trial.comparison))
-    _, *agreements = trial.agreements(list(causes))
-    fits = [
-        (_ratio(phases), cause) for phases, cause in zip(agreements, causes.values(), strict=True) if _holds(phases)
-    ]
-    return min(fits, key=lambda fit: fit[0])[1] if fits else None
+            yield Variant(loader.weights), words
 
 
 def _known_causes(comparison: Comparison) -> Iterator[tuple[Variant, ServerCause]]:
@@ -200,12 +189,8 @@ def _known_causes(comparison: Comparison) -> Iterator[tuple[Variant, ServerCause
     for name, (read, parts, words) in faults.items():
         weights = engine_faults.with_fault(model, read)
         for layer in (*sparse, None) if sparse else ():
-            keys = {
-                key
-                for at in (sparse if layer is None else [layer])
-                for key in model.catalog.layers[at]
-                if key.part in parts
-            }
+            layers = sparse if layer is None else [layer]
+            keys = {key for at in layers for key in model.catalog.layers[at] if key.part in parts}
             where = "every layer" if layer is None else f"layer {layer}"
             yield Variant(weights, layer), ServerCause(name, words.format(where), model.catalog.labels(keys))
     for gain, mix_up in model.intent.default.format.gain_causes.items():

@@ -170,12 +170,11 @@ class Session:
         self, prompt: str, which: str = "fixed", max_tokens: int = 32, raw: bool = False, progress: Progress = silent
     ) -> Generation:
         """`which` is reference, broken (as it was opened) or fixed (as it now stands)."""
-        weights: Weights
         if which == "reference":
             weights = Weights.of(self.reference or self.original).dequantized()
         else:
             checkpoint = self.original if which == "broken" else self.checkpoint
-            weights = self._loader(checkpoint, progress).weights
+            weights = self.loader(checkpoint, progress).weights
         lenders = filter(None, (self.original, self.reference))
         return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
 
@@ -184,7 +183,7 @@ class Session:
     ) -> Inspection:
         """`part` is gate, up or down with an expert; otherwise a `Key`'s or a module row's, such as `mlp.gate`."""
         compared = self.revisions[-1].compared
-        pair = compared.pair if compared else self._pair(progress)
+        pair = compared.pair if compared else ModelPair.of(self.loader(self.checkpoint, progress), self.reference)
         in_layer = pair.model.catalog.layers.get(layer, [])
         single = (key for key in in_layer if key.expert is None)
         named = (key for key in single if part in (key.part, pair.model.slots[key].module.place.part))
@@ -203,10 +202,7 @@ class Session:
         with compared.comparison.runtime.computing():
             return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
 
-    def _pair(self, progress: Progress) -> ModelPair:
-        return ModelPair.of(self._loader(self.checkpoint, progress), self.reference)
-
-    def _loader(self, checkpoint: Checkpoint, progress: Progress) -> Loader:
+    def loader(self, checkpoint: Checkpoint, progress: Progress) -> Loader:
         return ModuleTable.load(checkpoint, self.options.engines[0], progress).loader()
 
 

@@ -9,9 +9,9 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import check_config
 from workbench.diagnosis.tokenizer import check_tokenizer
 from workbench.errors import WorkbenchError
-from workbench.formats import format_of
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
+from workbench.jobs.compare_coverage import is_quantized
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
@@ -28,7 +28,7 @@ def check_sync(
     measure: bool,
     progress: Progress,
 ) -> JobResult:
-    if not all(format_of(module).plain for module in trainer.modules.values()):
+    if is_quantized(trainer):
         raise WorkbenchError(
             f"The trainer's checkpoint {trainer.name} is quantized. Give the BF16 weights that it trains."
         )
@@ -39,11 +39,11 @@ def check_sync(
 
     faults = list(sync_findings(title, update.sent, update.held, format_name))
     findings = [*faults, *([unplaced_finding(update.unplaced)] if update.unplaced else [])]
-    basis = (
-        "as that release's code is known to act" if isinstance(chosen, Sender) and chosen.emulated else "as it chooses"
-    )
+    emulated = isinstance(chosen, Sender) and chosen.emulated
+    basis = "as that release's code is known to act" if emulated else "as it chooses"
     sends = ran(SENDER, f"What `{title}` sends for {counted(len(update.sent), 'tensor')}, {basis}.", findings)
-    if measure and CRASHES not in update.sent.values():
+    crashes = CRASHES in update.sent.values()
+    if measure and not crashes:
         # Known to the comparison, so that the damage is not blamed a second time.
         known = [replace(found, modules=update.damaged_modules()) for found in faults[:1]]
         table = ModuleTable(update.received(), audit.table.engine, audit.table.report)
@@ -52,18 +52,15 @@ def check_sync(
     else:
         synced = audit.result("sync")
         checks, needs = [check_config(served, trainer), *check_tokenizer(served, trainer)], [CONFIG, TOKENIZER]
-        if measure:
-            synced = replace(
-                synced, notes=[*synced.notes, "The sender crashes, so there is no synced model to measure."]
-            )
     # An update sends no tokenizer, and trainers often save none.
     checks = [not_asked(c.name, c.why, c.what) if (c.name, c.outcome) == (TOKENIZER, NOT_RUN) else c for c in checks]
+    crashed = ["The sender crashes, so there is no synced model to measure."] if measure and crashes else []
     scope = f"what the sender `{title}` sends, and {synced.coverage.scope}"
     return replace(
         audit.result("sync", sends, *checks, needs=[SENDER, *needs], scope=scope),
         layers=synced.layers,
         output=synced.output,
-        notes=synced.notes,
+        notes=[*synced.notes, *crashed],
         reference=trainer.name,
         sync=sync_rows(update.trained.catalog, update.sent, update.held, format_name),
     )
