@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 
-from workbench.engines.vllm.worker.tensor_stream import receive_tensors, send_tensors
+from workbench.engines.worker.tensor_stream import receive_tensors, send_tensors
 
 VALUES = torch.arange(24.0).view(2, 3, 4)
 TENSORS = {

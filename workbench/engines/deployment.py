@@ -43,6 +43,9 @@ class Deployment:
         """The ranks that share a layer's experts: whole ones under expert parallelism, and otherwise slices."""
         return self.tp * self.dp
 
+    def flag(self, name: str) -> str:
+        return dict(self.flags).get(name, "auto")
+
     def with_smaller_tp(self) -> Iterator[Deployment]:
         """On as many cards, where the sizes allow it."""
         for tp in (size for size in (16, 8, 4, 2, 1) if size < self.tp):

@@ -67,7 +67,7 @@ class Engine(ABC):
             report = self._load(shown, progress, first_layers)
         except CannotDrive as error:
             report = unknown_report(checkpoint, error.version, OBSERVED, error.clause)
-        notes = [*report.notes, *[_WHAT_IF] * hidden]
+        notes = [*report.notes, _WHAT_IF] if hidden else [*report.notes]
         if overrides := self.deployment.overrides:
             notes.append(f"The config was read with the launch line's overrides: `{overrides}`.")
         unfollowed = (*self.deployment.unfollowed, *report.unfollowed, *(f"override of {key}" for key in unsure))

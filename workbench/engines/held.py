@@ -30,9 +30,8 @@ class Digest(NamedTuple):
         elif whole.ndim == len(self.shape):
             for side, (size, own) in enumerate(zip(whole.shape, self.shape, strict=True)):
                 if own and size != own and size % own == 0 and self.ranks % (size // own) == 0:
-                    whole = whole.narrow(
-                        side, own * (self.rank * (size // own) // self.ranks), own
-                    )  # ranks may share one
+                    position = self.rank * (size // own) // self.ranks  # ranks may share one
+                    whole = whole.narrow(side, own * position, own)
         return whole if tuple(whole.shape) == self.shape else None
 
 

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -66,11 +67,8 @@ class Package:
             absent, wanted = f"{self.title} {release or ''}".strip(), self.choice(release or self.tested)
             raise WorkbenchError(f"{absent} is not installed. Run `fp8-workbench engine install {wanted}`.")
         path = os.path.expanduser(choice)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-        if (
-            choice.isprintable()
-            and "/" in path
-            and (python := shutil.which(path) or shutil.which(f"{path}/bin/python"))
-        ):
+        is_path = choice.isprintable() and "/" in path
+        if is_path and (python := shutil.which(path) or shutil.which(f"{path}/bin/python")):
             return Path(python)
         raise WorkbenchError(
             f"--engine {choice!r}: expected auto, rules, an engine's name, a version, or the path of a Python."
@@ -163,10 +161,8 @@ def _run(command: list[str], log: Path, lock: int, task: str, progress: Progress
             while process.poll() is None:
                 text = log.read_text(errors="replace")
                 progress(task, text.count("Downloaded "), text.count("Downloading "))
-                try:
+                with suppress(subprocess.TimeoutExpired):
                     process.wait(TICK_SECONDS)
-                except subprocess.TimeoutExpired:
-                    continue
         finally:
             process.kill()
             process.wait()

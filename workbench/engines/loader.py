@@ -13,11 +13,11 @@ from workbench.checkpoint.catalog import Key, Slot
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import INPUT_SCALE_SUFFIXES, owner_of
 from workbench.engines.deployment import Deployment
-from workbench.engines.load_report import DEQUANTIZED, UNKNOWN_MODULE, LoadReport, unloaded_scale
+from workbench.engines.load_report import DEQUANTIZED, UNKNOWN_MODULE, EngineModule, LoadReport, unloaded_scale
 from workbench.formats import format_of
 from workbench.formats.kv_cache import KvCache
 from workbench.formats.quantize import quantize, scale_for
-from workbench.formats.scales import read_scale
+from workbench.formats.scales import as_multiplier, is_divisor, read_scale
 from workbench.formats.scheme import Scheme
 from workbench.formats.unquantized import PLAIN
 from workbench.formats.weight import Weight
@@ -54,7 +54,7 @@ class Loader(ABC):
     @property
     def launch_dtype(self) -> str:
         """Empty where the launch line leaves it to the config."""
-        asked = dict(self.deployment.flags).get("dtype", "auto")
+        asked = self.deployment.flag("dtype")
         return {"auto": "", "half": "float16"}.get(asked, asked)
 
     @property
@@ -80,20 +80,23 @@ class Loader(ABC):
     def input_scale(self, key: Key) -> Tensor | None:
         """The static scale that this matrix's inputs are rounded with."""
 
-    @abstractmethod
     def shared_scale(self, key: Key) -> Tensor | None:
         """The one scale that this matrix and the rest of its fused module are rounded to again."""
+        return None
 
-    @abstractmethod
     def kept_global_scale(self, key: Key) -> Tensor | None:
         """The one that is kept for this matrix and the rest of its fused module, with no rounding again."""
+        return None
+
+    def _built(self, key: Key) -> EngineModule:
+        return self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE)
 
     @abstractmethod
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme: ...
 
     def kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         """The scheme that the kernel runs for a matrix that is held in `scheme`."""
-        if self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE).kernel == DEQUANTIZED:
+        if self._built(key).kernel == DEQUANTIZED:
             return replace(scheme, activations="none")
         return self._kernel_scheme(key, scheme)
 
@@ -112,9 +115,8 @@ class Loader(ABC):
             return replace(self._quantized(key, data, rows), scheme=self.kernel_scheme(key, scheme))
         if scheme.format.plain:
             return Weight(data.bfloat16() if stored_as_codes else data)
-        weight = self.reader.scaled(
-            slot, data if stored_as_codes else scheme.format.encode(data), rows, self._fill(slot)
-        )
+        codes = data if stored_as_codes else scheme.format.encode(data)
+        weight = self.reader.scaled(slot, codes, rows, self._fill(slot))
         if weight.scale is not None and (factor := self._global_scale_factor(key)) is not None:
             weight = replace(weight, scale=weight.scale * factor)
         return replace(
@@ -126,12 +128,12 @@ class Loader(ABC):
 
     def scheme(self, key: Key) -> Scheme:
         module = self.slots[key].module
-        if at_load := self.report.built.get(module.name, UNKNOWN_MODULE).at_load:
+        if at_load := self._built(key).at_load:
             return at_load
         return self.reader.quantized_scheme(module) if self.report.held_format(module).quantized else PLAIN
 
     def is_quantized_at_load(self, key: Key) -> bool:
-        return self.report.built.get(self.slots[key].module.name, UNKNOWN_MODULE).at_load is not None
+        return self._built(key).at_load is not None
 
     def rotations(self, key: Key) -> list[Rotation]:
         rotations = self.reader.rotations(key)
@@ -146,17 +148,16 @@ class Loader(ABC):
         other = next(iter(stored.values()), torch.tensor(1.0))
         return KvCache(self.report.kv_cache, {kind: stored.get(kind, other) for kind in "kv"})
 
+    def _fused_slots(self, key: Key) -> list[Slot]:
+        return [self.slots[part] for part in self.reader.fused_with(key)]
+
     def _quantized(self, key: Key, data: Tensor, rows: Rows) -> Weight:
         scheme = self.scheme(key)
         if scheme.granularity != "tensor":
-            return (
-                quantize(data, scheme)
-                if rows is None
-                else quantize(self.reader.codes(self.slots[key], None), scheme).rows(*rows)
-            )
-        amax = torch.stack(
-            [self.reader.codes(self.slots[part], None).abs().amax() for part in self.reader.fused_with(key)]
-        ).amax()
+            if rows is None:
+                return quantize(data, scheme)
+            return quantize(self.reader.codes(self.slots[key], None), scheme).rows(*rows)
+        amax = torch.stack([self.reader.codes(slot, None).abs().amax() for slot in self._fused_slots(key)]).amax()
         scale = scale_for(amax, scheme).view(1, 1)
         return Weight(scheme.format.encode(data.float() / scale), scale, scheme.block_of(tuple(data.shape)), scheme)
 
@@ -196,3 +197,40 @@ class Loader(ABC):
             return None
         observed = self._fills.get(module.name)
         return unloaded_scale(module.place) if observed is None else observed
+
+
+class FusedLoader(Loader):
+    """What an engine that fuses modules does to their scales, in `process_weights_after_loading`."""
+
+    def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
+        super().__init__(checkpoint, report, deployment)
+        self._input_scales: dict[tuple[str, bool], Tensor] = {}
+
+    def input_scale(self, key: Key) -> Tensor | None:
+        """One is kept for a fused module, and for a layer's experts: the largest."""
+        if self.kernel_scheme(key, self.scheme(key)).activations != "static":
+            return None
+        place = self.slots[key].module.place
+        shared = place.group, place.projection == "down"
+        if shared not in self._input_scales:
+            members = [m for m in self.checkpoint.groups[place.group] if (m.place.projection == "down") == shared[1]]
+            names = filter(None, (member.input_scale for member in members))
+            scales = [as_multiplier(name, read_scale(self.checkpoint.tensors[name])).max() for name in names]
+            self._input_scales[shared] = torch.stack(scales).max() if scales else torch.tensor(unloaded_scale(place))
+        return self._input_scales[shared]
+
+    def shared_scale(self, key: Key) -> Tensor | None:
+        """Under per-tensor scales, the largest among a fused module's parts."""
+        if self.scheme(key).granularity != "tensor" or key.part == "down":
+            return None
+        slots = self._fused_slots(key)
+        scales = [self.reader.scaled(slot, torch.empty(0), None, self._fill(slot)).scale for slot in slots]
+        return torch.stack([scale for scale in scales if scale is not None]).amax(0) if len(slots) > 1 else None
+
+    def kept_global_scale(self, key: Key) -> Tensor | None:
+        """An expert's is its gate's. A linear's is the largest as stored, be that a multiplier or a divisor."""
+        scales = [scale for slot in self._fused_slots(key) if (scale := self.reader.global_scale(slot)) is not None]
+        if key.expert is not None or len(scales) < 2:
+            return next(iter(scales), None)
+        stored_as_divisor = is_divisor(self.slots[key].module.global_scale or "")
+        return torch.stack(scales).min() if stored_as_divisor else torch.stack(scales).max()

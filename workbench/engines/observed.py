@@ -12,7 +12,6 @@ from workbench.checkpoint.modules import Module, companion_name, owner_of
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_PARTS, PROJECTIONS, Place, locate
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import dtype_name
-from workbench.engines import tensor_parallel
 from workbench.engines.deployment import Deployment
 from workbench.engines.load_report import (
     DEQUANTIZED,
@@ -26,6 +25,7 @@ from workbench.engines.load_report import (
     Unloaded,
     is_cast,
 )
+from workbench.engines.tensor_parallel import Partition, Verdict, gather, partition_of, uncut_block
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN, UNSUPPORTED, Format
 from workbench.formats.scheme import Scheme
@@ -120,6 +120,7 @@ class Observation:
                 if len(origins) > 1:
                     self.blended.update(names[at] for at in origins)
         self.refused = {names[at]: message for message, tensors in answer["refusals"] for at in tensors}
+        self.unused = set(names).difference(self.went_to, self.refused)
         self.paths = {place: self._path_of(place, modules) for place, modules in checkpoint.places.items()}
         self.not_started: dict[str, str] = answer["post_load"]["refused"] | {
             path: layer.refusal for path, layer in self.layers.items() if layer.without_kernel
@@ -130,20 +131,20 @@ class Observation:
                 self.held[path] += checkpoint.places[place]
         for path, (first, *_) in self.held.items():  # the engine's packed layers do not state their groups
             if first.packing and path in self.layers:
-                groups = tensor_parallel.uncut_block(self.intent.quantized_scheme(first))
+                groups = uncut_block(self.intent.quantized_scheme(first))
                 self.layers[path] = self.layers[path]._replace(block=groups and list(groups), in_groups=bool(groups))
 
     def report(self, deployment: Deployment, at_load: Scheme | None = None) -> LoadReport:
         built: dict[str, EngineModule] = {}
         for place, modules in self.checkpoint.places.items():
             module, path = self._built(place, modules[0]), self.paths[place] or ""
-            kernel = self.layers[path].kernel if path in self.layers and path not in self.not_started else ""
+            started = path in self.layers and path not in self.not_started
+            kernel = DEQUANTIZED if module.kernel == DEQUANTIZED else self.layers[path].kernel if started else ""
             quantized = module.method and not module.method.startswith("Unquantized")
-            module = module._replace(
-                kernel=module.kernel if module.kernel == DEQUANTIZED else kernel, at_load=at_load if quantized else None
-            )
+            module = module._replace(kernel=kernel, at_load=at_load if quantized else None)
             built.update(dict.fromkeys((module.name for module in modules), module))
         slices = self._misalignments(deployment)
+        stored_cache_scales = (name for scales in cache_scales(self.checkpoint).values() for name in scales.values())
         return LoadReport(
             self.answer["version"],
             OBSERVED,
@@ -156,17 +157,13 @@ class Observation:
             misalignments=slices,
             lacks_quant_method=self.lacks_quant_method,
             failed=tuple(self._failed()),
-            dropped_cache_scales=frozenset(self._dropped_cache_scales()),
+            dropped_cache_scales=frozenset(self.unused.intersection(stored_cache_scales)),
         )
 
     def _failed(self) -> Iterator[tuple[str, str]]:
         if failed := self.answer["post_load"]["failed"]:
             why = f"the probe could not run it ({next(iter(failed.values()))[:100]})"
             yield f"the step after loading, for {len(failed):,} of the engine's modules", why
-
-    def _dropped_cache_scales(self) -> Iterator[str]:
-        stored = (name for scales in cache_scales(self.checkpoint).values() for name in scales.values())
-        return (name for name in stored if name not in self.went_to and name not in self.refused)
 
     def _kernel_refusals(self) -> Iterator[Refusal]:
         """For the formats that are checked. The others' kernels ask more of a GPU than the probe can fake."""
@@ -208,7 +205,7 @@ class Observation:
         path, predicted = self.paths[place], self.predicted.built[module.name]
         if self._is_tied(module.weight):
             return TIED
-        if place.tower == "draft" and module.weight not in self.went_to and module.weight not in self.refused:
+        if place.tower == "draft" and module.weight in self.unused:
             return DRAFT_SKIPPED._replace(basis=OBSERVED)
         if path is None or path not in self.layers:
             return NOT_REACHED if predicted.served else predicted._replace(basis=OBSERVED)
@@ -262,8 +259,7 @@ class Observation:
         layer = self.layers.get(self.paths[module.place] or "") if module else None
         return bool(layer and layer.refusal)
 
-    def _cast(self) -> list[str]:
-        cast = []
+    def _cast(self) -> Iterator[str]:
         for path, modules in self.held.items():
             if (layer := self.layers.get(path)) is None or layer.refusal:
                 continue
@@ -271,20 +267,18 @@ class Observation:
                 if module.weight in self.went_to and module.weight not in self.blended:
                     built = layer.format_of(self.went_to[module.weight].rpartition(".")[2])
                     if is_cast(format_of(module), built) and not (module.packing and built.packings):
-                        cast.append(module.weight)
-        return cast
+                        yield module.weight
 
     def _dropped(self) -> list[str]:
         shared = matrix_suffixes(self.checkpoint)  # these are kept outside the parameters, where we cannot watch
-        unused = (name for name in self.names if name not in self.went_to and name not in self.refused)
         return [
             name
-            for name in unused
+            for name in sorted(self.unused)
             if not (owner_of(name).endswith(shared) or is_harmless_drop(self.checkpoint, name))
             if not (self._is_tied(name) or self._in_refused_layer(name))
         ]
 
-    def _refusals(self, slices: tuple[TpMisalignment, ...]) -> list[Refusal]:
+    def _refusals(self, slices: tuple[TpMisalignment, ...]) -> tuple[Refusal, ...]:
         found = [
             (layer.refusal, [module.weight for module in self.held.get(path, ())])
             for path, layer in self.layers.items()
@@ -296,10 +290,9 @@ class Observation:
             overruns = tensors and owner_of(tensors[0]) in sliced and _OVERRUN.search(message)
             if not (overruns or tensors and self._in_refused_layer(tensors[0])):
                 found.append((message, tensors))
-        return list(merged_refusals(found))
+        return merged_refusals(found)
 
-    def _unloaded(self) -> list[Unloaded]:
-        gaps = []
+    def _unloaded(self) -> Iterator[Unloaded]:
         for path, layer in self.layers.items():
             unscaled = layer.format_of("weight").plain  # a few layers take either dtype
             for leaf, (_, shape, fill) in layer.parameters.items():
@@ -322,8 +315,7 @@ class Observation:
                 # A tensor that was refused is told as that, and the rest of its module could not follow it.
                 missing = [name for name in missing if name not in self.refused]
                 if missing:
-                    gaps.append(Unloaded(parameter, tuple(missing), fill))
-        return gaps
+                    yield Unloaded(parameter, tuple(missing), fill)
 
     @cached_property
     def _experts_have_biases(self) -> bool:
@@ -370,31 +362,28 @@ class Observation:
         return [f"{owner}.{wanted}" for owner in owners]
 
     def _misalignments(self, deployment: Deployment) -> tuple[TpMisalignment, ...]:
-        partitions, verdicts, tp = [], {}, deployment.tp
+        judged = []
         for path, modules in self.held.items():
-            layer = self.layers.get(path)
-            if layer is None or not (block := layer.uncut_block):
-                continue
-            partitions.append(
-                tensor_parallel.partition_of(self.checkpoint, modules, block, layer.split, layer.transposed).under(
-                    deployment
-                )
-            )
-            if _refuses_blocks(layer):
-                verdicts[len(partitions) - 1] = True, layer.refusal
-            elif (size := partitions[-1].broken_slice(tp)) is None:
-                continue
-            elif said := next(
-                (m for module in modules if _OVERRUN.search(m := self.refused.get(module.scale or "", ""))), ""
-            ):
-                verdicts[len(partitions) - 1] = True, said
-            elif layer.split == "experts":
-                refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
-                otherwise = "refines the groups for" if layer.in_groups else "pads"
-                verdicts[len(partitions) - 1] = False, f"it {refines or otherwise} slices {size} wide"
-            elif any(module.scale in self.went_to for module in modules):
-                verdicts[len(partitions) - 1] = False, f"it loads slices {size} wide, though they end inside a block"
-        return tensor_parallel.gather(self.checkpoint, partitions, verdicts)
+            if (layer := self.layers.get(path)) and (block := layer.uncut_block):
+                partition = partition_of(self.checkpoint, modules, block, layer.split, layer.transposed)
+                partition = partition.under(deployment)
+                judged.append((partition, self._slice_verdict(layer, partition, deployment.tp)))
+        return gather(self.checkpoint, judged)
+
+    def _slice_verdict(self, layer: Layer, partition: Partition, tp: int) -> Verdict:
+        if _refuses_blocks(layer):
+            return True, layer.refusal
+        if (size := partition.broken_slice(tp)) is None:
+            return None
+        messages = (self.refused.get(module.scale or "", "") for module in partition.modules)
+        if overrun := next(filter(_OVERRUN.search, messages), ""):
+            return True, overrun
+        if layer.split == "experts":
+            refines = layer.refined and "refines the blocks to {}x{} for".format(*layer.refined)
+            otherwise = "refines the groups for" if layer.in_groups else "pads"
+            return False, f"it {refines or otherwise} slices {size} wide"
+        loaded = any(module.scale in self.went_to for module in partition.modules)
+        return (False, f"it loads slices {size} wide, though they end inside a block") if loaded else None
 
 
 def _refuses_blocks(layer: Layer) -> bool:

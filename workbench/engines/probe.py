@@ -31,9 +31,9 @@ class Probe(ABC):
         self.process, self._deployment = probe_process(package, python, deployment.gpu), deployment
         self._answers: dict[tuple[bytes, ...], Json] = {}
 
-    @abstractmethod
     def _arguments(self, deployment: Deployment) -> Any:
-        """As the worker takes them."""
+        """As the worker takes them, if it takes any."""
+        return None
 
     @abstractmethod
     def _read(self, checkpoint: Checkpoint, deployment: Deployment, answer: Json) -> LoadReport:
@@ -76,7 +76,7 @@ class Probe(ABC):
             "model/hf_quant_config.json": checkpoint.side_config,
         }
         files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
-        return self._ask(files | {"model/model.safetensors": _header(checkpoint, sorted(checkpoint.tensors))}, progress)
+        return self._ask(files | {"model/model.safetensors": _header(checkpoint)}, progress)
 
     def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
         question = tuple(files.values())
@@ -103,9 +103,9 @@ def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadR
     return replace(report, built=built, **taken)
 
 
-def _header(checkpoint: Checkpoint, names: list[str]) -> bytes:
+def _header(checkpoint: Checkpoint) -> bytes:
     """A safetensors file with no data. An engine may read it too, for instance to see whether there is a head."""
-    tensors = zip(names, map(checkpoint.tensors.__getitem__, names), strict=True)
+    tensors = sorted(checkpoint.tensors.items())
     entries = {name: {"dtype": t.dtype, "shape": t.shape, "data_offsets": (0, 0)} for name, t in tensors}
     text = json.dumps(entries, separators=(",", ":")).encode()
     return len(text).to_bytes(8, "little") + text

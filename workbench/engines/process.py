@@ -14,13 +14,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench.checkpoint.parsing import Json
 from workbench.engines.installs import Package
+from workbench.engines.worker.tensor_stream import receive_tensors, send_tensors
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
 
@@ -38,13 +38,6 @@ for parts in ([], ["engines"], ["engines", engine]):
     sys.modules[package.__name__] = package
 importlib.import_module(f"workbench.engines.{engine}.worker.{job}").serve(*arguments)
 """
-
-
-class Transfer(NamedTuple):
-    """What crosses the socket with a question, and what comes back after its answer."""
-
-    send: Callable[[BufferedIOBase], None]
-    receive: Callable[[BufferedIOBase], Any]
 
 
 class ProbeError(WorkbenchError):
@@ -82,8 +75,8 @@ class EngineProcess:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def ask(self, files: dict[str, bytes], progress: Progress, transfer: Transfer | None = None) -> Json:
-        """Hands over these files, and waits for the answer. What `transfer` receives is added to it as `received`."""
+    def ask(self, files: dict[str, bytes], progress: Progress, tensors: dict[str, Any] | None = None) -> Json:
+        """Hands over these files, and waits for the answer. With `tensors`, those that come back are its `received`."""
         while not self._lock.acquire(timeout=PROGRESS_SECONDS):
             progress(f"Waiting for {self.worker.title}", 0, 0)
         try:
@@ -95,16 +88,16 @@ class EngineProcess:
                     (Path(name) / file).write_bytes(content)
                 self._send(name)
                 try:
-                    if transfer:
-                        self._upload(transfer)
+                    if tensors:
+                        self._upload(tensors)
                     answer = self._wait(Path(name), progress)
                 except BaseException:
                     self._send("")
                     raise
-            if transfer and "failure" not in answer:
+            if tensors and "failure" not in answer:
                 try:
                     with self._stream() as stream:
-                        answer["received"] = transfer.receive(stream)
+                        answer["received"] = receive_tensors(stream)
                 except OSError as error:
                     raise self.failure(str(error)) from None
         except OSError as error:
@@ -138,10 +131,10 @@ class EngineProcess:
     def _log(self) -> Path:
         return self._folder / f"{self.job}.log"
 
-    def _upload(self, transfer: Transfer) -> None:
+    def _upload(self, tensors: dict[str, Any]) -> None:
         try:
             with contextlib.suppress(ConnectionError), self._stream() as stream:  # it died, and `_wait` says why
-                transfer.send(stream)
+                send_tensors(tensors, stream)
         except TimeoutError:
             raise self.failure(f"it read nothing for {self.silence_seconds:g} seconds") from None
 

@@ -1,8 +1,7 @@
 """The arithmetic of cutting block-quantized weights into tensor-parallel slices."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from workbench.checkpoint.catalog import weight_shape
@@ -17,6 +16,7 @@ _SIZES_TRIED = range(1, 65)
 _SMALLEST_REFINED_BLOCK = 32
 _SPLIT_BY_INPUT = ("o_proj", "down_proj", "out_proj", "attn.proj", "linear_fc2")
 _NOT_SPLIT = ("gate", "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj", "wk", "wq_b")
+Verdict = tuple[bool, str] | None  # on a slice that is not whole blocks: whether it is refused, and the detail
 
 
 class Partition(NamedTuple):
@@ -50,6 +50,9 @@ class Partition(NamedTuple):
         else:  # uncut, only the joins inside a fused module must fall between blocks
             step, checked = rows, self.slices(1)[:-1]
         return next((size for size in checked if size % step), None)
+
+    def fits(self, tp: int) -> bool:
+        return self.broken_slice(tp) is None and not self.sizes[0] % self.ranks(tp)
 
 
 def uncut_block(scheme: Scheme) -> tuple[int, int] | None:
@@ -122,28 +125,15 @@ def weight_bytes(checkpoint: Checkpoint, report: LoadReport, deployment: Deploym
     return round(total / deployment.pp)
 
 
-def gather(
-    checkpoint: Checkpoint, partitions: Iterable[Partition], verdicts: Mapping[int, tuple[bool, str]]
-) -> tuple[TpMisalignment, ...]:
-    """One record for what is refused and one for the rest. `verdicts` is keyed by index into `partitions`."""
-    if not verdicts:
+def gather(checkpoint: Checkpoint, judged: list[tuple[Partition, Verdict]]) -> tuple[TpMisalignment, ...]:
+    """One record for what is refused and one for the rest."""
+    misaligned = [(partition, *verdict) for partition, verdict in judged if verdict]
+    if not misaligned:
         return ()
-    partitions = list(partitions)
-    distinct = {partition[1:]: partition for partition in partitions}.values()
-    working = tuple(
-        tp
-        for tp in _SIZES_TRIED
-        if not uneven_heads(checkpoint, tp)
-        and all(
-            partition.broken_slice(tp) is None and not partition.sizes[0] % partition.ranks(tp)
-            for partition in distinct
-        )
-    )
-    names: dict[bool, list[str]] = defaultdict(list)
-    details: dict[bool, str] = {}
-    for position, (refused, detail) in verdicts.items():
-        names[refused] += (module.name for module in partitions[position].modules)
-        details.setdefault(refused, detail)
-    return tuple(
-        TpMisalignment(tuple(modules), refused, working, details[refused]) for refused, modules in names.items()
-    )
+    distinct = {partition[1:]: partition for partition, _ in judged}.values()
+    sizes = (tp for tp in _SIZES_TRIED if not uneven_heads(checkpoint, tp))
+    working = tuple(tp for tp in sizes if all(partition.fits(tp) for partition in distinct))
+    found: dict[bool, tuple[list[str], str]] = {}
+    for partition, refused, detail in misaligned:
+        found.setdefault(refused, ([], detail))[0].extend(module.name for module in partition.modules)
+    return tuple(TpMisalignment(tuple(names), refused, working, detail) for refused, (names, detail) in found.items())

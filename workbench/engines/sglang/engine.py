@@ -52,8 +52,9 @@ class Sglang(Engine):
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         given, intent = self.deployment, read_intent(checkpoint)
-        unfollowed = launch.unfollowed_backends(given) + [f"--gpu {given.gpu.name}"] * given.gpu.amd
-        unfollowed += [f"--quantization {given.quantization}"] * bool(given.quantization and intent.dialect == "none")
+        unfollowed = launch.unfollowed_backends(given) + ([f"--gpu {given.gpu.name}"] if given.gpu.amd else [])
+        if given.quantization and intent.dialect == "none":
+            unfollowed.append(f"--quantization {given.quantization}")
         declared = declared_cache(intent) if given.kv_cache_dtype == "auto" and intent.dialect == "modelopt" else ""
         report = self._probe.load(checkpoint, progress, first_layers)
         cache = declared or cache_dtype(given.kv_cache_dtype)

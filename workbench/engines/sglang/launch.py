@@ -36,7 +36,7 @@ def launch_line(deployment: Deployment, model: str) -> str:
     usual = Deployment(deployment.engine, deployment.version)
     pairs = [(flag, getattr(deployment, field), field) for flag, field in (SIZES | NAMED).items()]
     flags = [(flag, str(value)) for flag, value, field in pairs if value != getattr(usual, field)]
-    flags += [(EXPERT_PARALLEL, str(deployment.tp))] * deployment.expert_parallel
+    flags += [(EXPERT_PARALLEL, str(deployment.tp))] if deployment.expert_parallel else []
     flags += [(OVERRIDES, deployment.overrides)] if deployment.overrides else []
     words = [word for flag, value in (*flags, *deployment.flags) for word in (f"--{flag}", value)]
     return write_line(deployment, ["sglang", "serve", "--model-path", model, *words])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench.checkpoint.catalog import Key
-from workbench.engines.fused_loader import FusedLoader
+from workbench.engines.loader import FusedLoader
 from workbench.formats.scheme import Scheme
 
 

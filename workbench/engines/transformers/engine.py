@@ -23,9 +23,6 @@ _FORWARD = "what transformers does at the first forward pass", "the probe stops 
 
 
 class _Probe(Probe):
-    def _arguments(self, deployment: Deployment) -> None:
-        return None
-
     def _read(self, checkpoint: Checkpoint, deployment: Deployment, answer: Json) -> LoadReport:
         if answer["refusal"]:
             return refused_whole(answer, unknown_report(checkpoint, answer["version"], OBSERVED), PACKAGE.title)

@@ -17,16 +17,7 @@ class TransformersLoader(Loader):
             return None
         return as_multiplier(name, read_scale(self.checkpoint.tensors[name])).max()
 
-    def shared_scale(self, key: Key) -> None:
-        return None
-
-    def kept_global_scale(self, key: Key) -> None:
-        return None
-
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
         """Experts share one rounding of their inputs in the emulation, so a static scale of each is left out."""
-        return (
-            replace(scheme, activations="tensor")
-            if key.expert is not None and scheme.activations == "static"
-            else scheme
-        )
+        static_experts = key.expert is not None and scheme.activations == "static"
+        return replace(scheme, activations="tensor") if static_experts else scheme

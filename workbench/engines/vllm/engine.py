@@ -59,9 +59,10 @@ class Vllm(Engine):
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         deployment = self.deployment
-        report = transforms.with_rotations(checkpoint, self._ask(checkpoint, progress, first_layers), deployment)
-        unchecked = [*report.unchecked, *[_AMD] * deployment.gpu.amd]
-        unchecked += [_FLOAT16] * (dict(deployment.flags).get("dtype") in ("half", "float16"))
+        report = self._probe.load(checkpoint, progress, first_layers) if self._probe else self.predict(checkpoint)
+        report = transforms.with_rotations(checkpoint, report, deployment)
+        unchecked = [*report.unchecked, _AMD] if deployment.gpu.amd else [*report.unchecked]
+        unchecked += [_FLOAT16] if deployment.flag("dtype") in ("half", "float16") else []
         if report.basis == OBSERVED and not deployment.gpu.amd and (kernels := unknown_kernels(report)):
             names = ", ".join(f"`{kernel}`" for kernel in kernels)
             why = f"vLLM {report.version} multiplies with {names}, whose arithmetic is not known"
@@ -71,9 +72,6 @@ class Vllm(Engine):
         unfollowed = [] if followed else [f"--quantization {deployment.quantization}"]
         unfollowed += options.unfollowed_choices(report, deployment)
         return replace(report, unchecked=tuple(unchecked), unfollowed=tuple(unfollowed))
-
-    def _ask(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
-        return self._probe.load(checkpoint, progress, first_layers) if self._probe else self.predict(checkpoint)
 
     def predict(self, checkpoint: Checkpoint) -> LoadReport:
         return rules.predict(checkpoint, self.deployment)

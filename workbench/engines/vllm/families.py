@@ -74,19 +74,15 @@ class Family:
 
     def misplaces(self, place: Place) -> bool:
         """Whether this is a vision tower's tensor, under another name than the tower's."""
-        return (
-            place.tower == "vision"
-            and "visual." in self.roots
-            and not self.renamed(place.pattern).startswith("visual.")
-        )
+        in_tower = place.tower == "vision" and "visual." in self.roots
+        return in_tower and not self.renamed(place.pattern).startswith("visual.")
 
     def recognises(self, place: Place) -> bool:
         """Whether the model is known to have a matrix of this name. If not, the rules claim nothing about it."""
         if place.tower == "vision":
             return "visual." in self.roots and bool(_VISION_MATRIX.search(place.pattern))
-        return place.role == "expert" or bool(
-            (_OUTER_MATRIX if place.layer is None else _LAYER_MATRIX).fullmatch(place.part)
-        )
+        matrices = _OUTER_MATRIX if place.layer is None else _LAYER_MATRIX
+        return place.role == "expert" or bool(matrices.fullmatch(place.part))
 
     def is_mtp(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
         if self.mtp_prefix and name.startswith(self.mtp_prefix):

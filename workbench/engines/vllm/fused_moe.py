@@ -1,7 +1,6 @@
 """vLLM's own Triton fused-MoE kernel, run in the engine's Python."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import PROJECTIONS
 from workbench.engines.moe_kernel import ExpertWeights
-from workbench.engines.process import ProbeError, Transfer, process_for
+from workbench.engines.process import ProbeError, process_for
 from workbench.engines.vllm import PACKAGE
-from workbench.engines.vllm.worker.tensor_stream import receive_tensors, send_tensors
 from workbench.intent.weights import Weights
 from workbench.progress import silent
 
@@ -42,9 +40,8 @@ class TritonKernel:
             "per_channel_quant": scheme.granularity == "channel",
         }
         tensors = {"x": x, "topk_ids": topk_ids.int(), "topk_weights": topk_weights.float(), **_arguments(experts)}
-        transfer = Transfer(partial(send_tensors, tensors), receive_tensors)
         try:
-            answer = self.process.ask({"options.json": json.dumps(options).encode()}, silent, transfer)
+            answer = self.process.ask({"options.json": json.dumps(options).encode()}, silent, tensors)
         except BaseException as error:
             self.process.close()  # a running kernel cannot be cancelled, and a CUDA error spoils the context
             if self._required or not isinstance(error, ProbeError):

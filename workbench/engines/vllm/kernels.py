@@ -52,10 +52,12 @@ def _switch(deployment: Deployment, name: str, default: bool) -> bool:
 class KernelRules:
     def __init__(self, checkpoint: Checkpoint, dialect: str, deployment: Deployment) -> None:
         self._config, self._dialect, self._deployment = checkpoint.text_config, dialect, deployment
-        self._flags, self._variables = dict(deployment.flags), dict(deployment.variables)
+        self._linear_backend, self._moe_backend = deployment.flag("linear-backend"), deployment.flag("moe-backend")
+        self._variables = dict(deployment.variables)
+        self._disabled = self._variables.get("VLLM_DISABLED_KERNELS", "").split(",")
         self._amd, (major, minor) = deployment.gpu.amd, deployment.gpu.capability
         self._sm = 10 * major + minor
-        self._bf16 = self._flags.get("dtype", "auto") in ("auto", "bfloat16")
+        self._bf16 = deployment.flag("dtype") in ("auto", "bfloat16")
         self._deep_gemm = self._sm >= 90 and _switch(deployment, "VLLM_USE_DEEP_GEMM", True)
         self._shuns_deep_gemm = major > 9 and self._config.get("model_type") in _NO_DEEP_GEMM_ON_BLACKWELL
         self._aiter = _switch(deployment, "VLLM_ROCM_USE_AITER", False)
@@ -69,26 +71,25 @@ class KernelRules:
         return self._fp8_linear(scheme, outputs, inputs) if scheme.format is _FP8 else Kernel()
 
     def _int8_linear(self) -> Kernel:
-        backend, disabled = self._flags.get("linear-backend", "auto"), self._variables.get("VLLM_DISABLED_KERNELS", "")
+        backend = self._linear_backend
         first = ("aiter", self._aiter) if self._amd else ("cutlass", True)
         offered = [name for name, works in (first, ("triton", True)) if works]
         if backend in ("aiter", "humming") and backend not in offered:
             return Kernel()
         # A backend that has no INT8 kernel is passed over.
         names = (f"{name.title()}Int8ScaledMMLinearKernel" for name in ([backend] if backend in offered else offered))
-        name = next((name for name in names if name not in disabled.split(",")), "")
+        name = next((name for name in names if name not in self._disabled), "")
         return Kernel(name, _NO_INT8.format(self._sm) if name.startswith("Cutlass") and self._sm >= 100 else "")
 
     def _fp8_linear(self, scheme: Scheme, outputs: int, inputs: int) -> Kernel:
-        backend = self._flags.get("linear-backend", "auto")
+        backend = self._linear_backend
         if self._dialect == "quark" and self._sm < 89:
             return Kernel(refusal=_TOO_OLD)
         offered = self._amd_linears(scheme) if self._amd else self._linears(scheme, outputs % 64 == inputs % 128 == 0)
         if backend not in ("auto", "cutlass", "deep_gemm", "flashinfer_cutlass", "marlin", "triton", "aiter"):
             return Kernel()
-        disabled = self._variables.get("VLLM_DISABLED_KERNELS", "").split(",")
         asked = [kernel for kernel in offered if kernel[1] == backend] or offered
-        name = next((name for name, _, works in asked if works and name not in disabled), "")
+        name = next((name for name, _, works in asked if works and name not in self._disabled), "")
         if not name and backend != "auto":
             return Kernel(refusal="Failed to find a kernel that can implement the ScaledMM linear layer.")
         odd_blocks = scheme.granularity == "block" and scheme.block != _BLOCK and outputs != inputs
@@ -102,7 +103,7 @@ class KernelRules:
 
     def _by_default(self, flag: str) -> bool:
         """For packed weights the rules know only vLLM's own first choice."""
-        return not self._amd and self._flags.get(flag, "auto") == "auto" and not self._variables
+        return not self._amd and self._deployment.flag(flag) == "auto" and not self._variables
 
     def _packed_linear(self, scheme: Scheme, outputs: int, inputs: int) -> str:
         sm = self._sm
@@ -147,16 +148,12 @@ class KernelRules:
                 marlin,
             ]
         usual = scheme.block[0] == 128
-        jit = usual and aligned and self._bf16
+        deep_gemm = usual and aligned and self._bf16 and self._deep_gemm
         flashinfer = sm == 90 and _switch(self._deployment, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", True)
-        wanted = not self._shuns_deep_gemm or self._flags.get("linear-backend") == "deep_gemm"
+        wanted = not self._shuns_deep_gemm or self._linear_backend == "deep_gemm"
         return [
-            (
-                "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
-                "flashinfer_cutlass",
-                jit and flashinfer and self._deep_gemm,
-            ),
-            ("DeepGemmFp8BlockScaledMMKernel", "deep_gemm", jit and self._deep_gemm and wanted),
+            ("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "flashinfer_cutlass", deep_gemm and flashinfer),
+            ("DeepGemmFp8BlockScaledMMKernel", "deep_gemm", deep_gemm and wanted),
             ("CutlassFp8BlockScaledMMKernel", "cutlass", usual and sm >= 90),
             marlin,
             ("TritonFp8BlockScaledMMKernel", "triton", True),
@@ -186,7 +183,7 @@ class KernelRules:
     def _int8_experts(self, scheme: Scheme) -> Kernel:
         if scheme.activations == "static":
             return Kernel(refusal="It has no fused MoE for INT8 weights with static inputs.")
-        asked = self._flags.get("moe-backend", "auto")
+        asked = self._moe_backend
         if asked not in ("auto", "triton", "humming"):
             return Kernel(refusal=f"moe_backend='{asked}' is not supported for Int8 MoE.")
         return Kernel("" if asked == "humming" else "TRITON")
@@ -202,7 +199,7 @@ class KernelRules:
         if self._amd:
             return Kernel("" if scheme.block == _MX else "AITER" if self._aiter else "TRITON")
         works = self._moe_backends(scheme)
-        asked = self._flags.get("moe-backend", "auto")
+        asked = self._moe_backend
         switches = [name for name in ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM") if name in self._variables]
         if asked == "auto" and switches and scheme.block != _MX:
             asked = "deep_gemm" if all(_switch(self._deployment, name, True) for name in switches) else "auto"

@@ -43,10 +43,10 @@ def read_launch(line: str) -> dict[str, Any] | None:
 def arguments_of(deployment: Deployment) -> list[str]:
     """All that matters, as vLLM's parser takes it. Overrides reach the probe in the config itself."""
     usual = Deployment(deployment.engine, deployment.version)
-    fields = ((flag, field) for flag, field in (SIZES | NAMED).items())
+    fields = (SIZES | NAMED).items()
     pairs = [(flag, str(getattr(deployment, f))) for flag, f in fields if getattr(deployment, f) != getattr(usual, f)]
     words = [word for flag, value in (*pairs, *deployment.flags) for word in (f"--{flag}", value)]
-    return [*words, *[f"--{EXPERT_PARALLEL}"] * deployment.expert_parallel]
+    return [*words, f"--{EXPERT_PARALLEL}"] if deployment.expert_parallel else words
 
 
 def launch_line(deployment: Deployment, model: str) -> str:

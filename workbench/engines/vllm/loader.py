@@ -1,10 +1,9 @@
 """The arithmetic of the kernel that vLLM gives each matrix."""
 
+from functools import cached_property
+
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.model import Checkpoint
-from workbench.engines.deployment import Deployment
-from workbench.engines.fused_loader import FusedLoader
-from workbench.engines.load_report import UNKNOWN_MODULE, LoadReport
+from workbench.engines.loader import FusedLoader
 from workbench.engines.vllm.kernels import KernelRules, arithmetic
 from workbench.formats.scheme import Scheme
 
@@ -12,9 +11,9 @@ _NEVER_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
 
 class VllmLoader(FusedLoader):
-    def __init__(self, checkpoint: Checkpoint, report: LoadReport, deployment: Deployment) -> None:
-        super().__init__(checkpoint, report, deployment)
-        self._rules = KernelRules(checkpoint, self.intent.dialect, deployment)
+    @cached_property
+    def _rules(self) -> KernelRules:
+        return KernelRules(self.checkpoint, self.intent.dialect, self.deployment)
 
     def _auto_dtype(self, stated: str) -> str:
         return "bfloat16" if self.checkpoint.model_type in _NEVER_FLOAT16 else super()._auto_dtype(stated)
@@ -28,9 +27,7 @@ class VllmLoader(FusedLoader):
         """Where the kernel is not known, as for a module that was refused, the rules say which it would be."""
         if not scheme.format.quantized:
             return scheme
-        slot, experts = self.slots[key], key.expert is not None
-        built = self.report.built.get(slot.module.name, UNKNOWN_MODULE)
-        kernel = (
-            built.kernel or (self._rules.experts(scheme) if experts else self._rules.linear(scheme, *slot.shape)).name
-        )
+        kernel, shape, experts = self._built(key).kernel, self.slots[key].shape, key.expert is not None
+        if not kernel:
+            kernel = (self._rules.experts(scheme) if experts else self._rules.linear(scheme, *shape)).name
         return arithmetic(kernel, scheme, self.deployment, experts)

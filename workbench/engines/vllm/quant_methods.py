@@ -50,6 +50,10 @@ class Selector:
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family, self.intent = checkpoint, family, read_intent(checkpoint)
         self.settings = Settings(self.intent.settings, f"{checkpoint.name}/config.json")
+        self._read_config()
+
+    def _read_config(self) -> None:
+        """Sets `key` and `refusal`, and whatever `method` needs."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -105,24 +109,22 @@ class ByFullName(Selector):
 
     @property
     def _unlisted(self) -> str:
-        return (
-            f"it reads `{self.key}`, and no entry there is its full name" if self.names else "it finds no ignore list"
-        )
+        if not self.names:
+            return "it finds no ignore list"
+        return f"it reads `{self.key}`, and no entry there is its full name"
 
 
 class Native(ByFullName):
     refines_blocks = True
 
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
-        intent, settings = self.intent, self.settings
+    def _read_config(self) -> None:
         self._read_names(self._read_list("ignored_layers") or self._read_list("modules_to_not_convert"))
         if not self.names:
             self.key = ""
-        activations = settings.values.get("activation_scheme")
+        activations = self.settings.values.get("activation_scheme")
         if activations not in ("static", "dynamic"):
             self.refusal = f"Unsupported activation scheme {activations}"
-        elif activations == "static" and intent.default.granularity != "tensor":
+        elif activations == "static" and self.intent.default.granularity != "tensor":
             self.refusal = "The block-wise quantization only supports dynamic activation scheme."
         self._require("activation_scheme")
 
@@ -139,11 +141,9 @@ class Native(ByFullName):
 
 
 class Fbgemm(ByFullName):
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
-        settings = self.settings
+    def _read_config(self) -> None:
         self.key = "modules_to_not_convert"
-        self._read_names(settings.names(self.key).entries)  # the one list that is never renamed
+        self._read_names(self.settings.names(self.key).entries)  # the one list that is never renamed
         self._require("modules_to_not_convert", "activation_scale_ub")
 
     def method(self, prefix: str, layer: str) -> Method:
@@ -157,10 +157,9 @@ class Fbgemm(ByFullName):
 class ModelOpt(ByFullName):
     """Also `mxfp8`, which vLLM reads with the same class."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
-        intent, settings = self.intent, self.settings
-        native = intent.dialect == "mxfp8"
+    def _read_config(self) -> None:
+        family, settings = self.family, self.settings
+        native = self.intent.dialect == "mxfp8"
         self.algorithm = "MXFP8" if native else settings.get("quant_algo", str, "").upper()
         entries = self._read_list(
             "ignored_layers" if native else "ignore" if "ignore" in settings.values else "exclude_modules"
@@ -195,12 +194,8 @@ class ModelOpt(ByFullName):
             return Method(scheme, "Fp8MoEMethod", reason, "weight_scale_inv")
         name = "ModelOptMoEMethod" if layer == EXPERTS else "ModelOptLinearMethod"
         method = Method(scheme, name, reason, "weight_scale" if scheme.format.quantized else "")
-        if (
-            layer == EXPERTS
-            and not (mixed or scheme.storage)
-            and scheme.format.quantized
-            and algorithm not in ("FP8", "MXFP8")
-        ):
+        per_tensor = layer == EXPERTS and scheme.format.quantized and not (mixed or scheme.storage)
+        if per_tensor and algorithm not in ("FP8", "MXFP8"):
             return method._replace(refusal=f"It builds experts with per-tensor scales, which {algorithm}'s do not fit.")
         return method
 
@@ -231,8 +226,7 @@ class Targets:
 
 
 class CompressedTensors(Selector):
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
+    def _read_config(self) -> None:
         settings = self.settings
         self.key = "ignore"
         self.ignore = Targets([self._renamed(entry) for entry in settings.names("ignore").entries], settings, "ignore")

@@ -23,6 +23,7 @@ from workbench.engines.load_report import (
     is_cast,
     unknown_report,
 )
+from workbench.engines.tensor_parallel import Partition, Verdict
 from workbench.engines.vllm import options
 from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.kernels import Kernel, KernelRules
@@ -39,14 +40,12 @@ _NAME, _WEIGHT, _SCALE, _INPUT_SCALE, _DTYPE = map(attrgetter, ("name", "weight"
 
 
 def predict(checkpoint: Checkpoint, deployment: Deployment) -> LoadReport:
-    family = family_of(checkpoint)
-    if family is None:
-        report = unknown_report(checkpoint, VERSION, PREDICTED)
-    else:
+    if family := family_of(checkpoint):
         report = _Prediction(checkpoint, family, deployment).report()
-    return replace(
-        report, kv_cache=options.predicted_cache(read_intent(checkpoint), deployment), floors_tiny_scales=True
-    )
+    else:
+        report = unknown_report(checkpoint, VERSION, PREDICTED)
+    cache = options.predicted_cache(read_intent(checkpoint), deployment)
+    return replace(report, kv_cache=cache, floors_tiny_scales=True)
 
 
 class _Prediction:
@@ -65,26 +64,18 @@ class _Prediction:
         self.reached: set[Place] = set()  # where the loader knows the tensors' names
 
     def report(self) -> LoadReport:
-        tp, flags = (
-            self.deployment.tp,
-            options.predicted_refusal(self.checkpoint, self.selector.intent, self.deployment),
-        )
+        flags = options.predicted_refusal(self.checkpoint, self.selector.intent, self.deployment)
+        uneven = tensor_parallel.uneven_heads(self.checkpoint, self.deployment.tp)
         if self.selector.refusal:
             self.refused[self.selector.refusal] = []
-        for message in filter(None, (flags, tensor_parallel.uneven_heads(self.checkpoint, tp))):
+        for message in filter(None, (flags, uneven)):
             self.without_kernel[Kernel(refusal=message)] = []
         for place, modules in self.checkpoint.places.items():
             self._follow(place, modules)
         self._follow_loose_tensors()
-        partitions = self._partitions()
-        if tensor_parallel.uneven_heads(self.checkpoint, tp):
-            tp = 1
-        verdicts = {
-            at: verdict for at, partition in enumerate(partitions) if (verdict := self._slice_verdict(partition, tp))
-        }
-        self._choose_kernels(
-            {partitions[at].modules[0].place.group: (partitions[at], v[0]) for at, v in verdicts.items()}, tp
-        )
+        tp = 1 if uneven else self.deployment.tp
+        judged = [(partition, self._slice_verdict(partition, tp)) for partition in self._partitions()]
+        self._choose_kernels(judged, tp)
         refusals = [Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()]
         for kernel, weights in self.without_kernel.items():
             refusals.append(Refusal(kernel.refusal, tuple(weights), of_deployment=True, when_run=bool(kernel.name)))
@@ -95,7 +86,7 @@ class _Prediction:
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
             refusals=tuple(refusals),
-            misalignments=tensor_parallel.gather(self.checkpoint, partitions, verdicts),
+            misalignments=tensor_parallel.gather(self.checkpoint, judged),
             ignore_key=self.selector.key,
             notes=self.selector.notes,
             mtp_modules=self.mtp_modules,
@@ -128,8 +119,11 @@ class _Prediction:
                 self._note_casts(modules, method)
                 self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
 
-    def _choose_kernels(self, misaligned: dict[str, tuple[tensor_parallel.Partition, bool]], tp: int) -> None:
-        """`misaligned` has the groups that do not split into whole blocks, and whether they are refused for it."""
+    def _choose_kernels(self, judged: list[tuple[Partition, Verdict]], tp: int) -> None:
+        # The groups that do not split into whole blocks, and whether they are refused for it.
+        misaligned = {cut.modules[0].place.group: (cut, verdict[0]) for cut, verdict in judged if verdict}
+        # Only Triton takes refined blocks. For another backend that is asked for, vLLM pads the slices instead.
+        refines = self.deployment.flag("moe-backend") in ("auto", "triton")
         for place, method in self.methods.items():
             modules, (partition, refused) = self.checkpoint.places[place], misaligned.get(place.group, (None, False))
             at_load = self.at_load if method.quantizable else None
@@ -142,7 +136,7 @@ class _Prediction:
                 kernel = Kernel(refusal=method.refusal)
             elif place.role == "expert":
                 side = partition and tensor_parallel.refined_block(partition, tp, self.checkpoint.size("hidden_size"))
-                refined = replace(scheme, block=(min(side, scheme.block[0]), side)) if side and self._refines else None
+                refined = replace(scheme, block=(min(side, scheme.block[0]), side)) if side and refines else None
                 kernel = self.kernels.experts(refined or scheme, refined is not None)
             else:
                 kernel = self.kernels.linear(scheme, *self._rank_shape(place, tp))
@@ -150,11 +144,6 @@ class _Prediction:
                 self.without_kernel[kernel] += map(_WEIGHT, modules)
             built = self.built[modules[0].name]._replace(kernel=kernel.name, at_load=at_load)
             self.built.update(dict.fromkeys(map(_NAME, modules), built))
-
-    @property
-    def _refines(self) -> bool:
-        """Only Triton takes refined blocks. For another backend that is asked for, vLLM pads the slices instead."""
-        return dict(self.deployment.flags).get("moe-backend", "auto") in ("auto", "triton")
 
     def _rank_shape(self, place: Place, tp: int) -> tuple[int, int]:
         prefix = self.family.prefix_of(place)
@@ -210,9 +199,8 @@ class _Prediction:
         else:
             known = leaf in family.fused_experts
             if known and first.weight != first.name:
-                self.refused[f"It has no parameter for `experts.{leaf}.weight`; fused experts take no `.weight`."] += (
-                    _tensors_of(modules)
-                )
+                message = f"It has no parameter for `experts.{leaf}.weight`; fused experts take no `.weight`."
+                self.refused[message] += _tensors_of(modules)
                 return False
         if known:
             return True
@@ -235,9 +223,8 @@ class _Prediction:
 
     def _note_casts(self, modules: list[Module], method: Method) -> None:
         if method.scheme:
-            cast = {
-                dtype for dtype in set(map(_DTYPE, modules)) if is_cast(format_of_dtype(dtype), method.scheme.format)
-            }
+            dtypes = set(map(_DTYPE, modules))
+            cast = {dtype for dtype in dtypes if is_cast(format_of_dtype(dtype), method.scheme.format)}
             self.cast += [module.weight for module in modules if module.dtype in cast and not module.packing]
 
     def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
@@ -252,7 +239,8 @@ class _Prediction:
         elif method.scheme.format.quantized and module.weight == module.name:
             endings = (f"proj{method.scale_leaf.removeprefix('weight')}",)
         elif method.scheme.format.quantized:
-            endings = (f".{method.scale_leaf}", *[".input_scale"] * (method.scheme.activations == "static"))
+            endings = (f".{method.scale_leaf}",)
+            endings += (".input_scale",) if method.scheme.activations == "static" else ()
         for name in [name for name in scales if name and not name.endswith(endings)]:
             self._reject_scale(module.place, name)
 
@@ -279,7 +267,7 @@ class _Prediction:
             elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
                 self._check_scales(module, [name] if "scale" in name.rpartition(".")[2] else [])
 
-    def _partitions(self) -> list[tensor_parallel.Partition]:
+    def _partitions(self) -> list[Partition]:
         held: dict[str, list[Module]] = defaultdict(list)
         blocks = {}
         for place, method in self.methods.items():
@@ -294,7 +282,7 @@ class _Prediction:
             for prefix, modules in held.items()
         ]
 
-    def _slice_verdict(self, partition: tensor_parallel.Partition, tp: int) -> tuple[bool, str] | None:
+    def _slice_verdict(self, partition: Partition, tp: int) -> Verdict:
         if (size := partition.broken_slice(tp)) is None:
             return None
         if self.selector.refines_blocks and len(partition.sizes) > 1 and not any(map(_SCALE, partition.modules)):
@@ -308,16 +296,9 @@ class _Prediction:
 
 
 def _built(method: Method, prefix: str) -> EngineModule:
-    if method.scheme is None:
-        return EngineModule(UNKNOWN, prefix, reason=method.reason)
-    return EngineModule(
-        method.scheme.format,
-        prefix,
-        method.name,
-        method.scale_leaf,
-        reason=method.reason,
-        ignore_entry=method.ignore_entry,
-    )
+    format = method.scheme.format if method.scheme else UNKNOWN
+    built = EngineModule(format, prefix, method.name, method.scale_leaf)
+    return built._replace(reason=method.reason, ignore_entry=method.ignore_entry)
 
 
 def _tensors_of(modules: Sequence[Module]) -> list[str]:

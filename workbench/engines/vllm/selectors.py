@@ -34,8 +34,7 @@ class _ByDtype(Selector):
 
 
 class _Awq(_ByDtype):
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
+    def _read_config(self) -> None:
         self.entries = self._read_list("modules_to_not_convert")
 
     def method(self, prefix: str, layer: str) -> Method:
@@ -52,8 +51,7 @@ class _Awq(_ByDtype):
 class _Gptq(_ByDtype):
     cuts_groups = True
 
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
+    def _read_config(self) -> None:
         values = self.settings.values
         self.rules = list(self.settings.section("dynamic").values)
         patterns = [f"re:{rule.removeprefix('-:').removeprefix('+:')}" for rule in self.rules]
@@ -80,8 +78,7 @@ class _Gptq(_ByDtype):
 
 
 class _Quark(Selector):
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, family)
+    def _read_config(self) -> None:
         self.entries = self._read_list("exclude")
         self.exclude = Targets(self.entries, self.settings, self.key)
         self.layers = self.settings.section("layer_quant_config")
@@ -105,9 +102,8 @@ class _Quark(Selector):
 
     def _settings_for(self, name: str) -> Settings:
         globs = (glob for glob in self.layers.values if (fnmatch.fnmatch(name, glob) if "*" in glob else name in glob))
-        return (
-            self.layers.section(glob) if (glob := next(globs, None)) else self.settings.section("global_quant_config")
-        )
+        glob = next(globs, None)
+        return self.layers.section(glob) if glob else self.settings.section("global_quant_config")
 
 
 _SELECTORS: dict[str, type[Selector]] = {

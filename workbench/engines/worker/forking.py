@@ -38,8 +38,8 @@ class Question(NamedTuple):
 Answerer = Callable[[Question], dict[str, Any]]
 
 
-def serve(package: str, prepare: Callable[[], Answerer]) -> None:
-    """`prepare` imports the engine."""
+def serve(package: str, prepare: Callable[[list[int]], Answerer], capability: str) -> None:
+    """`prepare` imports the engine, as on a card of that capability."""
     version = metadata.version(package)  # a Python that lacks it ends here
     publish(Path("version.json"), version)
     for name in [name for name in os.environ if name.startswith(f"{package.upper()}_")]:
@@ -48,7 +48,7 @@ def serve(package: str, prepare: Callable[[], Answerer]) -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     go_offline()
     try:
-        answerer = prepare()
+        answerer = prepare(json.loads(capability))
     except Exception as error:
         traceback.print_exc()
         for folder in questions():

@@ -29,7 +29,7 @@ class _Watch(Origins):
         for (storage, offset), name in targets_of(model).items():
             self.targets[storage].append((offset, name))
         self.last_read: frozenset[int] = frozenset()
-        self.writes: dict[str, dict[Any, tuple[frozenset[int], int]]] = defaultdict(dict)
+        self.writes: dict[str, dict[Any, int]] = defaultdict(dict)  # values written, by offset and origins
         self.used: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +53,7 @@ class _Watch(Origins):
         starts = [target for target in self.targets[storage_of(view)] if target[0] <= offset]
         if origins and starts:
             name = max(starts, key=lambda target: target[0])[1]
-            self.writes[name][offset, origins] = (origins, view.numel())
+            self.writes[name][offset, origins] = view.numel()
             self.used |= origins
 
 
@@ -100,7 +100,7 @@ def load(model: Any, question: Question) -> dict[str, Any]:
                 refused_kinds[kinds[culprit]] = refusals[-1][1]
 
     writes = {
-        name: [[offset, count, *origins] for (offset, _), (origins, count) in seen.items()]
+        name: [[offset, count, *origins] for (offset, origins), count in seen.items()]
         for name, seen in watch.writes.items()
     }
     return {"writes": writes, "refusals": refusals}

@@ -14,19 +14,13 @@ from .layers import storage_of
 class Origins(TorchDispatchMode):
     def __init__(self, headers: list[Header]) -> None:
         super().__init__()
-        self.origins: dict[int, frozenset[int]] = {}  # by storage: the tensors that it was made from
         self.alive: list[torch.Tensor] = []  # so that no storage's address is used twice
         self.tensors = [
-            self.adopt(
-                torch.empty(shape, dtype=getattr(torch, dtype or "", torch.uint8), device="meta"), frozenset([at])
-            )
-            for at, (_, dtype, shape) in enumerate(headers)
+            torch.empty(shape, dtype=getattr(torch, dtype or "", torch.uint8), device="meta")
+            for _, dtype, shape in headers
         ]
-
-    def adopt(self, tensor: torch.Tensor, origins: frozenset[int]) -> torch.Tensor:
-        self.origins[storage_of(tensor)] = origins
-        self.alive.append(tensor)
-        return tensor
+        # By storage: the tensors that it was made from.
+        self.origins = {storage_of(tensor): frozenset([at]) for at, tensor in enumerate(self.tensors)}
 
     def origins_of(self, values: Any) -> frozenset[int]:
         found: frozenset[int] = frozenset()
@@ -49,4 +43,5 @@ class Origins(TorchDispatchMode):
         if origins := self.origins_of(args):
             for tensor in made if isinstance(made, (list, tuple)) else (made,):
                 if isinstance(tensor, torch.Tensor):
-                    self.adopt(tensor, origins)
+                    self.origins[storage_of(tensor)] = origins
+                    self.alive.append(tensor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from workbench.engines.worker import forking
@@ -11,7 +10,7 @@ from . import fake_gpu
 
 
 def serve(capability: str) -> None:
-    forking.serve("sglang", lambda: _prepare(json.loads(capability)))
+    forking.serve("sglang", _prepare, capability)
 
 
 def _prepare(capability: list[int]) -> forking.Answerer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import traceback
@@ -18,7 +17,7 @@ _NEEDS_VALUES = re.compile(r"[Mm]eta (?:tensor|device|kernel)|device meta|Meta")
 
 
 def serve(capability: str) -> None:
-    forking.serve("transformers", lambda: _prepare(json.loads(capability)))
+    forking.serve("transformers", _prepare, capability)
 
 
 def _prepare(capability: list[int]) -> forking.Answerer:

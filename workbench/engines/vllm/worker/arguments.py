@@ -16,11 +16,8 @@ def _make_parser() -> Any:
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
-    home = (
-        vllm.utils
-        if hasattr(vllm.utils, "FlexibleArgumentParser")
-        else importlib.import_module("vllm.utils.argparse_utils")
-    )
+    is_old = hasattr(vllm.utils, "FlexibleArgumentParser")
+    home = vllm.utils if is_old else importlib.import_module("vllm.utils.argparse_utils")
     parser = EngineArgs.add_cli_args(home.FlexibleArgumentParser())
     parser.error = refuse
     return parser

@@ -52,9 +52,8 @@ def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
         for path, layer in model.named_modules():
             try:
                 for entry, values in _pieces(path, layer, model.get_submodule(path.rpartition(".")[0]), fused, seen):
-                    entries.append(
-                        entry | {"shape": values.shape, "requantized": "deepgemm" in kernel_of(layer).lower()}
-                    )
+                    requantized = "deepgemm" in kernel_of(layer).lower()
+                    entries.append(entry | {"shape": values.shape, "requantized": requantized})
                     sketches.append(sketch(values))
             except NotImplementedError:
                 unread[path] = kernel_of(layer) or type(layer).__name__
@@ -67,18 +66,9 @@ def _pieces(path: str, layer: Any, owner: Any, fused: Any, seen: set[int]) -> It
     own |= {name: buffer for name, buffer in layer.named_buffers(recurse=False) if name.endswith("bias")}
     if "w2_weight" in own:
         moe = layer.moe_config.moe_parallel_config
+        split = {"rank": moe.tp_rank, "ranks": moe.tp_size}
         for expert, projection, values, held in expert_matrices(layer, kernel_of(layer), owner):
-            yield (
-                {
-                    "name": path,
-                    "expert": expert,
-                    "projection": projection,
-                    "rank": moe.tp_rank,
-                    "ranks": moe.tp_size,
-                    **held,
-                },
-                values,
-            )
+            yield {"name": path, "expert": expert, "projection": projection, **split, **held}, values
         return
     parent, _, leaf = path.rpartition(".")
     knows_rank = hasattr(layer, "tp_rank") and hasattr(layer, "tp_size")

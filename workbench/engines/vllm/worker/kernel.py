@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.engines.worker.exchange import publish, questions, reporter, summary
+from workbench.engines.worker.tensor_stream import receive_tensors, send_tensors
 
 from . import triton_interpreter
 from .offline import go_offline
-from .tensor_stream import receive_tensors, send_tensors
 
 
 def serve(device: str) -> None:

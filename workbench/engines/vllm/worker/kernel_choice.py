@@ -25,9 +25,8 @@ def kernel_of(layer: Any) -> str:
     if getattr(method, "use_cutlass_mxfp4", False):  # its backend's name stays Marlin's
         return "VLLM_CUTLASS"
     for owner in (getattr(layer, "scheme", None), method):
-        for name in (
-            name for holder in _HOLDERS for name in getattr(owner, "__dict__", ()) if re.fullmatch(holder, name)
-        ):
+        attributes = getattr(owner, "__dict__", ())
+        for name in (name for holder in _HOLDERS for name in attributes if re.fullmatch(holder, name)):
             if (kernel := getattr(owner, name)) is not None:
                 return getattr(kernel, "name", None) or type(kernel).__name__
     return type(method).__name__ if method else ""

@@ -52,18 +52,11 @@ def expert_matrices(layer: Any, kernel: str, parent: Any) -> Iterator[tuple[int,
     width = moe.intermediate_size_per_partition
     shuffled = backend == "FLASHINFER_TRTLLM"
     padded = getattr(moe, "intermediate_size_per_partition_unpadded", None) not in (None, width)
-    if (
-        backend not in (*_GATE_FIRST, *_UP_FIRST)
-        or padded
-        or (shuffled and not block)
-        or hasattr(layer, "expert_substitution")
-    ):
+    known = backend in (*_GATE_FIRST, *_UP_FIRST) and not hasattr(layer, "expert_substitution")
+    if not known or padded or (shuffled and not block):
         raise NotImplementedError
-    shapes = (2 * width, moe.hidden_dim), (moe.hidden_dim, width)
-    if (
-        layer.w13_weight[0].numel() != 2 * layer.w2_weight[0].numel()
-        or layer.w2_weight[0].numel() != width * moe.hidden_dim
-    ):
+    shapes, size = ((2 * width, moe.hidden_dim), (moe.hidden_dim, width)), width * moe.hidden_dim
+    if (layer.w13_weight[0].numel(), layer.w2_weight[0].numel()) != (2 * size, size):
         raise NotImplementedError
     for number, local in _local_experts(layer, parent):
         for at, name in enumerate(("w13_weight", "w2_weight")):

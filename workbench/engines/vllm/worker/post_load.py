@@ -78,9 +78,8 @@ def process(build: Build) -> dict[str, Any]:
                 layer.quant_method.process_weights_after_loading(layer)
         except Exception as error:
             traceback.print_exc()
-            outcome["refused" if known and _is_refusal(error) else "failed"].update(
-                (path, summary(error)) for path, _ in layers
-            )
+            verdict = "refused" if known and _is_refusal(error) else "failed"
+            outcome[verdict].update((path, summary(error)) for path, _ in layers)
     return outcome
 
 
@@ -99,9 +98,6 @@ def _replace_repacking() -> None:
     def marlin_repack(*args: Any, size_k: int, size_n: int, num_bits: int, **kwargs: Any) -> Any:
         return torch.empty(size_k // 16, size_n * num_bits // 2, dtype=torch.int32)
 
-    def marlin_moe_repack(words: Any, *args: Any, **kwargs: Any) -> Any:
-        return words
-
     def quantize(x: Any, scale: Any = None, **kwargs: Any) -> tuple[Any, Any]:
         return x.to(torch.float8_e4m3fn), torch.ones(1) if scale is None else scale
 
@@ -117,7 +113,7 @@ def _replace_repacking() -> None:
 
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     _custom_ops.gptq_marlin_repack = marlin_repack
-    _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = marlin_moe_repack
+    _custom_ops.gptq_marlin_moe_repack = _custom_ops.awq_marlin_moe_repack = lambda words, *args, **kwargs: words
     _custom_ops.machete_prepack_B = lambda words, *args, **kwargs: words
     _custom_ops.scaled_fp8_quant = quantize
     replaced = {
