@@ -1,4 +1,4 @@
-"""Every number that a verdict turns on, with its reason. Errors are relative, and KL is in nats per token."""
+"""The limits that a verdict turns on, each with its reason. Errors are relative, and KL is in nats per token."""
 
 # A weight against its reference. A margin is a factor on the error that its format's rounding gives.
 MATRIX_MARGIN = 1.7  # rounding twice gives √2
@@ -44,6 +44,7 @@ LEAST_INTEGER_RANGE_USED = 1 / 8  # integers lose a bit to every halving, and 5 
 # The output.
 FEWEST_TOKENS = 16  # fewer cannot show a fault
 KL_MARGIN = 2  # times the expected KL, which one model's own rounding stays well below
+KL_DEVIATIONS = 2  # standard errors beside that, since one flipped routing can move a mean
 GROSS_MARGIN, GROSS_KL = 10, 0.1  # beyond both, a KL with no known cause is an error
 KL_CEILING = 0.5  # no usable quantization of a trained model is this far off
 BF16_KL = 1e-4  # what BF16 arithmetic alone may give a model's mean
@@ -51,6 +52,7 @@ TOKEN_KL_FLOOR = 1e-5  # below this, float32 logits cannot resolve one token's K
 # Float32 log-probabilities cannot tell less of what is left of 1. A recording sums more of them than a server gives.
 LEAST_RECORDED_REST, LEAST_SERVED_REST = 1e-5, 1e-6
 REGRESSION_DEVIATIONS = 3.0  # standard errors, for about one false alarm in 300
+RUN_TOKENS, FEWEST_RUNS = 64, 8  # a run is about a prompt, and fewer runs give no standard error
 LEAST_REGRESSION = 0.02  # a smaller rise matters to nobody, however sure
 
 # Other code's arithmetic.

@@ -123,7 +123,7 @@ def test_bf16_weights_beside_scales_are_not_said_to_lack_them(tmp_path):
 
 def test_an_unlisted_draft_module_is_a_warning(found):
     listing = fp8_moe()
-    listing.config["architectures"] = ["Qwen3NextForCausalLM"]
+    listing.config |= {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
     listing.tensors["mtp.layers.0.self_attn.o_proj.weight"] = "BF16", (256, 512)
     assert found(listing) == [("warning", "unquantized-in-fp8-module", ["mtp.layers.0.self_attn.o_proj"])]
     listing.ignore_list().append("mtp.layers.0.self_attn.o_proj")

@@ -141,7 +141,7 @@ def test_a_bad_kv_cache_scale(found):
 
 def test_a_fault_in_a_draft_layer_is_a_warning(found):
     listing = fp8_moe()
-    listing.config["architectures"] = ["Qwen3NextForCausalLM"]
+    listing.config |= {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
     listing.tensors["mtp.norm.weight"] = "BF16", (256,)
     assert found(plant(listing, "mtp.norm.weight", math.nan)) == [("warning", "nan-weight", ["mtp.norm"])]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from workbench.diagnosis.finding import Finding, claim, finding, subject
 from workbench.measure.measurement import Measurement
 from workbench.measure.weights.pair import ModelPair
-from workbench.thresholds import BF16_KL, GROSS_KL, GROSS_MARGIN, KL_CEILING, KL_MARGIN
+from workbench.thresholds import BF16_KL, GROSS_KL, GROSS_MARGIN, KL_CEILING, KL_DEVIATIONS, KL_MARGIN
 
 
 def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]:
@@ -14,7 +14,7 @@ def kl_out_of_range(pair: ModelPair, measured: Measurement) -> Iterator[Finding]
     kl, expected = output.kl, output.kl_expected or 0
     if output.kl_expected is None and pair.self_referenced and not measured.suspects:  # against a recording
         expected = KL_CEILING
-    noise = 2 * (output.kl_standard_error or 0)
+    noise = KL_DEVIATIONS * (output.kl_standard_error or 0)
     if measured.suspects:  # a fault that ruins a few tokens makes its own standard error large
         noise = min(noise, GROSS_KL)
     limit = min(KL_MARGIN * expected + noise + BF16_KL, KL_CEILING)

@@ -31,7 +31,7 @@ from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
 from workbench.runners.recording import Recording
-from workbench.thresholds import BF16_KL
+from workbench.thresholds import BF16_KL, KL_DEVIATIONS
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Session:
         before, after = (result and result.output for result in (self.revisions[at].result for at in (0, -1)))
         if (self.reference or self.recording) is None or not before or not after or before.kl is None:
             return False
-        return after.kl is None or after.kl > before.kl + 2 * (before.kl_standard_error or 0) + BF16_KL
+        return after.kl is None or after.kl > before.kl + KL_DEVIATIONS * (before.kl_standard_error or 0) + BF16_KL
 
     def audit(self, values: bool = False, progress: Progress = silent) -> JobResult:
         return self._keep(Job(self.options, progress).audit(self.checkpoint, values), values=values)

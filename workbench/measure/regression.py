@@ -11,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.measure.records import Metric
-from workbench.thresholds import LEAST_REGRESSION, REGRESSION_DEVIATIONS, TOKEN_KL_FLOOR
-
-_RUN, _FEWEST_RUNS = 64, 8
+from workbench.thresholds import FEWEST_RUNS, LEAST_REGRESSION, REGRESSION_DEVIATIONS, RUN_TOKENS, TOKEN_KL_FLOOR
 
 
 class Change(NamedTuple):
@@ -29,8 +27,8 @@ class Change(NamedTuple):
 def change_between(before: Sequence[Metric], after: Sequence[Metric]) -> Change:
     old, new = (np.array(side, dtype=np.float64) + TOKEN_KL_FLOOR for side in (before, after))
     logs = np.log(new / old)
-    runs = np.add.reduceat(new - old, np.arange(0, len(old), _RUN))
-    tested = (logs, runs) if len(runs) >= _FEWEST_RUNS else (logs,)
+    runs = np.add.reduceat(new - old, np.arange(0, len(old), RUN_TOKENS))
+    tested = (logs, runs) if len(runs) >= FEWEST_RUNS else (logs,)
     scores = [each.mean() * np.sqrt(len(each) - 1) / max(each.std(), TOKEN_KL_FLOOR**2) for each in tested]
     deviations = max(scores) if max(scores) >= REGRESSION_DEVIATIONS else max(scores, key=abs)
     return Change(float(new.mean() / old.mean() - 1), float(np.expm1(logs.mean())), float(deviations))

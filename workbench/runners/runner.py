@@ -36,15 +36,15 @@ class Runner(Generic[Step]):
 
     def step(self, index: int, tick: Tick) -> Step:
         """Runs its next layer."""
-        raise NotImplementedError
+        raise NotImplementedError(f"It gives only {self.gives}.")
 
     def logits(self) -> Logits:
         """Once it has run every layer."""
-        raise NotImplementedError
+        raise NotImplementedError(f"It gives only {self.gives}.")
 
     def top_logprobs(self) -> Tensors:
         """`ids` and their `logprobs`, for a part of the vocabulary at each token."""
-        raise NotImplementedError
+        raise NotImplementedError(f"It gives only {self.gives}.")
 
 
 def run_layers(
@@ -55,11 +55,11 @@ def run_layers(
     checkpoints: Sequence[Checkpoint] = (),
     start: int = 0,
 ) -> Iterator[tuple[Index, list[Step]]]:
-    """Each layer, with the tensors of the runners that give them. Until the next, its `checkpoints` are at hand."""
+    """Each layer, with each runner's tensors. Until the next, its `checkpoints` are at hand."""
     for done, index in enumerate(layers[start:], start):
         with prefetched(layer_of(index, *checkpoints), progress, f"Downloading layer {index}"):
             (tick := partial(progress, task, done, len(layers) + 1))()
-            steps = [runner.step(index, tick) for runner in runners if LAYERS in runner.gives and index is not None]
+            steps = [runner.step(index, tick) for runner in runners if index is not None]
             yield index, steps
             steps.clear()  # or the caller's variable would keep them through the next layer
     progress(task, len(layers), len(layers) + 1)

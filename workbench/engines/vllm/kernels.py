@@ -9,11 +9,10 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.formats import MXFP8_INPUTS, SCHEMES
-from workbench.formats.int8 import INT8
 from workbench.formats.scheme import Scheme
 
 _BLOCK, _MX = (128, 128), (1, 32)
-_FP8 = SCHEMES["block"].format
+_FP8, _INT8 = SCHEMES["block"].format, SCHEMES["int8"].format
 _MARLIN = "MarlinFP8ScaledMMLinearKernel"
 _NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")
 _MXFP4_INPUTS = ("flashinfermxfp4linearkernel", "vllm_cutlass", "cutlass_mxfp4_mxfp4")
@@ -66,7 +65,7 @@ class KernelRules:
         """`outputs` and `inputs` are one rank's."""
         if scheme.storage:
             return Kernel(self._packed_linear(scheme, outputs, inputs) if self._by_default("linear-backend") else "")
-        if scheme.format is INT8:
+        if scheme.format is _INT8:
             return self._int8_linear()
         return self._fp8_linear(scheme, outputs, inputs) if scheme.format is _FP8 else Kernel()
 
@@ -176,7 +175,7 @@ class KernelRules:
         if scheme.storage:
             name = "TRITON" if refined else self._packed_experts(scheme)
             return Kernel(name if self._by_default("moe-backend") else "")
-        if scheme.format is INT8:
+        if scheme.format is _INT8:
             return self._int8_experts(scheme)
         return self._fp8_experts(scheme) if scheme.format is _FP8 else Kernel()
 
