@@ -8,7 +8,7 @@ from workbench.views import outline_tables
 from workbench.views.outline import Outline
 from workbench.views.outline_tables import Column, Row, Table
 from workbench.views.templating import fragment
-from workbench.views.terminal import show_result
+from workbench.views.terminal import plain, show_result
 
 ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(3)]
 
@@ -63,3 +63,7 @@ def test_every_view_gives_the_same_verdict_figures_and_fixes(mended, views):
     said = [outline.verdict.rstrip("."), *(measure.value for measure in outline.now.output.measures[:3])]
     for text in views(mended)[:4]:
         assert all(words in text for words in [*said, mended.fixes[0].fix.title, "Not checked"])
+
+
+def test_a_name_cannot_reorder_or_colour_a_terminals_line():
+    assert plain("a\u202eb\x1b[31m").plain == "a\ufffdb\ufffd[31m"

@@ -1,6 +1,5 @@
 """Results as terminal text. Names and messages are printed as text, never as markup."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +14,15 @@ from workbench.progress import Progress, silent
 from workbench.result import JobResult
 from workbench.views.outline import Answer, Outline
 from workbench.views.outline_tables import Table, overview_table
+from workbench.views.words import printable
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "dim"}
 _STATUS_STYLES = {"broken": "bold red", "undecided": "bold yellow", "sound": "bold green"}
 _WIDEST = 120
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: object, style: str = "") -> Text:
-    shown = Text(_CONTROL.sub("\ufffd", str(text)), style)
+    shown = Text(printable(str(text)), style)
     shown.highlight_regex(r"`[^`]+`", "cyan")
     return shown
 
