@@ -127,6 +127,7 @@ def test_a_recording_names_no_engine_in_any_view(run, demo_bf16, tmp_path):
     assert "vLLM" not in printed + result.to_markdown() + result.to_card() + result.to_html() + result._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_diff_and_a_sync_ask_every_engine(demo_fp8, demo_bf16):
     engines = ["rules", "transformers"]
     changed = workbench.diff(demo_fp8, demo_fp8, engine=engines, tokens=16)
@@ -182,6 +183,7 @@ def test_header_audit_imports_nothing_heavy(demo_fp8):
     assert not {"torch", "transformers"} & imports_of("workbench.audit(sys.argv[1], engine='rules')", demo_fp8)
 
 
+@pytest.mark.slow
 def test_comparison_needs_nothing_that_a_bare_gpu_machine_lacks(demo_fp8):
     imported = imports_of("workbench.compare(sys.argv[1], engine='rules', tokens=8).to_json()", demo_fp8)
     assert "torch" in imported and not {"plotly", "ipywidgets", "anywidget", "jupyterlab", "vllm", "uv"} & imported

@@ -130,6 +130,7 @@ def others(demo_bf16, demo_fp8, tmp_path_factory):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_sound_is_said_of_the_healthy_model_and_of_no_fault_within_the_claim(command, demo_fp8, others, tmp_path):
     (run, kinds), draw = COMMANDS[command], random.Random(command)
     healthy = run(demo_fp8, others)

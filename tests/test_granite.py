@@ -38,7 +38,7 @@ def room(tmp_path):
 @pytest.fixture(scope="module")
 def fp8(bf16, tmp_path_factory):
     out = tmp_path_factory.mktemp("granite") / "fp8"
-    assert measure(sys.executable, "-m", "workbench", "quantize", bf16, "--out", out).peak < 2**30
+    assert measure(sys.executable, "-m", "workbench", "quantize", bf16, "--no-pow2-scales", "--out", out).peak < 2**30
     yield out
     shutil.rmtree(out)
 

@@ -95,6 +95,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_a_trainers_settings_change_no_result_and_stay_as_they_were(job, given, tmp_path):
     wanted = JOBS[job](given, tmp_path / "usual")
     with in_a_trainer():

@@ -15,6 +15,8 @@ import uv
 
 from tests.needs import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def command(request, tmp_path_factory):

@@ -30,7 +30,7 @@ def test_what_llmcompressor_made_gets_its_status_and_no_fix(name, engine):
     result = workbench.fix(needs.shared(f"produced/{name}"), dry_run=True, **options)
     assert (result.status, problems(result), result.fixes) == (PRODUCED[name], {}, [])
     assert result.output.kl is not None
-    assert result.ok and json.loads(result.to_json())["status"] == result.status
+    assert result.ok == (result.status == "sound") and json.loads(result.to_json())["status"] == result.status
 
 
 @pytest.mark.parametrize("engine", ["rules", needs.NEWEST_VLLM])

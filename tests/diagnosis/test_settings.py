@@ -45,6 +45,7 @@ def healthy(demo_fp8, demo_bf16):
 
 
 @pytest.mark.parametrize("name", HARMFUL)
+@pytest.mark.slow
 def test_a_field_that_changes_the_output_is_named_and_restored(demo_fp8, demo_bf16, healthy, tmp_path, name):
     broken = reconfigured(demo_fp8, tmp_path / "broken", **HARMFUL[name])
     result = workbench.fix(broken, tmp_path / "fixed", reference=demo_bf16, **QUICK)

@@ -16,6 +16,8 @@ from workbench.checkpoint.tensors import DTYPES, byte_size, dtype_name
 from workbench.engines import choose_engine
 from workbench.progress import silent
 
+pytestmark = pytest.mark.slow
+
 FLASHINFER, DEEP_GEMM = "FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "DeepGemmFp8BlockScaledMMKernel"
 MARLIN = "MarlinFP8ScaledMMLinearKernel"
 # As `shared/tools/vllm_kernels.py` gives them for block FP8: linears, experts, and experts under expert parallelism.

@@ -60,7 +60,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel")
     tiny_model("qwen3_moe", folder / "bf16", num_hidden_layers=1)
     for scheme in ("block", "channel", "tensor"):
-        workbench.quantize(folder / "bf16", folder / scheme, scheme=scheme)
+        workbench.quantize(folder / "bf16", folder / scheme, scheme=scheme, pow2_scales=False)
     return folder
 
 
@@ -95,7 +95,7 @@ def test_a_faulty_kernel_is_blamed_and_the_checkpoint_is_not(python, models, dam
 
 def test_experts_that_the_kernel_does_not_take_are_emulated_with_a_note(python, tmp_path):
     tiny_model("qwen3_moe", tmp_path / "bf16", num_hidden_layers=1, hidden_act="gelu")
-    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", pow2_scales=False)
     result = workbench.compare(tmp_path / "fp8", tmp_path / "bf16", kernel="vllm", **QUICK)
     assert (problems(result), result.output.kernel_gap) == ({}, None)
     assert any("plain SwiGLU, so these are emulated" in note for note in result.notes)

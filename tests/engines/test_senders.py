@@ -15,6 +15,8 @@ from workbench.checkpoint.tensors import dtype_name
 from workbench.engines import choose_engine
 from workbench.weight_sync.senders import CRASHES, PASSES, QUANTIZES
 
+pytestmark = pytest.mark.slow
+
 RELEASES = ("verl-0.9.0", "verl-0.9.1")
 # The family, and the layout of the trainer's experts.
 CASES = [

@@ -25,6 +25,8 @@ from workbench.engines import server as client
 from workbench.inputs.prompts import read_prompts
 from workbench.inputs.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "device": "cpu", "gpu": "h100", "launch": TRITON}
 HALVES = {expert(number, part) for number in range(8) for part in ("gate", "up")}
 KEY = "sk-" + "k" * 20

@@ -11,6 +11,8 @@ from tests.engines.test_forward import kl
 from tests.models import problems, tensors_of, tiny_model
 from workbench.intent import with_settings
 
+pytestmark = pytest.mark.slow
+
 ENGINE = {"engine": "transformers"}
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 
@@ -87,7 +89,7 @@ def test_an_ignore_entry_is_a_pattern_to_it_and_a_name_to_vllm():
 
 def test_blocks_that_it_misplaces_while_dequantizing_are_an_error_and_are_fixed(tmp_path):
     tiny_model("deepseek_v3", tmp_path / "bf16")
-    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8")
+    workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", pow2_scales=False)
     name = "model.layers.0.self_attn.kv_a_proj_with_mqa"
     result = workbench.fix(tmp_path / "fp8", dry_run=True, gpu="a100", **ENGINE)
     assert name in problems(result.before)["scale-shape"] and result.status == "sound"

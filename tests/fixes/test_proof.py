@@ -11,6 +11,8 @@ from tests import needs
 from tests.faults import FAULTS, OUT
 from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model, with_json
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 128, "device": "cpu"}
 CONFIG_FAULTS = {"rms_norm_eps": 0.1, "num_experts_per_tok": 1, "tie_word_embeddings": True, "norm_topk_prob": False}
 

@@ -10,6 +10,8 @@ from tests import needs
 from tests.faults import FAULTS, OUT, S, W, expert
 from tests.models import edited, problems, with_json
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
 
 

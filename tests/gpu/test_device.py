@@ -21,6 +21,8 @@ from workbench.jobs.session import Session
 from workbench.options import Options
 from workbench.runners.runtime import make_runtime
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 96}
 REAL = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

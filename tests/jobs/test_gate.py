@@ -174,6 +174,7 @@ def test_noise_is_rarely_called_a_regression():
     assert not change_between(before, 1.1 * before * np.exp(draw.normal(0, 0.5, 2048))).is_noise
 
 
+@pytest.mark.slow
 def test_the_documented_job_gates_and_writes_a_card(demo_fp8, coarser, recording, baseline, tmp_path):
     (job,) = re.findall(r"```yaml\n(.*?)```", (needs.ROOT / "docs" / "releases.md").read_text(), re.S)
     (line,) = (s["run"] for s in yaml.safe_load(job)["jobs"]["gate"]["steps"] if " compare " in s.get("run", ""))

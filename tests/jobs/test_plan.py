@@ -9,6 +9,8 @@ from tests import needs
 from tests.faults import FAULTS
 from tests.models import edited, problems, tensors_of
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 1024, "device": "cpu"}
 
 

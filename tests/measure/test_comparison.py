@@ -83,7 +83,7 @@ def test_another_model_as_reference_blames_no_module(demo_fp8, demo_bf16, tmp_pa
 def test_with_no_reference_an_outlier_among_siblings_is_a_warning(demo_fp8, tmp_path):
     assert problems(workbench.compare(demo_fp8, **QUICK)) == {}
     result = workbench.compare(edited(demo_fp8, tmp_path / "b", lambda t, _: t[expert(4, "down") + S].mul_(4)), **QUICK)
-    assert result.ok and problems(result) == {"stands-out": {expert(4, "down")}}
+    assert result.status == "undecided" and problems(result) == {"stands-out": {expert(4, "down")}}
     assert any("no reference" in note for note in result.notes)
 
 

@@ -10,6 +10,8 @@ from tests import needs
 from tests.faults import FAULTS
 from tests.models import edited, problems, tensors_of, tiny_model
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 256, "device": "cpu"}
 K_SCALE = "model.layers.1.self_attn.k_scale"
 

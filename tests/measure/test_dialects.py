@@ -10,6 +10,8 @@ from tests import needs
 from tests.faults import OUT, ROUTERS, expert
 from tests.models import edited, problems
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
 LEFT_OUT = ["lm_head", *ROUTERS]
 

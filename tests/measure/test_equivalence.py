@@ -18,6 +18,8 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.intent.weights import Weights
 from workbench.measure.weights.equivalence.wiring import is_hidden_norm, norm_before, writes_hidden
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 256, "device": "cpu"}
 SCALE = ".weight_scale"
 NORM = f"{LAYER}.input_layernorm"

@@ -12,6 +12,8 @@ from tests import needs
 from tests.architectures import DENSE_TYPES, MOE_TYPES, measure, perplexity_of, table, tiny_architecture, tiny_config
 from tests.models import edited, tensors_of
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
 
 

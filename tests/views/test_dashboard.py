@@ -21,6 +21,8 @@ from workbench.jobs.session import Session
 from workbench.options import DEFAULT_TOKENS
 from workbench.progress import silent
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ from tests import needs
 from tests.views.lab_server import PATIENCE
 from workbench.resources import shipped
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = {path.name[0]: path for path in sorted(shipped("notebooks").glob("*.ipynb"))}
 
 

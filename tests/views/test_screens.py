@@ -12,6 +12,8 @@ from tests.models import edited
 from tests.views.conftest import watched_page
 from tests.views.lab_server import run_first_cell, running_lab
 
+pytestmark = pytest.mark.slow
+
 FIELDS = {
     "BF16 reference": "",
     "Engines": "rules",
