@@ -100,7 +100,7 @@ def invert_one(tensors, _):
 def test_with_no_reference_nothing_is_compared_with_itself(screen):
     screen.open(invert_one, reference=False)
     expect(screen.verdict).to_contain_text("undecided")
-    expect(screen.verdict.locator("summary")).to_contain_text("weights and outputs against the BF16 original")
+    expect(screen.verdict.locator("summary")).to_contain_text("the weights against the BF16 original")
     layers = screen.tab("Layers")
     expect(layers).to_contain_text("not compared")
     expect(layers).not_to_contain_text(re.compile("KL from|Worst weight|Weight error|expected band"))
@@ -139,7 +139,7 @@ def test_results_that_no_longer_match_their_controls_are_marked_or_cleared(scree
     expect(fixes.locator("[data-speaker]")).to_have_count(3)
     screen.field("New folder").first.fill("written")
     screen.press("Export checkpoint")
-    expect(fixes).to_contain_text("Wrote written")
+    expect(fixes).to_contain_text(re.compile(r"Wrote \S*/written\."))
     screen.field("New folder").first.fill("written")
     screen.press("Export checkpoint")
     expect(screen.alert).to_contain_text("already exists")
