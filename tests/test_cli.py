@@ -81,6 +81,7 @@ def test_saved_result_opens_whole_with_no_model(run, broken, demo_bf16, tmp_path
         ("matrix", "--gpu", "a100", "--gpu", "h100", "--tp", 1),
     ],
 )
+@pytest.mark.slow
 def test_the_reported_command_reproduces_the_result(run, broken, tmp_path, words):
     run(words[0], broken, *words[1:], *RULES, "--json", "first.json")
     first = strict_json(tmp_path / "first.json")

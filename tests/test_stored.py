@@ -35,6 +35,7 @@ def test_a_result_opens_whole(path):
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/plans/*.json")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_plan_repairs_the_fault_that_it_was_made_for(path, demo_fp8, demo_bf16, tmp_path):
     broken = edited(demo_fp8, tmp_path / "broken", FAULTS[path.stem].plant)
     result = workbench.fix(broken, dry_run=True, reference=demo_bf16, plan=path, **QUICK)

@@ -43,6 +43,7 @@ def assert_given_back(source, broken, out, engine):
 
 
 @pytest.mark.parametrize("renaming", RENAMINGS)
+@pytest.mark.slow
 def test_a_systematic_difference_is_named_and_undone(demo_fp8, tmp_path, renaming):
     broken = renamed(demo_fp8, tmp_path / "broken", *RENAMINGS[renaming])
     found = assert_given_back(demo_fp8, broken, tmp_path / "fixed", "rules")

@@ -59,6 +59,7 @@ def test_a_field_that_changes_the_output_is_named_and_restored(demo_fp8, demo_bf
 
 
 @pytest.mark.parametrize("changes", HARMLESS)
+@pytest.mark.slow
 def test_a_field_that_moved_or_has_no_effect_is_no_fault(demo_fp8, demo_bf16, healthy, tmp_path, changes):
     result = workbench.compare(reconfigured(demo_fp8, tmp_path / "respelt", **changes), demo_bf16, **QUICK)
     assert (result.status, problems(result), result.output) == ("sound", {}, healthy.output)
@@ -89,6 +90,7 @@ def test_other_families_fields_are_found_with_no_list_of_them(tmp_path, family, 
     ("field", "value"),
     [("hidden_size", 512), ("vocab_size", 500), ("num_key_value_heads", 4), ("num_experts_per_tok", 9)],
 )
+@pytest.mark.slow
 def test_a_size_that_contradicts_the_tensors_is_one_error_and_is_fixed(demo_fp8, demo_bf16, tmp_path, field, value):
     broken = reconfigured(demo_fp8, tmp_path / "broken", **{field: value})
     result = workbench.fix(broken, reference=demo_bf16, dry_run=True, **QUICK)

@@ -84,6 +84,7 @@ def test_a_recording_with_a_hole_anywhere_is_refused_by_name(recording, tmp_path
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int4"])
+@pytest.mark.slow
 def test_a_recording_knows_what_each_4_bit_format_costs(demo_bf16, recording, tmp_path, scheme):
     def louder(tensors, _):
         tensors["model.norm.weight"] *= 2.5

@@ -168,6 +168,7 @@ def test_layers_are_kept_in_the_order_of_plans_shares(demo_fp8, demo_bf16, monke
     assert result.trade_offs[-1].layers == [1] and result.fixes[0].fix.title == "Keep layer 1 in BF16"
 
 
+@pytest.mark.slow
 def test_costliest_layers_stay_in_bf16(demo_fp8, demo_bf16, healthy, tmp_path):
     result = workbench.fix(demo_fp8, tmp_path / "mixed", reference=demo_bf16, keep_bf16=3, **QUICK)
     assert [len(point.layers) for point in result.trade_offs] == [0, 1, 2, 3]

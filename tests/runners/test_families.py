@@ -31,6 +31,7 @@ def test_decoding_with_a_cache_follows_the_whole_model(family, ordered_sums):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_fp8_form_is_healthy_and_its_reference_stream_is_the_whole_model(family):
     whole, bf16, fp8 = family
     result = workbench.compare(fp8, bf16, **QUICK)
@@ -42,6 +43,7 @@ def test_fp8_form_is_healthy_and_its_reference_stream_is_the_whole_model(family)
     assert result.output.reference_perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_planted_gain_is_found(family, tmp_path):
     _, bf16, fp8 = family
     scales = sorted(name for name in tensors_of(fp8) if "layers.1." in name and name.endswith("_scale_inv"))
