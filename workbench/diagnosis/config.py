@@ -17,6 +17,8 @@ def shadowed_ignore_lists(table: ModuleTable, blamed: set[str]) -> Iterator[Find
     if not table.intent.default.format.quantized:
         return
     for key, entries in lists.items():
+        if read and key not in table.report.unread_lists:
+            continue
         others = [lists[other] for other in lists if other != key and read in (other, "")]
         if hidden := {entry for other in others for entry in entries - other}:
             yield finding(

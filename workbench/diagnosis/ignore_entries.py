@@ -28,6 +28,15 @@ def dead_entries(table: ModuleTable, listed: NameList) -> list[str]:
     return [entry for entry in dead if entry not in engines_own]
 
 
+def as_written(table: ModuleTable, held: str) -> str | None:
+    """The config's entry for one that the engine holds, perhaps with a prefix added or removed."""
+    lists = [names.entries for names in table.intent.ignore_lists if names.key not in table.report.unread_lists]
+    if any(held in entries for entries in lists):
+        return held
+    alike = (one for entries in lists for one in entries if one.endswith(f".{held}") or held.endswith(f".{one}"))
+    return next(alike, None)
+
+
 def misspelt_entry(dead: list[str], row: Row) -> str | None:
     """The dead entry that is most like the row's name, or like the end of it."""
     by_letters = {entry.removeprefix("re:").strip("^$.*").replace("\\", ""): entry for entry in dead}

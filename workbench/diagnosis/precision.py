@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench.diagnosis.finding import Finding, about, finding, it_or_them
-from workbench.diagnosis.ignore_entries import dead_entries, misspelt_entry, near_miss
+from workbench.diagnosis.ignore_entries import as_written, dead_entries, misspelt_entry, near_miss
 from workbench.diagnosis.module_table import ModuleTable, Row
 from workbench.engines.load_report import OBSERVED
+from workbench.engines.reasons import IGNORED, NOT_KNOWN, UNCONSULTED
 from workbench.formats import format_of
 from workbench.formats.format import Format
 
@@ -36,23 +37,41 @@ _WORDS = {
         "`{key}` lists {them}, but {release} does not read that here.",
         "list {them} where it looks (config only).",
     ),
+    "unconsulted-list": ("No ignore entry can help, because {reason}.", "quantize {them}."),
+    "not-known": ("Why is not known: the probe saw none of this release's matchers decide it.", ""),
     "no-config": ("The checkpoint has no quantization config.", "declare one (config only)."),
     "no-quant-method": ("This is because {reason}.", "add that key (config only)."),
     "overlisted": ("The ignore list catches too much, as with `{entry}`.", "narrow it (config only)."),
     "never-quantized": ("This is because {reason}.", "store {them} as BF16."),
 }
+# These are told from the config, so the matcher's answer is added.
+_ABOUT_ENTRIES = ("unlisted", "unmatched-entry", "misspelt-entry", "overlisted")
 
 
 class _Cause(NamedTuple):
     name: str  # a key of `_WORDS`
     key: str = ""  # the ignore list concerned
-    reason: str = ""  # the engine's
+    reason: str = ""  # the same for all modules that share the cause: the rules' words, or a `Why`'s outcome
 
-    def words(self, table: ModuleTable, them: str, entry: str) -> tuple[str, str]:
-        facts = {"key": self.key, "reason": self.reason, "them": them, "entry": entry}
-        facts |= {"engine": table.engine.title, "release": table.release, "read": table.report.ignore_key}
-        why, fix = _WORDS[self.name]
-        return why.format_map(facts), fix.format_map(facts)
+    def words(self, table: ModuleTable, first: Row, them: str, entry: str) -> tuple[str, str]:
+        built = first.built
+        facts = {"key": self.key, "reason": built.reason or "it does not quantize this module", "entry": entry}
+        facts |= {"engine": table.engine.title, "release": table.release, "them": them}
+        facts["read"] = table.report.unread_lists.get(self.key, "")
+        why, fix = (text.format_map(facts) for text in _WORDS[self.name])
+        if built.why and self.name in _ABOUT_ENTRIES and built.why.outcome != NOT_KNOWN:
+            why += f" In {table.release}, {built.reason}."
+        elif not built.why and built.basis != table.report.basis:
+            why += f" That is predicted by the rules, since {table.release} refused to build {them}."
+        return why, fix
+
+
+def _matcher_facts(row: Row) -> dict[str, Any]:
+    """Of a finding's first module, where the engine's own matchers were watched."""
+    if (why := row.built.why) is None:
+        return {}
+    asked = {"function": why.matcher, "asked_as": why.asked_as, "entries": len(why.entries), "entry": why.entry}
+    return {"matcher": {"outcome": why.outcome, **asked, "method": why.method}}
 
 
 def mixed_fused_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
@@ -101,7 +120,7 @@ def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> It
     for (cause, built, scaled), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)
-        why, fix = cause.words(table, them, entry)
+        why, fix = cause.words(table, first, them, entry)
         format, scheme = first.built.format, table.intent.quantized_scheme(first.first)
         packed = scheme.storage if scheme.format is format else not format.dtypes
         yield finding(
@@ -116,6 +135,7 @@ def unquantized_in_quantized_modules(table: ModuleTable, blamed: set[str]) -> It
             built=built,
             cause=cause.name,
             ignore_entry=entry,
+            **_matcher_facts(first),
         )
     yield from _unquantized_mtp_modules(table)
 
@@ -142,19 +162,20 @@ def _unquantized_mtp_modules(table: ModuleTable) -> Iterator[Finding]:
 
 def _why_not_ignored(table: ModuleTable, row: Row, dead: dict[str, list[str]]) -> tuple[_Cause, str]:
     """With the ignore entry that was meant to cover the row, if there is one."""
-    read, lists = table.report.ignore_key, table.intent.ignore_lists
+    unread, lists = table.report.unread_lists, table.intent.ignore_lists
+    outcome = row.built.why.outcome if row.built.why else ""
     listed = {names.key: entry for names in lists if (entry := names.match(row.first))}
     listed = listed or {names.key: entry for names in lists if (entry := near_miss(names.entries, row))}
+    if outcome == UNCONSULTED:
+        return _Cause("unconsulted-list"), next(iter(listed.values()), "")
     if not listed:
         misspelt = ((key, entry) for key, entries in dead.items() if (entry := misspelt_entry(entries, row)))
         key, entry = next(misspelt, ("", ""))
         return _Cause("misspelt-entry" if entry else "unlisted", key), entry
-    if read in listed:
-        return _Cause("unmatched-entry", read), listed[read]
-    key, entry = next(iter(listed.items()))
-    if not read:  # so nothing is claimed about which list it takes
-        return _Cause("unmatched-entry", key), entry
-    return _Cause("shadowed-list" if any(names.key == read for names in lists) else "unread-list", key), entry
+    key = min(listed, key=lambda key: (key in unread, key != table.report.ignore_key))
+    if key in unread:
+        return _Cause("shadowed-list" if unread[key] else "unread-list", key), listed[key]
+    return _Cause("not-known" if outcome == NOT_KNOWN else "unmatched-entry", key), listed[key]
 
 
 def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Finding]:
@@ -167,7 +188,7 @@ def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> It
     for (cause, stored), found in by_cause.items():
         names = [name for row, _ in found for name in row.names if name not in blamed]
         (first, entry), them = found[0], it_or_them(names)
-        (why, fix), built = cause.words(table, them, entry), first.built.format.name
+        (why, fix), built = cause.words(table, first, them, entry), first.built.format.name
         yield finding(
             "fp8-in-unquantized-module",
             "error",
@@ -181,6 +202,7 @@ def quantized_in_unquantized_modules(table: ModuleTable, blamed: set[str]) -> It
             built=built,
             cause=cause.name,
             ignore_entry=entry,
+            **_matcher_facts(first),
         )
 
 
@@ -191,6 +213,13 @@ def _why_not_quantized(table: ModuleTable, row: Row) -> tuple[_Cause, str]:
         return _Cause("no-quant-method", reason=row.built.reason), ""
     group = table.checkpoint.groups[row.place.group]
     entries = (names.match(module) for names in table.intent.ignore_lists for module in group)
-    if entry := next(filter(None, entries), row.built.ignore_entry):  # an engine may match what the producer did not
+    meant, why = next(filter(None, entries), ""), row.built.why
+    if why is None:
+        # An engine may match what the producer did not.
+        entry = "" if row.built.basis == OBSERVED else meant or row.built.ignore_entry
+        return _Cause("overlisted") if entry else _Cause("never-quantized", reason=row.built.reason), entry
+    if why.outcome == IGNORED and (entry := as_written(table, why.entry) or meant):
         return _Cause("overlisted"), entry
-    return _Cause("never-quantized", reason=row.built.reason or "it does not quantize this module"), ""
+    if why.outcome == NOT_KNOWN:
+        return _Cause("not-known"), meant
+    return _Cause("never-quantized", reason=why.outcome), ""

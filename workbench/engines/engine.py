@@ -71,7 +71,8 @@ class Engine(ABC):
         if overrides := self.deployment.overrides:
             notes.append(f"The config was read with the launch line's overrides: `{overrides}`.")
         unfollowed = (*self.deployment.unfollowed, *report.unfollowed, *(f"override of {key}" for key in unsure))
-        return replace(report, notes=tuple(notes), unfollowed=unfollowed)
+        unread = {**report.unread_lists, "modules_to_not_convert": ""} if hidden else report.unread_lists
+        return replace(report, notes=tuple(notes), unfollowed=unfollowed, unread_lists=unread)
 
     def overridden(self, checkpoint: Checkpoint) -> Overridden:
         return overridden(checkpoint, self.deployment.overrides, self.merges_rope)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import Module
 from workbench.checkpoint.names import Place
+from workbench.engines.reasons import Why
 from workbench.formats import format_of
 from workbench.formats.format import UNKNOWN, Format
 from workbench.formats.scheme import Scheme
@@ -23,11 +24,14 @@ class EngineModule(NamedTuple):
     scale_leaf: str = ""  # the name that it loads the scale by, `weight_scale_inv` or `weight_scale`
     served: bool = True  # otherwise it is no part of the served model
     basis: str = PREDICTED  # of the fields above; predicted if the engine refused to build it
-    # A probe sees no reasons. These come from the rules, and only where the rules agree with it.
     reason: str = ""  # a clause: "it never quantizes this family's routers"
     ignore_entry: str = ""  # the entry that keeps it unquantized
     kernel: str = ""  # the engine's name for what multiplies by it; empty if none does, or that is not known
     at_load: Scheme | None = None  # what it is quantized to once it is loaded
+    why: Why | None = None  # what the engine's own matchers answered, which `reason` then puts in words
+
+    def explained(self, why: Why) -> "EngineModule":
+        return self._replace(reason=why.clause, ignore_entry=why.entry, why=why)
 
 
 UNKNOWN_MODULE = EngineModule()
@@ -89,10 +93,11 @@ class LoadReport:
     dropped_cache_scales: frozenset[str] = frozenset()  # not loaded, which matters only to a quantized cache
     unknown_arithmetic: str = ""  # a clause, if it chose a kernel that we do not know, so no layer can be emulated
     floors_tiny_scales: bool = False  # for the kernels that give NaN on them
+    ignore_key: str = ""  # the ignore list that the engine reads
+    unread_lists: Mapping[str, str] = field(default_factory=dict)  # each with the key that hides it, if one does
     # The rest are always predicted.
     misread: frozenset[str] = frozenset()  # modules whose blocks it takes for another size than they have
     unrotated: frozenset[str] = frozenset()  # modules that are stored rotated, and whose activations it leaves alone
-    ignore_key: str = ""  # the ignore list that the engine reads
     mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding
 
     def held_format(self, module: Module) -> Format:

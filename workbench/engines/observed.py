@@ -25,6 +25,7 @@ from workbench.engines.load_report import (
     Unloaded,
     is_cast,
 )
+from workbench.engines.reasons import Matching
 from workbench.engines.tensor_parallel import Partition, Verdict, gather, partition_of, uncut_block
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN, UNSUPPORTED, Format
@@ -41,6 +42,7 @@ _ABOUT_BLOCKS = re.compile(r"block_[nk]|divisible|input size is not aligned")
 _OVERRUN = re.compile(r"exceeds dimension size|out of range|\.shape ==")
 _EXPERT_PARAMETERS = {"w13_": ("gate", "up", "gate_up"), "w2_": ("down",)}
 NO_QUANT_METHOD = "the quantization config has no `quant_method`, so it quantizes nothing"
+NOT_QUANTIZED = "there is no quantization config"
 DEQUANTIZES = "it dequantizes this module while loading"
 TIED = EngineModule(served=False, basis=OBSERVED, reason="the head is tied to the embedding")
 NOT_REACHED = EngineModule(served=False, basis=OBSERVED, reason="none of its tensors reaches the model")
@@ -106,7 +108,7 @@ class Observation:
         """`fuses` are the engine's modules that the checkpoint holds in parts."""
         names = sorted(checkpoint.tensors)
         self.checkpoint, self.names, self.answer, self.predicted = checkpoint, names, answer, predicted
-        self.fuses = fuses
+        self.fuses, self.matching = fuses, Matching(answer)
         self.intent = read_intent(checkpoint)
         self.lacks_quant_method = not answer["quantization"] and self.intent.dialect != "none"
         self.layers = {path: Layer(**layer) for path, layer in answer["layers"].items()}
@@ -158,6 +160,8 @@ class Observation:
             lacks_quant_method=self.lacks_quant_method,
             failed=tuple(self._failed()),
             dropped_cache_scales=frozenset(self.unused.intersection(stored_cache_scales)),
+            ignore_key=self.matching.ignore_key(self.intent.ignore_lists),
+            unread_lists=self.matching.unread_lists(self.intent.ignore_lists),
         )
 
     def _failed(self) -> Iterator[tuple[str, str]]:
@@ -214,7 +218,8 @@ class Observation:
             if not layer.method and predicted.served:
                 return predicted._replace(prefix=prefix)
             format = self.intent.quantized_scheme(module).format if layer.block or module.packing else UNKNOWN
-            return predicted._replace(format=format, prefix=prefix, method=layer.method, served=True)
+            wanted = predicted._replace(format=format, prefix=prefix, method=layer.method, served=True)
+            return wanted.explained(self.matching.why(path, quantized=True))
 
         formats = {_plain_leaf(leaf): layer.format_of(leaf) for leaf in layer.parameters}
         reached = self.went_to.get(module.weight, "").rpartition(".")[2]
@@ -231,11 +236,9 @@ class Observation:
         if format.quantized and not (layer.is_packed and module.fused_experts):
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in formats)
             seen = seen._replace(scale_leaf=next(leaves, ""))
-        if self.lacks_quant_method:
-            return seen._replace(reason=NO_QUANT_METHOD)
-        if predicted.format is format:
-            return seen._replace(reason=predicted.reason, ignore_entry=predicted.ignore_entry)
-        return seen
+        if not self.answer["quantization"]:
+            return seen._replace(reason=NO_QUANT_METHOD if self.lacks_quant_method else NOT_QUANTIZED)
+        return seen.explained(self.matching.why(path, not format.plain))
 
     def _regrouped(self, tp: int) -> Iterator[str]:
         written: Counter[int] = Counter()

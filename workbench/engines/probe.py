@@ -69,6 +69,7 @@ class Probe(ABC):
             "load": load,
             "dtypes": {name: torch_name for name, (_, torch_name) in DTYPES.items()},
             "has_code": "auto_map" in checkpoint.config,
+            "ignore_keys": [names.key for names in read_intent(checkpoint).ignore_lists],
         }
         documents = {
             "question.json": question,

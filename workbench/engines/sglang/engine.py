@@ -33,10 +33,7 @@ class _Probe(Probe):
         unknown = unknown_report(checkpoint, answer["version"], OBSERVED)
         if answer["refusal"]:
             return refused_whole(answer, unknown, PACKAGE.title)
-        report = Observation(checkpoint, answer, unknown, ("qkv_proj", "gate_up_proj")).report(deployment)
-        intent = read_intent(checkpoint)
-        lists = (key for key in ("ignored_layers", "modules_to_not_convert") if key in intent.settings)
-        return replace(report, ignore_key=next(lists, "") if intent.dialect == "fp8" else "")
+        return Observation(checkpoint, answer, unknown, ("qkv_proj", "gate_up_proj")).report(deployment)
 
 
 class Sglang(Engine):

@@ -17,20 +17,22 @@ from workbench.engines.load_report import (
     Unloaded,
     is_cast,
 )
-from workbench.engines.observed import DEQUANTIZES, NOT_REACHED, is_harmless_drop, merged_refusals
+from workbench.engines.observed import DEQUANTIZES, NOT_QUANTIZED, NOT_REACHED, is_harmless_drop, merged_refusals
+from workbench.engines.reasons import Matching
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN
 from workbench.intent import read_intent
 
 _NO_QUANTIZER = "it has no loader for this `quant_method`, so it quantizes nothing"
+_ALL_PLAIN = "it dequantizes while loading, so it builds every module unquantized"
 _UNSCALED = "it dequantizes while loading, and finds no scale by the name that it looks for"
-_IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers")
 
 
 class Observation:
     def __init__(self, checkpoint: Checkpoint, answer: Json) -> None:
         self.checkpoint, self.answer, self.intent = checkpoint, answer, read_intent(checkpoint)
         self.went_to = {source: name for name, (*_, sources) in answer["parameters"].items() for source in sources}
+        self.matching = Matching(answer)
         self.leaves: dict[str, set[str]] = defaultdict(set)
         for name in answer["parameters"]:
             self.leaves[name.rpartition(".")[0]].add(name.rpartition(".")[2])
@@ -50,14 +52,9 @@ class Observation:
             unloaded=tuple(self._unloaded()),
             refusals=tuple(refusal._replace(jointly=True) for refusal in merged_refusals(refused)),
             misread=frozenset(m.name for m in checkpoint.modules.values() if self._is_misread(m, built[m.name])),
-            ignore_key=self._ignore_key(),
+            ignore_key=self.matching.ignore_key(self.intent.ignore_lists),
+            unread_lists=self.matching.unread_lists(self.intent.ignore_lists),
         )
-
-    def _ignore_key(self) -> str:
-        """`ignored_layers` stands in only where the other key is absent. An empty list is not."""
-        if self.intent.dialect != "fp8":
-            return ""
-        return next((key for key in _IGNORE_KEYS if self.intent.settings.get(key) is not None), "")
 
     def _built(self, module: Module) -> EngineModule:
         if (name := self.went_to.get(module.weight)) is None:
@@ -69,16 +66,17 @@ class Observation:
             return seen._replace(format=UNKNOWN, reason="its use of the zero points or global scale cannot be seen")
         if module.scale and self.went_to.get(module.scale) == name:
             return seen._replace(format=stored, kernel=DEQUANTIZED, reason=DEQUANTIZES)
+        why = self.matching.why(path, not seen.format.plain, method)
         if module.packing and not seen.format.plain:
-            return seen._replace(format=stored)
+            return seen._replace(format=stored).explained(why)
         if seen.format.quantized:
             leaves = (leaf for leaf in ("weight_scale_inv", "weight_scale") if leaf in self.leaves[path])
-            return seen._replace(scale_leaf=next(leaves, ""))
-        if self.answer["dequantizes"] and stored.quantized:
-            return seen._replace(reason=_UNSCALED)
-        return (
-            seen if self.answer["quantized"] or self.intent.dialect == "none" else seen._replace(reason=_NO_QUANTIZER)
-        )
+            return seen._replace(scale_leaf=next(leaves, "")).explained(why)
+        if self.answer["dequantizes"]:
+            return seen._replace(reason=_UNSCALED if stored.quantized else _ALL_PLAIN)
+        if not self.answer["quantized"]:
+            return seen._replace(reason=NOT_QUANTIZED if self.intent.dialect == "none" else _NO_QUANTIZER)
+        return seen.explained(why)
 
     def _unloaded(self) -> Iterator[Unloaded]:
         for parameter, tensors in sorted(self.answer["missing"].items()):

@@ -63,18 +63,11 @@ class VllmProbe(Probe):
         return replace(
             report,
             refusals=(*report.refusals, *(refusal for refusal in predicted.refusals if refusal.when_run)),
-            ignore_key=_ignore_key(checkpoint, version) if answer["quantization"] else "",
             mtp_modules=predicted.mtp_modules if version.partition("+")[0] == VERSION else {},
             notes=tuple(_notes(answer)),
             kv_cache=cache_dtype(answer["kv_cache_dtype"]),
             floors_tiny_scales=Version(version) >= Version(VERSION),
         )
-
-
-def _ignore_key(checkpoint: Checkpoint, version: str) -> str:
-    if read_intent(checkpoint).dialect == "fp8" and Version(version) < Version("0.10.1"):
-        return "ignored_layers"  # it knew no other
-    return selector_for(checkpoint, Family()).key
 
 
 def _notes(answer: Json) -> Iterator[str]:

@@ -46,6 +46,7 @@ class Selector:
     refusal = ""  # why it refuses the config as a whole
     refines_blocks = False  # whether experts may be cut inside a block, and fused linears go unchecked
     cuts_groups = False  # whether a linear's inputs may be cut inside a group
+    falls_back = False  # whether it reads another ignore list when that one is absent
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family, self.intent = checkpoint, family, read_intent(checkpoint)
@@ -54,6 +55,11 @@ class Selector:
 
     def _read_config(self) -> None:
         """Sets `key` and `refusal`, and whatever `method` needs."""
+
+    @property
+    def unread_lists(self) -> dict[str, str]:
+        keys = (names.key for names in self.intent.ignore_lists)
+        return {key: self.key if self.falls_back else "" for key in keys if self.key and key != self.key}
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -115,7 +121,7 @@ class ByFullName(Selector):
 
 
 class Native(ByFullName):
-    refines_blocks = True
+    refines_blocks = falls_back = True
 
     def _read_config(self) -> None:
         self._read_names(self._read_list("ignored_layers") or self._read_list("modules_to_not_convert"))

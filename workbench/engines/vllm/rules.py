@@ -88,6 +88,7 @@ class _Prediction:
             refusals=tuple(refusals),
             misalignments=tensor_parallel.gather(self.checkpoint, judged),
             ignore_key=self.selector.key,
+            unread_lists=self.selector.unread_lists,
             notes=self.selector.notes,
             mtp_modules=self.mtp_modules,
         )

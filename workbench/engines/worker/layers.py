@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .exchange import summary
+from .matchers import Recorder
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -33,6 +34,8 @@ class Layers(ABC):
     refused_layers: dict[Any, str] = field(default_factory=dict)  # each was built unquantized instead
     wanted: dict[Any, Any] = field(default_factory=dict)  # the quant method that each refused layer would have had
     fills: dict[int, tuple[torch.Tensor, float]] = field(default_factory=dict)  # by storage, which the tensor keeps
+    recorder: Recorder = field(default_factory=Recorder)
+    ignore_lists: dict[str, Any] = field(default_factory=lambda: {"read": [], "hidden_by": {}})  # from `lists_read`
 
     @abstractmethod
     def _details(self, layer: Any, method: Any) -> dict[str, Any]:
@@ -43,14 +46,15 @@ class Layers(ABC):
         """The method to go on with. Raises the error again if it is no refusal of this layer."""
 
     def describe(self) -> dict[str, Any]:
-        layers = {}
+        layers, modules = {}, {}
         if self.model is not None:
             names = set(targets_of(self.model).values())
             for path, layer in self.model.named_modules():
                 own = {k: v for k, v in layer.named_parameters(recurse=False) if f"{path}.{k}".lstrip(".") in names}
                 if own:
-                    layers[path] = self._layer(layer, own)
-        return {"refusal": self.refusal, "layers": layers}
+                    layers[path], modules[path] = self._layer(layer, own), layer
+        matching = self.recorder.describe(modules)
+        return {"refusal": self.refusal, "layers": layers, "matching": matching, "ignore_lists": self.ignore_lists}
 
     def _layer(self, layer: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         method = self.wanted.get(layer, getattr(layer, "quant_method", None))
@@ -77,9 +81,11 @@ class Layers(ABC):
         def get_quant_method(config: Any, layer: Any, prefix: str) -> Any:
             layer.asked_as = prefix
             try:
-                method = choose(config, layer, prefix)
+                with self.recorder.asking_about(layer):
+                    method = choose(config, layer, prefix)
             except Exception as error:
                 return substitute(layer, None, error)
+            self.recorder.chosen[layer] = "" if method is None else type(method).__name__
             if method is None or "create_weights" in vars(method):
                 return method
             create = method.create_weights

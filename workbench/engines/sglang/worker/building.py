@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,30 @@ from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry
 
 from workbench.engines.worker.exchange import Unsupported, summary
+from workbench.engines.worker.ignore_lists import lists_read
 from workbench.engines.worker.layers import Layers
+from workbench.engines.worker.matchers import Matcher
 from workbench.engines.worker.no_gpu import is_our_failure
 
 from . import fake_gpu
 
 _BAD_CONFIG = re.compile(r"Unknown quantization method|does not match the quantization method|Minimum capability")
 _UNEVEN = re.compile(r"divisible|% .*(?:tp|ep)_size|tp_size %|[Tt]ensor parallel size")
+_MATCHERS = (
+    Matcher("is_layer_skipped", "prefix", "ignored_layers"),
+    Matcher("is_layer_skipped_awq", "prefix", "modules_to_not_convert"),
+    Matcher("is_layer_skipped_quant", "prefix", "modules_to_not_convert"),
+    Matcher("is_layer_excluded", "prefix", "self.exclude_modules"),
+    Matcher("should_ignore_layer", "layer_name", "ignore"),
+    Matcher("find_matched_target", "layer_name", "targets", ignores=False),
+    Matcher(
+        "get_dynamic_override",
+        "layer_name",
+        "config.dynamic",
+        matched=lambda answer: answer is False,
+        applies=lambda arguments: arguments.get("key") is None,
+    ),
+)
 
 ModelRegistry.get_supported_archs()  # imports every model class, once for all questions
 
@@ -70,9 +88,12 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
         result.quantization, reading_quantization = config.quantization, True
         sizes = {"tp_size": arguments["tp_size"], "moe_ep_size": arguments["ep_size"], "moe_dp_size": 1}
         check_quantized_moe_compatibility(model_config=config, **sizes)
-        if quantization := loader._get_quantization_config(config, loading):
+        read_config = partial(loader._get_quantization_config, config, loading)
+        quantization, reading_quantization = read_config(), False
+        if quantization:
             result.go_on_past_refusals(type(quantization))
-        reading_quantization = False
+            result.recorder.watch(_MATCHERS, ("sglang",), type(quantization))
+            result.ignore_lists = lists_read(type(quantization), "from_config", read_config, question["ignore_keys"])
         torch.set_default_dtype(torch.bfloat16)
         with torch.device("meta"), fake_gpu.cuda_as_meta():
             result.model = loader._initialize_model(config, loading, quantization)

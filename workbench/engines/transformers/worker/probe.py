@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 import os
 import re
 import traceback
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from workbench.engines.worker import forking
 from workbench.engines.worker.exchange import Unsupported, summary
+from workbench.engines.worker.ignore_lists import lists_read
+from workbench.engines.worker.matchers import Matcher, Recorder
 from workbench.engines.worker.no_gpu import OUR_CODE, card_of, is_our_failure
 
 _ABOUT_QUANTIZATION = re.compile(r"/quantizers/|/quantization_config|/compressed_tensors/")
 _NEEDS_VALUES = re.compile(r"[Mm]eta (?:tensor|device|kernel)|device meta|Meta")
+_MATCHERS = (
+    Matcher("should_convert_module", "full_name", "patterns", matched=operator.not_),
+    # compressed-tensors asks this about each target alone, and about the ignore list whole.
+    Matcher("is_match", "name", "targets", ignores=False, applies=lambda given: isinstance(given["targets"], str)),
+    Matcher("is_match", "name", "targets", applies=lambda given: not isinstance(given["targets"], str)),
+)
 
 
 def serve(capability: str) -> None:
@@ -44,10 +55,12 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     offered, used = _watch(core_model_loading, origins, question)
     modeling_utils.log_state_dict_report = lambda **given: reports.append(given["loading_info"])
     modeling_utils.caching_allocator_warmup = lambda *args: None
-    quantizers = _choose_quantizer_as_on_a_card(modeling_utils, torch)
+    recorder = Recorder()
+    quantizers = _choose_quantizer_as_on_a_card(modeling_utils, torch, recorder)
     config = transformers.AutoConfig.from_pretrained(question.model, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    settings = copy.deepcopy(getattr(config, "quantization_config", None))  # loading replaces it
     state = dict(zip(names, origins.tensors))  # noqa: B905
     try:
         with origins:
@@ -70,8 +83,13 @@ def _answer(question: forking.Question) -> dict[str, Any]:
     parameters = model.state_dict()
     unseen = [name for name in used if not used[name]]  # a library may skip its arithmetic on meta tensors
     sources = defaultdict(list, used | {name: offered[name] for name in (*refused, *unseen) if not used.get(name)})
+    paths = {name.rpartition(".")[0]: None for name in parameters}
+    config_class = type(quantizers[0].quantization_config if quantizers else None)
+    read_config = partial(transformers.quantizers.AutoQuantizationConfig.from_dict, settings)
     return {
         "refusal": "",
+        "matching": recorder.describe({path: model.get_submodule(path) for path in paths}),
+        "ignore_lists": lists_read(config_class, "from_dict", read_config, question.settings["ignore_keys"]),
         "quantized": bool(quantizers),
         "dequantizes": any(getattr(one.quantization_config, "dequantize", False) for one in quantizers),
         "parameters": {
@@ -106,7 +124,7 @@ def _watch(loading: Any, origins: Any, question: forking.Question) -> tuple[dict
     return offered, used
 
 
-def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> list[Any]:
+def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any, recorder: Recorder) -> list[Any]:
     """Gives a list that gains the one chosen, since a model that is dequantized forgets it."""
     chosen: list[Any] = []
     choose, has_card = modeling_utils.get_hf_quantizer, torch.cuda.is_available
@@ -116,6 +134,8 @@ def _choose_quantizer_as_on_a_card(modeling_utils: Any, torch: Any) -> list[Any]
         try:
             made = choose(*args, **kwargs)
             chosen.extend(filter(None, made[:1]))
+            if made[0]:
+                recorder.watch(_MATCHERS, ("transformers", "compressed_tensors"), type(made[0].quantization_config))
             return made
         finally:
             torch.cuda.is_available = has_card

@@ -6,6 +6,7 @@ import json
 import re
 import traceback
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.transformers_utils.config import get_config
 
 from workbench.engines.worker.exchange import Unsupported, summary
+from workbench.engines.worker.ignore_lists import lists_read
 from workbench.engines.worker.layers import Layers
+from workbench.engines.worker.matchers import Matcher
 from workbench.engines.worker.no_gpu import is_our_failure
 
 from . import fake_gpu
@@ -35,6 +38,23 @@ _BAD_CONFIG = re.compile(
 _UNKNOWN_TYPE = "does not recognize this architecture"
 _UNEVEN = re.compile(r"divisible|% .*tp_size|tp_size %|[Tt]ensor parallel size")
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
+_MATCHERS = (
+    Matcher("is_layer_skipped", "prefix", "ignored_layers"),
+    Matcher("is_layer_skipped_awq", "prefix", "modules_to_not_convert"),
+    Matcher("is_layer_skipped_quant", "prefix", "modules_to_not_convert"),
+    Matcher("is_layer_excluded", "prefix", "self.exclude_modules"),
+    Matcher("is_layer_excluded", "prefix", "exclude_modules"),
+    Matcher("should_ignore_layer", "layer_name", "ignore"),
+    Matcher("find_matched_target", "layer_name", "targets", ignores=False),
+    Matcher("is_layer_gptq_quantized", "prefix", "quantized_layers", ignores=False),
+    Matcher(
+        "get_dynamic_override",
+        "layer_name",
+        "config.dynamic",
+        matched=lambda answer: answer is False,
+        applies=lambda arguments: arguments.get("key") is None,
+    ),
+)
 
 
 @dataclass
@@ -120,8 +140,12 @@ def build(folder: Path, question: dict[str, Any]) -> Build:
         model_config = arguments.create_model_config()
         if model_config.quantization:
             reading_quantization = True
-            result.go_on_past_refusals(type(get_quant_config(model_config, LoadConfig())))
+            read_config = partial(get_quant_config, model_config, LoadConfig())
+            config_class = type(read_config())
             reading_quantization = False
+            result.go_on_past_refusals(config_class)
+            result.recorder.watch(_MATCHERS, ("vllm",), config_class)
+            result.ignore_lists = lists_read(config_class, "from_config", read_config, question["ignore_keys"])
         result.config = engine_config(arguments, model_config)
         with set_current_vllm_config(result.config), fake_gpu.on_meta_device(result.config):
             result.model = initialize_model(result.config)
