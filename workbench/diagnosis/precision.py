@@ -37,7 +37,7 @@ _WORDS = {
         "`{key}` lists {them}, but {release} does not read that here.",
         "list {them} where it looks (config only).",
     ),
-    "unconsulted-list": ("No ignore entry can help, because {reason}.", "quantize {them}."),
+    "unconsulted-list": ("The ignore list is not consulted for {them}: {reason}.", "quantize {them}."),
     "not-known": ("Why is not known: the probe saw none of this release's matchers decide it.", ""),
     "no-config": ("The checkpoint has no quantization config.", "declare one (config only)."),
     "no-quant-method": ("This is because {reason}.", "add that key (config only)."),

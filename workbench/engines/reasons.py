@@ -35,7 +35,7 @@ class Why(NamedTuple):
             IGNORED: f"{asked} matched `{self.entry}`" if self.entry else f"{asked} answered that it is ignored",
             UNTARGETED: f"{asked} found it among none of the layers to quantize",
             UNMATCHED: missed,
-            UNCONSULTED: f"it chose `{self.method}` without asking `{self.matcher}`, which reads the ignore list for other layers",
+            UNCONSULTED: f"it chose `{self.method}` without asking `{self.matcher}` about it",
             NO_CONFIG: "its model class builds this module with no quantization config",
             LEFT_PLAIN: f"it leaves this {kind} unquantized, though {missed}",
             PASSED_OVER: f"it leaves this module unquantized without asking `{self.matcher}` about it",
