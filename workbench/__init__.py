@@ -14,6 +14,7 @@ from workbench.api import (
     quantize,
     record,
     sync,
+    trace,
     verify,
 )
 from workbench.errors import WorkbenchError
@@ -38,6 +39,7 @@ __all__ = [
     "quantize",
     "record",
     "sync",
+    "trace",
     "verify",
 ]
 

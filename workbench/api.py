@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
@@ -11,6 +12,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
+from workbench.engines import clean_line
 from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
 from workbench.formats import SCHEME_CHOICES
@@ -228,6 +230,45 @@ def sync(
 
     served, trained = (job.open(source, values=measure) for source in (model, trainer))
     return check_sync(served, trained, sender, job.options, measure, job.progress)
+
+
+@command("prompts", "device", "memory", "layers", "engine", tokens=256)
+def trace(
+    job: Job,
+    llm: object = None,
+    *,
+    model: Annotated[Source | None, Flag("The checkpoint that it serves.", positional=True, required=True)] = None,
+    launch: Annotated[
+        str | None,
+        Flag("The line that you serve with. It is parsed, and given to no shell.", without_secrets=clean_line),
+    ] = None,
+    dump: Annotated[Folder | None, Flag("A folder from --save, or from an engine's own dumper.", Path)] = None,
+    save: Annotated[Folder | None, Flag("A new folder for the recorded tensors.", Path)] = None,
+    reproducer: Annotated[Folder | None, Flag("A new folder for what a maintainer needs.", Path)] = None,
+    server: Annotated[
+        str | None, Flag("Also check this server, which need not be in eager mode.", without_secrets=base_url)
+    ] = None,
+    quote_prompts: bool = False,
+) -> JobResult:
+    """Find the module that a running engine computes wrongly, and name the cause.
+
+    `llm` is a live engine in eager mode, or a transformers model. It is left as it was. With `launch` or `dump`, it
+    may be the checkpoint instead. `quote_prompts` lets the reproducer hold what was computed from your prompts.
+    """
+    from workbench.jobs.trace import Tracing, trace_engine
+
+    if model is None and isinstance(llm, str | os.PathLike | Checkpoint):
+        llm, model = None, llm
+    if sum(one is not None for one in (llm, launch, dump)) != 1:
+        raise WorkbenchError("Say what to trace with one of --launch LINE, --dump DIR and, in Python, a live engine.")
+    if dump is not None and job.options.prompts is not None:
+        raise WorkbenchError("--dump has its own tokens, so it takes no --prompts.")
+    folders = {"dump": dump, "save": save, "reproducer": reproducer}
+    paths = {name: None if path is None else user_path(path) for name, path in folders.items()}
+    asked = Tracing(model=model, live=llm, launch=launch, server=server, quote_prompts=quote_prompts, **paths)
+    line = COMMANDS["trace"].line(job.options, model=model, launch=launch, server=server, **folders)
+    in_python = f"workbench.trace(llm, tokens={job.options.tokens})"  # no command line reaches a live engine
+    return replace(trace_engine(job, asked), reproduce=line if llm is None else in_python)
 
 
 def _listed(given: Any) -> Any:

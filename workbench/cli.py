@@ -120,6 +120,8 @@ def _judge(command: Command, /, outputs: _Outputs, **given: Any) -> None:
     sources = [given[name] for name in command.checkpoints if name in given]
     inputs = [value for name, value in given.items() if isinstance(value, Path) and name != "out"]
     outputs.check(sources, inputs, given.get("out"))
+    if "quote_prompts" in command.parameters:
+        given["quote_prompts"] = outputs.quote_prompts
     if command.tells_findings:
         given["on_finding"] = _early(sources)
     if command.name == "audit":

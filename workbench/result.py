@@ -18,6 +18,7 @@ from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.measure.records import LayerMetrics, Metric, OutputMetrics
+from workbench.measure.trace.records import TraceInfo, TraceRow
 from workbench.migrations import with_checklist, with_parts
 from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
@@ -101,6 +102,18 @@ class ServerToken:
 
 
 @dataclass(frozen=True)
+class ServerFigures:
+    """One kind of request against the emulation. The figures are of the part of it that is nearest to its limit."""
+
+    kind: str  # prefill or decoding, for requests sent one at a time; or load, prefix or long
+    agrees: bool
+    tokens: int  # in all its parts
+    kl: Metric
+    ratio: Metric
+    limit: Metric
+
+
+@dataclass(frozen=True)
 class ServerInfo:
     url: str
     model: str  # as it names it
@@ -115,6 +128,12 @@ class ServerInfo:
     false_alarm_rate: Metric = None
     reference_kl: Metric = None  # from a recording to the server, over the ids that both give
     by_token: list[ServerToken] = field(default_factory=list, repr=False)
+    engine: str = ""  # empty where it does not say, and nobody else did
+    version: str = ""  # as it states it
+    requests: list[ServerFigures] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{title_of(self.engine) or 'An unnamed engine'} {self.version or '(version not stated)'}"
 
 
 @dataclass(frozen=True)
@@ -208,6 +227,8 @@ class JobResult:
     alternatives: list[TradeOff] = field(default_factory=list)  # from `plan`: simpler choices, and other schemes
     ignore: list[str] = field(default_factory=list)  # from `plan`, for llm-compressor
     against: str = ""  # where that is not the weights of `reference`: a recording, or the stored weights
+    trace: list[TraceRow] = field(default_factory=list)  # in the order of running
+    traced: TraceInfo | None = None
 
     @property
     def outputs_compared(self) -> bool:

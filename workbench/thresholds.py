@@ -60,9 +60,22 @@ BF16_STEP = 2**-7  # the widest gap between neighbouring BF16 values, and so wha
 EXPERTS_TOLERANCE = 0.02  # against transformers' experts; BF16 sums in another order differ by a quarter of this
 FEWEST_KERNEL_TOKENS = 4  # to judge an expert by; one token's gap can be a whole FP8 step
 NOISE_MARGIN = 4  # an honest server's KL may be this many times the jitter's
-FALSE_ALARM_RATE = 0.001  # for a server at that margin, over prefill and decoding together
+FALSE_ALARM_RATE = 0.001  # for a server at that margin, over prefill and decoding together; as much for traffic
 TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens share their context
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
+
+# One step of a traced engine. Margins are factors on the step's own rounding noise, which is at least `BF16_STEP`.
+MEDIAN_MARGIN = 1.7  # a kernel that rounds its weights again gives √2
+TOKEN_MARGIN = 3.5  # for single tokens, of which a model has millions
+CHANNEL_MARGIN, CHANNEL_GROUP = 3, 32  # for so many neighbouring channels over all tokens: a quarter of a block
+STEP_GAIN_LIMIT = 0.02  # rounding has no bias, so the least-squares factor over all tokens stays well within this
+GAIN_DEVIATIONS = 2  # times the noise over the root of the tokens beside that, as if each token's were all gain
+FEWEST_FOR_MEDIAN = 4  # tokens; fewer are judged only one by one
+WHOLE_NOT_PARTIAL = 0.1  # a rank's output that is this near the whole is no partial sum
+CAUSE_MARGIN, CAUSE_IMPROVEMENT = 2, 0.5  # a cause leaves at most this much noise, and this share of the error
+FITTED_PENALTY = 1.25  # a cause with a fitted number must do this much better than one without
+STANDS_OUT = 0.3  # the other experts, or ranks, are off by less than this share of those that are blamed
+OTHER_MODEL_SHARE = 0.8  # of the projections: with so many wrong, and the embedding too, it is another model
 
 # A live engine's weights, by their sketches.
 EXACT = 2e-5  # what float32 sums in another order give

@@ -106,7 +106,7 @@ def check_llama4():
     note("Llama 4, stale", workbench.verify(llm, weights | {name: weights[name].flip(0)}))
     with (
         mock.patch("workbench.engines.vllm.worker.digests.unpermuted", lambda values, *_: values),
-        mock.patch("workbench.engines.vllm.live._knows_loader", lambda checkpoint: False),
+        mock.patch("workbench.engines.vllm.engine.Vllm.knows_loader", lambda checkpoint: False),
     ):
         note("unknown loader", workbench.verify(llm, weights))
         name = "model.layers.1.self_attn.o_proj.weight"

@@ -6,6 +6,7 @@ Each is imported as it is used, since a header audit does not import transformer
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from workbench.checkpoint.parsing import Json
@@ -46,6 +47,12 @@ def from_config(model_class: Any, config: Any) -> Any:
     return model_class._from_config(config, dtype=None, attn_implementation=attention, experts_implementation="eager")
 
 
+@_reporting_changes()
+def attends_eagerly(model: Any) -> bool:
+    """If so it holds every head's scores at once."""
+    return not model._supports_sdpa
+
+
 def compute_buffers(model: Any, module: Any) -> None:
     """As `from_pretrained` does. It raises as `from_config` does."""
     model._init_weights(module)
@@ -84,6 +91,20 @@ def attention_replaced(by_name: Callable[[Callable[..., Any]], Mapping[str, Call
     finally:
         overrides.clear()
         overrides.update(earlier)
+
+
+@contextmanager
+def attention_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Whichever function a model attends with, `wrapper` is called with that and its arguments."""
+    with _reporting_changes():
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        choose = ALL_ATTENTION_FUNCTIONS.get_interface
+    vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = lambda *args, **kwargs: partial(wrapper, choose(*args, **kwargs))
+    try:
+        yield
+    finally:
+        del vars(ALL_ATTENTION_FUNCTIONS)["get_interface"]
 
 
 @_reporting_changes()

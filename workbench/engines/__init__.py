@@ -48,6 +48,12 @@ def read_launch(line: str, likely: Iterable[type[Engine]] = ()) -> tuple[type[En
     raise WorkbenchError(f"--launch starts no engine that is known here. Give a line such as `{example}`.")
 
 
+def clean_line(line: str, likely: Iterable[type[Engine]] = ()) -> str:
+    """With only what matters, and so with no secret."""
+    engine, given = read_launch(line, likely)
+    return engine.launch_line(Deployment(engine.package.name, None, **given), "MODEL")
+
+
 def title_of(name: str) -> str:
     """A saved result may name an engine that this release does not have."""
     return ENGINES[name].package.title if name in ENGINES else name

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from workbench.checkpoint.model import Checkpoint
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
     from workbench.engines.loader import Loader
     from workbench.engines.moe_kernel import MoeKernel
+    from workbench.engines.server import Server
+    from workbench.engines.serving import Serving
+    from workbench.engines.tracing.trace import LiveEngine, Request, Trace
 
 
 _WHAT_IF = "What-if: `modules_to_not_convert` was hidden from the engine, as old releases never read it."
@@ -106,13 +110,39 @@ class Engine(ABC):
         """Those that may serve what this one cannot, on the same card. The smallest change first."""
         return iter(())
 
-    def next_launches(self, model: str, decoding: bool) -> list[str]:
-        """Lines to try when a server is wrong and its checkpoint is not. Each turns one more thing off."""
-        return []
+    def read_server(self, server: Server) -> None:
+        """Sets its `serving`, from what it states and from the launch line, and the `api` to ask it by."""
+        return
+
+    def safer_deployments(
+        self, checkpoint: Checkpoint, report: LoadReport, serving: Serving, wrong: Collection[str]
+    ) -> Iterator[Deployment]:
+        """To try when a server gets these kinds of request wrong. Each turns off one more thing that is in use."""
+        return iter(())
 
     @staticmethod
     def held_weights(live: Any) -> HeldWeights | None:
         """Digests of what a live engine holds. None if the object is not one of this engine's."""
+        return None
+
+    @staticmethod
+    def knows_loader(checkpoint: Checkpoint) -> bool:
+        """Whether its digests undo all that loading does to this model's tensors."""
+        return False
+
+    @staticmethod
+    def live_engine(live: Any) -> LiveEngine | None:
+        """A way to record its tensors. None if the object is not one of this engine's."""
+        return None
+
+    @classmethod
+    def started(cls, line: str, checkpoint: Checkpoint, version: str | None) -> Callable[[Request], Trace]:
+        """A way to start it as that line does, in eager mode, and record it. The line is checked at once."""
+        raise WorkbenchError(f"`trace --launch` cannot start {cls.package.title}. Give what it wrote with --dump.")
+
+    @staticmethod
+    def read_dump(folder: Path, checkpoint: Checkpoint, progress: Progress) -> Trace | None:
+        """None if the folder holds nothing that this engine's own dumper wrote."""
         return None
 
     def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:

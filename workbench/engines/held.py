@@ -1,12 +1,13 @@
 """What a live engine holds, as digests."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import common_name, locate
+from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import Shape
 
 
@@ -40,5 +41,29 @@ class HeldWeights(NamedTuple):
     version: str
     digests: list[Digest]
     unread: dict[str, str]  # by the engine's name for a module: the kernel or class whose layout is not known
-    sketch: Callable[[Tensor], Tensor]  # what made the sketches
-    knows_loader: Callable[[Checkpoint], bool]  # whether all that loading does to this model's tensors is undone
+
+
+def read_digests(model: str, version: str, answers: list[Json]) -> HeldWeights:
+    """Each rank's answer has `entries`, their `sketches`, and what was left `unread`."""
+    found = [
+        _digest(entry, row)
+        for answer in answers
+        for entry, row in zip(answer["entries"], torch.tensor(answer["sketches"], device="cpu"), strict=True)
+    ]
+    unread = {path: kernel for answer in answers for path, kernel in answer["unread"].items()}
+    return HeldWeights(model, version, found, unread)
+
+
+def _digest(entry: Json, row: Tensor) -> Digest:
+    place = locate(entry["name"], 0)[0]
+    if "expert" in entry:
+        keys = [Key(place.layer, entry["projection"], entry["expert"], place.tower)]
+    else:
+        part = common_name(place.part)
+        bias = "mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"
+        names = bias if part.endswith("correction_bias") else (part, part.replace("mlp.gate.", "mlp.router."))
+        keys = [Key(place.layer, name, None, place.tower) for name in names]
+    more = {
+        name: entry[name] for name in ("rank", "ranks", "start", "granularity", "scale", "requantized") if name in entry
+    }
+    return Digest(tuple(keys), tuple(entry["shape"]), row, **more)

@@ -79,7 +79,7 @@ class Audit:
             engines=self.verdicts,
             disagreements=self.disagreements,
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
-            versions=dict(_versions()),
+            versions=dict(own_versions()),
             deployment=_described(self.table),
             stored_bytes=total_bytes(checkpoint.tensors),
         )
@@ -172,7 +172,7 @@ def layer_words(layers: set[int]) -> str:
 
 
 @cache
-def _versions() -> dict[str, str]:
+def own_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("fp8-workbench", "torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):

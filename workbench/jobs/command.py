@@ -33,7 +33,7 @@ class Command:
         made = self.function(job, **own)
         if not self.gives_result:
             return made
-        return replace(made, reproduce=self.line(job.options, **own), bytes_read=job.bytes_read)
+        return replace(made, reproduce=made.reproduce or self.line(job.options, **own), bytes_read=job.bytes_read)
 
     def line(self, options: Options, **own: Any) -> str:
         """For a shell. What has no form there, such as prompts in a list, is left out."""
@@ -57,7 +57,7 @@ class Command:
 
     def _changed(self, given: dict[str, Any]) -> dict[str, Any]:
         """Those that a default does not give, in the order of their declaration."""
-        values = ((one, given.get(name, one.default)) for name, one in self.parameters.items())
+        values = ((one, given.get(name, one.default)) for name, one in self.parameters.items() if name in self.flags)
         return {one.name: value for one, value in values if value != one.default or self.flags[one.name].required}
 
 

@@ -53,7 +53,8 @@ def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
     if held is None:
         known = DEFAULT_ENGINE.package.title
         raise WorkbenchError(f"`verify` takes a live engine of {known}, and not a {type(live).__name__}.")
-    check = Verification(_served(held.model), held)
+    served = _served(held.model)
+    check = Verification(served, held, ENGINES[name].knows_loader(served.checkpoint))
     with torch.no_grad():
         for part in in_parts(given, check.served.checkpoint):
             progress("Comparing digests", len(check.pairs), len(held.digests))

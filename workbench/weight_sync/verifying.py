@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.checkpoint.catalog import HEAD, Key
 from workbench.engines.held import Digest, HeldWeights
+from workbench.engines.worker.sketches import sketch
 from workbench.formats import SCHEMES, format_of
 from workbench.formats.quantize import convert
 from workbench.formats.weight import Weight
@@ -40,8 +41,9 @@ class Pair(NamedTuple):
 
 
 class Verification:
-    def __init__(self, served: Weights, held: HeldWeights) -> None:
-        self.served, self.held = served, held
+    def __init__(self, served: Weights, held: HeldWeights, knows_loader: bool) -> None:
+        """`knows_loader` says whether all that loading does to this model's tensors is undone in the digests."""
+        self.served, self.held, self.knows_loader = served, held, knows_loader
         self.pairs: list[Pair] = []
         self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
@@ -51,9 +53,10 @@ class Verification:
                 self.by_key[key].append(digest)
         self.scale_users = Counter((key.layer, key.expert, digests[0].scale) for key, digests in self.by_key.items())
 
-    def add(self, given: Weights) -> None:
+    def add(self, given: Weights, only: Collection[Key] | None = None) -> None:
         found: list[tuple[Key, Digest, bool, Tensor]] = []
-        for key, slot in given.slots.items():
+        for key in given.slots if only is None else only:
+            slot = given.slots[key]
             if key not in self.by_key or slot.module.packing or not format_of(slot.module).supported:
                 self.unmatched.add(key)
                 continue
@@ -62,7 +65,7 @@ class Verification:
             for digest in digests:
                 slices = [one for form in forms if (one := digest.slice_of(form)) is not None]
                 if slices:
-                    found.append((key, digest, weight.scale is None, torch.stack(list(map(self.held.sketch, slices)))))
+                    found.append((key, digest, weight.scale is None, torch.stack(list(map(sketch, slices)))))
                 else:
                     self.unmatched.add(key)
         for key, digest, plain, sketches in found:  # after the loop, so that a GPU is not waited for in it
@@ -126,10 +129,9 @@ class Verification:
             # A vector of nearly equal values is much the same in any order, and so shows nothing.
             if not kind or (kind == "stale" and pair.error < NEAR and len(pair.digest.shape) == 2):
                 followed.add((pair.key.tower, pair.key.part))
-        known = self.held.knows_loader(self.served.checkpoint)
         kinds: dict[str, dict[Key, float]] = defaultdict(dict)
         for key, (kind, error) in faults.items():
-            certain = known or kind == "non-finite" or (key.tower, key.part) in followed
+            certain = self.knows_loader or kind == "non-finite" or (key.tower, key.part) in followed
             kinds[kind if certain else UNFOLLOWED][key] = error
         return kinds
 

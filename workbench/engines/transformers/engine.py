@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
@@ -18,6 +18,7 @@ from workbench.progress import Progress
 
 if TYPE_CHECKING:
     from workbench.engines.loader import Loader
+    from workbench.engines.tracing.trace import LiveEngine
 
 _FORWARD = "what transformers does at the first forward pass", "the probe stops once `from_pretrained` returns"
 
@@ -43,6 +44,16 @@ class Transformers(Engine):
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         return replace(self._probe.load(checkpoint, progress, first_layers), unchecked=(_FORWARD,))
+
+    @staticmethod
+    def knows_loader(checkpoint: Checkpoint) -> bool:
+        return True  # our own names and layouts are transformers'
+
+    @staticmethod
+    def live_engine(live: Any) -> LiveEngine | None:
+        from workbench.engines.transformers.live import live_engine
+
+        return live_engine(live)
 
     def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
         from workbench.engines.transformers.loader import TransformersLoader

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,14 @@ from workbench.checkpoint.tensors import Shape
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.load_report import OBSERVED, Advice, LoadReport
+from workbench.engines.server import Server
+from workbench.engines.serving import Serving
 from workbench.engines.vllm import PACKAGE, engine_names, launch, options, rules, transforms
 from workbench.engines.vllm.families import family_of
 from workbench.engines.vllm.kernel_names import unknown_kernels
 from workbench.engines.vllm.probe import VllmProbe
+from workbench.engines.vllm.safer import safer_deployments
+from workbench.engines.vllm.server import read_server
 from workbench.intent import read_intent
 from workbench.progress import Progress
 
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
     from workbench.engines.loader import Loader
     from workbench.engines.moe_kernel import MoeKernel
+    from workbench.engines.tracing.trace import LiveEngine
 
 _FLOAT16 = "rounding under `--dtype float16`", "activations are emulated in BF16; `compare` checks their range"
 _AMD = "the real choice of kernels on an AMD card", "it is predicted from vLLM's source"
@@ -48,14 +53,29 @@ class Vllm(Engine):
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)
 
-    def next_launches(self, model: str, decoding: bool) -> list[str]:
-        return [launch.launch_line(safer, model) for safer in launch.safer_deployments(self.deployment, decoding)]
+    def read_server(self, server: Server) -> None:
+        read_server(server, self.deployment)
+
+    def safer_deployments(
+        self, checkpoint: Checkpoint, report: LoadReport, serving: Serving, wrong: Collection[str]
+    ) -> Iterator[Deployment]:
+        return safer_deployments(self.deployment, checkpoint, report, serving, wrong)
 
     @staticmethod
     def held_weights(live: Any) -> HeldWeights | None:
         from workbench.engines.vllm.live import held_weights
 
         return held_weights(live)
+
+    @staticmethod
+    def knows_loader(checkpoint: Checkpoint) -> bool:
+        return family_of(checkpoint) is not None or checkpoint.architecture.startswith("Llama4")
+
+    @staticmethod
+    def live_engine(live: Any) -> LiveEngine | None:
+        from workbench.engines.vllm.live import live_engine
+
+        return live_engine(live)
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         deployment = self.deployment

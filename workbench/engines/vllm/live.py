@@ -1,60 +1,107 @@
-"""Asks each worker of a live `vllm.LLM` for digests of its weights."""
+"""Asks the workers of a live `vllm.LLM` for digests of their weights, or to record their tensors."""
 
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
-from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.names import FUSED_PARTS, common_name, locate
+from workbench.checkpoint.names import FUSED_PARTS
 from workbench.checkpoint.parsing import Json
-from workbench.engines.held import Digest, HeldWeights
-from workbench.engines.vllm.families import family_of
-from workbench.engines.vllm.worker.digests import digests, sketch
+from workbench.engines.deployment import Deployment
+from workbench.engines.held import HeldWeights, read_digests
+from workbench.engines.tracing.recorded import recorded_trace
+from workbench.engines.tracing.trace import LiveEngine, Request, Trace, TracedEngine
+from workbench.engines.vllm import PACKAGE
+from workbench.engines.vllm.launch import launch_line
+from workbench.engines.vllm.worker.recording import record, weight_digests
+from workbench.engines.worker.exchange import Unsupported, summary
 from workbench.errors import WorkbenchError
+from workbench.intent.kv_cache import cache_dtype
 
+FUSED = {name: list(parts) for name, parts in FUSED_PARTS.items()}
 _SWITCH = "VLLM_ALLOW_INSECURE_SERIALIZATION"
+_SAME_PROCESS = f"VLLM_ENABLE_V1_MULTIPROCESSING=0, or with {_SWITCH}=1"
 
 
 def held_weights(llm: Any) -> HeldWeights | None:
-    if not hasattr(llm, "apply_model") or not hasattr(llm, "llm_engine"):
+    if not _is_engine(llm):
         return None
+    with _passing_functions():
+        answers = weight_digests(llm, FUSED)
+    return read_digests(llm.llm_engine.model_config.model, sys.modules["vllm"].__version__, answers)
+
+
+def live_engine(llm: Any) -> LiveEngine | None:
+    if not _is_engine(llm):
+        return None
+    config = llm.llm_engine.vllm_config
+    if not config.model_config.enforce_eager:
+        raise WorkbenchError(
+            "This engine is not in eager mode, and hooks do not run inside compiled code or CUDA graphs. "
+            f"Start it with enforce_eager=True, and with {_SAME_PROCESS}."
+        )
+    if config.speculative_config or config.parallel_config.data_parallel_size > 1:
+        raise WorkbenchError("To trace this engine, start it with no speculative decoding and no data parallelism.")
+    return LiveEngine(config.model_config.model, partial(_record, llm))
+
+
+def trace_of(request: Request, answer: Json, digests: Callable[[], list[Json]]) -> Trace:
+    """From what `record` gave."""
+    facts = dict(answer["engine"])
+    pp, overrides = facts.pop("pp"), facts["overrides"]
+    deployment = Deployment(
+        PACKAGE.name,
+        None,
+        tp=facts["ranks"],
+        pp=pp,
+        expert_parallel=bool(facts["expert_ranks"]),
+        quantization=facts["quantization"],
+        kv_cache_dtype=facts["kv_cache"],
+        flags=(("dtype", facts["dtype"]),),
+        other_words=("--enforce-eager",),
+    )
+    facts |= {
+        "kv_cache": cache_dtype(facts["kv_cache"]),
+        "overrides": json.dumps(overrides, default=str) if overrides else "",
+        "launch": launch_line(deployment, "MODEL"),
+        "unchecked": [("the effect of `hf_overrides`", "it is a function")] if overrides is None else [],
+    }
+    return recorded_trace(request, TracedEngine(PACKAGE.name, compiles=True, **facts), answer["batches"], digests)
+
+
+def _record(llm: Any, request: Request) -> Trace:
+    with _answering():
+        answer = record(
+            llm, request.prompts, request.layers, request.layer_count, FUSED, request.folder, request.progress
+        )
+    return trace_of(request, answer, _answering()(partial(weight_digests, llm, FUSED)))
+
+
+def _is_engine(llm: Any) -> bool:
+    return hasattr(llm, "apply_model") and hasattr(llm, "llm_engine")
+
+
+@contextmanager
+def _answering() -> Iterator[None]:
     try:
-        answers = [json.loads(answer) for answer in llm.apply_model(partial(digests, fused=FUSED_PARTS))]
+        with _passing_functions():
+            yield
+    except WorkbenchError:
+        raise
+    except Unsupported as error:
+        raise WorkbenchError(f"This engine cannot be traced: {error}.") from None
+    except Exception as error:  # an engine may fail in any way
+        raise WorkbenchError(f"vLLM failed while it was being traced ({summary(error)}).") from error
+
+
+@contextmanager
+def _passing_functions() -> Iterator[None]:
+    try:
+        yield
     except TypeError as error:
         if _SWITCH not in str(error):
             raise
-        raise WorkbenchError(
-            "vLLM passes no function to an engine in another process. Start it with VLLM_ENABLE_V1_MULTIPROCESSING=0, "
-            f"or with {_SWITCH}=1."
-        ) from None
-    found = [
-        _digest(entry, row)
-        for answer in answers
-        for entry, row in zip(answer["entries"], torch.tensor(answer["sketches"], device="cpu"), strict=True)
-    ]
-    unread = {path: kernel for answer in answers for path, kernel in answer["unread"].items()}
-    model, version = llm.llm_engine.model_config.model, sys.modules["vllm"].__version__
-    return HeldWeights(model, version, found, unread, sketch, _knows_loader)
-
-
-def _knows_loader(checkpoint: Checkpoint) -> bool:
-    return family_of(checkpoint) is not None or checkpoint.architecture.startswith("Llama4")
-
-
-def _digest(entry: Json, row: torch.Tensor) -> Digest:
-    place = locate(entry["name"], 0)[0]
-    if "expert" in entry:
-        keys = [Key(place.layer, entry["projection"], entry["expert"], place.tower)]
-    else:
-        part = common_name(place.part)
-        bias = "mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"
-        names = bias if part.endswith("correction_bias") else (part, part.replace("mlp.gate.", "mlp.router."))
-        keys = [Key(place.layer, name, None, place.tower) for name in names]
-    more = {
-        name: entry[name] for name in ("rank", "ranks", "start", "granularity", "scale", "requantized") if name in entry
-    }
-    return Digest(tuple(keys), tuple(entry["shape"]), row, **more)
+        said = f"vLLM passes no function to an engine in another process. Start it with {_SAME_PROCESS}."
+        raise WorkbenchError(said) from None

@@ -5,8 +5,8 @@ scores at once: gigabytes for DeepSeek. Tensors here are [batch, heads, length, 
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,23 @@ _NO_KV_CACHE = ("linear_attention", "mamba", "conv", "moe", "mlp")  # in transfo
 _NOT_ROUNDED = "so the KV cache's rounding cannot be emulated"
 
 CacheHook = Callable[[Tensor, str], Tensor]  # is given keys with `k` and values with `v`, and gives them back
+AttentionHook = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]]  # the same for queries, keys and values at once
+AS_ROPE, AFTER_ROPE, AFTER_CACHE = "as_rope_hook", "after_rope_hook", "after_cache_hook"  # in the order of running
 
 
 def hooked_attention() -> AbstractContextManager[None]:
     """Under transformers' own two names, since some models build another mask for a name that they do not know."""
     return attention_replaced(lambda sdpa: {"sdpa": partial(_attend, sdpa), "eager": partial(_attend, _eager)})
+
+
+@contextmanager
+def attention_hook(attention: nn.Module | None, when: str, hook: AttentionHook) -> Iterator[None]:
+    hooks = {} if attention is None else vars(attention)
+    hooks[when] = hook
+    try:
+        yield
+    finally:
+        del hooks[when]
 
 
 def keeps_cache(config: Any, layer: int) -> bool:
@@ -59,16 +71,22 @@ def _eager(module: Any, *args: Any, **kwargs: Any) -> Any:
     return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
 
 
+def _hooked(module: nn.Module, when: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return vars(module)[when](*tensors) if when in vars(module) else tensors
+
+
 def _attend(
     attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Gives [batch, length, heads, width] first, as transformers' own does."""
     hook, latent = getattr(module, "cache_hook", None), hasattr(module, "kv_a_layernorm")
+    query, key, value = _hooked(module, AFTER_ROPE, *_hooked(module, AS_ROPE, query, key, value))
     if hook and latent:
         made, positional = key.split([key.shape[-1] - module.qk_rope_head_dim, module.qk_rope_head_dim], -1)
         key = torch.cat([made, hook(positional, "k")], -1)
     elif hook:
         key, value = hook(key, "k"), hook(value, "v")
+    query, key, value = _hooked(module, AFTER_CACHE, query, key, value)
     if attend is _eager or not latent or key.shape[1] != query.shape[1]:
         return attend(module, query, key, value, *args, **kwargs)
     heads = max(MOST_SCORES // (len(query) * query.shape[2] * key.shape[2]), 1)

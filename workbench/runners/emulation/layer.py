@@ -84,7 +84,7 @@ class _QuantizedLinear(nn.Module):
 
 class Layer:
     def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight], source: Weights) -> None:
-        self.module, self.index, self._config = meta_model.empty_layer(index), index, meta_model.config
+        self.module, self.index, self.config = meta_model.empty_layer(index), index, meta_model.config
         prefix, names = meta_model.prefixes[index], meta_model.parameters
         self.parts = parts_of(self.module)
         owners = {key: self._owner(name.removeprefix(prefix))[0] for key in weights if (name := names.name(key))}
@@ -119,8 +119,8 @@ class Layer:
         setattr(owner, leaf, nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value)
 
     def hook_cache(self, hook: CacheHook) -> None:
-        if keeps_cache(self._config, self.index):
-            hook_cache(self.parts.get("attention"), hook, self._config)
+        if keeps_cache(self.config, self.index):
+            hook_cache(self.parts.get("attention"), hook, self.config)
 
     @cached_property
     def function(self) -> ExpertFunction:
@@ -161,7 +161,7 @@ class Layer:
         def experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
             return moe_forward(x, topk_ids, topk_weights, expert_weight, self.function)
 
-        return self._call(given, {"experts": lambda routed: routed.to(experts)} if self.experts else {})
+        return self.call(given, {"experts": lambda routed: routed.to(experts)} if self.experts else {})
 
     def _continue(self, run: LayerPass) -> LayerPass:
         def answer(role: str, at: int, called: set[str], given: Arguments) -> Any:
@@ -179,7 +179,7 @@ class Layer:
         for at, given in enumerate(run.inputs):
             called: set[str] = set()
             with self._keeping(run, at):
-                outputs.append(self._call(given, {role: partial(answer, role, at, called) for role in self.parts}))
+                outputs.append(self.call(given, {role: partial(answer, role, at, called) for role in self.parts}))
         if outputs[0] is not None:
             run.state, run.inputs = run.state.after(run.batches, outputs), []
         return run
@@ -196,13 +196,14 @@ class Layer:
                     hooks.enter_context(module.register_forward_hook(partial(keep, name), with_kwargs=True))
             yield
 
-    def _call(self, given: Arguments, by_role: Mapping[str, Callable[[Arguments], Any]]) -> Any:
+    def call(self, given: Arguments, by_role: Mapping[str, Callable[[Arguments], Any]], module: str = "") -> Any:
+        """The layer, or one `module` of it, with those parts replaced. None if one of them stops it."""
         handlers = {self.parts[role]: handler for role, handler in by_role.items()}
         if self.experts and self.experts.routes_densely:
             block = next(module for module in self.module.modules() if self.parts["experts"] in module.children())
             handlers[block] = partial(route_sparsely, block)
         with hooked_attention(), replaced(handlers):
-            return given.to(self.module)
+            return given.to(self.module.get_submodule(module))
         return None
 
 

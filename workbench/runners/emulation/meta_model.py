@@ -117,6 +117,11 @@ class MetaModel:
                     tensor.data = tensor.data.float()
         return {name: tensor for name, tensor in self.model.state_dict().items() if name.startswith(prefixes)}
 
+    @property
+    def rotary(self) -> nn.Module | None:
+        """The module that makes RoPE's angles, where all layers share one."""
+        return getattr(self._decoder, "rotary_emb", None)
+
     def __len__(self) -> int:
         return len(self.layers)
 

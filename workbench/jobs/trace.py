@@ -1,0 +1,127 @@
+"""`trace`: which module of a running engine is wrong, and why?"""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.sources import Source
+from workbench.checkpoint.writer import check_destination
+from workbench.diagnosis.coverage import ENGINE, not_run
+from workbench.diagnosis.finding import counted
+from workbench.engines import ENGINES, read_choice, read_launch
+from workbench.engines.load_report import OBSERVED
+from workbench.engines.overrides import overridden
+from workbench.engines.tracing.files import write_trace
+from workbench.engines.tracing.trace import Request, Trace
+from workbench.errors import NotRunnable, WorkbenchError
+from workbench.inputs.tokenizer import Tokenizer
+from workbench.intent.weights import Weights
+from workbench.jobs.audit import layer_words, own_versions
+from workbench.jobs.compare_setup import naming
+from workbench.jobs.job import Job
+from workbench.jobs.trace_checks import require_same_model, trace_checks
+from workbench.jobs.trace_rows import trace_info, trace_rows
+from workbench.jobs.trace_sources import Prompts, live_engine, read_dump
+from workbench.measure.trace.judging import Judge
+from workbench.measure.trace.naming import Names
+from workbench.measure.trace.rounding import roundings
+from workbench.result import EngineInfo, JobResult, new_result, with_checks
+from workbench.runners.emulation.runner import runnable
+from workbench.runners.runtime import Runtime, make_runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tracing:
+    """What is asked for, beside the job's options. Of `live`, `launch` and `dump`, one is given."""
+
+    model: Source | None
+    live: object
+    launch: str | None
+    dump: Path | None
+    save: Path | None
+    reproducer: Path | None
+    server: str | None
+    quote_prompts: bool
+
+
+def trace_engine(job: Job, asked: Tracing) -> JobResult:
+    options, live = job.options, None if asked.live is None else live_engine(asked.live)
+    if not (source := asked.model or (live and live.model)):
+        raise WorkbenchError("Say which checkpoint the engine was loaded from, with `model=`.")
+    checkpoint = job.open(source, stream=asked.dump is not None and asked.server is None)
+    for folder in filter(None, (asked.save, asked.reproducer)):
+        check_destination(folder, checkpoint)
+    # An engine has taken most of its card, so the judge stays off that unless it is told otherwise.
+    runtime = make_runtime(options.device or (None if asked.dump and not asked.server else "cpu"), options.memory)
+    with naming(checkpoint), runtime.computing():
+        count = len(runnable(Weights.of(checkpoint), runtime))  # first, since starting an engine may take an hour
+    chosen, notes = options.chosen_layers(checkpoint), []
+
+    with tempfile.TemporaryDirectory(prefix="fp8-workbench-trace-") as folder:
+        if asked.dump:
+            trace = _of_layers(read_dump(asked.dump, checkpoint, job.progress), chosen, count, checkpoint)
+        else:
+            prompts = Prompts.of(checkpoint, options, bool(asked.reproducer) and not asked.quote_prompts)
+            request = Request([], sorted(chosen or range(count)), count, Path(folder), job.progress)
+            if live:
+                record = live.record
+            else:
+                engine = read_launch(asked.launch or "", (read_choice(choice)[0] for choice in options.engine_choices))[
+                    0
+                ]
+                record = engine.started(
+                    asked.launch or "", checkpoint, read_choice(options.engine_choices[0], engine)[1]
+                )
+            trace = prompts.recorded(record, request)
+            notes = (
+                list(prompts.parts[0].notes) if options.prompts is not None or not prompts.parts[0].tokenizer else []
+            )
+        if asked.save:
+            write_trace(trace, count, asked.save, job.progress)
+        result = _judged(job, asked, trace, checkpoint, runtime, count)
+    return replace(result, notes=[*checkpoint.notes, *notes, *result.notes])
+
+
+def _of_layers(trace: Trace, chosen: set[int] | None, count: int, checkpoint: Checkpoint) -> Trace:
+    if not all(0 <= layer < count for layer in trace.layers):
+        sizes = f"it has layer {max(trace.layers)}, and {checkpoint.name} has {counted(count, 'layer')}"
+        raise WorkbenchError(f"{trace.name} has the tensors of another model: {sizes}.")
+    ids = [id for sequence in trace.sequences for id in sequence.ids]
+    if not 0 <= min(ids) <= max(ids) < checkpoint.size("vocab_size"):
+        raise WorkbenchError(
+            f"{trace.name} has the tensors of another model: {checkpoint.name} has no token {max(ids)}."
+        )
+    if absent := (chosen or set()) - set(trace.layers):
+        raise WorkbenchError(f"{trace.name} does not have {layer_words(absent)}, which --layers asks for.")
+    return replace(trace, layers=sorted(chosen)) if chosen else trace
+
+
+def _judged(job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runtime: Runtime, count: int) -> JobResult:
+    engine = trace.engine
+    info = replace(trace_info(trace, Tokenizer.find(checkpoint)), saved=str(asked.save or ""))
+    versions = own_versions() | {f"the engine's {name}": version for name, version in engine.versions.items()}
+    result = new_result(
+        "trace", checkpoint.name, EngineInfo(engine.name, engine.version, OBSERVED), versions=versions, traced=info
+    )
+    served, unsure = overridden(
+        checkpoint, engine.overrides, engine.name in ENGINES and ENGINES[engine.name].merges_rope
+    )
+    if engine.overrides:
+        result = replace(result, notes=[f"The config was read with the engine's overrides: `{engine.overrides}`."])
+    with runtime.computing():
+        try:
+            weights = roundings(served, engine)
+            meta_model = runnable(weights.rounded, runtime)
+        except NotRunnable as error:
+            return with_checks(
+                result, not_run(ENGINE, str(error), "the engine's modules"), needs=[ENGINE], scope="nothing"
+            )
+        names = Names(weights.rounded, meta_model)
+        judgement = Judge(trace, weights, meta_model, lambda wrong: None).run(job.progress)
+        require_same_model(trace, judgement, checkpoint.name)
+        checks = list(trace_checks(trace, judgement, Weights.of(served), names, count))
+    checks += [not_run(ENGINE, "it is not followed", f"the override of `{key}`") for key in unsure]
+    layers = "each layer" if len(trace.layers) == count else layer_words(set(trace.layers))
+    scope = f"{layers} of the engine, on {counted(trace.count, 'token')}"
+    return with_checks(replace(result, trace=trace_rows(judgement.steps, names)), *checks, needs=[ENGINE], scope=scope)
