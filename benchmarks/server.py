@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM
 import workbench
 from benchmarks import GRANITE
 from workbench.checkpoint.sources import open_checkpoint
-from workbench.engines.server import Scored
+from workbench.engines.completions import Scored
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
-from workbench.measure.agreement import judge_agreement
+from workbench.measure.agreement import Rounding, judge_agreement, phases_of
 from workbench.measure.weights.engine_faults import swapped_halves, with_fault
 from workbench.options import Options
 from workbench.progress import silent
@@ -43,9 +43,9 @@ def main(served: Path) -> None:
     clean, first, second, *outputs = Variants(start, variants).logprobs(likely, silent)
     for name, output in zip(servers, outputs, strict=True):
         rows = (dict(zip(*row, strict=True)) for row in zip(likely.tolist(), output.tolist(), strict=True))
-        scored = [Scored(ids, 1, [next(rows) for _ in ids][:-1]) for ids in tokens.sequences]
+        scored = [Scored(ids, [next(rows) for _ in ids][:-1]) for ids in tokens.sequences]
         served = ServerRunner(scored, comparison.meta_model.config.vocab_size).top_logprobs()
-        found = judge_agreement(served, clean, clean, [first, second])
+        found = judge_agreement(served, clean, Rounding(clean, [first, second]), phases_of(served, logits=False))
         print(f"| {name} | {found['prefill'].ratio:.3g} | {found['prefill'].limit:.3g} |", flush=True)
 
 

@@ -10,12 +10,16 @@ from pathlib import Path
 import pytest
 
 from tests import needs
-from workbench.engines import ENGINES, read_launch
+from tests.engines import tiny
+from workbench.engines import ENGINES, choose_engine, read_launch
 from workbench.engines.deployment import Deployment
 from workbench.engines.gpus import parse_gpu
+from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX, Serving
 from workbench.engines.sglang import launch as sglang_launch
+from workbench.engines.sglang import safer as sglang_safer
 from workbench.engines.sglang.vocabulary import VOCABULARY as SGLANG
 from workbench.engines.vllm import launch as vllm_launch
+from workbench.engines.vllm import safer as vllm_safer
 from workbench.engines.vllm.vocabulary import VOCABULARY as VLLM
 
 KNOWN = {"vllm": VLLM, "sglang": SGLANG}
@@ -33,13 +37,23 @@ GIVEN = {
 }
 
 
+def safer(name, given):
+    """With every feature in use."""
+    checkpoint = tiny.quantized("qwen3_moe")
+    report = choose_engine("rules", gpu=given.gpu).predict(checkpoint)
+    serving = Serving(quantized_cache=True, flags={"moe-runner-backend": "deep_gemm"})
+    steps = {"vllm": vllm_safer, "sglang": sglang_safer}[name].safer_deployments
+    kinds = [PREFILL], [DECODING], [LOAD], [PREFIX, LONG]
+    return [one for wrong in kinds for one in steps(given, checkpoint, report, serving, wrong)]
+
+
 def suggested(name):
     launch = {"vllm": vllm_launch, "sglang": sglang_launch}[name]
     for line in GIVEN[name]:
         for gpu in ("a100", "h100"):
             given = Deployment(name, None, parse_gpu(gpu), **read_launch(line)[1])
             others = [given, replace(given, kv_cache_dtype="bfloat16"), *launch.other_deployments(given)]
-            others += [*launch.safer_deployments(given, True), *launch.safer_deployments(given, False)]
+            others += safer(name, given)
             yield from (launch.launch_line(deployment, "m") for deployment in others)
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
 
 from workbench.engines.gpus import H100, Gpu
 from workbench.errors import WorkbenchError
 
 MAX_TP = 1024
+_COUNT = re.compile(r"(\d{1,9}(?:\.\d+)?)([kKmM]?)")
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -51,13 +54,44 @@ class Deployment:
         for tp in (size for size in (16, 8, 4, 2, 1) if size < self.tp):
             yield replace(self, tp=tp, pp=self.pp * (self.tp // tp if self.tp % tp == 0 else 1))
 
-    def step_by_step(self, changes: Iterable[dict[str, Any]]) -> Iterator[Deployment]:
-        """Each keeps the changes before it. The last ones give up expert and tensor parallelism."""
-        ranks: list[dict[str, Any]] = [
-            {"expert_parallel": False},
-            {"tp": 1, "dp": 1, "pp": self.pp * self.expert_ranks},
-        ]
+    def with_flag(self, name: str, value: str) -> Deployment:
+        return replace(self, flags=tuple((dict(self.flags) | {name: value}).items()))
+
+    def with_variable(self, name: str, value: str) -> Deployment:
+        return replace(self, variables=tuple((dict(self.variables) | {name: value}).items()))
+
+    def number_after(self, flag: str) -> int | None:
+        """Of a flag among `other_words`."""
+        values = [value for word, value in pairwise(self.other_words) if word == flag]
+        return read_count(values[-1]) if values else None
+
+    def with_words(self, *words: str, without: Collection[str] = ()) -> Deployment:
+        """These flags take the place of their own, and of those in `without`, among `other_words`."""
+        gone, kept, keeps = {*without, *words}, [], True
+        for word in self.other_words:
+            keeps = word not in gone if word.startswith("--") else keeps
+            kept += [word] if keeps else []
+        return replace(self, other_words=(*kept, *words))
+
+    def on_one_rank(self) -> Iterator[Deployment]:
+        """Without expert parallelism, and then with the cards in a pipeline."""
+        if self.expert_ranks > 1:
+            if self.expert_parallel:
+                yield replace(self, expert_parallel=False)
+            yield replace(self, expert_parallel=False, tp=1, dp=1, pp=self.pp * self.expert_ranks)
+
+    def step_by_step(self, steps: Iterable[Step]) -> Iterator[Deployment]:
+        """Each keeps the changes before it."""
         last = self
-        for change in (*changes, *ranks):
-            if (changed := replace(last, **change)) != last:
+        for step in steps:
+            for changed in step(last):
                 yield (last := changed)
+
+
+Step = Callable[[Deployment], Iterable[Deployment]]  # turns something off, and gives nothing where that is not in use
+
+
+def read_count(text: str) -> int | None:
+    """Such as 8192, 8k or 8K."""
+    match = _COUNT.fullmatch(text)
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from workbench.checkpoint.parsing import MAX_CONFIG_BYTES, Json, read_limited
-from workbench.engines.deployment import Deployment
+from workbench.engines.deployment import Deployment, read_count
 from workbench.engines.launch import DASHES, ELIDED, MAX_LINE, MORE_FLAGS, UNEXPANDED, Command, Words, unexpanded_name
 from workbench.errors import WorkbenchError
 from workbench.paths import user_path
@@ -21,8 +21,6 @@ _PLAIN_VALUE = re.compile(r"[\w,.-]{1,200}")
 _FLAG = re.compile(rf"[{DASHES}-]{{1,3}}[A-Za-z]")
 _SECRET = re.compile(r"(?:key|token|secret|password)$")
 _NUMBER = re.compile(r"[\d.]{1,9}[kKmM]?")
-_LENGTH = re.compile(r"(\d{1,9}(?:\.\d+)?)([kKmM]?)")
-_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 # The endings of a config's keys that hold text. Any other text may be a secret.
 _TEXT_KEYS = (
     "types?|act|activation|func|architectures|method|scheme|fmt|format|strategy|targets|ignore|layers|modules|convert"
@@ -150,8 +148,8 @@ def read_flags(command: Command, known: Vocabulary) -> Launch:
             launch.other_words += [flag, *values]
     if command.variables.get(known.lifts_length, "").lower() in ("1", "true"):
         launch.other_words.insert(0, f"{known.lifts_length}=1")
-    elif length := _LENGTH.fullmatch(given.get(known.length, [""])[0]):
-        launch.length = int(float(length[1]) * _UNITS[length[2]])
+    else:
+        launch.length = read_count(given.get(known.length, [""])[0]) or 0
     for name, value in command.variables.items():
         if name in known.followed_variables and re.fullmatch(known.followed_variables[name], value):
             launch.variables[name] = value

@@ -1,38 +1,33 @@
 """A running OpenAI-compatible server, asked for the log-probabilities of token ids."""
 
+import ipaddress
+import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
+from workbench.checkpoint.parsing import Json
+from workbench.engines.completions import Completions, IdOf, NotANumber, Request, Scored
+from workbench.engines.serving import Serving
 from workbench.errors import WorkbenchError
 
 TOP = 10  # alternatives asked for at each position
 TIMEOUT_SECONDS, LISTING_SECONDS = 300.0, 20.0
-# Some servers give log-probabilities after penalties, whose defaults come from generation_config.json.
-_NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 _MASKED = -9999.0  # what servers write for minus infinity
 _NAN = "Out of range float values"
 _MOST_LOGPROBS = re.compile(r"max(?:imum)? allowed:? (\d+)")
 _MOST_TOKENS = re.compile(r"(?:context|model) length (?:is |of |\()?(\d+)")
-_TOKEN_ID = re.compile(r"token_id:(\d+)")
+_VERSION = re.compile(r"\d[\w.+-]{0,60}")
 
 
-class Scored(NamedTuple):
-    ids: list[int]
-    first: int  # the first position that has log-probabilities
-    logprobs: list[dict[int, float]]  # by token id, for each position from `first` on
-
-
-class NotANumber(Exception):
-    """The server's logits are NaN."""
-
-
-class _Refused(WorkbenchError):
-    pass
+class Refused(WorkbenchError):
+    """The server does not take such a request."""
 
 
 class Server:
@@ -58,62 +53,77 @@ class Server:
         if chosen is None:
             raise WorkbenchError(f"The server at {self.url} lists no model.")
         length = chosen.get("max_model_len")
-        self.model, self.top = str(chosen["id"]), TOP
+        self.model, self.top, self.is_adapter = str(chosen["id"]), TOP, bool(chosen.get("parent"))
+        self.api, self.serving = Completions(), Serving()  # until its engine has looked: `Engine.read_server`
         self.engine = str(chosen.get("owned_by") or "")  # an engine puts its own name there, and a gateway anything
         self.most_tokens = length if isinstance(length, int) and length > 2 else math.inf
 
-    def prefill(self, ids: list[int]) -> Scored:
-        """Of as many of these tokens as the server takes."""
-        ids, choice = self._complete(ids, 1, echo=True)
+    @property
+    def is_local(self) -> bool:
+        """Whether its address is one of this machine's."""
+        import psutil
+
+        own = {address.address.partition("%")[0] for card in psutil.net_if_addrs().values() for address in card}
         with self._explained():
-            if listed := choice.get("prompt_logprobs"):
-                rows = [{int(id): _finite(entry["logprob"]) for id, entry in row.items()} for row in listed[1:]]
-            else:
-                rows = _rows(choice["logprobs"], ids, 1)
-            if len(rows) != len(ids) - 1:
-                raise ValueError
-        return Scored(ids, 1, rows)
+            found = {str(entry[4][0]).partition("%")[0] for entry in socket.getaddrinfo(urlsplit(self.url).hostname, 0)}
+        addresses = map(ipaddress.ip_address, found)
+        return bool(own & found) or any(one.is_loopback or one.is_unspecified for one in addresses)
 
-    def decode(self, prompt: list[int], count: int, id_of: Callable[[str], int | None]) -> Scored:
-        """A greedy continuation. It ends early at a token that the server names only by text that `id_of` lacks.
+    def page(self, path: str) -> str:
+        """One of those beside `/v1`. Empty where the server, or a gateway before it, does not give it."""
+        import openai
 
-        It is empty if the values are those of the greedy choice, which say nothing of the model.
+        with suppress(openai.OpenAIError):
+            client = self._client.with_options(timeout=LISTING_SECONDS, max_retries=0)
+            return client.get(self._url_of(path), cast_to=bytes).decode(errors="replace")
+        return ""
+
+    def document(self, path: str) -> Json:
+        with suppress(ValueError, RecursionError):
+            if isinstance(document := json.loads(self.page(path)), dict):
+                return document
+        return {}
+
+    def complete(self, request: Request, id_of: IdOf) -> Scored:
+        """Of as much of the prompt as the server takes.
+
+        What it made is left out if the values are those of the greedy choice, which say nothing of the model.
         """
-        prompt, choice = self._complete(prompt, int(min(count, self.most_tokens // 2)), echo=False)
+        request, answer = self._answer(request._replace(salt=request.salt or new_salt()))
         with self._explained():
-            made = choice.get("token_ids") or [_id_in(text, id_of) for text in choice["logprobs"]["tokens"]]
-            made = made[: made.index(None)] if None in made else made
-            rows = _rows(choice["logprobs"], made, 0)
-        if all(value == 0 or value <= _MASKED for row in rows for value in row.values()):
-            made, rows = [], []
-        return Scored([*prompt, *made], len(prompt), rows)
+            scored = self.api.read(request, answer, id_of)
+            if len(scored.logprobs) != len(scored.ids) - 1 or not isinstance(scored.cached, int | None):
+                raise ValueError
+        prompt = request.prompt
+        made = [value for row in scored.logprobs[len(prompt) - 1 :] for value in row.values()]
+        if all(value == 0 or value <= _MASKED for value in made):
+            return Scored(prompt, scored.logprobs[: len(prompt) - 1], 0, scored.cached)
+        return scored
 
-    def _complete(self, ids: list[int], count: int, echo: bool) -> tuple[list[int], Any]:
+    def _answer(self, request: Request) -> tuple[Request, Any]:
         """Asks for less until the server's limits are met."""
         while True:
-            ids = ids[: max(int(min(len(ids), self.most_tokens - count)), 1)]
-            extra: dict[str, Any] = {"return_tokens_as_token_ids": True, "return_token_ids": True, "ignore_eos": True}
-            extra |= {"prompt_logprobs": self.top} if echo else {}
+            top, most = self.top, self.most_tokens  # other threads may lower them meanwhile
+            count = int(min(request.count, most // 2 if most < math.inf else most))
+            request = request._replace(
+                prompt=request.prompt[: int(min(len(request.prompt), most - count))], count=count
+            )
             try:
                 with self._explained():
-                    answer = self._client.completions.with_raw_response.create(
-                        model=self.model,
-                        prompt=ids,
-                        max_tokens=count,
-                        temperature=0,
-                        logprobs=self.top,
-                        echo=echo,
-                        extra_body=extra | _NO_PENALTIES,
-                    )
-                    return ids, answer.http_response.json()["choices"][0]
-            except _Refused as refusal:
-                top, length = (pattern.search(str(refusal)) for pattern in (_MOST_LOGPROBS, _MOST_TOKENS))
-                if length and 2 < int(length[1]) < self.most_tokens:
+                    body = self.api.body(request, self.model, top)
+                    return request, json.loads(self._client.post(self._url_of(self.api.path), cast_to=bytes, body=body))
+            except Refused as refusal:
+                allowed, length = (pattern.search(str(refusal)) for pattern in (_MOST_LOGPROBS, _MOST_TOKENS))
+                if length and 2 < int(length[1]) < most:
                     self.most_tokens = int(length[1])
-                elif "logprobs" in str(refusal) and self.top:
-                    self.top = min(int(top[1]), self.top - 1) if top else self.top // 2
+                elif "logprobs" in str(refusal) and top:
+                    self.top = min(int(allowed[1]), top - 1) if allowed else top // 2
                 else:
                     raise
+
+    def _url_of(self, path: str) -> str:
+        """The URL that was given stands for `/v1`, whatever it ends in."""
+        return self.url + path[2:] if path.startswith("v1/") else f"{self.url.removesuffix('/v1')}/{path}"
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -126,7 +136,7 @@ class Server:
             raise WorkbenchError(
                 f"{server} did not answer in time. Try fewer --tokens, or when it is less busy."
             ) from None
-        except openai.APIConnectionError:
+        except (openai.APIConnectionError, socket.gaierror):
             raise WorkbenchError(f"{server} cannot be reached. Check the URL, and that it has started.") from None
         except openai.APIStatusError as error:
             status, text = error.status_code, error.response.text
@@ -137,7 +147,7 @@ class Server:
                     f"{server} refused access (HTTP {status}). Set OPENAI_API_KEY to its key."
                 ) from None
             said = " ".join((text.replace(self._key, "[hidden]") if self._key else text).split())[:400]
-            kind = _Refused if status in (400, 422) else WorkbenchError
+            kind = Refused if status in (400, 422) else WorkbenchError
             raise kind(f"{server} answered HTTP {status}: {said or 'no reason was given'}") from None
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):
             raise WorkbenchError(f"{server} gave no OpenAI-style answer with the prompt's log-probabilities.") from None
@@ -156,21 +166,10 @@ def base_url(url: str) -> str:
     return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], path or "/v1", "", ""))
 
 
-def _id_in(text: str, id_of: Callable[[str], int | None]) -> int | None:
-    return int(match[1]) if (match := _TOKEN_ID.fullmatch(text)) else id_of(text)
+def new_salt() -> str:
+    return secrets.token_hex(16)
 
 
-def _rows(logprobs: Any, ids: list[int], first: int) -> list[dict[int, float]]:
-    """Each token's own, and its alternatives where the server names them by id."""
-    rows = []
-    for at in range(first, len(ids)):
-        top = (logprobs.get("top_logprobs") or [None] * len(ids))[at] or {}
-        named = {int(match[1]): _finite(value) for text, value in top.items() if (match := _TOKEN_ID.fullmatch(text))}
-        rows.append(named | {ids[at]: _finite(logprobs["token_logprobs"][at])})
-    return rows
-
-
-def _finite(logprob: float | None) -> float:
-    if logprob is None or math.isnan(logprob):  # JSON has no NaN, so some servers write null
-        raise NotANumber
-    return max(float(logprob), -1e4)
+def version_in(document: Json) -> str:
+    """Empty unless it looks like one, since reports show it."""
+    return version if _VERSION.fullmatch(version := str(document.get("version"))) else ""

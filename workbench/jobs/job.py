@@ -80,4 +80,4 @@ class Job:
         compared = compare_checkpoint(audit, reference, self.options, self.progress, layer_cache, self.on_finding)
         if server is None:
             return compared
-        return replace(compared, result=check_server(server, audit.table, compared, self.progress))
+        return replace(compared, result=check_server(server, audit.table, compared, self.options, self.progress))

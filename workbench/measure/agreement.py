@@ -5,8 +5,9 @@ tokens whose routing flips would otherwise decide the mean. Letters: T tokens, K
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch import Tensor
 from workbench.measure.kl import partial_kl
 from workbench.runners.runner import Tensors
 from workbench.thresholds import FALSE_ALARM_RATE, NOISE_MARGIN, TOKEN_DEPENDENCE, TOKEN_KL_FLOOR
+
+Part = TypeVar("Part")
 
 
 class Agreement(NamedTuple):
@@ -27,6 +30,17 @@ class Agreement(NamedTuple):
     def holds(self) -> bool:
         return self.ratio <= self.limit
 
+    @property
+    def share_of_limit(self) -> float:
+        return math.inf if math.isnan(share := self.ratio / self.limit) else share
+
+
+class Rounding(NamedTuple):
+    """The emulation's log-probabilities of the served ids [T, K], as it is and with two jitters."""
+
+    clean: Tensor
+    jittered: Sequence[Tensor]
+
 
 def phases_of(served: Tensors, logits: bool) -> dict[str, Tensor]:
     """The tokens that can be judged, by phase. One logit alone says nothing."""
@@ -35,32 +49,40 @@ def phases_of(served: Tensors, logits: bool) -> dict[str, Tensor]:
 
 
 def judge_agreement(
-    served: Tensors, emulated: Tensor, clean: Tensor, jittered: list[Tensor], logits: bool = False
-) -> dict[str, Agreement]:
-    """By phase, against the `emulated` log-probabilities of the served ids. Noise is that of `jittered` about `clean`.
+    served: Tensors,
+    emulated: Tensor,
+    rounding: Rounding,
+    parts: Mapping[Part, Tensor],
+    logits: bool = False,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+) -> dict[Part, Agreement]:
+    """Each of the `parts`, a mask of tokens, against the `emulated` log-probabilities. They share the false alarms.
 
     Logits lack each token's normalizer. So with `logits`, both sides are normalized over the ids that were given.
     """
-    given, phases = served["given"], phases_of(served, logits)
+    given = served["given"]
 
     def kl_between(one: Tensor, other: Tensor) -> Tensor:
         if logits:
             one, other = (side.masked_fill(~given, -math.inf).log_softmax(1) for side in (one, other))
         return partial_kl(one, other, given)
 
-    kl, noise = kl_between(served["logprobs"], emulated), torch.stack([kl_between(one, clean) for one in jittered])
+    if not (judged := torch.stack(list(parts.values())).any(0)).any():
+        return {}
+    kl = kl_between(served["logprobs"], emulated)
+    noise = torch.stack([kl_between(one, rounding.clean) for one in rounding.jittered])
     logs = (noise + TOKEN_KL_FLOOR).log()
-    spread = (logs[0] - logs[1])[phases["prefill"] | phases["decoding"]].std(correction=0).item()
+    spread = (logs[0] - logs[1])[judged].std(correction=0).item()
     excess = (kl + TOKEN_KL_FLOOR).log() - logs.mean(0)
-    deviations = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / len(phases))
+    deviations = NormalDist().inv_cdf(1 - false_alarm_rate / len(parts))
     return {
-        phase: Agreement(
+        part: Agreement(
             kl[rows].mean().item(),
             noise[:, rows].mean().item(),
             excess[rows].mean().exp().item(),
             NOISE_MARGIN * math.exp(deviations * TOKEN_DEPENDENCE * spread / math.sqrt(rows.sum())),
             list(zip(served["token"][rows].tolist(), kl[rows].tolist(), noise[:, rows].mean(0).tolist(), strict=True)),
         )
-        for phase, rows in phases.items()
+        for part, rows in parts.items()
         if rows.any()
     }

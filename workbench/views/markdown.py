@@ -25,7 +25,10 @@ def render_markdown(result: JobResult, quote_prompts: bool = False) -> str:
 def _paragraphs(outline: Outline) -> Iterator[str]:
     yield f"### fp8-workbench, {outline.status}: {prose(outline.verdict)}"
     reference = [f"Reference: {code(outline.reference)}"] if outline.reference else []
-    yield _bullets([f"Model: {code(outline.model)}", *reference, f"Engine: {prose(outline.engine)}"])
+    server = [f"Server: {prose(outline.server)}"] if outline.server else []
+    engine = f"{outline.engine_label}: {prose(outline.engine)}"
+    yield _bullets([*server, f"Model: {code(outline.model)}", *reference, engine])
+    yield from map(_table, outline.leading_tables)
     if outline.before:
         yield _section(outline.before.title, _findings(outline.before.findings))
     changes = [
@@ -35,7 +38,7 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
     yield _section("Fixes", changes)
     yield _section(outline.now.title, _findings(outline.now.findings))
     yield _output_table(outline)
-    yield from map(_table, outline.tables)
+    yield from map(_table, outline.other_tables)
     said = [f"{prose(a.speaker)}: {code(a.generation.prompt)} → {code(a.generation.text)}" for a in outline.answers]
     yield _section("Generated", said)
     yield "<details><summary>What was checked, and versions</summary>"

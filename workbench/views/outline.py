@@ -53,6 +53,8 @@ class Outline:
         self.engine, self.out, self.reproduce = str(result.engine or "no engine asked"), result.out, result.reproduce
         if result.deployment:
             self.engine += f", on {result.deployment}"
+        self.server = f"{result.server} at `{result.server.url}`" if result.server else ""
+        self.engine_label = "Emulated" if result.server else "Engine"
         self.versions = [f"{name} {version}" for name, version in result.versions.items()]
 
         self.status, self.verdict = result.status, result.verdict
@@ -71,6 +73,8 @@ class Outline:
         self.answers = [_answer(made, result) for made in result.generations]
 
         self.tables = outline_tables.summary_tables(result)
+        self.leading_tables = [table for table in self.tables if table.name == "server"]
+        self.other_tables = [table for table in self.tables if table not in self.leading_tables]
         self.kl_tables = outline_tables.kl_tables(result)
 
         # In a few words each, and first what the run set out to check.
@@ -82,7 +86,7 @@ class Outline:
 
 def _section(title: str, result: JobResult) -> Section:
     output = result.output
-    if output is None:
+    if output is None or (result.server and not result.outputs_compared):  # the server's figures are the news
         return Section(title, result.findings, None)
     summary = Output(f"{output.tokens:,} tokens", list(_measures(output, result)), _sentence(output, result))
     return Section(title, result.findings, summary)

@@ -5,11 +5,24 @@ from collections import Counter
 from typing import NamedTuple
 
 from workbench.engines import title_of
-from workbench.result import JobResult, MatrixCell
+from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
+from workbench.result import JobResult, MatrixCell, ServerFigures
 from workbench.views.words import number, percent
 
 WORST_PROMPTS = 5
 STATUS_TONES = {"broken": "error", "undecided": "warning", "sound": "ok"}
+_SERVER_ANSWERS = {
+    True: ("computes this checkpoint: look there for any fault", "ok"),
+    False: ("does not compute this checkpoint: look in the engine", "error"),
+    None: ("not checked", "warning"),
+}
+_REQUESTS = {
+    PREFILL: "prefill, alone",
+    DECODING: "decoding, alone",
+    LOAD: "many at once",
+    PREFIX: "repeated prefix",
+    LONG: "long prompts",
+}
 
 
 class Column(NamedTuple):
@@ -33,13 +46,15 @@ class Table(NamedTuple):
 def summary_tables(result: JobResult) -> list[Table]:
     return [
         table
-        for make in (_server, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
+        for make in (server_table, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
         if (table := make(result)).rows
     ]
 
 
 def overview_table(result: JobResult) -> Table | None:
     """Every layer or kind of module. HTML draws these as plots and a map, and Markdown has no room for them."""
+    if result.server and not result.outputs_compared:
+        return None
     if result.layers:
         return _layers(result)
     return None if result.sync or result.matrix or result.output or not result.modules else _modules(result)
@@ -50,20 +65,20 @@ def _kernel(name: str) -> str:
     return re.sub(r"(?:ScaledMM|Scaled|Linear|Kernel)+\b", "", name)
 
 
-def _server(result: JobResult) -> Table:
-    answers = {
-        True: ("computes this checkpoint: look there for any fault", "ok"),
-        False: ("does not compute this checkpoint: look in the engine", "error"),
-        None: ("not checked", "warning"),
-    }
+def server_table(result: JobResult) -> Table:
+    columns = Column("requests"), Column("answer", "status")
+    figures = (Column(heading, "number") for heading in ("tokens", "KL", "times the noise"))
     rows = []
     if server := result.server:
-        words, tone = answers[server.agrees]
-        noise = f"{number(server.ratio)} (limit {number(server.limit)})" if server.tokens else "-"
-        rate = percent(server.false_alarm_rate) if server.tokens else "-"
-        rows.append(Row((server.url, words, number(server.kl) if server.tokens else "-", noise, rate), tone))
-    figures = (Column(heading, "number") for heading in ("KL", "times the noise", "false alarms"))
-    return Table("server", "Server", (Column("URL", "code"), Column("answer", "status"), *figures), rows)
+        words, tone = _SERVER_ANSWERS[server.agrees]
+        rows.append(Row(("all", words, "", "", ""), tone))
+        # Release 2 kept these figures for prefill alone.
+        saved = ServerFigures(PREFILL, bool(server.agrees), server.tokens, server.kl, server.ratio, server.limit)
+        for one in server.requests or ([saved] if server.tokens else []):
+            noise = f"{number(one.ratio)} (limit {number(one.limit)})"
+            cells = _REQUESTS.get(one.kind, one.kind), "agrees" if one.agrees else "WRONG", f"{one.tokens:,}"
+            rows.append(Row((*cells, number(one.kl), noise), "ok" if one.agrees else "error"))
+    return Table("server", "Server", (*columns, *figures), rows)
 
 
 def _matrix(result: JobResult) -> Table:

@@ -49,7 +49,11 @@ def progress_bar() -> Iterator[Progress]:
 def show_result(result: JobResult) -> None:
     console, outline = Console(), Outline(result, brief=True)
     _say(console, f"{outline.status}: {outline.command} {outline.model}", "bold")
-    _say(console, f"Engine: {outline.engine}", "dim", gap=True)
+    if outline.server:
+        _say(console, f"Server: {outline.server}")
+    _say(console, f"{outline.engine_label}: {outline.engine}", "dim", gap=True)
+    for table in outline.leading_tables:
+        console.print(_table(table), "")
     _answers(console, [answer for answer in outline.answers if not answer.after_fixes])
     if outline.before:
         _findings(console, outline.before.findings)
@@ -60,7 +64,7 @@ def show_result(result: JobResult) -> None:
     if outline.fixes:
         console.print()
     _answers(console, [answer for answer in outline.answers if answer.after_fixes])
-    for table in filter(None, (overview_table(result), *outline.tables, *outline.kl_tables)):
+    for table in filter(None, (overview_table(result), *outline.other_tables, *outline.kl_tables)):
         console.print(_table(table), "")
     for label, stage in (("Before", outline.before), ("Output", outline.now)):
         if stage and stage.output:

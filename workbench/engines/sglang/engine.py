@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,11 @@ from workbench.engines.engine import Engine
 from workbench.engines.load_report import OBSERVED, LoadReport, unknown_report
 from workbench.engines.observed import Observation, refused_whole
 from workbench.engines.probe import Probe
+from workbench.engines.server import Server
+from workbench.engines.serving import Serving
 from workbench.engines.sglang import PACKAGE, launch
+from workbench.engines.sglang.safer import safer_deployments
+from workbench.engines.sglang.server import read_server
 from workbench.intent import read_intent
 from workbench.intent.kv_cache import cache_dtype, declared_cache
 from workbench.progress import Progress
@@ -65,5 +69,10 @@ class Sglang(Engine):
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)
 
-    def next_launches(self, model: str, decoding: bool) -> list[str]:
-        return [launch.launch_line(safer, model) for safer in launch.safer_deployments(self.deployment, decoding)]
+    def read_server(self, server: Server) -> None:
+        read_server(server, self.deployment)
+
+    def safer_deployments(
+        self, checkpoint: Checkpoint, report: LoadReport, serving: Serving, wrong: Collection[str]
+    ) -> Iterator[Deployment]:
+        return safer_deployments(self.deployment, checkpoint, report, serving, wrong)

@@ -10,8 +10,6 @@ from workbench.engines.flags import read_flags, write_line
 from workbench.engines.launch import ELIDED, read_command
 from workbench.engines.sglang.vocabulary import BACKENDS, CACHES, EXPERT_PARALLEL, NAMED, OVERRIDES, SIZES, VOCABULARY
 
-_EAGER = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
-
 
 def read_launch(line: str) -> dict[str, Any] | None:
     command = read_command(line, _arguments_start)
@@ -52,17 +50,6 @@ def other_deployments(given: Deployment) -> Iterator[Deployment]:
     if given.tp > 1:
         yield replace(given, expert_parallel=not given.expert_parallel)
     yield from given.with_smaller_tp()
-
-
-def safer_deployments(given: Deployment, decoding: bool) -> Iterator[Deployment]:
-    """Each keeps the changes before it. CUDA graphs and the cache come first where only decoding is wrong."""
-    triton = {"moe-runner-backend": "triton", "fp8-gemm-backend": "triton"}
-    kernels: list[dict[str, Any]] = [{"flags": tuple((dict(given.flags) | triton).items())}]
-    steps: list[dict[str, Any]] = [
-        {"other_words": (*(word for word in given.other_words if word not in _EAGER), *_EAGER)},
-        {"kv_cache_dtype": "bf16"},
-    ]
-    return given.step_by_step([*steps, *kernels] if decoding else [*kernels, *steps])
 
 
 def _arguments_start(words: list[str]) -> int | None:

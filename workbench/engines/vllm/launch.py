@@ -55,9 +55,6 @@ def launch_line(deployment: Deployment, model: str) -> str:
 
 
 def other_deployments(given: Deployment) -> Iterator[Deployment]:
-    def with_flag(name: str, value: str) -> Deployment:
-        return replace(given, flags=tuple((dict(given.flags) | {name: value}).items()))
-
     others = [
         replace(given, quantization=""),
         replace(given, kv_cache_dtype="auto"),
@@ -68,22 +65,8 @@ def other_deployments(given: Deployment) -> Iterator[Deployment]:
     if given.expert_ranks > 1:
         others.append(replace(given, expert_parallel=True))
     others += given.with_smaller_tp()
-    others += [with_flag("linear-backend", "triton"), with_flag("moe-backend", "triton")]
+    others += [given.with_flag("linear-backend", "triton"), given.with_flag("moe-backend", "triton")]
     yield from (other for other in dict.fromkeys(others) if other != given)
-
-
-def safer_deployments(given: Deployment, decoding: bool) -> Iterator[Deployment]:
-    """Each keeps the changes before it. CUDA graphs and the cache come first where only decoding is wrong."""
-    backend = "triton" if given.gpu.capability >= (8, 9) else "marlin"
-    kernels: list[dict[str, Any]] = [
-        {"variables": tuple((dict(given.variables) | {"VLLM_USE_DEEP_GEMM": "0"}).items())},
-        {"flags": tuple((dict(given.flags) | {"moe-backend": backend, "linear-backend": backend}).items())},
-    ]
-    steps: list[dict[str, Any]] = [
-        {"other_words": (*(word for word in given.other_words if word != "--enforce-eager"), "--enforce-eager")},
-        {"kv_cache_dtype": "bfloat16"},
-    ]
-    return given.step_by_step([*steps, *kernels] if decoding else [*kernels, *steps])
 
 
 def _after_program(words: list[str]) -> int | None:

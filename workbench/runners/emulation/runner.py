@@ -80,16 +80,22 @@ class Emulation(Runner[Tensors]):
     def after(self, index: int, states: Sequence[State], tick: Tick) -> list[State]:
         return [done.state for done in self.run(index, states, tick)[0]]
 
-    def logits(self) -> Logits:
-        key = self.model.meta_model.head_key(self.weights)
-        return head_logits(self.model, self.state, lambda ids: self.weights.read(key, ids).to(self.runtime.device))
+    def logits(self, tokens: Tensor | None = None) -> Logits:
+        """Of all tokens, or of those at these positions."""
+        key, device = self.model.meta_model.head_key(self.weights), self.runtime.device
+        return head_logits(self.model, self.state, lambda ids: self.weights.read(key, ids).to(device), tokens=tokens)
 
 
 def head_logits(
-    model: BatchedModel, state: State, head: Callable[[tuple[int, int]], Weight], peaks: PeakMeter | None = None
+    model: BatchedModel,
+    state: State,
+    head: Callable[[tuple[int, int]], Weight],
+    peaks: PeakMeter | None = None,
+    tokens: Tensor | None = None,
 ) -> Logits:
     meta_model, watch = model.meta_model, (peaks or PeakMeter("")).add
     normed = watch("norm", model.head_input(state))
+    normed = normed if tokens is None else normed[tokens.to(normed.device)]
 
     def read(rows: slice, ids: tuple[int, int]) -> Tensor:
         return meta_model.logits(watch("lm_head", linear(normed[rows], head(ids)))).float()

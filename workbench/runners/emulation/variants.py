@@ -45,12 +45,12 @@ class Variants(Runner[None]):
             states = [_jittered(self._states[variant], variant.jitter_seed, index) for variant in group]
             self._states |= zip(group, replace(self._model, weights=weights).after(index, states, tick), strict=True)
 
-    def logprobs(self, ids: Tensor, progress: Progress) -> list[Tensor]:
-        """Runs every layer. For each variant, what each token gives the next one's ids [T, K]."""
+    def logprobs(self, ids: Tensor, progress: Progress, rows: Tensor | None = None) -> list[Tensor]:
+        """Runs every layer. For each variant, what each token, or each of `rows`, gives the next one's ids [T, K]."""
         model = self._model
         run_through([self], len(model.model.meta_model), progress, "Emulating the server")
         ends = (replace(model, weights=self._weights(one, None), state=self._states[one]) for one in self._variants)
-        return [log_probabilities(end.logits(), ids) for end in ends]
+        return [log_probabilities(end.logits(rows), ids) for end in ends]
 
     def _weights(self, variant: Variant, layer: int | None) -> Weights:
         return variant.weights if variant.layer in (None, layer) else self._model.weights
