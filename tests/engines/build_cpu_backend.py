@@ -7,6 +7,7 @@ unedited. It differs from vLLM's own CPU build in these ways:
   lay out a batch and sample.
 - There is no oneDNN, so linears take vLLM's fallback to torch. There is no NUMA binding.
 - The kernels are unoptimised, for HEAD_SIZES only, and for AVX2 on any x86 processor.
+- The plugin in cpu_expert_map.py mends expert parallelism.
 """
 
 import hashlib
@@ -114,6 +115,14 @@ def lay_over(installed, extension, folder):
     (packages / "vllm_cpu.pth").write_text(f"import os, site{defaults}; site.addsitedir({str(installed)!r})\n")
 
 
+def add_plugin(name, packages):
+    shutil.copy(Path(__file__).with_name(f"{name}.py"), packages)
+    info = packages / f"{name}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
+
+
 def site_packages(environment):
     return next(environment.glob("lib/*/site-packages"))
 
@@ -122,6 +131,7 @@ def main(folder):
     installed = site_packages(PACKAGE.python_for(PACKAGE.tested).parent.parent)
     with tempfile.TemporaryDirectory() as work:
         lay_over(installed, compile_extension(download_source(Path(work)), installed / "torch"), folder)
+    add_plugin("cpu_expert_map", site_packages(folder))
 
 
 if __name__ == "__main__":
