@@ -21,7 +21,7 @@ from workbench.jobs.audit import layer_words, own_versions
 from workbench.jobs.compare_setup import naming
 from workbench.jobs.job import Job
 from workbench.jobs.trace_checks import require_same_model, trace_checks
-from workbench.jobs.trace_rows import trace_info, trace_rows
+from workbench.jobs.trace_rows import trace_gaps, trace_info, trace_rows
 from workbench.jobs.trace_sources import Prompts, live_engine, read_dump
 from workbench.measure.trace.judging import Judge
 from workbench.measure.trace.naming import Names
@@ -99,7 +99,7 @@ def _of_layers(trace: Trace, chosen: set[int] | None, count: int, checkpoint: Ch
 
 def _judged(job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runtime: Runtime, count: int) -> JobResult:
     engine = trace.engine
-    info = replace(trace_info(trace, Tokenizer.find(checkpoint)), saved=str(asked.save or ""))
+    info = replace(trace_info(trace, Tokenizer.find(checkpoint)), saved=str(asked.save or ""), layer_count=count)
     versions = own_versions() | {f"the engine's {name}": version for name, version in engine.versions.items()}
     result = new_result(
         "trace", checkpoint.name, EngineInfo(engine.name, engine.version, OBSERVED), versions=versions, traced=info
@@ -120,6 +120,7 @@ def _judged(job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runt
         names = Names(weights.rounded, meta_model)
         judgement = Judge(trace, weights, meta_model, lambda wrong: None).run(job.progress)
         require_same_model(trace, judgement, checkpoint.name)
+        result = replace(result, traced=replace(info, gaps=trace_gaps(judgement, names)))
         checks = list(trace_checks(trace, judgement, Weights.of(served), names, count))
     checks += [not_run(ENGINE, "it is not followed", f"the override of `{key}`") for key in unsure]
     layers = "each layer" if len(trace.layers) == count else layer_words(set(trace.layers))

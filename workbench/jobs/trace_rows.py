@@ -8,9 +8,9 @@ from workbench.engines.tracing.trace import Trace
 from workbench.inputs.tokenizer import Tokenizer
 from workbench.inputs.tokens import Tokens
 from workbench.measure.records import as_metric
-from workbench.measure.trace.judging import Judged
+from workbench.measure.trace.judging import Judged, Judgement
 from workbench.measure.trace.naming import Names
-from workbench.measure.trace.records import TraceInfo, TraceRow, TraceToken
+from workbench.measure.trace.records import TraceGap, TraceInfo, TraceRow, TraceToken
 from workbench.thresholds import CHANNEL_GROUP
 
 _TOKENS_IF_RIGHT, _TOKENS_IF_WRONG, _CHANNEL_BINS = 16, 512, 64  # the most that a row keeps
@@ -24,6 +24,11 @@ def trace_rows(steps: Iterable[Judged], names: Names) -> list[TraceRow]:
         if key not in worst or not step.error.worst.ratio <= worst[key].error.worst.ratio:
             worst[key] = step
     return [_row(names.module(*key), step) for key, step in worst.items()]
+
+
+def trace_gaps(judgement: Judgement, names: Names) -> list[TraceGap]:
+    left = ((why, layer, module) for why, places in judgement.unchecked.items() for layer, module in places)
+    return list(dict.fromkeys(TraceGap(names.module(layer, module), layer, why) for why, layer, module in left))
 
 
 def _row(module: str, step: Judged) -> TraceRow:

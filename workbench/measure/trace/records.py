@@ -35,6 +35,15 @@ class TraceToken:
 
 
 @dataclass(frozen=True)
+class TraceGap:
+    """A module that should have a row, or a whole layer that should have some."""
+
+    module: str
+    layer: int | None
+    why: str
+
+
+@dataclass(frozen=True)
 class TraceInfo:
     """What was traced."""
 
@@ -48,3 +57,5 @@ class TraceInfo:
     tokens: list[TraceToken] = field(default_factory=list, repr=False)
     saved: str = ""  # the folder that has the tensors
     reproducer: str = ""  # and the one that has the reproducer
+    layer_count: int = 0  # the model's, traced or not
+    gaps: list[TraceGap] = field(default_factory=list, repr=False)
