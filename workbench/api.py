@@ -256,6 +256,7 @@ def trace(
     may be the checkpoint instead. `quote_prompts` lets the reproducer hold what was computed from your prompts.
     """
     from workbench.jobs.trace import Tracing, trace_engine
+    from workbench.views.reproducer import render_readme
 
     if model is None and isinstance(llm, str | os.PathLike | Checkpoint):
         llm, model = None, llm
@@ -265,7 +266,9 @@ def trace(
         raise WorkbenchError("--dump has its own tokens, so it takes no --prompts.")
     folders = {"dump": dump, "save": save, "reproducer": reproducer}
     paths = {name: None if path is None else user_path(path) for name, path in folders.items()}
-    asked = Tracing(model=model, live=llm, launch=launch, server=server, quote_prompts=quote_prompts, **paths)
+    asked = Tracing(
+        model=model, live=llm, launch=launch, server=server, quote_prompts=quote_prompts, readme=render_readme, **paths
+    )
     line = COMMANDS["trace"].line(job.options, model=model, launch=launch, server=server, **folders)
     in_python = f"workbench.trace(llm, tokens={job.options.tokens})"  # no command line reaches a live engine
     return replace(trace_engine(job, asked), reproduce=line if llm is None else in_python)

@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from workbench.checkpoint.model import Checkpoint
@@ -21,11 +22,13 @@ from workbench.jobs.audit import layer_words, own_versions
 from workbench.jobs.compare_setup import naming
 from workbench.jobs.job import Job
 from workbench.jobs.trace_checks import require_same_model, trace_checks
+from workbench.jobs.trace_reproducer import Readme, Reproducer
 from workbench.jobs.trace_rows import trace_gaps, trace_info, trace_rows
 from workbench.jobs.trace_sources import Prompts, live_engine, read_dump
 from workbench.measure.trace.judging import Judge
 from workbench.measure.trace.naming import Names
 from workbench.measure.trace.rounding import roundings
+from workbench.reproducer.inputs import Model
 from workbench.result import EngineInfo, JobResult, new_result, with_checks
 from workbench.runners.emulation.runner import runnable
 from workbench.runners.runtime import Runtime, make_runtime
@@ -43,6 +46,7 @@ class Tracing:
     reproducer: Path | None
     server: str | None
     quote_prompts: bool
+    readme: Readme  # writes the reproducer's
 
 
 def trace_engine(job: Job, asked: Tracing) -> JobResult:
@@ -79,7 +83,8 @@ def trace_engine(job: Job, asked: Tracing) -> JobResult:
             )
         if asked.save:
             write_trace(trace, count, asked.save, job.progress)
-        result = _judged(job, asked, trace, checkpoint, runtime, count)
+        reproducer = Reproducer(asked.reproducer, asked.quote_prompts, asked.readme)
+        result = reproducer.written(_judged(job, asked, trace, checkpoint, runtime, count, reproducer))
     return replace(result, notes=[*checkpoint.notes, *notes, *result.notes])
 
 
@@ -97,7 +102,9 @@ def _of_layers(trace: Trace, chosen: set[int] | None, count: int, checkpoint: Ch
     return replace(trace, layers=sorted(chosen)) if chosen else trace
 
 
-def _judged(job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runtime: Runtime, count: int) -> JobResult:
+def _judged(
+    job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runtime: Runtime, count: int, reproducer: Reproducer
+) -> JobResult:
     engine = trace.engine
     info = replace(trace_info(trace, Tokenizer.find(checkpoint)), saved=str(asked.save or ""), layer_count=count)
     versions = own_versions() | {f"the engine's {name}": version for name, version in engine.versions.items()}
@@ -118,7 +125,8 @@ def _judged(job: Job, asked: Tracing, trace: Trace, checkpoint: Checkpoint, runt
                 result, not_run(ENGINE, str(error), "the engine's modules"), needs=[ENGINE], scope="nothing"
             )
         names = Names(weights.rounded, meta_model)
-        judgement = Judge(trace, weights, meta_model, lambda wrong: None).run(job.progress)
+        on_wrong = partial(reproducer.keep, Model(trace, weights.rounded, meta_model, names))
+        judgement = Judge(trace, weights, meta_model, on_wrong).run(job.progress)
         require_same_model(trace, judgement, checkpoint.name)
         result = replace(result, traced=replace(info, gaps=trace_gaps(judgement, names)))
         checks = list(trace_checks(trace, judgement, Weights.of(served), names, count))

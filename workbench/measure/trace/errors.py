@@ -74,7 +74,7 @@ def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, dec
     medians = []
     for phase in (~decoded, decoded):
         if phase.sum() >= FEWEST_FOR_MEDIAN:
-            limit = MEDIAN_MARGIN * noise[phase].median().item() * (1 + 1 / math.sqrt(phase.sum()))
+            limit = median_limit(noise[phase])
             medians.append(Statistic("median", errors[phase].median().item(), limit))
             failing |= phase & (errors > limit) & (medians[-1].ratio > 1)
 
@@ -84,7 +84,7 @@ def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, dec
     channels = gaps.mean(1).amin(0).sqrt() / (CHANNEL_MARGIN * torch.maximum(spread, floor))
     pooled = [Statistic("channels", channels.max().item() * CHANNEL_MARGIN * typical, CHANNEL_MARGIN * typical)]
     gain = min(abs(fitted_gain(theirs, one, sizes) - 1) for one in expected)
-    pooled.append(Statistic("gain", gain, STEP_GAIN_LIMIT + GAIN_DEVIATIONS * typical / math.sqrt(len(ours))))
+    pooled.append(Statistic("gain", gain, gain_limit(typical, len(ours))))
 
     # Of those that fail, the plainest is shown.
     statistics = [*medians, by_token, *pooled[::-1]]
@@ -92,6 +92,14 @@ def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, dec
     if worst.ratio > 1 and not failing.any():
         failing = errors >= errors.median()
     return StepError(worst, errors, limits, noise, sizes, failing, channels)
+
+
+def median_limit(noise: Tensor) -> float:
+    return MEDIAN_MARGIN * noise.median().item() * (1 + 1 / math.sqrt(len(noise)))
+
+
+def gain_limit(noise: float, tokens: int) -> float:
+    return STEP_GAIN_LIMIT + GAIN_DEVIATIONS * noise / math.sqrt(tokens)
 
 
 def fitted_gain(theirs: Tensor, ours: Tensor, sizes: Tensor) -> float:

@@ -41,8 +41,11 @@ class ExpertGains(NamedTuple):
         total, weighted = (
             weights.new_zeros(count).index_add_(0, ids.flatten(), one.flatten()) for one in (weights, weights * by_pair)
         )
-        limits = 2 * STEP_GAIN_LIMIT + GAIN_DEVIATIONS * total.rsqrt()
-        return ExpertGains(ids, by_pair, weights, (weighted / total).nan_to_num(0), limits)
+        return ExpertGains(ids, by_pair, weights, (weighted / total).nan_to_num(0), ExpertGains.limit_of(total))
+
+    @staticmethod
+    def limit_of(total_weight: Tensor) -> Tensor:
+        return 2 * STEP_GAIN_LIMIT + GAIN_DEVIATIONS * total_weight.rsqrt()
 
     @property
     def worst(self) -> Statistic:
