@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_each_notebook_is_valid_holds_no_output_and_has_a_test_below():
-    assert list(NOTEBOOKS) == ["1", "2", "3", "4", "5"]  # the last needs vLLM: see tests/engines/test_live.py
+    assert list(NOTEBOOKS) == ["1", "2", "3", "4", "5", "6"]  # the fifth needs vLLM: see tests/engines/test_live.py
     for path in NOTEBOOKS.values():
         notebook = nbformat.read(path, 4)
         nbformat.validate(notebook)
@@ -51,6 +51,16 @@ def test_the_router_notebook_breaks_and_mends_the_model(run):
 def test_the_sync_notebook_fails_one_sender_and_passes_the_other(run):
     by_name, by_engine = [line for line in run("3", "").splitlines() if line.startswith("<sync of")]
     assert "1 error" in by_name and "No error" in by_engine
+
+
+def test_the_trace_notebook_finds_each_planted_bug_and_nothing_else(run):
+    checks = """
+assert healthy.ok and [found.details["cause"] for found in first.errors] == ["routing-not-renormalised"]
+assert [found.modules for found in both.errors] == [["model.layers.1.mlp.gate"], ["model.layers.2.self_attn.o_proj"]]
+assert [found.modules for found in again.errors] == [found.modules for found in both.errors]
+"""
+    said = run("6", checks)
+    assert "<Workbench" in said and "routing" in said
 
 
 def test_the_granite_notebook_keeps_two_layers_in_bf16(run):

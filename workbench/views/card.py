@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from workbench.errors import WorkbenchError
 from workbench.formats import bits_of, format_of_dtype
 from workbench.result import STORED_WEIGHTS, JobResult
 from workbench.views.markdown import code, grid, prose
@@ -9,6 +10,8 @@ from workbench.views.words import number, percent
 
 
 def render_card(result: JobResult) -> str:
+    if result.traced:
+        raise WorkbenchError("A trace is of an engine, and has nothing for a model card. Use the result of `compare`.")
     schemes, kept = Counter[str](), Counter[str]()
     for row in result.modules:
         part = row.role.replace("_", " ").replace("mlp", "dense MLP") if row.tower == "text" else f"{row.tower} layers"

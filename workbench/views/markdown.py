@@ -27,7 +27,8 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
     reference = [f"Reference: {code(outline.reference)}"] if outline.reference else []
     server = [f"Server: {prose(outline.server)}"] if outline.server else []
     engine = f"{outline.engine_label}: {prose(outline.engine)}"
-    yield _bullets([*server, f"Model: {code(outline.model)}", *reference, engine])
+    traced = [f"{label}: {prose(words)}" for label, words in outline.trace_facts.items()]
+    yield _bullets([*server, f"Model: {code(outline.model)}", *reference, engine, *traced])
     yield from map(_table, outline.leading_tables)
     if outline.before:
         yield _section(outline.before.title, _findings(outline.before.findings))
@@ -38,7 +39,7 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
     yield _section("Fixes", changes)
     yield _section(outline.now.title, _findings(outline.now.findings))
     yield _output_table(outline)
-    yield from map(_table, outline.other_tables)
+    yield from map(_table, filter(None, (outline.worst_steps, *outline.other_tables)))
     said = [f"{prose(a.speaker)}: {code(a.generation.prompt)} → {code(a.generation.text)}" for a in outline.answers]
     yield _section("Generated", said)
     yield "<details><summary>What was checked, and versions</summary>"
@@ -47,7 +48,8 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
     yield "</details>"
     if outline.reproduce:
         fence = "`" * max(3, _longest_run(outline.reproduce) + 1)
-        yield f"{fence}sh\n{printable(outline.reproduce)}\n{fence}"
+        language = "python" if outline.reproduce.startswith("workbench.") else "sh"  # a live engine has no command
+        yield f"{fence}{language}\n{printable(outline.reproduce)}\n{fence}"
 
 
 def _findings(findings: list[Finding]) -> list[str]:

@@ -10,6 +10,7 @@ from workbench.diagnosis.finding import Finding
 from workbench.measure.records import OutputMetrics
 from workbench.result import Generation, JobResult
 from workbench.views import outline_tables
+from workbench.views.trace_outline import trace_facts, worst_steps
 from workbench.views.words import number, percent
 
 LONGEST_HEADLINE = 150
@@ -54,7 +55,8 @@ class Outline:
         if result.deployment:
             self.engine += f", on {result.deployment}"
         self.server = f"{result.server} at `{result.server.url}`" if result.server else ""
-        self.engine_label = "Emulated" if result.server else "Engine"
+        self.engine_label = "Emulated" if result.server and not result.traced else "Engine"
+        self.trace_facts, self.worst_steps = trace_facts(result), worst_steps(result)
         self.versions = [f"{name} {version}" for name, version in result.versions.items()]
 
         self.status, self.verdict = result.status, result.verdict

@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import is_dataclass, replace
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
+from workbench.measure.trace.records import TraceToken
 from workbench.resources import DEMO_PROMPT
 from workbench.result import JobResult
 
@@ -32,13 +34,33 @@ def shareable(result: JobResult, quote_prompts: bool = False) -> JobResult:
     exact = [rf"{re.escape(path)}(?![\w-])" for path in paths]
     # Homes are often mounted deeper, as in /mnt/nfs/home/ada, and the whole prefix goes.
     homes = re.compile(rf"(?<![\w.-])(?:{'|'.join(exact + list(_HOMES))}|(?:/[\w.-]+){{1,4}}?{_HOMES[0]})")
+    if result.traced:
+        tokens = _without_matches(result.traced.tokens, secrets, homes)
+        result = replace(result, traced=replace(result.traced, tokens=tokens))
     clean = with_strings(result, lambda text: homes.sub("~", secrets.sub("[hidden]", text)))
     return replace(clean, reproduce=_SHELL_WORD.sub(_tilde_outside, clean.reproduce))
+
+
+def _without_matches(tokens: list[TraceToken], *patterns: re.Pattern[str]) -> list[TraceToken]:
+    """A trace has every token of a prompt, and a secret that is spread over several matches in none of them."""
+    kept = []
+    for _, group in groupby(tokens, lambda token: token.prompt):
+        prompt = list(group)
+        text = "".join(token.text for token in prompt)
+        hidden = {at for pattern in patterns for found in pattern.finditer(text) for at in range(*found.span())}
+        spans = pairwise(accumulate((len(token.text) for token in prompt), initial=0))
+        kept += [
+            token if hidden.isdisjoint(range(*span)) else replace(token, text="…")
+            for token, span in zip(prompt, spans, strict=True)
+        ]
+    return kept
 
 
 def _without_prompts(result: JobResult) -> JobResult:
     """Less their tokens, and what a model answered to them. The figures stay."""
     result = replace(result, before=result.before and _without_prompts(result.before))
+    if (traced := result.traced) and not traced.builtin_prompts:
+        result = replace(result, traced=replace(traced, tokens=[replace(token, text="") for token in traced.tokens]))
     output, server = result.output, result.server
     if output and output.builtin_prompts:
         return replace(result, generations=[made for made in result.generations if made.prompt == DEMO_PROMPT])

@@ -12,6 +12,7 @@ from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.measure.records import LayerMetrics, Metric, PositionKl, PromptKl
+from workbench.measure.trace.records import TraceRow
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
 
@@ -54,6 +55,11 @@ def _experts(result: JobResult) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=counts + figures).astype(types)
 
 
+def _trace(result: JobResult) -> pd.DataFrame:
+    table = _records(TraceRow, result.trace, "tokens", "token_errors", "token_limits", "by_channels", "channels")
+    return table.assign(wrong=pd.Series([row.is_wrong for row in result.trace], dtype="bool"))
+
+
 _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "findings": lambda result: _records(Finding, result.findings, "details", "summary", "explanation", "fix"),
     "modules": lambda result: _records(ModuleRow, result.modules),
@@ -66,4 +72,5 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "prompts": lambda result: _records(PromptKl, result.output.kl_by_prompt if result.output else []),
     "sync": lambda result: _records(SyncRow, result.sync),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
+    "trace": _trace,
 }

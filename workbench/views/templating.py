@@ -22,6 +22,7 @@ from workbench.views.module_map import ModuleMap, links_of
 from workbench.views.outline import Outline
 from workbench.views.outline_tables import STATUS_TONES, DeploymentGrid
 from workbench.views.privacy import shareable
+from workbench.views.trace_grid import TraceGrid
 
 _HERE = Path(__file__).parent
 
@@ -33,8 +34,8 @@ def render_report(result: JobResult, quote_prompts: bool = False) -> str:
         result=shared,
         outline=Outline(shared),
         summary=render_markdown(result, quote_prompts),
-        style=Markup(static("base.css", "controls.css", "map.css", "report.css")),
-        script=Markup(static("filter.js", "page.js")),
+        style=Markup(static("base.css", "controls.css", "map.css", "trace.css", "report.css")),
+        script=Markup(static("filter.js", "trace.js", "page.js")),
     )
     # Plotly is 5 MB, and a header audit has nothing to plot. It goes in last, so that nothing rewrites its text.
     library = f"<script>{plotly_script()}</script>" if 'class="plot"' in page else ""
@@ -43,7 +44,8 @@ def render_report(result: JobResult, quote_prompts: bool = False) -> str:
 
 def render_summary(result: JobResult) -> str:
     """No script, so it is kept in a saved notebook and shows on GitHub."""
-    return _render("summary.html", outline=Outline(shareable(result)), style=Markup(static("base.css")))
+    shared, sheets = shareable(result), ("base.css", "trace.css") if result.traced else ("base.css",)
+    return _render("summary.html", result=shared, outline=Outline(shared), style=Markup(static(*sheets)))
 
 
 def _render(template: str, **values: object) -> str:
@@ -82,7 +84,7 @@ def _environment() -> Environment:
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
     environment.filters["thousands"] = "{:,}".format
     plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, server_plot
-    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, links_of)
+    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, TraceGrid, links_of)
     environment.globals |= {helper.__name__: helper for helper in helpers}
     environment.globals |= {"MATRIX_MARGIN": MATRIX_MARGIN, "STATUS_TONES": STATUS_TONES}
     return environment

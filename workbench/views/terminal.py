@@ -51,7 +51,10 @@ def show_result(result: JobResult) -> None:
     _say(console, f"{outline.status}: {outline.command} {outline.model}", "bold")
     if outline.server:
         _say(console, f"Server: {outline.server}")
-    _say(console, f"{outline.engine_label}: {outline.engine}", "dim", gap=True)
+    _say(console, f"{outline.engine_label}: {outline.engine}", "" if result.traced else "dim")
+    for label, words in outline.trace_facts.items():
+        _say(console, f"{label}: {words}", indent=2)
+    console.print()
     for table in outline.leading_tables:
         console.print(_table(table), "")
     _answers(console, [answer for answer in outline.answers if not answer.after_fixes])
@@ -70,6 +73,9 @@ def show_result(result: JobResult) -> None:
         if stage and stage.output:
             _say(console, f"{label}: {stage.output.sentence}", gap=True)
     _findings(console, outline.now.findings)
+    if outline.worst_steps:
+        _say(console, f"{outline.worst_steps.title}:")
+        console.print(_table(outline.worst_steps), "")
     for title, lines in outline.lists.items():
         console.print(title, style="bold")
         for line in lines:

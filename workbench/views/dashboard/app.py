@@ -10,6 +10,7 @@ import ipywidgets
 
 from workbench.errors import WorkbenchError
 from workbench.options import MEASURING, Options, declared, taking
+from workbench.result import JobResult
 from workbench.views.dashboard.checking import Deployments, Diff, Plan, Sync
 from workbench.views.dashboard.diagnosis import Findings, Layers
 from workbench.views.dashboard.fixes import Fixes
@@ -18,6 +19,7 @@ from workbench.views.dashboard.share import Share
 from workbench.views.dashboard.start import Start
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
+from workbench.views.dashboard.tracing import Trace
 from workbench.views.dashboard.widgets import Picked, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result
@@ -43,6 +45,7 @@ class Workbench:
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)
         self._worker = worker = Worker(self._show_progress, self._refresh)
+        self._trace_shown: JobResult | None = None
         self._inspector = Inspector(state, worker)
         self._panels = {
             "Findings": Findings(state, worker, self._inspect),
@@ -53,6 +56,7 @@ class Workbench:
             "Diff": Diff(state, worker),
             "Plan": Plan(state, worker),
             "Sync": Sync(state, worker),
+            "Trace": Trace(state, worker),
             "Report": Share(state, worker),
         }
         self._tabs = ipywidgets.Tab([panel.widget for panel in self._panels.values()], titles=list(self._panels))
@@ -98,7 +102,10 @@ class Workbench:
         with self._drawing:
             for panel in self._panels.values():
                 panel.refresh()
-            set_visible(self._tabs, self._state.stage)
+            stage = self._state.stage
+            if stage and stage.result.traced and stage.result is not self._trace_shown:  # once, as it is opened
+                self._trace_shown, self._tabs.selected_index = stage.result, list(self._panels).index("Trace")
+            set_visible(self._tabs, stage)
             self._start.refresh()
 
     def _show_progress(self) -> None:

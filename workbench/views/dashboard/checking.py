@@ -38,8 +38,11 @@ class CheckPanel(Panel):
         self.watch(*controls, on_enter=self._check)
 
     def arguments(self, subject: Subject) -> dict[str, object]:
-        """The command's own. Its options are the page's."""
+        """The command's own."""
         return {"model": MODEL}
+
+    def options(self, subject: Subject) -> Options:
+        return subject.options
 
     def pick(self, picked: Picked) -> None:
         """Hears clicks on the result."""
@@ -56,11 +59,12 @@ class CheckPanel(Panel):
             stage.checks.pop(self.name, None)  # first, so that no result outlives a failure
             self.state.changed()
             given = self.arguments(subject)
-            stage.checks[self.name] = self.checked(self.name, subject.options, progress, asked, **given)
+            stage.checks[self.name] = self.checked(self.name, self.options(subject), progress, asked, **given)
 
     def checked(self, name: str, options: Options, progress: Progress, asked: object, **given: object) -> Check:
         state, command = self.state, COMMANDS[name]
-        code = script(state, f"result = {command.python(options, **given)}", "result")
+        shown = {key: command.flags[key].without_secrets(one) for key, one in given.items() if isinstance(one, str)}
+        code = script(state, f"result = {command.python(options, **given | shown)}", "result")
         result = state.run(command, options, progress, **given)
         return Check(result, asked, code, state.session.revisions[-1] if state.session else None)
 

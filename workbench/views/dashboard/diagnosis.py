@@ -39,6 +39,8 @@ class Layers(Panel):
         self.show_python(script(self.state, diagnosing(self.state), "result.table('layers')") if stage.measured else "")
         if stage.result.layers:
             self._pane.show("measurements", stage.result, self.state.subject is not None)
+        elif stage.result.traced:
+            self._pane.show("empty", "This compares a checkpoint with its original. A trace's layers are under Trace.")
         elif stage.measured:
             why = " ".join(map(str, stage.result.coverage.open_gaps))
             self._pane.show("empty", f"This result has no figures by layer. {why}")

@@ -161,6 +161,8 @@ class Start(Panel):
         stage, subject = self.state.stage, self.state.subject
         if stage is None:
             return "Enter a model and press Diagnose."
+        if stage.result.traced:
+            return "This is a trace of an engine. Enter the model above to check the checkpoint itself."
         if subject is None:
             return "This is a saved result. Enter the model above to inspect or fix it."
         if any(suggestion.fixes for suggestion in stage.suggestions or ()):

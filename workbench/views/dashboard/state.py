@@ -70,7 +70,7 @@ class Stage:
     answers: list[Generation] = field(default_factory=list)
     catalog: Catalog | None = None
     inspection: tuple[Key, Inspection] | None = None
-    checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff or plan
+    checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff, plan or trace
     plan_file: str = ""  # of the fixes so far
     out: str | None = None
     left_out: list[str] = field(default_factory=list)  # notes on the files that the export lacks
@@ -135,7 +135,7 @@ class DashboardState:
 
     def show_saved(self, result: JobResult) -> None:
         self.reset()
-        held = {"sync": result.sync, "matrix": result.matrix, "plan": result.trade_offs}
+        held = {"sync": result.sync, "matrix": result.matrix, "plan": result.trade_offs, "trace": result.traced}
         checks = {name: Check(result) for name in held if held[name]}
         checks |= {} if result.identical is None else {"diff": Check(result)}
         self.stage = Stage(result, True, answers=result.generations, checks=checks)

@@ -20,7 +20,7 @@ Picked = dict[str, Any]  # what was clicked, as page.js words it
 class Pane(AnyWidget):  # type: ignore[misc]
     """HTML with live maps and plots. A FigureWidget would send its own 5 MB of plotly for every plot."""
 
-    _esm = static("filter.js", "page.js", "pane.js")
+    _esm = static("filter.js", "trace.js", "page.js", "pane.js")
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, macro: str = "", *arguments: object, on_pick: Callable[[Picked], None] | None = None) -> None:
@@ -49,7 +49,7 @@ class Pane(AnyWidget):  # type: ignore[misc]
 class StyledPane(Pane):
     """One for each dashboard: it brings the style sheet for all."""
 
-    _css = static("base.css", "controls.css", "map.css", "dashboard.css")
+    _css = static("base.css", "controls.css", "map.css", "trace.css", "dashboard.css")
 
 
 class PrivateText(AnyWidget):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-// Brings the templates' HTML to life, in the report and in the dashboard alike. It needs filter.js.
+// Brings the templates' HTML to life, in the report and in the dashboard alike. It needs filter.js and trace.js.
 
 const PLOT_CONFIG = {
   showSendToCloud: false,
@@ -12,6 +12,7 @@ function activate(root, loadPlotly, tell = () => {}) {
   const listening = new AbortController();
   root.addEventListener("click", (event) => onClick(event.target, tell), { signal: listening.signal });
   root.addEventListener("input", (event) => onFilter(event.target), { signal: listening.signal });
+  showFirstWrongStep(root);
 
   // A plot is drawn when it first has a size, so those in closed tabs cost nothing.
   let Plotly;
@@ -44,9 +45,10 @@ function draw(Plotly, plot, tell) {
 function onClick(clicked, tell) {
   const target = clicked.closest("button");
   if (!target) return;
-  const { cell, goto, show: column, pane, inspect, deployment, plan, copy } = target.dataset;
+  const { cell, goto, show: column, pane, inspect, deployment, plan, copy, step } = target.dataset;
   if (cell) showCell(target);
   if (goto) goToCell(target);
+  if (step !== undefined) showStep(target);
   if (inspect) tell({ label: inspect });
   if (deployment) tell({ deployment: Number(deployment) });
   if (plan) tell({ plan: Number(plan) });
