@@ -9,6 +9,11 @@ from workbench.errors import NotRunnable
 _SHARED_EXPERT = re.compile(r"shared_(?:experts?|mlp)")
 
 
+def _is_linear(module: nn.Module) -> bool:
+    """In a loaded layer, a module of ours holds each quantized matrix."""
+    return isinstance(module, nn.Linear) or hasattr(module, "quantized")
+
+
 def parts_of(layer: nn.Module) -> dict[str, nn.Module]:
     """By role: attention (or whatever else mixes tokens), router, experts, shared_expert and mlp."""
     blocks = [module for module in layer.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
@@ -21,7 +26,7 @@ def parts_of(layer: nn.Module) -> dict[str, nn.Module]:
                 parts["experts" if name == "experts" else "router"] = child
     for owner in (*blocks, layer):
         for name, child in owner.named_children():
-            inside = {name for name, module in child.named_children() if isinstance(module, nn.Linear)}
+            inside = {name for name, module in child.named_children() if _is_linear(module)}
             if child in blocks or child in parts.values():
                 continue
             if _SHARED_EXPERT.fullmatch(name):
