@@ -1,17 +1,19 @@
 """What a trace's wrong steps say of the engine. One cause in one kind of step is one finding."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from workbench.checkpoint.catalog import Catalog, Key
 from workbench.checkpoint.names import abbreviate, number_ranges
-from workbench.diagnosis.finding import Claim, Finding, claim, counted, finding
+from workbench.diagnosis.finding import Finding, claim, counted, finding
 from workbench.engines.tracing.trace import Trace
 from workbench.measure.records import as_metric
+from workbench.measure.trace.causes import GAIN, Cause
 from workbench.measure.trace.judging import NON_FINITE_CHECKPOINT, Judged
 from workbench.measure.trace.naming import Names
 from workbench.runners.emulation import points
@@ -21,8 +23,8 @@ RIGHT, WRONG, UNKNOWN = "right", "wrong", "unknown"  # the engine's weights, for
 MOST_TOKENS = 32  # that a finding lists
 _STEPS = {
     points.EMBEDDING: "the embedding",
-    points.NORM: "the norm",
-    points.PROJECTION: "the projection",
+    points.NORM: "a norm",
+    points.PROJECTION: "a projection",
     points.ROPE: "RoPE",
     points.ATTENTION: "attention",
     points.ROUTER: "the router's logits",
@@ -40,6 +42,11 @@ _STATISTICS = {
     "gain": "its size is",
     "expert": "an expert's part is",
 }
+_WEIGHTS = {
+    RIGHT: "No weight of the engine's differs there, so the fault is in its arithmetic.",
+    WRONG: "The engine holds other weights there than the checkpoint has, so its arithmetic may be right.",
+    UNKNOWN: "The engine's weights there could not be read, so the fault may be in them or in its arithmetic.",
+}
 _FIXES = {
     "float16-overflow": "serve it with `--dtype bfloat16`.",
     "kv-scales-ignored": "serve it with a BF16 KV cache or another attention backend, and report it.",
@@ -53,79 +60,87 @@ _RELOAD = "run `audit` for how the engine loads them, and `workbench.verify` aft
 WeightFaults = Mapping[Key, str | None]  # for each that was checked, how the engine's differs; None if it does not
 
 
+class _Blame(NamedTuple):
+    step: Judged
+    modules: list[str]
+    shown: list[str]  # a layer's experts go by one name, unless only some are at fault
+
+
 def trace_findings(
     trace: Trace, steps: Iterable[Judged], names: Names, catalog: Catalog, held: WeightFaults
 ) -> Iterator[Finding]:
-    groups: dict[tuple[Any, ...], list[tuple[Judged, list[str]]]] = defaultdict(list)
-    for step in steps:
-        layer, point = step.layer, step.point
+    groups: dict[tuple[Any, ...], list[_Blame]] = defaultdict(list)
+    for step in _once_each(steps):
+        layer, point, cause = step.layer, step.point, step.cause
         keys = names.keys(layer, point.module, point.step, step.experts)
         differing = {key for key in keys if held.get(key)}
         weights = WRONG if differing else RIGHT if all(key in held for key in keys) else UNKNOWN
-        if step.cause and step.cause.name == "gate-up-swapped":
-            keys = [key for key in keys if key.part != "down"]
-        by_keys = differing or (set(keys) if point.step == points.EXPERTS else None)
-        modules = catalog.labels(by_keys) if by_keys else [names.module(layer, point.module, point.step)]
-        groups[point.step, step.cause and step.cause.name, weights].append((step, modules))
-    for (kind, _, weights), members in groups.items():
-        yield _finding(
-            trace, kind, weights, [step for step, _ in members], {name for _, own in members for name in own}
-        )
+        modules = shown = [names.module(layer, point.module, point.step)]
+        if differing:
+            modules = shown = catalog.labels(differing)
+        elif point.step == points.EXPERTS:
+            swapped = cause is not None and cause.name == "gate-up-swapped"
+            modules = catalog.labels({key for key in keys if not swapped or key.part != "down"})
+            shown = [f"{shown[0]}[{expert}]" for expert in step.experts] or shown
+        # A gain, or no cause at all, says too little to show that two kinds of step have one fault.
+        same = cause.name if cause and cause.name != GAIN else (point.step, bool(step.experts), _size(cause))
+        groups[same, weights].append(_Blame(step, modules, shown))
+    return (_finding(trace, blames, weights) for (_, weights), blames in groups.items())
 
 
-def _finding(trace: Trace, kind: str, weights: str, steps: list[Judged], modules: set[str]) -> Finding:
+def _size(cause: Cause | None) -> int | None:
+    """Gains within a few percent of each other mostly share one."""
+    return None if cause is None else round(8 * math.log2(abs(cause.value or 1)))
+
+
+def _once_each(steps: Iterable[Judged]) -> Iterable[Judged]:
+    """RoPE, for one, gives two tensors. A cause must fit both."""
+    first: dict[tuple[int | None, str, str], Judged] = {}
+    for step in steps:
+        kept = first.setdefault(key := (step.layer, step.point.module, step.point.step), step)
+        if (step.cause and step.cause.name) != (kept.cause and kept.cause.name):
+            first[key] = kept._replace(cause=None)
+    return first.values()
+
+
+def _finding(trace: Trace, blames: list[_Blame], weights: str) -> Finding:
+    steps = [blame.step for blame in blames]
     first, cause = steps[0], steps[0].cause
     worst, failing = first.error.worst, first.tokens[first.error.failing].tolist()
     places = [(at, at >= one.prefilled) for one in trace.sequences for at in range(len(one.ids))]
     decoded = {places[token][1] for step in steps for token in step.tokens[step.error.failing].tolist()}
     phases = [phase for phase, is_decoding in (("prefill", False), ("decoding", True)) if is_decoding in decoded]
-    ranks, experts = {step.rank for step in steps}, sorted({expert for step in steps for expert in step.experts})
-    rank = ranks.pop() if len(ranks) == 1 else None
+    rank = first.rank if all(step.rank == first.rank for step in steps) else None
     values = [step.cause.value for step in steps if step.cause and step.cause.value is not None]
 
-    subject = (
-        f"{_STEPS[kind]} of {abbreviate(modules)}"
-        if kind not in (points.ROPE, points.ATTENTION)
-        else f"{_STEPS[kind]} in {abbreviate(modules)}"
-    )
-    where = "" if rank is None else f", on rank {rank}"
-    opening = Claim(f"The engine computes {subject} wrongly{where}.", f"The engine computes {_STEPS[kind]} wrongly.")
-    size = f"{_STATISTICS[worst.name]} off by {worst.error:.1%}, where rounding explains {worst.limit:.1%}"
-    size = "it gives NaN or infinity" if not first.error.errors.isfinite().all() else size
-    layer = f"in layer {first.layer} " if len({step.layer for step in steps}) > 1 else ""
-    sentences = [f"On its own input {layer}{size}.", _tokens(first, [places[token] for token in failing], phases)]
+    what = " and ".join(dict.fromkeys(_STEPS[step.point.step] for step in steps))
+    where = abbreviate(name for blame in blames for name in blame.shown) + ("" if rank is None else f", on rank {rank}")
     if cause is NON_FINITE_CHECKPOINT:
-        opening = claim(
-            f"The checkpoint gives NaN or infinity in {subject}", ", in the engine and in the emulation alike."
-        )
+        opening = claim(f"The checkpoint gives NaN or infinity in {what}", f" ({where}), in the emulation too.")
         sentences = []
-    elif cause:
-        sentences.append(f"Its output is reproduced with {cause.words}.")
     else:
-        sentences += ["No known cause reproduces it.", _channels(first)]
-    if weights == WRONG:
-        sentences.append(
-            "The engine holds other weights there than the checkpoint has, so its arithmetic may be right."
-        )
-    elif cause is not NON_FINITE_CHECKPOINT:
-        sentences.append(
-            "No weight of the engine's differs there, so the fault is in its arithmetic."
-            if weights == RIGHT
-            else "The engine's weights there could not be read, so the fault may be in them or in its arithmetic."
-        )
+        opening = claim(f"The engine computes {what} wrongly", f" ({where}).")
+        size = f"{_STATISTICS[worst.name]} off by {worst.error:.1%}, where rounding explains {worst.limit:.1%}"
+        layer = f" in layer {first.layer}" if len({step.layer for step in steps}) > 1 else ""
+        sentences = [
+            f"On the engine's own input{layer}, {size if math.isfinite(worst.error) else 'it gives NaN or infinity'}.",
+            _tokens(first, [places[token] for token in failing], phases),
+            f"Its output is reproduced with {cause.words}." if cause else f"No known cause fits. {_channels(first)}",
+            _WEIGHTS[weights],
+        ]
     return finding(
         "trace-mismatch",
         "error",
-        modules,
+        (name for blame in blames for name in blame.modules),
         opening,
         *sentences,
         fix=_RELOAD if weights == WRONG else _FIXES.get(cause.name if cause else "", _REPORT),
-        step=kind,
+        step=first.point.step,
         cause=cause.name if cause else None,
         value=as_metric(median(values)) if values else None,
         weights=weights,
         layers=sorted({step.layer for step in steps if step.layer is not None}),
-        experts=experts,
+        experts=sorted({expert for step in steps for expert in step.experts}),
         rank=rank,
         phases=phases,
         tokens=failing[:MOST_TOKENS],

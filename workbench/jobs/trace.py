@@ -10,7 +10,7 @@ from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import ENGINE, not_run
 from workbench.diagnosis.finding import counted
-from workbench.engines import ENGINES, read_choice, read_launch
+from workbench.engines import ENGINES
 from workbench.engines.load_report import OBSERVED
 from workbench.engines.overrides import overridden
 from workbench.engines.tracing.files import write_trace
@@ -22,9 +22,11 @@ from workbench.jobs.audit import layer_words, own_versions
 from workbench.jobs.compare_setup import naming
 from workbench.jobs.job import Job
 from workbench.jobs.trace_checks import require_same_model, trace_checks
+from workbench.jobs.trace_defaults import DEFAULTS_NOTE, excuse_rounding
 from workbench.jobs.trace_reproducer import Readme, Reproducer
 from workbench.jobs.trace_rows import trace_gaps, trace_info, trace_rows
-from workbench.jobs.trace_sources import Prompts, live_engine, read_dump
+from workbench.jobs.trace_server import checked_server, with_server
+from workbench.jobs.trace_sources import Prompts, live_engine, read_dump, started_engine
 from workbench.measure.trace.judging import Judge
 from workbench.measure.trace.naming import Names
 from workbench.measure.trace.rounding import roundings
@@ -36,7 +38,7 @@ from workbench.runners.runtime import Runtime, make_runtime
 
 @dataclass(frozen=True, kw_only=True)
 class Tracing:
-    """What is asked for, beside the job's options. Of `live`, `launch` and `dump`, one is given."""
+    """What is asked for, beside the job's options. Of `live`, `launch` and `dump`, one is given, or the last two."""
 
     model: Source | None
     live: object
@@ -60,31 +62,27 @@ def trace_engine(job: Job, asked: Tracing) -> JobResult:
     runtime = make_runtime(options.device or (None if asked.dump and not asked.server else "cpu"), options.memory)
     with naming(checkpoint), runtime.computing():
         count = len(runnable(Weights.of(checkpoint), runtime))  # first, since starting an engine may take an hour
-    chosen, notes = options.chosen_layers(checkpoint), []
+    chosen = options.chosen_layers(checkpoint)
+    if not asked.dump:
+        prompts = Prompts.of(checkpoint, options, bool(asked.reproducer) and not asked.quote_prompts)
+        record = live.record if live else started_engine(asked.launch or "", checkpoint, options)
+    served = checked_server(job, checkpoint, asked.server, asked.launch) if asked.server else None
 
     with tempfile.TemporaryDirectory(prefix="fp8-workbench-trace-") as folder:
         if asked.dump:
-            trace = _of_layers(read_dump(asked.dump, checkpoint, job.progress), chosen, count, checkpoint)
+            trace = read_dump(asked.dump, checkpoint, asked.launch, job.progress)
+            trace = _of_layers(trace, chosen, count, checkpoint)
+            notes = [DEFAULTS_NOTE] if trace.engine.assumes_defaults else []
         else:
-            prompts = Prompts.of(checkpoint, options, bool(asked.reproducer) and not asked.quote_prompts)
             request = Request([], sorted(chosen or range(count)), count, Path(folder), job.progress)
-            if live:
-                record = live.record
-            else:
-                engine = read_launch(asked.launch or "", (read_choice(choice)[0] for choice in options.engine_choices))[
-                    0
-                ]
-                record = engine.started(
-                    asked.launch or "", checkpoint, read_choice(options.engine_choices[0], engine)[1]
-                )
             trace = prompts.recorded(record, request)
-            notes = (
-                list(prompts.parts[0].notes) if options.prompts is not None or not prompts.parts[0].tokenizer else []
-            )
+            notes = prompts.notes
         if asked.save:
             write_trace(trace, count, asked.save, job.progress)
         reproducer = Reproducer(asked.reproducer, asked.quote_prompts, asked.readme)
         result = reproducer.written(_judged(job, asked, trace, checkpoint, runtime, count, reproducer))
+    if served:
+        result = with_server(result, served, is_whole=len(trace.layers) == count, compiles=trace.engine.compiles)
     return replace(result, notes=[*checkpoint.notes, *notes, *result.notes])
 
 
@@ -128,6 +126,10 @@ def _judged(
         on_wrong = partial(reproducer.keep, Model(trace, weights.rounded, meta_model, names))
         judgement = Judge(trace, weights, meta_model, on_wrong).run(job.progress)
         require_same_model(trace, judgement, checkpoint.name)
+        excused = engine.assumes_defaults and excuse_rounding(judgement, trace, served, runtime, job.progress)
+        if excused and reproducer.folder:
+            reproducer.start_again(excused)
+            Judge(trace, weights, meta_model, on_wrong).run(job.progress)
         result = replace(result, traced=replace(info, gaps=trace_gaps(judgement, names)))
         checks = list(trace_checks(trace, judgement, Weights.of(served), names, count))
     checks += [not_run(ENGINE, "it is not followed", f"the override of `{key}`") for key in unsure]

@@ -46,6 +46,7 @@ class TracedEngine:
     versions: dict[str, str] = field(default_factory=dict)
     unchecked: list[tuple[str, str]] = field(default_factory=list)  # what the run set out to follow and did not; why
     compiles: bool = False  # whether it serves with compiled code or CUDA graphs, which hooks cannot see
+    assumes_defaults: bool = False  # it did not say whether it was told to quantize, or to override the config
 
 
 @dataclass(frozen=True)

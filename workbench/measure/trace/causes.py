@@ -31,6 +31,7 @@ from workbench.thresholds import (
 )
 
 _FAILING_ROWS, _PASSING_ROWS = 12, 4  # that a cause is tried on, since each may need other experts
+GAIN = "gain"
 _GRID, _REFINEMENTS = 17, 10
 _FLOAT16 = torch.finfo(torch.float16).max
 
@@ -149,8 +150,8 @@ class CauseSearch:
         gain = fitted_gain((wrong.theirs.double() - wrong.ours + part)[rows], part[rows], wrong.error.sizes[rows])
         left = self._left((wrong.ours + (gain - 1) * part)[self.rows])
         if abs(gain) < STEP_GAIN_LIMIT and wrong.experts:
-            return self._fit(left, Cause("experts-dropped", "their outputs left out"), fitted=False)
-        cause = Cause("gain", f"a constant gain of {gain:.3g}", gain)
+            return self._fit(left, Cause("experts-dropped", "those experts left out of the sum"), fitted=False)
+        cause = Cause(GAIN, f"a constant gain of {gain:.3g}", gain)
         # A gain that is smaller than the noise cannot halve the error. It shows only over many tokens.
         is_small = (
             wrong.error.worst.name in ("gain", "expert")

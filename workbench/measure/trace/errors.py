@@ -87,7 +87,7 @@ def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, dec
     pooled.append(Statistic("gain", gain, gain_limit(typical, len(ours))))
 
     # Of those that fail, the plainest is shown.
-    statistics = [*medians, by_token, *pooled[::-1]]
+    statistics = [*medians[:1], by_token, *medians[1:], *pooled[::-1]]
     worst = next((one for one in statistics if one.ratio > 1), max(statistics, key=lambda one: one.ratio))
     if worst.ratio > 1 and not failing.any():
         failing = errors >= errors.median()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.engines.worker.exchange import summary
+from workbench.engines.worker.module_tensors import token_axis
 from workbench.engines.worker.recorder import (
     KEY,
     LAYER_INPUT,
@@ -33,11 +34,10 @@ _ATTRIBUTE = "fp8_workbench_recorder"
 
 def start(worker: Any, folder: str, layers: list[int], layer_count: int, fused: dict[str, list[str]]) -> str:
     """Gives the reason if it cannot. `fused` has the parts of each fused module."""
-    from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
-
     stop(worker)  # after an interrupted run
-    recorder = _Hooks(Path(folder), get_tensor_model_parallel_rank(), layers)
-    recorder.parts, recorder.ranks = fused, get_tensor_model_parallel_world_size()
+    ranks = worker.parallel_config.tensor_parallel_size
+    recorder = _Hooks(Path(folder), worker.rank % ranks, layers)
+    recorder.parts, recorder.ranks = fused, ranks
     vars(worker)[_ATTRIBUTE] = recorder
     try:
         recorder.attach(worker.get_model(), layer_count)
@@ -113,6 +113,8 @@ class _Hooks(Recorder):
 
     def rows(self, name: str, tensor: Tensor) -> Tensor | None:
         count = len(self.positions[-1])
+        if tensor.ndim > 2 and len(tensor) == 1 < count:  # its transformers back end runs a batch of one sequence
+            tensor = tensor.movedim(token_axis(tensor, count), 0)
         return tensor.reshape(count, -1) if tensor.ndim and len(tensor) and len(tensor) % count == 0 else None
 
     def begin_layer(self, arguments: list[Any]) -> None:
