@@ -240,7 +240,10 @@ def trace(
     model: Annotated[Source | None, Flag("The checkpoint that it serves.", positional=True, required=True)] = None,
     launch: Annotated[
         str | None,
-        Flag("The line that you serve with. It is parsed, and given to no shell.", without_secrets=clean_line),
+        Flag(
+            "The line that you serve with. It is parsed, and given to no shell. With --dump, nothing is started.",
+            without_secrets=clean_line,
+        ),
     ] = None,
     dump: Annotated[Folder | None, Flag("A folder from --save, or from an engine's own dumper.", Path)] = None,
     save: Annotated[Folder | None, Flag("A new folder for the recorded tensors.", Path)] = None,
@@ -260,7 +263,7 @@ def trace(
 
     if model is None and isinstance(llm, str | os.PathLike | Checkpoint):
         llm, model = None, llm
-    if sum(one is not None for one in (llm, launch, dump)) != 1:
+    if (llm is None) == (launch is None and dump is None):
         raise WorkbenchError("Say what to trace with one of --launch LINE, --dump DIR and, in Python, a live engine.")
     if dump is not None and job.options.prompts is not None:
         raise WorkbenchError("--dump has its own tokens, so it takes no --prompts.")

@@ -141,8 +141,8 @@ class Engine(ABC):
         raise WorkbenchError(f"`trace --launch` cannot start {cls.package.title}. Give what it wrote with --dump.")
 
     @staticmethod
-    def read_dump(folder: Path, checkpoint: Checkpoint, progress: Progress) -> Trace | None:
-        """None if the folder holds nothing that this engine's own dumper wrote."""
+    def read_dump(folder: Path, checkpoint: Checkpoint, line: str | None, progress: Progress) -> Trace | None:
+        """None if the folder holds nothing that this engine's own dumper wrote. `line` is how it was started."""
         return None
 
     def weight_bytes(self, checkpoint: Checkpoint, report: LoadReport) -> int:

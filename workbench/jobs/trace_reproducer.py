@@ -11,6 +11,7 @@ from workbench.reproducer.case import Case, case_of
 from workbench.reproducer.folder import write_reproducer
 from workbench.reproducer.inputs import Model
 from workbench.result import JobResult
+from workbench.runners.emulation.points import Point
 
 Readme = Callable[[JobResult, Case], str]
 _NOTHING = "No reproducer was written, since no step of the engine's was found to differ from the emulation."
@@ -23,8 +24,15 @@ class Reproducer:
     readme: Readme
     _case: Case | None = None
     _notes: list[str] = field(default_factory=list)
+    _excused: set[tuple[int | None, Point]] = field(default_factory=set)
+
+    def start_again(self, excused: set[tuple[int | None, Point]]) -> None:
+        """Those steps, by layer and point, are no findings after all."""
+        self._case, self._notes, self._excused = None, [], excused
 
     def keep(self, model: Model, wrong: WrongStep) -> None:
+        if (wrong.step.layer, wrong.step.point) in self._excused:
+            return
         if self.folder and not (self._case or self._notes) and wrong.cause is not NON_FINITE_CHECKPOINT:
             self._case, self._notes = case_of(wrong, model, self.quote_prompts)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.model import Checkpoint
@@ -16,14 +17,16 @@ from workbench.engines.probe import Probe
 from workbench.engines.server import Server
 from workbench.engines.serving import Serving
 from workbench.engines.sglang import PACKAGE, launch
+from workbench.engines.sglang.dump_recipe import RECIPE
 from workbench.engines.sglang.safer import safer_deployments
 from workbench.engines.sglang.server import read_server
+from workbench.errors import WorkbenchError
 from workbench.intent import read_intent
-from workbench.intent.kv_cache import cache_dtype, declared_cache
 from workbench.progress import Progress
 
 if TYPE_CHECKING:
     from workbench.engines.loader import Loader
+    from workbench.engines.tracing.trace import Request, Trace
 
 _KERNELS = "SGLang's choice of kernels, and its step after loading", "the probe stops once the weights are loaded"
 
@@ -56,15 +59,24 @@ class Sglang(Engine):
         unfollowed = launch.unfollowed_backends(given) + ([f"--gpu {given.gpu.name}"] if given.gpu.amd else [])
         if given.quantization and intent.dialect == "none":
             unfollowed.append(f"--quantization {given.quantization}")
-        declared = declared_cache(intent) if given.kv_cache_dtype == "auto" and intent.dialect == "modelopt" else ""
         report = self._probe.load(checkpoint, progress, first_layers)
-        cache = declared or cache_dtype(given.kv_cache_dtype)
+        cache = launch.cache_of(given, checkpoint)
         return replace(report, unchecked=(_KERNELS,), unfollowed=tuple(unfollowed), kv_cache=cache)
 
     def loader(self, checkpoint: Checkpoint, report: LoadReport) -> Loader:
         from workbench.engines.sglang.loader import SglangLoader
 
         return SglangLoader(checkpoint, report, self.deployment)
+
+    @classmethod
+    def started(cls, line: str, checkpoint: Checkpoint, version: str | None) -> Callable[[Request], Trace]:
+        raise WorkbenchError(f"`trace` does not start SGLang, and reads what its own dumper writes. {RECIPE}")
+
+    @staticmethod
+    def read_dump(folder: Path, checkpoint: Checkpoint, line: str | None, progress: Progress) -> Trace | None:
+        from workbench.engines.sglang.dump import read_dump
+
+        return read_dump(folder, checkpoint, line, progress)
 
     def other_deployments(self) -> Iterator[Deployment]:
         return launch.other_deployments(self.deployment)

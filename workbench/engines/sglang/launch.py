@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment
 from workbench.engines.flags import read_flags, write_line
 from workbench.engines.launch import ELIDED, read_command
 from workbench.engines.sglang.vocabulary import BACKENDS, CACHES, EXPERT_PARALLEL, NAMED, OVERRIDES, SIZES, VOCABULARY
+from workbench.intent import read_intent
+from workbench.intent.kv_cache import cache_dtype, declared_cache
 
 
 def read_launch(line: str) -> dict[str, Any] | None:
@@ -44,6 +47,13 @@ def unfollowed_backends(deployment: Deployment) -> list[str]:
     """The probe stops before kernels are chosen and the cache is made."""
     flags = (*deployment.flags, ("kv-cache-dtype", deployment.kv_cache_dtype))
     return [f"--{flag} {value}" for flag, value in flags if value not in (BACKENDS | CACHES).get(flag, (value,))]
+
+
+def cache_of(given: Deployment, checkpoint: Checkpoint) -> str:
+    """The KV cache's dtype, if it is quantized."""
+    intent = read_intent(checkpoint)
+    declared = declared_cache(intent) if given.kv_cache_dtype == "auto" and intent.dialect == "modelopt" else ""
+    return declared or cache_dtype(given.kv_cache_dtype)
 
 
 def other_deployments(given: Deployment) -> Iterator[Deployment]:

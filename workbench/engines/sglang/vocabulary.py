@@ -25,6 +25,7 @@ _SWITCHES = """
     enable-p2p-check enable-priority-scheduling enable-request-time-stats-logging enable-return-hidden-states
     enable-return-routed-experts enable-ssl-refresh enable-symm-mem enable-tokenizer-batch-encode enable-torch-compile
     enable-trace incremental-streaming-output log-requests skip-server-warmup skip-tokenizer-init sleep-on-idle
+    enforce-disable-flashinfer-allreduce-fusion enforce-shared-experts-fusion
     trust-remote-code trust-request-chat-template weight-loader-disable-mmap
 """
 _VALUED = """
