@@ -61,6 +61,7 @@ EXPERTS_TOLERANCE = 0.02  # against transformers' experts; BF16 sums in another 
 FEWEST_KERNEL_TOKENS = 4  # to judge an expert by; one token's gap can be a whole FP8 step
 NOISE_MARGIN = 4  # an honest server's KL may be this many times the jitter's
 FALSE_ALARM_RATE = 0.001  # for a server at that margin, over prefill and decoding together; as much for traffic
+CAUSE_SHARE = 1 / 3  # of a wrong server's KL, the most that its cause may leave; a harmless change leaves about all
 TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens share their context
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
 

@@ -288,10 +288,11 @@ def test_the_real_vllm_can_be_cancelled_and_stands_beside_another_engine(screen,
 
 
 def test_a_server_is_shown_token_by_token(screen):
+    from tests.engines.mock_server import mocked
     from tests.engines.test_forward import TRITON
-    from tests.engines.test_server import served
 
-    with served(screen.fp8) as url:
-        screen.open(healthy, Server=url, Tokens="32", GPU="h100", **{"Launch line": TRITON})
+    with mocked(screen.fp8) as server:
+        server.alternatives = True
+        screen.open(healthy, Server=server.url, Tokens="32", GPU="h100", **{"Launch line": TRITON})
     expect(screen.tab("Findings")).to_contain_text("computes this checkpoint")
     expect(screen.shown.get_by_label("The server, token by token").locator(".point").nth(60)).to_be_attached()

@@ -64,7 +64,8 @@ def not_a_number(emulation_too: bool, steps: NextSteps) -> Finding:
 def mismatch(phases: Sequence[str], ratio: float, limit: float, cause: ServerCause | None, steps: NextSteps) -> Finding:
     if cause:
         why = f"Its output is reproduced with {cause.words}."
-        fix = "load the weights again, and check the last update." if cause.in_weights else steps.with_trace
+        reload = "load the weights again, and check the last update. If it stays wrong, " if cause.in_weights else ""
+        fix = reload + steps.with_trace
     elif list(phases) == [DECODING]:
         why, fix = "Prefill agrees, which points at CUDA graphs or the KV cache.", steps.with_trace
     else:
@@ -79,7 +80,7 @@ def mismatch(phases: Sequence[str], ratio: float, limit: float, cause: ServerCau
         fix=fix,
         phases=list(phases),
         cause=cause.name if cause else None,
-        next=[] if cause and cause.in_weights else list(steps.lines),
+        next=list(steps.lines),
         traffic=[],
     )
 

@@ -26,7 +26,7 @@ _TEXT_KEYS = (
     "types?|act|activation|func|architectures|method|scheme|fmt|format|strategy|targets|ignore|layers|modules|convert"
 )
 # In JSON: a secret, an address, or what the shell or the engine's parser would turn into something else.
-_NOT_A_SETTING = re.compile(
+NOT_A_SETTING = re.compile(
     rf'(?i)(?:key|token|secret|password|auth)":|://|[$<]|"(?![^"]*(?:{_TEXT_KEYS})":)[^"]*": (?:\[[^"\]{{]*)?"'
 )
 
@@ -115,7 +115,7 @@ class Launch:
     def fields(self, sizes: Mapping[str, str], named: Mapping[str, str], kernels: Words, overrides: str) -> Json:
         """A `Deployment`'s. `sizes` and `named` give the field of each flag."""
         text = json.dumps(self.settings(overrides), sort_keys=True)
-        if withheld := _NOT_A_SETTING.search(text):
+        if withheld := NOT_A_SETTING.search(text):
             self.unfollowed.append(f"--{overrides} {ELIDED}")
         return {
             **{name: self.number(flag) for flag, name in sizes.items() if flag in self.flags},
@@ -129,12 +129,17 @@ class Launch:
         }
 
 
-def read_flags(command: Command, known: Vocabulary) -> Launch:
-    """The line's flags overrule those of `--config FILE`."""
-    launch = Launch(unfollowed=list(command.unread))
-    given = _by_name(_split(command.arguments, known, launch.unfollowed), known)
+def given_flags(command: Command, known: Vocabulary, unread: Words) -> Flags:
+    """Secrets too. The line's overrule those of `--config FILE`. What the shell supplies is added to `unread`."""
+    given = _by_name(_split(command.arguments, known, unread), known)
     if given.get("config", [ELIDED]) != [ELIDED]:
         given = _by_name([*_by_name(_of_file(given.pop("config")[0], known), known).items(), *given.items()], known)
+    return given
+
+
+def read_flags(command: Command, known: Vocabulary) -> Launch:
+    launch = Launch(unfollowed=list(command.unread))
+    given = given_flags(command, known, launch.unfollowed)
     for name, values in given.items():
         flag = name if name[0] == "-" else f"--{name}"
         if name in known.followed and values != [ELIDED]:

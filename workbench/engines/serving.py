@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 PREFILL, DECODING = "prefill", "decoding"  # of requests that are sent one at a time
 LOAD, PREFIX, LONG = "load", "prefix", "long"  # many at once, on a repeated prefix, and past one prefill chunk
+KV_CACHE = "kv-cache"  # where the cause is known to be in the quantized cache
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.server import NextSteps, WrongTraffic, mismatch, not_a_number, wrong_traffic
 from workbench.engines.completions import NotANumber, Scored
 from workbench.engines.server import Server
-from workbench.engines.serving import DECODING, LONG, PREFILL
+from workbench.engines.serving import DECODING, KV_CACHE, LONG, PREFILL
 from workbench.jobs.compare import Compared
 from workbench.jobs.server_causes import find_cause
 from workbench.jobs.server_traffic import TrafficCheck, Tried, figures_of
@@ -124,7 +124,8 @@ class _ServerCheck:
         findings, comparison = [], trial.comparison
         if failed := [phase for phase, agreement in phases.items() if not agreement.holds]:
             worst, cause = phases[failed[0]], find_cause(trial, runner) if PREFILL in failed else None
-            findings.append(mismatch(failed, worst.ratio, worst.limit, cause, self._next_steps(failed[:1])))
+            steps = self._next_steps([KV_CACHE] if cause and cause.name == "kv-scales-ignored" else failed[:1])
+            findings.append(mismatch(failed, worst.ratio, worst.limit, cause, steps))
         prefill, decoding, recording = phases[PREFILL], phases.get(DECODING), comparison.recording
         self.info = info = replace(
             self.info,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment, Step
 from workbench.engines.load_report import LoadReport
-from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX, Serving
+from workbench.engines.serving import DECODING, KV_CACHE, LOAD, LONG, PREFILL, PREFIX, Serving
 from workbench.formats import SCHEMES
 from workbench.intent import read_intent
 
@@ -50,6 +50,7 @@ def safer_deployments(
     steps: dict[str, list[Step]] = {
         PREFILL: [kernels, eager, plain_cache, Deployment.on_one_rank],
         DECODING: [eager, plain_cache, kernels, Deployment.on_one_rank],
+        KV_CACHE: [plain_cache],
         PREFIX: [no_prefix_cache],
         LONG: [no_chunks],
         LOAD: [eager, kernels, one_at_a_time],

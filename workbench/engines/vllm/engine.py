@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from workbench.engines.held import HeldWeights
     from workbench.engines.loader import Loader
     from workbench.engines.moe_kernel import MoeKernel
-    from workbench.engines.tracing.trace import LiveEngine
+    from workbench.engines.tracing.trace import LiveEngine, Request, Trace
 
 _FLOAT16 = "rounding under `--dtype float16`", "activations are emulated in BF16; `compare` checks their range"
 _AMD = "the real choice of kernels on an AMD card", "it is predicted from vLLM's source"
@@ -76,6 +76,12 @@ class Vllm(Engine):
         from workbench.engines.vllm.live import live_engine
 
         return live_engine(live)
+
+    @classmethod
+    def started(cls, line: str, checkpoint: Checkpoint, version: str | None) -> Callable[[Request], Trace]:
+        from workbench.engines.vllm.starting import started
+
+        return started(line, checkpoint, version)
 
     def _load(self, checkpoint: Checkpoint, progress: Progress, first_layers: int) -> LoadReport:
         deployment = self.deployment

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.engines.deployment import Deployment
 from workbench.engines.flags import read_flags, write_line
-from workbench.engines.launch import ELIDED, read_command
+from workbench.engines.launch import ELIDED, Command, read_command
 from workbench.engines.vllm.vocabulary import (
     EXPERT_PARALLEL,
     KERNEL_CONFIG,
@@ -24,14 +24,20 @@ from workbench.engines.vllm.vocabulary import (
 _IMAGE = re.compile(r"\w[\w.:-]*/(?:[\w.-]+/)*vllm[\w.-]*(?:[:@][\w.:@-]+)?")
 
 
-def read_launch(line: str) -> dict[str, Any] | None:
+def command_of(line: str) -> Command | None:
     command = read_command(line, _after_program, _after_image)
     if command is None:
         return None
     # Its parser rewrites `-O3` before it reads it.
     words = [re.sub(r"^-O=?(\d)$", r"--optimization-level=\1", word) for word in command.arguments]
     words = ["--optimization-level" if word == "-O" else word for word in words]
-    launch = read_flags(command._replace(arguments=words), VOCABULARY)
+    return command._replace(arguments=words)
+
+
+def read_launch(line: str) -> dict[str, Any] | None:
+    if (command := command_of(line)) is None:
+        return None
+    launch = read_flags(command, VOCABULARY)
     for key, value in launch.settings(KERNEL_CONFIG).items():
         if (flag := key.replace("_", "-")) in ("moe-backend", "linear-backend"):
             launch.flags.setdefault(flag, [str(value)])

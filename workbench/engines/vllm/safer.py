@@ -6,7 +6,7 @@ from dataclasses import replace
 from workbench.checkpoint.model import Checkpoint
 from workbench.engines.deployment import Deployment, Step
 from workbench.engines.load_report import LoadReport
-from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX, Serving
+from workbench.engines.serving import DECODING, KV_CACHE, LOAD, LONG, PREFILL, PREFIX, Serving
 from workbench.engines.vllm.kernels import KernelRules
 from workbench.engines.vllm.options import scheme_at_load
 from workbench.engines.vllm.server import CHUNK_FLAGS
@@ -36,6 +36,7 @@ def safer_deployments(
     steps: dict[str, list[Step]] = {
         PREFILL: [kernels, _eager, plain_cache, ranks],
         DECODING: [_eager, plain_cache, kernels, ranks],
+        KV_CACHE: [plain_cache],
         PREFIX: [no_prefix_cache],
         LONG: [no_chunks],
         LOAD: [_eager, kernels, _one_at_a_time],

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
 from workbench.runners.emulation.experts import ExpertGroup, project, stream_experts
 from workbench.runners.emulation.experts_module import require_same_experts
-from workbench.runners.emulation.layer import LayerPass, load_layer
+from workbench.runners.emulation.layer import Layer, LayerPass, load_layer
 from workbench.runners.emulation.linear import linear
 from workbench.runners.emulation.meta_model import MetaModel, why_not_runnable
 from workbench.runners.emulation.peaks import PeakMeter
@@ -22,6 +24,17 @@ from workbench.runners.emulation.streaming import BatchedModel, State
 from workbench.runners.logits import Logits
 from workbench.runners.runner import LAYER_OUTPUT, LAYERS, LOGITS, Runner, Tensors, Tick
 from workbench.runners.runtime import Runtime
+
+
+class Alteration(NamedTuple):
+    """Makes a loaded layer compute otherwise."""
+
+    applied: Callable[[Layer], AbstractContextManager[Any]]
+    in_experts: bool = False  # it changes what the routed experts do between their matrices
+
+
+def _altered(layer: Layer, alteration: Alteration | None) -> AbstractContextManager[Any]:
+    return alteration.applied(layer) if alteration else nullcontext()
 
 
 def runnable(weights: Weights, runtime: Runtime) -> MetaModel:
@@ -61,24 +74,39 @@ class Emulation(Runner[Tensors]):
         return {LAYER_OUTPUT: self.state.flat} if self.modules is None else done.tensors()
 
     def run(
-        self, index: int, states: Sequence[State], tick: Tick, routings: Sequence[tuple[Tensor, ...]] = ()
+        self,
+        index: int,
+        states: Sequence[State],
+        tick: Tick,
+        routings: Sequence[tuple[Tensor, ...]] = (),
+        alterations: Sequence[Alteration | None] = (),
     ) -> tuple[list[LayerPass], list[Tensor]]:
-        """One layer on any states, and its experts on other `routings` too. The weights are read once."""
-        layer = load_layer(self.weights, self.model.meta_model, index)
-        passes = [layer.begin(self.model, state, self.modules or ()) for state in states]
-        batches = [layer.expert_batch(*one) for one in (*(done.routing for done in passes), *routings) if one]
+        """One layer on any states, and its experts on other `routings` too. The weights are read once.
+
+        Each state may have its own alteration. The experts run once for all, so one that reaches them must be shared.
+        """
+        layer, passes = load_layer(self.weights, self.model.meta_model, index), []
+        alterations = alterations or [None] * len(states)
+        for state, alteration in zip(states, alterations, strict=True):
+            with _altered(layer, alteration):
+                passes.append(layer.begin(self.model, state, self.modules or ()))
 
         def work(group: ExpertGroup, read: list[Weight]) -> None:
             project(batches, group, read[0])
 
-        if batches:
-            stream_experts([self.weights], index, batches, self.runtime, work, tick)
-            for waiting, batch in zip(passes, batches, strict=False):
+        with _altered(layer, next((one for one in alterations if one and one.in_experts), None)):
+            batches = [layer.expert_batch(*one) for one in (*(done.routing for done in passes), *routings) if one]
+            if batches:
+                stream_experts([self.weights], index, batches, self.runtime, work, tick)
+        for waiting, batch, alteration in zip(passes, batches, alterations, strict=False):
+            with _altered(layer, alteration):
                 layer.finish(waiting, batch.output())
         return passes, [batch.output() for batch in batches[len(passes) :]]
 
-    def after(self, index: int, states: Sequence[State], tick: Tick) -> list[State]:
-        return [done.state for done in self.run(index, states, tick)[0]]
+    def after(
+        self, index: int, states: Sequence[State], tick: Tick, alterations: Sequence[Alteration | None] = ()
+    ) -> list[State]:
+        return [done.state for done in self.run(index, states, tick, alterations=alterations)[0]]
 
     def logits(self, tokens: Tensor | None = None) -> Logits:
         """Of all tokens, or of those at these positions."""

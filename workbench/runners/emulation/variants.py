@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workbench.intent.weights import Weights
 from workbench.progress import Progress
-from workbench.runners.emulation.runner import Emulation
+from workbench.runners.emulation.runner import Alteration, Emulation
 from workbench.runners.emulation.streaming import State
 from workbench.runners.logits import log_probabilities
 from workbench.runners.runner import LAYERS, Runner, Tick, run_through
@@ -19,8 +19,12 @@ from workbench.thresholds import BF16_STEP
 @dataclass(frozen=True, eq=False)
 class Variant:
     weights: Weights
-    layer: int | None = None  # the only one in which it has these weights; elsewhere it has the model's
+    layer: int | None = None  # the only one in which it has these weights and its alteration
     jitter_seed: int | None = None  # moves each layer's input a little, as another order of sums would
+    alteration: Alteration | None = None
+
+    def reaches(self, layer: int | None) -> bool:
+        return self.layer in (None, layer)
 
 
 class Variants(Runner[None]):
@@ -28,22 +32,27 @@ class Variants(Runner[None]):
 
     def __init__(self, model: Emulation, variants: Sequence[Variant]) -> None:
         self._model, self._variants, self._plain = model, variants, Variant(model.weights)
-        self._states = {
-            one: model.state if one.weights is model.weights else model.model.start(one.weights)
-            for one in variants
-            if one.layer is None
-        }
-        if any(one.layer is not None for one in variants):
-            self._states[self._plain] = model.state
+        self._states: dict[Variant, State] = {}
+        for one in variants:
+            weights = self._weights(one, None)
+            # Until its own layer, one that has no jitter is the model.
+            starts = one if one.layer is None or one.jitter_seed is not None else self._plain
+            self._states[starts] = model.state if weights is model.weights else model.model.start(weights)
 
     def step(self, index: int, tick: Tick) -> None:
-        self._states |= {one: self._states[self._plain] for one in self._variants if one.layer == index}
-        groups: dict[Weights, list[Variant]] = defaultdict(list)
-        for variant in self._states:
-            groups[self._weights(variant, index)].append(variant)
-        for weights, group in groups.items():
+        for one in self._variants:
+            if one.layer == index and one not in self._states:
+                self._states[one] = self._states[self._plain]
+        alterations = {one: one.alteration if one.reaches(index) else None for one in self._states}
+        groups: dict[tuple[Weights, Alteration | None], list[Variant]] = defaultdict(list)
+        for variant, own in alterations.items():
+            groups[self._weights(variant, index), own if own and own.in_experts else None].append(variant)
+        for (weights, _), group in groups.items():
             states = [_jittered(self._states[variant], variant.jitter_seed, index) for variant in group]
-            self._states |= zip(group, replace(self._model, weights=weights).after(index, states, tick), strict=True)
+            after = replace(self._model, weights=weights).after(
+                index, states, tick, [alterations[one] for one in group]
+            )
+            self._states |= zip(group, after, strict=True)
 
     def logprobs(self, ids: Tensor, progress: Progress, rows: Tensor | None = None) -> list[Tensor]:
         """Runs every layer. For each variant, what each token, or each of `rows`, gives the next one's ids [T, K]."""
@@ -53,7 +62,7 @@ class Variants(Runner[None]):
         return [log_probabilities(end.logits(rows), ids) for end in ends]
 
     def _weights(self, variant: Variant, layer: int | None) -> Weights:
-        return variant.weights if variant.layer in (None, layer) else self._model.weights
+        return variant.weights if variant.reaches(layer) else self._model.weights
 
 
 def _jittered(state: State, seed: int | None, layer: int) -> State:
