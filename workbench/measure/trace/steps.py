@@ -34,7 +34,7 @@ class Step:
     layer: int | None  # None is after the last
     point: Point
     tokens: Tensor  # their numbers among the trace's
-    copies: list[Tensor]  # the engine's: one, or one for each rank where they differ. None if it was not recorded
+    copies: list[Tensor]  # the engine's: one, or one for each rank where they differ. Empty if it was not recorded
     expected: list[Tensor]  # with rounding, and without if that is another
     jittered: Tensor
     # Ours under a fault, for some tokens of one sequence. None where that cannot be computed.
@@ -117,27 +117,25 @@ class Stepper:
                 return self._model.head_input(state)[tokens]
 
         assert state.hidden is not None
-        ours = self._model.head_input(state)
-        moved = jittered(state.flat, LAYER_INPUT).to(ours.dtype).view_as(state.hidden)
+        moved = state._replace(hidden=jittered(state.flat, LAYER_INPUT).to(state.hidden).view_as(state.hidden))
+        ours, noisy = map(self._model.head_input, (state, moved))
         normed = traced.whole(NORM_OUTPUT, ours, slice(None))
-        point, copies = Point(NORM_OUTPUT, "norm", NORM, required=True), traced.copies.get(NORM_OUTPUT, [])
-        yield Step(
-            None, point, self.tokens, copies, [ours], self._model.head_input(state._replace(hidden=moved)), trial
-        )
+        point = Point(NORM_OUTPUT, "norm", NORM, required=True)
+        yield Step(None, point, self.tokens, traced.copies.get(NORM_OUTPUT, []), [ours], noisy, trial)
+        yield self._head_step(recorded, ours if normed is None else normed.to(ours))
 
-        tokens = recorded[LOGITS_ROWS][0].to(ours.device) if LOGITS in recorded else self.tokens[:0]
-        x = (ours if normed is None else normed)[tokens].to(ours.dtype)
-        expected = (
-            [self._logits(self.weights.rounded, torch.cat([x, jittered(x, LOGITS).to(x.dtype)]))] if len(x) else [x]
-        )
-        own, noisy = expected[0].tensor_split(2)
-        exact = [self._logits(self.weights.exact, x)] if len(x) and self.weights.differ(None) else []
-        copies = [
-            one.to(x.device)[:, : own.shape[1]] for one in recorded.get(LOGITS, ()) if one.shape[1] >= own.shape[1]
-        ]
-        yield Step(
-            None, Point(LOGITS, "lm_head", HEAD, required=True), tokens, copies, [own, *exact], noisy, lambda *_: None
-        )
+    def _head_step(self, recorded: ByRank, normed: Tensor) -> Step:
+        point = Point(LOGITS, "lm_head", HEAD, required=True)
+        if LOGITS not in recorded or recorded[LOGITS][0].shape[1] < self.meta_model.vocabulary:
+            return self._unrecorded(None, point)
+        tokens = recorded[LOGITS_ROWS][0].to(normed.device)
+        x, theirs = normed[tokens], recorded[LOGITS][0].to(normed.device)[:, : self.meta_model.vocabulary]
+        ours, noisy = self._logits(self.weights.rounded, torch.cat([x, jittered(x, LOGITS).to(x)])).chunk(2)
+        exact = [self._logits(self.weights.exact, x)] if self.weights.differ(None) else []
+        return Step(None, point, tokens, [theirs], [ours, *exact], noisy, lambda *_: None)
+
+    def _unrecorded(self, layer: int | None, point: Point) -> Step:
+        return Step(layer, point, self.tokens[:0], [], [], self.tokens[:0], lambda *_: None)
 
     def _logits(self, weights: Weights, x: Tensor) -> Tensor:
         meta_model = self.meta_model
@@ -149,8 +147,10 @@ class Stepper:
         if LAYER_INPUT not in recorded:
             raise NotRunnable("its input is not in the trace")
         hidden, (_, width) = recorded[LAYER_INPUT][0], self.meta_model.embedding_shape
-        if not hidden.shape[1] or hidden.shape[1] % width:
-            sizes = f"its hidden size is {hidden.shape[1]:,}, and that of {self.weights.rounded.checkpoint.name} is {width:,}"
+        streams = self._model.inputs(0, self._start)[0].hidden.numel() // self.spans[0].stop
+        if hidden.shape[1] not in (width, streams):
+            model = self.weights.rounded.checkpoint.name
+            sizes = f"its hidden size is {hidden.shape[1]:,}, and that of {model} is {width:,}"
             raise WorkbenchError(f"{self.trace.name} has the tensors of another model: {sizes}.")
         if index == 0:
             return self._start
@@ -164,7 +164,7 @@ class Stepper:
             return torch.cat([run.ours[name] for run in own])
 
         if any(run.ours.get(name, self.tokens).shape[1:] != runs[0].ours[name].shape[1:] for run in runs):
-            return Step(replay.layer.index, point, self.tokens[:0], [], [], self.tokens[:0], lambda *_: None)
+            return self._unrecorded(replay.layer.index, point)
         copies = traced.copies.get(name, [])
         if name == TOPK_IDS:
             copies = [torch.cat([run.chosen for run in runs])] if runs[0].chosen is not None else []  # type: ignore[misc]
