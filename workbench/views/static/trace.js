@@ -57,7 +57,7 @@ function phaseDetails(title, decoded, kept, tokens) {
     title: `${place(at)}${tokens[at][0] && ` ${JSON.stringify(tokens[at][0])}`}: ${asPercent(error)}, limit ${asPercent(limit)}`,
   }));
   const over = own.filter(({ ratio }) => ratio > 1).length;
-  const counts = own.length < all.length ? `${own.length} of ${all.length} kept, the worst: ${over}` : `${over} of ${all.length}`;
+  const counts = own.length < all.length ? `Of the worst ${own.length} of ${all.length}, ${over}` : `${over} of ${all.length}`;
   return element("div", "", heading(`${counts} over their limit.`), bars(marks, all.length, place(all[0]), place(all.at(-1))), tokenTable(own, tokens));
 }
 
