@@ -7,7 +7,7 @@ unedited. It differs from vLLM's own CPU build in these ways:
   lay out a batch and sample.
 - There is no oneDNN, so linears take vLLM's fallback to torch. There is no NUMA binding.
 - The kernels are unoptimised, for HEAD_SIZES only, and for AVX2 on any x86 processor.
-- The plugin in cpu_expert_map.py mends expert parallelism.
+- cpu_backend_plugin.py mends expert parallelism, top-k and top-p.
 """
 
 import hashlib
@@ -131,7 +131,7 @@ def main(folder):
     installed = site_packages(PACKAGE.python_for(PACKAGE.tested).parent.parent)
     with tempfile.TemporaryDirectory() as work:
         lay_over(installed, compile_extension(download_source(Path(work)), installed / "torch"), folder)
-    add_plugin("cpu_expert_map", site_packages(folder))
+    add_plugin("cpu_backend_plugin", site_packages(folder))
 
 
 if __name__ == "__main__":

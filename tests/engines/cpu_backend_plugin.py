@@ -1,10 +1,13 @@
-"""A vLLM plugin that build_cpu_backend.py installs, so that expert parallelism runs on the CPU back end.
-
-vLLM 0.35.0 ignores `expert_map` there: its kernel indexes the rank's own experts by global id, and crashes.
-"""
+"""A vLLM plugin that build_cpu_backend.py installs. It mends two things that would kill the engine."""
 
 
 def register():
+    map_experts()
+    sample_with_torch()
+
+
+def map_experts():
+    """vLLM 0.35.0 ignores `expert_map` on a CPU: its kernel indexes the rank's own experts by global id."""
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
     apply = CPUUnquantizedExperts.apply
@@ -16,3 +19,10 @@ def register():
         apply(self, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=expert_map, **others)
 
     CPUUnquantizedExperts.apply = apply_local_experts
+
+
+def sample_with_torch():
+    """Triton's interpreter cannot run the kernel for top-k and top-p, so vLLM takes its own fallback."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False
