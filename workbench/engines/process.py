@@ -27,15 +27,21 @@ from workbench.progress import Progress
 SILENCE_SECONDS = 300.0  # importing an engine from a cold disk can take minutes
 POLL_SECONDS = 0.02
 PROGRESS_SECONDS = 0.2
+ENDING_SECONDS = 5.0
 _ROOT = Path(__file__).parents[1]
 # Our packages are left empty, so that the worker's imports run nothing else of ours and need none of our libraries.
-_BOOTSTRAP = """
-import importlib, os, sys, types
-root, engine, job, *arguments = sys.argv[1:]
-for parts in ([], ["engines"], ["engines", engine]):
+# This is `workbench.py` in the process's folder, where the processes that it spawns find it too.
+_PACKAGES = """
+import os, sys, types
+for parts in ([], ["engines"], ["engines", {engine!a}]):
     package = types.ModuleType(".".join(["workbench", *parts]))
-    package.__path__ = [os.path.join(root, *parts)]
+    package.__path__ = [os.path.join({root!a}, *parts)]
     sys.modules[package.__name__] = package
+"""
+_BOOTSTRAP = """
+import importlib, os, sys
+engine, job, *arguments = sys.argv[1:]
+sys.path.insert(0, os.getcwd())
 importlib.import_module(f"workbench.engines.{engine}.worker.{job}").serve(*arguments)
 """
 
@@ -47,7 +53,7 @@ class ProbeError(WorkbenchError):
         said = f"{name} failed, which says nothing about the checkpoint: {cause.rstrip('.')}"
         said += f". Its log is {log}" if log else ""
         super().__init__(f"The {said}.")
-        self.log, self.clause = log, f"the {said}"
+        self.log, self.cause, self.clause = log, cause, f"the {said}"
 
 
 class CannotDrive(ProbeError):
@@ -60,7 +66,7 @@ class CannotDrive(ProbeError):
 
 class EngineProcess:
     def __init__(self, worker: Package, python: Path, job: str, arguments: tuple[str, ...]) -> None:
-        """`job` is the module of the engine's `worker` that serves, with these arguments: `probe` or `kernel`."""
+        """`job` is the module of the engine's `worker` that serves, with these arguments: such as `probe`."""
         self.worker, self.python, self.job, self.arguments = worker, python, job, arguments
         self._name = f"{worker.title} {job}"
         self.silence_seconds = SILENCE_SECONDS
@@ -115,6 +121,20 @@ class EngineProcess:
             return CannotDrive(self._name, cause, self._log, json.loads(found.read_bytes()))
         return ProbeError(self._name, cause, self._log)
 
+    def end(self) -> None:
+        """Closes it, after its workers have had a moment to free their shared memory."""
+        try:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if process := self._process:
+                    os.killpg(process.pid, signal.SIGTERM)
+                    deadline = time.monotonic() + ENDING_SECONDS
+                    while time.monotonic() < deadline:
+                        process.poll()
+                        os.killpg(process.pid, 0)  # raises once all are gone
+                        time.sleep(POLL_SECONDS)
+        finally:
+            self.close()
+
     def close(self) -> None:
         process, self._process = self._process, None
         if self._socket:
@@ -145,7 +165,8 @@ class EngineProcess:
     def _start(self) -> None:
         self.close()
         self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
-        command = [str(self.python), "-u", "-c", _BOOTSTRAP, str(_ROOT), self.worker.name, self.job, *self.arguments]
+        (self._folder / "workbench.py").write_text(_PACKAGES.format(root=str(_ROOT), engine=self.worker.name))
+        command = [str(self.python), "-u", "-c", _BOOTSTRAP, self.worker.name, self.job, *self.arguments]
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(self.silence_seconds)
         far_end.setblocking(True)  # whatever default timeout the caller has set

@@ -23,12 +23,12 @@ def _make_parser() -> Any:
     return parser
 
 
-_PARSER = _make_parser()  # in the parent, since it takes a second
+PARSER = _make_parser()  # in the parent, since it takes a second
 
 
 def parse_arguments(folder: Path, words: list[str]) -> Any:
     """Raises ValueError with the parser's own message."""
-    arguments = EngineArgs.from_cli_args(_PARSER.parse_args([f"--model={folder}", "--dtype=bfloat16", *_OURS, *words]))
+    arguments = EngineArgs.from_cli_args(PARSER.parse_args([f"--model={folder}", "--dtype=bfloat16", *_OURS, *words]))
     arguments.allow_deprecated_quantization = True
     return arguments
 
