@@ -4,7 +4,6 @@ Activations can be turned back into text. So of the user's own prompts it takes 
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -51,10 +50,11 @@ def case_of(wrong: WrongStep, model: Model, quote_prompts: bool) -> tuple[Case |
     outputs, step = Outputs(wrong), wrong.step
     builtin = torch.tensor([one.builtin for one in model.trace.sequences for _ in one.ids])[step.tokens.cpu()]
     builtin, context = builtin.to(step.tokens.device), needs_context(step)
-    for allowed in (builtin, ~builtin | builtin) if quote_prompts else (builtin,):
+    every = torch.ones_like(builtin)
+    for allowed in (builtin, every) if quote_prompts else (builtin,):
         if case := _best(outputs, outputs.evidence(allowed, context), model, is_private=False):
             return case, []
-    others = list(outputs.evidence(~builtin | builtin, earliest=False))
+    others = list(outputs.evidence(every, earliest=False))
     if case := _best(outputs, (one for one in others if len(one.rows) == 1), model, is_private=True):
         return case, [f"{_ONE_ROW} {_NO_CONTEXT}" if context else _ONE_ROW]
     return None, [_TOO_PRIVATE if others else _TOO_FAINT]
@@ -102,12 +102,14 @@ def _computed(
     """Those that give our output within each token's limit, and show the engine's to be wrong."""
     expected, actual = tensors["expected"].float(), tensors["actual"]
     for recipe in recipes:
-        with suppress(KeyError, RuntimeError):  # this module has other tensors, or other shapes
+        try:
             output = recipe.function(tensors, recipe.settings)
-            near = output.shape == expected.shape and ((output - expected).norm(dim=1) <= limits * expected.norm(dim=1))
-            if torch.as_tensor(near).all() and evidence.error(expected, output) <= evidence.limit:
-                if not evidence.error(actual, output) <= evidence.limit:
-                    yield recipe, output
+        except (KeyError, RuntimeError):  # this module has other tensors, or other shapes
+            continue
+        if output.shape == expected.shape and ((output - expected).norm(dim=1) <= limits * expected.norm(dim=1)).all():
+            ours, theirs = (evidence.error(one, output) <= evidence.limit for one in (expected, actual))
+            if ours and not theirs:
+                yield recipe, output
 
 
 def _kernel(kernels: dict[str, str], step: Step) -> str:
