@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from torch import Tensor
 import workbench
 from benchmarks import GRANITE
 from benchmarks.planting_engines import KINDS, Score, Site, TransformersSite, VllmSite, plant, score
+from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.names import PROJECTIONS
+from workbench.checkpoint.sources import open_checkpoint
+from workbench.intent.weights import Weights
 from workbench.resources import DEMO_MODEL
 from workbench.result import JobResult
 
@@ -60,10 +65,17 @@ def as_fp8(x: Tensor, rows: int = 1) -> Tensor:
     return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).view_as(x).to(x.dtype)
 
 
-def round_inputs(model: Any) -> None:
-    """On a CPU transformers multiplies FP8 weights in BF16. This adds the noise of an FP8 kernel."""
-    for layer in model.model.layers:
+@torch.no_grad()
+def serve_as_fp8(model: Any, checkpoint: str) -> None:
+    """transformers has no FP8 kernel for a CPU. So it is given the dequantized weights, and its inputs are rounded."""
+    weights = Weights.of(open_checkpoint(checkpoint))
+    for index, layer in enumerate(model.model.layers):
         attention, experts = layer.self_attn, layer.block_sparse_moe.experts
+        for name, weight in attention.named_parameters():
+            weight.copy_(weights.read(Key(index, f"self_attn.{name}")).bf16())
+        for expert in range(experts.num_experts):
+            gate, up, down = (weights.read(Key(index, part, expert)).bf16() for part in PROJECTIONS)
+            experts.gate_up_proj[expert], experts.down_proj[expert] = torch.cat([gate, up]), down
         for module in (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj, experts):
             module.register_forward_pre_hook(lambda _, args: (as_fp8(args[0]), *args[1:]))
         experts._apply_gate = lambda both, apply=experts._apply_gate: as_fp8(apply(both))
@@ -73,21 +85,21 @@ def granite(quantized: bool, draw: random.Random) -> list[Score]:
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as folder:
-        source = GRANITE
+        source = f"{folder}/fp8" if quantized else GRANITE
+        model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16, experts_implementation="eager")
         if quantized:
-            workbench.quantize(GRANITE, source := f"{folder}/fp8", pow2_scales=False)
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, experts_implementation="eager")
-        if quantized:
-            round_inputs(model)
+            workbench.quantize(GRANITE, source, pow2_scales=False)
+            serve_as_fp8(model, source)
+        trace = partial(workbench.trace, model, model=source, tokens=TOKENS)
         started = time.monotonic()
         workbench.compare(source, GRANITE, engine="rules", tokens=TOKENS, kernel="torch")
         print(f"`compare` on as many tokens: {time.monotonic() - started:.0f} s")
-        scores = play(lambda: workbench.trace(model, tokens=TOKENS), TransformersSite, model.model.layers, 2, draw)
+        scores = play(trace, TransformersSite, model.model.layers, 2, draw)
         if quantized:
             for name, weight in model.model.layers.named_parameters():
                 if "_proj" in name:
                     weight.data = as_fp8(weight.data, rows=128)
-            result = workbench.trace(model, tokens=4 * TOKENS)
+            result = trace(tokens=4 * TOKENS)
             nearest = max(row.error / row.limit for row in result.trace if row.error is not None)
             print(f"With its weights rounded again: {result.status}, at most {nearest:.2f} of a limit")
         return scores

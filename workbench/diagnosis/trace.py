@@ -116,7 +116,7 @@ def _finding(trace: Trace, blames: list[_Blame], weights: str) -> Finding:
     what = " and ".join(dict.fromkeys(_STEPS[step.point.step] for step in steps))
     where = abbreviate(name for blame in blames for name in blame.shown) + ("" if rank is None else f", on rank {rank}")
     if cause is NON_FINITE_CHECKPOINT:
-        opening = claim(f"The checkpoint gives NaN or infinity in {what}", f" ({where}), in the emulation too.")
+        opening = claim(f"The checkpoint gives NaN or infinity in {what}", f" ({where}), as it is emulated.")
         sentences = []
     else:
         opening = claim(f"The engine computes {what} wrongly", f" ({where}).")

@@ -42,6 +42,6 @@ def hooked_logits(router: nn.Module, change: Callable[[Tensor], Tensor]) -> Iter
     def enter(*_: Any) -> None:
         running.enter_context(ResultsOf(_PRODUCTS, change))
 
-    with router.register_forward_pre_hook(enter), running:
-        with router.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True):
-            yield
+    leaving = router.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True)
+    with leaving, router.register_forward_pre_hook(enter), running:
+        yield

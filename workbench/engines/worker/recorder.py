@@ -63,7 +63,7 @@ class Recorder:
             self.before(layer, partial(self._begin_layer, index))
             if index in self.layers or index - 1 in self.layers:
                 self.hook_layer(layer, whole=index in self.layers)
-        self.after(stack[-1], lambda *_: self._turn_to(None))
+        self.after(stack[-1], self._end_layers)
         for norm in filter(is_norm, decoder.children()):
             self.after(norm, self._final_norm)
             self.before(norm, self._final_norm_input)
@@ -136,8 +136,13 @@ class Recorder:
         if index in self.layers or index - 1 in self.layers:
             self.begin_layer(arguments)
 
+    def _end_layers(self, arguments: list[Any], output: Any) -> None:
+        self._turn_to(None)
+        if isinstance(output, Tensor):  # a tuple may hold the residual apart
+            self.keep(LAYER_INPUT, output)
+
     def _final_norm_input(self, arguments: list[Any]) -> None:
-        if self._after_layers:
+        if self._after_layers and LAYER_INPUT not in self.tensors:
             self.keep(LAYER_INPUT, first_tensor(arguments))
 
     def _final_norm(self, arguments: list[Any], output: Any) -> None:

@@ -1,7 +1,6 @@
-"""Why a step is wrong: which experts and rank, and which known fault gives the engine's output."""
+"""Why a step is wrong: which known fault gives the engine's output."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -16,17 +15,14 @@ from workbench.intent.reader import Rows
 from workbench.intent.weights import Weights
 from workbench.measure.known_faults import KnownFault, WrongSetting
 from workbench.measure.trace.errors import StepError, fitted_gain
-from workbench.measure.trace.experts import share_gains
 from workbench.measure.trace.steps import Step
 from workbench.measure.weights.engine_faults import Fault
-from workbench.runners.emulation.points import EXPERTS, PROJECTION
 from workbench.thresholds import (
     BF16_STEP,
     CAUSE_IMPROVEMENT,
     CAUSE_MARGIN,
-    CHANNEL_GROUP,
+    CAUSE_TOKENS,
     FITTED_PENALTY,
-    STANDS_OUT,
     STEP_GAIN_LIMIT,
 )
 
@@ -49,7 +45,7 @@ class WrongStep:
     step: Step
     theirs: Tensor  # the copy that is furthest off
     error: StepError
-    base: Tensor | int  # what the step only passes on, such as a shared expert's output
+    base: Tensor  # what the step only passes on, such as a shared expert's output
     experts: list[int] = field(default_factory=list)  # empty unless only some are at fault
     rank: int | None = None
     cause: Cause | None = None
@@ -66,20 +62,16 @@ def plain_cause(wrong: WrongStep, engine: TracedEngine) -> Cause | None:
     largest = max(ours.abs().max().item(), wrong.step.peak)
     if engine.dtype == "float16" and largest > (1 - BF16_STEP) * _FLOAT16 and not theirs.abs().max() < _FLOAT16:
         return Cause("float16-overflow", f"float16, which ends at {_FLOAT16:,.0f}: it needs {largest:,.0f}", largest)
-    own = (wrong.theirs.double() - wrong.base)[failing].norm(dim=1) / wrong.error.sizes[failing]
-    if (own <= CAUSE_MARGIN * wrong.error.noise[failing] * torch.is_tensor(wrong.base)).all():
-        return Cause("rows-unwritten", "those rows left unwritten: they are zero")
+    step, own = wrong.step, (wrong.theirs.double() - wrong.base)[failing]
+    leftovers = {"they are zero": torch.zeros_like(own)}
+    if step.shares is not None:  # some kernels write over their input
+        leftovers["they still hold the input"] = torch.cat([run.routing[0] for run in step.runs])[step.tokens[failing]]
+    # Only a sum with a shared expert's output has been rounded since.
+    slack = 0 if step.shares is None else (CAUSE_MARGIN * wrong.error.noise * wrong.error.sizes)[failing]
+    for words, values in leftovers.items():
+        if ((own - values).norm(dim=1) <= slack).all():
+            return Cause("rows-unwritten", f"those rows left unwritten: {words}")
     return None
-
-
-def is_unreduced(wrong: WrongStep, earlier: Step) -> bool:
-    """Whether each rank went on with its own partial sum of that `earlier` step."""
-    copies, parts = wrong.step.copies, earlier.partial_sums
-    if len(copies) != len(parts) or copies[0].shape != parts[0].shape:
-        return False
-    gaps = [(theirs.float() - wrong.ours).flatten() for theirs in copies]
-    lacking = [(part.float() - earlier.copies[0]).flatten() for part in parts]
-    return torch.cosine_similarity(torch.cat(gaps), torch.cat(lacking), dim=0).item() > 1 - STANDS_OUT
 
 
 class CauseSearch:
@@ -109,16 +101,11 @@ class CauseSearch:
         return self.wrong.step.point.step in fault.steps or bool(self.wrong.step.covers & {*fault.steps})
 
     def _left(self, candidate: Tensor | None) -> Tensor:
-        """The error of each of `rows`, relative to the candidate where a fault has made the output larger."""
+        """The error of each of `rows`. It is relative to the candidate, since a fault may change the output's size."""
         wrong, rows = self.wrong, self.rows
         if candidate is None:
             return wrong.error.errors[rows] + math.inf
-        own = (candidate.double() - (wrong.base[rows] if torch.is_tensor(wrong.base) else 0)).norm(dim=1)
-        sizes = (
-            torch.maximum(own, BF16_STEP * wrong.error.sizes[rows])
-            if not torch.is_tensor(wrong.base)
-            else torch.maximum(own, wrong.error.sizes[rows])
-        )
+        sizes = torch.maximum((candidate - wrong.base[rows]).norm(dim=1), wrong.error.sizes[rows] / 4)
         return ((wrong.theirs[rows].double() - candidate.double()).norm(dim=1) / sizes).nan_to_num(math.inf, math.inf)
 
     def _fit(self, left: Tensor, cause: Cause, fitted: bool) -> tuple[float, Cause] | None:
@@ -128,8 +115,9 @@ class CauseSearch:
             CAUSE_MARGIN * error.noise[self.failing].median().item(),
             CAUSE_IMPROVEMENT * error.errors[self.failing].median().item(),
         )
-        if not median <= most or within[:count].float().mean() < 0.75:
+        if not median <= most or within[:count].float().mean() < CAUSE_TOKENS:
             return None
+        # Errors that BF16 cannot resolve are all the same.
         score = (median + BF16_STEP / 4) * (FITTED_PENALTY if fitted else 1)
         return score, cause._replace(spares_others=len(within) > count and bool(within[count:].all()))
 
@@ -153,10 +141,8 @@ class CauseSearch:
             return self._fit(left, Cause("experts-dropped", "those experts left out of the sum"), fitted=False)
         cause = Cause(GAIN, f"a constant gain of {gain:.3g}", gain)
         # A gain that is smaller than the noise cannot halve the error. It shows only over many tokens.
-        is_small = (
-            wrong.error.worst.name in ("gain", "expert")
-            and left[: len(self.failing)].median() <= wrong.error.noise[self.failing].median() * CAUSE_MARGIN / 2
-        )
+        noise = wrong.error.noise[self.failing].median()
+        is_small = wrong.error.worst.name in ("gain", "expert") and left[: len(self.failing)].median() <= noise
         return self._fit(left, cause, fitted=True) or ((math.inf, cause) if is_small else None)
 
     def _fitted(self, setting: WrongSetting) -> tuple[float, Cause] | None:
@@ -171,47 +157,6 @@ class CauseSearch:
             step /= 2
             least, best = min((least, best), *((left(log), log) for log in (best - step, best + step)))
         return self._tried(setting.fault(math.exp(best)), fitted=True)
-
-
-def rank_at_fault(wrong: WrongStep, engine: TracedEngine, spans: list[slice]) -> int | None:
-    """By its experts, by its columns of the output, or by its part of a sum."""
-    step = wrong.step
-    if engine.expert_ranks and step.point.step == EXPERTS:
-        ranks = {engine.expert_ranks[expert] for expert in wrong.experts if expert < len(engine.expert_ranks)}
-    elif step.slices > 1:
-        groups = (wrong.error.by_channels > 1).nonzero().flatten() * CHANNEL_GROUP
-        ranks = set((groups * step.slices // wrong.theirs.shape[1]).tolist()) if step.slices == engine.ranks else set()
-    elif engine.ranks > 1 and step.point.step in (PROJECTION, EXPERTS) and not wrong.experts:
-        ranks = set(_by_partial_sums(wrong, engine.ranks, CauseSearch(wrong, spans).failing))
-    else:
-        return None
-    return ranks.pop() if len(ranks) == 1 else None
-
-
-def _by_partial_sums(wrong: WrongStep, ranks: int, rows: Tensor) -> Iterator[int]:
-    def without(rank: int, model: Weights, key: Key, _: Rows) -> Weight:
-        weight = model.read(key)
-        if weight.data.ndim != 2 or (key.expert is not None and key.part != "down"):
-            return weight
-        values = weight.bf16().clone()
-        values.tensor_split(ranks, 1)[rank].zero_()
-        return Weight(values)
-
-    tokens = wrong.step.tokens[rows]
-    rests = (
-        [wrong.step.trial(KnownFault("", "", (), read=partial(without, rank)), tokens) for rank in range(ranks)]
-        if len(rows)
-        else [None]
-    )
-    if all(rest is not None for rest in rests):
-        ours = wrong.ours[rows].float()
-        gains = (
-            share_gains(wrong.theirs[rows] - ours, torch.stack([ours - rest for rest in rests], 1))[0]
-            .median(0)
-            .values.abs()
-        )
-        if gains.max() > STEP_GAIN_LIMIT:
-            yield from (gains > STANDS_OUT * gains.max()).nonzero().flatten().tolist()
 
 
 def _only_experts(experts: list[int], fault: Fault, model: Weights, key: Key, rows: Rows) -> Weight:

@@ -1,5 +1,6 @@
 """Goes through a trace layer by layer, and keeps what a result needs of each step."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,18 +14,22 @@ from workbench.engines.tracing.trace import Trace
 from workbench.engines.worker.recorder import LAYER_INPUT
 from workbench.errors import NotRunnable
 from workbench.measure.known_faults import KnownFault, known_faults, wrong_settings
-from workbench.measure.trace.causes import Cause, CauseSearch, WrongStep, is_unreduced, plain_cause, rank_at_fault
+from workbench.measure.trace.causes import Cause, CauseSearch, WrongStep, plain_cause
 from workbench.measure.trace.errors import StepError, judge_step
 from workbench.measure.trace.experts import ExpertGains
+from workbench.measure.trace.ranks import is_unreduced, rank_at_fault
 from workbench.measure.trace.rounding import Roundings
 from workbench.measure.trace.steps import Step, Stepper
 from workbench.progress import Progress
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.points import Point
+from workbench.runners.emulation.points import ATTENTION, Point
 from workbench.runners.traced import tensor_name
+from workbench.thresholds import MOST_STEP_NOISE
 
 UNRECORDED = "they were not recorded"
 _SPOILED = "their input is NaN, or differs between the ranks"
+_SPARSE = "past `index_topk` tokens, attention picks its keys, and its choice is not in the trace. Lower `--tokens`"
+_NOISY = "rounding alone moves them so far that a fault could hide in it. Run `compare`, which checks static scales"
 NON_FINITE_CHECKPOINT = Cause("checkpoint", "the checkpoint's own arithmetic, which gives NaN or infinity")
 _UNREDUCED = Cause("partial-sum", "each rank going on with its own partial sum, which is never reduced")
 
@@ -48,7 +53,8 @@ class Judgement:
     tied_tokens: int = 0  # over all layers
 
     def leave(self, why: str, layer: int | None, module: str = "") -> None:
-        self.unchecked.setdefault(why, []).append((layer, module))
+        if (layer, module) not in self.unchecked.setdefault(why, []):
+            self.unchecked[why].append((layer, module))
 
 
 class Judge:
@@ -62,6 +68,8 @@ class Judge:
         self.judgement = Judgement()
         decoded = [at >= one.prefilled for one in trace.sequences for at in range(len(one.ids))]
         self.decoded = torch.tensor(decoded, device=meta_model.device)
+        positions = torch.cat([torch.arange(len(one.ids)) for one in trace.sequences]).to(meta_model.device)
+        self._sparse = positions >= (getattr(meta_model.config, "index_topk", None) or math.inf)
         self._fused = set(map(tensor_name, trace.engine.fused))
 
     def run(self, progress: Progress) -> Judgement:
@@ -85,6 +93,9 @@ class Judge:
                     self.judgement.leave(UNRECORDED, step.layer, point.module)
                 continue
             judged, wrong = step.of_rows(usable[step.tokens]), None
+            if point.step == ATTENTION and (sparse := self._sparse[judged.tokens]).any():
+                self.judgement.leave(_SPARSE, step.layer, point.module)
+                judged = judged.of_rows(~sparse)
             if point.tensor == LAYER_INPUT and step.layer:  # the layer before has answered for it
                 usable &= len(step.copies) == 1
             elif len(judged.tokens):
@@ -102,7 +113,7 @@ class Judge:
     def _judge_step(self, step: Step, summed: Step | None) -> WrongStep | None:
         """`summed` is the last step whose output the ranks had to add up."""
         ours = step.expected[0]
-        base = 0 if step.shares is None else ours.double() - step.shares.double().sum(1)
+        base = torch.zeros_like(ours).double() if step.shares is None else ours.double() - step.shares.double().sum(1)
         net = [one.double() - base for one in (step.jittered, *step.expected)]
         errors = [judge_step(one.double() - base, net[1:], net[0], self.decoded[step.tokens]) for one in step.copies]
         copy = max(range(len(errors)), key=lambda at: errors[at].worst.ratio)
@@ -116,10 +127,13 @@ class Judge:
             if error.holds and gains.worst.ratio > error.worst.ratio:
                 error = replace(error, worst=gains.worst, failing=gains.flagged[step.ids].any(1))
         if error.holds:
-            self.judgement.steps.append(Judged(step.layer, step.point, step.tokens, error))
+            if error.noise.median() > MOST_STEP_NOISE:
+                self.judgement.leave(_NOISY, step.layer, step.point.module)
+            else:
+                self.judgement.steps.append(Judged(step.layer, step.point, step.tokens, error))
             return None
         wrong, point = WrongStep(step, theirs, error, base), step.point
-        if not ours.isfinite().all() and not theirs.isfinite().all():
+        if not ours.isfinite().all():
             wrong.cause = NON_FINITE_CHECKPOINT
         elif summed and is_unreduced(wrong, summed):
             wrong.cause, point = _UNREDUCED, summed.point
@@ -138,9 +152,10 @@ class Judge:
         wrong.cause = plain_cause(wrong, engine)
         if wrong.cause is None:
             wrong.experts = gains.at_fault(wrong.error.failing) if gains else []
-            wrong.cause = cause = CauseSearch(wrong, spans).best(self.known, self.settings, self.likely)
+            search = CauseSearch(wrong, spans)
+            wrong.cause = cause = search.best(self.known, self.settings, self.likely)
             if cause and cause.known:
                 self.likely += [] if cause.known in self.likely else [cause.known]
                 if cause.spares_others and not cause.known.read:  # all the experts have it, and only these show it
                     wrong.experts = []
-            wrong.rank = rank_at_fault(wrong, engine, spans)
+            wrong.rank = rank_at_fault(wrong, engine, search.failing)

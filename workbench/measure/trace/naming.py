@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, Key, key_of
-from workbench.checkpoint.names import common_name
+from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key, key_of
 from workbench.intent.weights import Weights
 from workbench.runners.emulation import points
 from workbench.runners.emulation.meta_model import MetaModel
@@ -26,39 +25,30 @@ class Names:
         inside = self._inside(layer, module)
         if step in (points.NORM, points.PROJECTION, points.ROUTER):
             return [key for key in inside if not key.part.endswith("correction_bias")]
-        own = [key for key in inside if key.part.count(".") == module.count(".") + bool(module)]  # such as sinks
+        own = [key for key in inside if key.part.count(".") == _depth(module)]  # such as sinks
         return [key for key in own if step != points.ROUTING or not key.part.endswith("weight")]
 
     def module(self, layer: int | None, module: str, step: str = "") -> str:
-        """A step with no tensor takes its parent's."""
+        """A step with no tensor takes its parent's. An empty `module` is the whole layer, or all after the last."""
         slots = self._weights.slots
-        if layer is None or step == points.EMBEDDING:
-            keys = self.keys(layer, module, points.HEAD if module == "lm_head" else step)
-            return (
-                slots[keys[0]].module.name if keys and module != "lm_head" else module or "the final norm and the head"
-            )
-        if step == points.EXPERTS or module.endswith(".experts"):
-            if keys := self.keys(layer, module, points.EXPERTS):
-                return slots[keys[0]].module.place.group
-        for key in self._inside(layer, module):
-            name = slots[key].module.name.removesuffix(".bias")
-            below = (
-                key.part.removesuffix(".weight").removesuffix(".bias").count(".")
-                + 1
-                - len(module.split(".")) * bool(module)
-            )
-            if not below or step not in (points.ROUTER, points.ROUTING) or key.part.endswith("weight"):
-                return name.rsplit(".", below)[0]
-        return (self._meta_model.prefixes[layer] + module).rstrip(".")
+        if step == points.EMBEDDING:
+            return slots[EMBEDDING].module.name
+        if layer is None:
+            key = HEAD if module == "lm_head" else FINAL_NORM
+            return slots[key].module.name if key in slots else module or "norm"
+        if module.endswith(".experts") and (keys := self.keys(layer, module, points.EXPERTS)):
+            return slots[keys[0]].module.place.group
+        weights = [key for key in self._inside(layer, module) if key.part.endswith(".weight")]
+        if not weights:
+            return (self._meta_model.prefixes[layer] + module).rstrip(".")
+        nearest = min(weights, key=lambda key: key.part.count("."))
+        return slots[nearest].module.name.rsplit(".", nearest.part.count(".") - _depth(module))[0]
 
     def _inside(self, layer: int, module: str) -> list[Key]:
-        """Weights first, and the nearest first."""
-        prefix = (
-            common_name(key_of(f"{self._meta_model.prefixes[layer]}{module}.x").part).removesuffix("x")
-            if module
-            else ""
-        )
-        keys = [
-            key for key in self._weights.catalog.layers[layer] if key.expert is None and key.part.startswith(prefix)
-        ]
-        return sorted(keys, key=lambda key: (not key.part.endswith(".weight"), key.part.count(".")))
+        prefix = key_of(f"{self._meta_model.prefixes[layer]}{module}.").part if module else ""
+        keys = self._weights.catalog.layers[layer]
+        return [key for key in keys if key.expert is None and key.part.startswith(prefix)]
+
+
+def _depth(module: str) -> int:
+    return len(module.split(".")) if module else 0

@@ -114,15 +114,30 @@ class Stepper:
 
         def trial(fault: KnownFault, tokens: Tensor) -> Tensor:
             with fault.alter(meta_model.model, 0):
-                return self._model.head_input(state)[tokens]
+                return self._normed(state)[0][tokens]
 
         assert state.hidden is not None
         moved = state._replace(hidden=jittered(state.flat, LAYER_INPUT).to(state.hidden).view_as(state.hidden))
-        ours, noisy = map(self._model.head_input, (state, moved))
+        ours, noisy = (self._normed(one)[0] for one in (state, moved))
         normed = traced.whole(NORM_OUTPUT, ours, slice(None))
         point = Point(NORM_OUTPUT, "norm", NORM, required=True)
         yield Step(None, point, self.tokens, traced.copies.get(NORM_OUTPUT, []), [ours], noisy, trial)
-        yield self._head_step(recorded, ours if normed is None else normed.to(ours))
+        yield self._head_step(recorded, self._normed(state, normed)[1])
+
+    def _normed(self, state: State, theirs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The final norm's output, and the head's input once `theirs` has taken its place. Some models scale it."""
+        if (norm := self.meta_model.final_norm) is None:
+            raise NotRunnable("the model has no final norm")
+        outputs: list[Tensor] = []
+
+        def meet(module: object, args: object, output: Tensor) -> Tensor:
+            span = self.spans[len(outputs)]
+            outputs.append(output.reshape(span.stop - span.start, -1))
+            return output if theirs is None else theirs[span].to(output).view_as(output)
+
+        with norm.register_forward_hook(meet):
+            head_input = self._model.head_input(state)
+        return torch.cat(outputs), head_input
 
     def _head_step(self, recorded: ByRank, normed: Tensor) -> Step:
         point = Point(LOGITS, "lm_head", HEAD, required=True)

@@ -22,6 +22,7 @@ from workbench.checkpoint.architecture import (
 )
 from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key, key_of
 from workbench.checkpoint.model import Checkpoint
+from workbench.engines.worker.recorder import is_norm
 from workbench.errors import LibraryChanged, NotRunnable, WorkbenchError
 from workbench.formats.weight import row_tiles
 from workbench.intent import read_intent
@@ -121,6 +122,10 @@ class MetaModel:
     def rotary(self) -> nn.Module | None:
         """The module that makes RoPE's angles, where all layers share one."""
         return getattr(self._decoder, "rotary_emb", None)
+
+    @property
+    def final_norm(self) -> nn.Module | None:
+        return next((child for child in reversed(list(self._decoder.children())) if is_norm(child)), None)
 
     def __len__(self) -> int:
         return len(self.layers)
