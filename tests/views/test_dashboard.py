@@ -295,6 +295,8 @@ def test_the_python_on_every_tab_runs_one_after_another(broken, demo_bf16, demo_
     for name in checks:
         board.press(getattr(board, name).check)
     for name, panel in board.dashboard._panels.items():
+        if name == "Trace":  # it needs an engine's tensors: see test_trace.py
+            continue
         exec(board.python(panel), ran := {})
         if name.lower() in checks:
             shown = board.dashboard._state.stage.checks[checks[name.lower()]].result

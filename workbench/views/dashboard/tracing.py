@@ -23,8 +23,8 @@ class Trace(CheckPanel):
     )
 
     def __init__(self, state: DashboardState, worker: Worker) -> None:
-        hint = "It starts the engine on this machine"
-        self.launch = labelled(PrivateText, "Launch line to run", True, placeholder=hint)
+        hint = "Your launch line"
+        self.launch = labelled(PrivateText, "Engine to start", True, placeholder=hint)
         self.dump = labelled(
             ipywidgets.Text, "Or a dump", True, placeholder="Folder from --save, or an engine's dumper"
         )
