@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +19,7 @@ from tests.engines.test_forward import TRITON
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines import choose_engine, read_launch
 from workbench.inputs.tokenizer import Tokenizer
+from workbench.runners import traffic
 from workbench.runners.emulation.generation import Decoder
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.runtime import make_runtime
@@ -138,7 +140,9 @@ class Mock(ThreadingHTTPServer):
 
 @contextmanager
 def mocked(folder):
-    with Mock(folder) as server:
+    """Fewer requests are sent meanwhile, since each is a pass through the model."""
+    fewer = {"AT_ONCE": 4, "AT_ONCE_DECODED": 3, "PREFIX_REQUESTS": 8, "LONG_REQUESTS": 8, "DECODED": 4}
+    with Mock(folder) as server, patch.multiple(traffic, **fewer):
         (thread := threading.Thread(target=server.serve_forever, args=[0.01], daemon=True)).start()
         try:
             yield server

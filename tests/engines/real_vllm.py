@@ -1,10 +1,6 @@
-"""Runs in vLLM's Python: lets `shared/tools` run the real engine on a CPU with our stand-ins.
-
-As a script it is `vllm serve`: real_vllm.py CHECKPOINT [FLAGS].
-"""
+"""Runs in vLLM's Python: lets `shared/tools` run the real engine on a CPU with our stand-ins."""
 
 import importlib
-import runpy
 import sys
 import types
 from pathlib import Path
@@ -37,23 +33,3 @@ def use_cpu_engine(folder):
 
     real = vllm.LLM
     vllm.LLM = lambda model, **options: real(model, **(options | serve.OPTIONS))
-
-
-def remember_forward_passes():
-    """Each takes seconds, and the tests ask for some of them again."""
-    forward, seen = importlib.import_module("vllm_forward"), {}
-    run = forward.logits
-
-    def logits(model, config, ids):
-        if (key := tuple(ids)) not in seen:
-            seen[key] = run(model, config, ids)
-        return seen[key]
-
-    forward.logits = logits
-
-
-if __name__ == "__main__":
-    lend_stand_ins()
-    remember_forward_passes()
-    sys.argv[1:1] = [str(ROOT)]
-    runpy.run_path(str(TOOLS / "vllm_serve.py"), run_name="__main__")

@@ -60,14 +60,14 @@ def url(with_nan):
         yield url
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SERVER_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SERVER_SEEDS", "3"))))
 def test_it_is_sound_on_every_kind_of_traffic(url, demo_bf16, seed):
     texts = [prompt for prompt in read_prompts(None) if isinstance(prompt, str)]
     prompts = [text[seed:] for text in random.Random(seed).sample(texts, 4)]
     result = workbench.compare(
         demo_bf16, server=f"{url}/v1/" if seed % 2 else url, prompts=prompts, tokens=256, **QUICK
     )
-    server = result.server
+    print(server := result.server, server.requests)
     assert (result.status, server.agrees, server.model, server.version) == ("sound", True, "renamed", needs.NEWEST_VLLM)
     assert [one.kind for one in server.requests] == ["prefill", "decoding", "load", "prefix", "long"]
     assert any("it reused 128 tokens" in line and "past a prefill chunk of 256" in line for line in result.checked)

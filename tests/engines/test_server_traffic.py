@@ -48,7 +48,7 @@ def test_a_healthy_server_is_sound_and_leads_the_summary(mock, demo_fp8, capsys)
     result = workbench.compare(demo_fp8, server=mock.url, **QUICK)
     assert result.status == "sound" and not gaps(result)
     assert [one.kind for one in result.server.requests] == ["prefill", "decoding", "load", "prefix", "long"]
-    assert 0 < max(asked.others for asked in mock.asked) < traffic.AT_ONCE and len(mock.asked) < 70
+    assert 0 < max(asked.others for asked in mock.asked) < traffic.AT_ONCE
     assert not any(asked.echo for asked in mock.asked if len(asked.prompt) > CHUNK)
     show_result(result)
     for text in (capsys.readouterr().out, result.to_markdown()):

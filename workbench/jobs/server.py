@@ -10,10 +10,11 @@ import torch
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.diagnosis.server import NextSteps, WrongTraffic, mismatch, not_a_number, wrong_traffic
+from workbench.diagnosis.server import NextSteps, ServerCause, WrongTraffic, mismatch, not_a_number, wrong_traffic
 from workbench.engines.completions import NotANumber, Scored
 from workbench.engines.server import Server
 from workbench.engines.serving import DECODING, KV_CACHE, LONG, PREFILL
+from workbench.errors import NotRunnable
 from workbench.jobs.compare import Compared
 from workbench.jobs.server_causes import find_cause
 from workbench.jobs.server_traffic import TrafficCheck, Tried, figures_of
@@ -123,7 +124,7 @@ class _ServerCheck:
     def _report_alone(self, trial: Trial, runner: ServerRunner, phases: Phases) -> None:
         findings, comparison = [], trial.comparison
         if failed := [phase for phase, agreement in phases.items() if not agreement.holds]:
-            worst, cause = phases[failed[0]], find_cause(trial, runner) if PREFILL in failed else None
+            worst, cause = phases[failed[0]], self._cause(trial, runner) if PREFILL in failed else None
             steps = self._next_steps([KV_CACHE] if cause and cause.name == "kv-scales-ignored" else failed[:1])
             findings.append(mismatch(failed, worst.ratio, worst.limit, cause, steps))
         prefill, decoding, recording = phases[PREFILL], phases.get(DECODING), comparison.recording
@@ -151,6 +152,13 @@ class _ServerCheck:
         if not decoding:
             why = "it did not say which tokens it made, or gave values that are not the model's own"
             self.checks.append(not_run(ENGINE, why, "the server's decoding"))
+
+    def _cause(self, trial: Trial, runner: ServerRunner) -> ServerCause | None:
+        try:
+            return find_cause(trial, runner)
+        except NotRunnable as error:  # the server is wrong all the same
+            self.checks.append(not_run(ENGINE, f"with one of them {error}", "the known causes"))
+            return None
 
     def _report_traffic(self, tried: Tried, known: list[WrongTraffic]) -> None:
         """`known` is what the measured prompts showed, where some of them were longer than a chunk."""
