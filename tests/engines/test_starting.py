@@ -66,8 +66,17 @@ def test_a_flag_that_loads_code_is_refused_by_name(given, name):
 
 @pytest.mark.parametrize(
     "name",
-    "LD_PRELOAD LD_LIBRARY_PATH PYTHONPATH VLLM_PLUGINS VLLM_LOGGING_CONFIG_PATH VLLM_NCCL_SO_PATH NCCL_NET_PLUGIN "
-    "VLLM_ALLOW_INSECURE_SERIALIZATION TRITON_CACHE_MANAGER".split(),
+    [
+        "LD_PRELOAD",
+        "LD_LIBRARY_PATH",
+        "PYTHONPATH",
+        "VLLM_PLUGINS",
+        "VLLM_LOGGING_CONFIG_PATH",
+        "VLLM_NCCL_SO_PATH",
+        "NCCL_NET_PLUGIN",
+        "VLLM_ALLOW_INSECURE_SERIALIZATION",
+        "TRITON_CACHE_MANAGER",
+    ],
 )
 @pytest.mark.parametrize("form", ["{}=" + SECRET, "export {}=$PWD/" + SECRET + ";"])
 def test_a_variable_that_loads_code_is_refused_by_name(name, form):
@@ -200,6 +209,11 @@ def all_gone(pids):
             "print('(Worker pid=1) ERROR [x.py:1] torch.OutOfMemoryError: CUDA out of memory.')\n"
             "raise Exception('WorkerProc initialization failed. See stack trace for root cause.')",
             "does not have enough memory (torch.OutOfMemoryError: CUDA out of memory)",
+        ),
+        (
+            "print('WARNING [x.py:1] ValueError: harmless\\nWorker proc VllmWorker-1 died unexpectedly')\n"
+            "raise RuntimeError('Worker failed with error [gloo/pair.cc:545] Connection reset by peer')",
+            "could not start: one of its workers was killed.",
         ),
         ("raise KeyError('w13_weight')", "could not start: KeyError: 'w13_weight'"),
         ("os.mkdir(os.environ['RECORDED'] + '/0'); os.abort()", "died while it was being traced: it was killed by"),

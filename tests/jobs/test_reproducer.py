@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import runpy
 import subprocess
@@ -207,7 +206,7 @@ def test_a_failed_write_leaves_nothing_and_keeps_the_finding(model, out, monkeyp
 
 def test_names_are_data_and_the_readme_has_no_home_path(demo_bf16, tmp_path, out, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    os.symlink(demo_bf16, odd := tmp_path / '"""<b>import os')
+    (odd := tmp_path / '"""<b>import os').symlink_to(demo_bf16)
     FAULTS["projection"](model := loaded(demo_bf16))
     model.get_submodule(f"{LAYER}.self_attn.v_proj").__class__ = type("<i>Linear", (torch.nn.Linear,), {})
     traced(model, out, model=odd)

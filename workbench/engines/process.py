@@ -122,11 +122,11 @@ class EngineProcess:
         return ProbeError(self._name, cause, self._log)
 
     def end(self) -> None:
-        """Closes it, after its workers have had a moment to free their shared memory."""
+        """Closes it, after a moment in which a process that ignores SIGHUP can clean up after the others."""
         try:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if process := self._process:
-                    os.killpg(process.pid, signal.SIGTERM)
+                    os.killpg(process.pid, signal.SIGHUP)
                     deadline = time.monotonic() + ENDING_SECONDS
                     while time.monotonic() < deadline:
                         process.poll()

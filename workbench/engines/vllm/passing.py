@@ -30,7 +30,8 @@ _PICKLED_FORMATS = ("pt", "npcache", "tensorizer")
 _EXECUTORS = ("mp", "uni")
 _OTHER_MACHINES = ("ray", "external_launcher")
 _IDLE = _any_of(r"""
-    (?!.*-per-token).*(key|token|secret|password) model served-model-name code-revision download-dir tokenizer.* skip-tokenizer-init
+    (?!.*-per-token).*(key|token|secret|password) model served-model-name code-revision
+    download-dir tokenizer.* skip-tokenizer-init
     host port uds root-path grpc.* headless.* api-server-count ssl-.* allowed-.* uvicorn-.* sse-.* fingerprint-.*
     .*chat-template.* trust-request-.* response-role return-tokens-as-token-ids tokens-only cohere-.* anthropic-.*
     tool-.* exclude-tools-.* reasoning-.* guided-decoding-.* structured-outputs-config .*generation-config

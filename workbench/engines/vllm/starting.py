@@ -15,14 +15,15 @@ from workbench.engines.vllm import PACKAGE
 from workbench.engines.vllm.launch import command_of
 from workbench.engines.vllm.live import FUSED, trace_of
 from workbench.engines.vllm.passing import Passed, passed_on
+from workbench.engines.worker.exchange import MAX_MESSAGE
 from workbench.errors import WorkbenchError
 from workbench.paths import cleaning_up_on_termination
 
 SILENCE_SECONDS = 3 * 3600.0  # it says nothing while it loads a model and compiles its kernels
 _LOG_BYTES = 1 << 20
-_RAISED = re.compile(r"(?m)(?:^|\] |\) )((?:\w+\.)*\w*(?:Error|Exception): .+)$")
-_ELSEWHERE = re.compile(r"(?i)root cause|initialization failed|cancelled|RPC call to|Executor failed")
-_DIED = re.compile(r"Worker proc \S+ died unexpectedly(?: \(exit code: -?\d+\))?")
+_RAISED = re.compile(r"(?m)^(?:(?!.*WARNING).*?[\])] )?((?:\w+\.)*\w*(?:Error|Exception): .+)$")
+_ELSEWHERE = re.compile(r"(?i)root cause|initialization failed|cancelled|RPC call to|Executor failed|gloo|NCCL error")
+_LOST_WORKER = "one of its workers was killed"
 _NO_DEVICE = re.compile(r"(?i)no usable device|infer device type|libcuda\.so|no (?:NVIDIA driver|CUDA GPUs|HIP GPUs)")
 _NO_MEMORY = re.compile(
     r"(?i)out ?of ?memory|MemoryError|(?:free|available) memory|available KV cache|(?:can't|cannot) allocate memory"
@@ -86,8 +87,10 @@ def _failure(error: ProbeError, recording: bool) -> str:
     cause, where = error.cause.rstrip("."), f" Its log is {error.log}." if error.log else ""
     if error.log and _ELSEWHERE.search(cause):
         log = error.log.read_bytes()[-_LOG_BYTES:].decode(errors="replace")
-        raised = [said for said in _RAISED.findall(log) if not _ELSEWHERE.search(said)]
-        cause = next(iter([*raised[-1:], *_DIED.findall(log)]), cause)[:400].rstrip(".")
+        if raised := [said for said in _RAISED.findall(log) if not _ELSEWHERE.search(said)]:
+            cause = raised[-1][:MAX_MESSAGE].rstrip(".")
+        elif "died unexpectedly" in log:
+            cause = _LOST_WORKER
     if _NO_DEVICE.search(cause):
         return (
             "vLLM finds no device to run on. Trace on a machine with a GPU, and check CUDA_VISIBLE_DEVICES. "
@@ -99,5 +102,5 @@ def _failure(error: ProbeError, recording: bool) -> str:
             f"or give the line more devices or a lower --max-model-len.{where}"
         )
     when = "died while it was being traced" if recording else "could not start"
-    killed = " The system ends a process so when memory runs out." if re.search(r"signal 9$|: -9\)", cause) else ""
-    return f"vLLM {when}: {cause}.{killed}{where}"
+    hint = " The system may do that when memory runs out." if cause.endswith(("signal 9", _LOST_WORKER)) else ""
+    return f"vLLM {when}: {cause}.{hint}{where}"

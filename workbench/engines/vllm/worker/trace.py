@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from importlib import metadata
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,6 +37,10 @@ class _Refusal(Exception):
 
 
 def serve() -> None:
+    # SIGHUP ends the engine and its workers at once. Python's resource tracker stays, to free their shared memory.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    resource_tracker.ensure_running()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     asked = questions()
     for folder in asked:
         watcher = threading.Thread(target=_end_with_caller, args=(asked,), daemon=True)
@@ -58,7 +63,7 @@ def _end_with_caller(asked: Iterator[Path]) -> None:
     """A caller that was killed cannot end the workers, which would keep their devices."""
     for _ in asked:
         pass
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signal.SIGHUP)
 
 
 def _answer(folder: Path) -> dict[str, Any]:
