@@ -121,6 +121,12 @@ def test_every_view_says_what_was_traced_and_has_no_section_of_a_checkpoints(fau
         result.to_card()
 
 
+def test_wrong_attention_names_the_engines_backend(faulty):
+    rows = [replace(row, error=1) for row in faulty.trace if row.step in ("attention", "rope")]
+    result = replace(faulty, trace=rows, traced=replace(faulty.traced, kernels={"self_attn.attn": "Flash"}))
+    assert "- Kernels: `self_attn` runs `Flash`\n" in result.to_markdown()
+
+
 def test_a_trace_that_judged_nothing_draws_no_grid(faulty):
     result = replace(faulty, trace=[], findings=[])
     for page in (result.to_html(), result._repr_html_()):

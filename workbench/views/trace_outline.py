@@ -33,7 +33,9 @@ def within_layer(one: TraceRow | TraceGap) -> str | None:
 
 
 def kernel_of(row: TraceRow, traced: TraceInfo) -> str:
-    return traced.kernels.get(within_layer(row) or "", "")
+    """A serving engine has attention itself as a module of its own, one level down."""
+    name = within_layer(row) or ""
+    return (row.step == "attention" and traced.kernels.get(f"{name}.attn")) or traced.kernels.get(name, "")
 
 
 def trace_facts(result: JobResult) -> dict[str, str]:
@@ -51,11 +53,11 @@ def trace_facts(result: JobResult) -> dict[str, str]:
         f"{traced.ranks} ranks" if traced.ranks > 1 else "",
         "expert parallel" if traced.expert_parallel else "",
     )
-    kernels = {within_layer(row): kernel_of(row, traced) for row in result.trace if row.is_wrong}
+    kernels = dict.fromkeys((within_layer(row), kernel_of(row, traced)) for row in result.trace if row.is_wrong)
     facts = {
         "Traced": ", ".join(filter(None, setup)),
         "Launch": traced.launch and f"`{traced.launch}`",
-        "Kernels": ", ".join(f"`{module}` runs `{kernel}`" for module, kernel in kernels.items() if kernel),
+        "Kernels": ", ".join(f"`{module}` runs `{kernel}`" for module, kernel in kernels if kernel),
         "Tensors": traced.saved and f"`{traced.saved}`",
         "Reproducer": traced.reproducer and f"`{traced.reproducer}`",
     }
