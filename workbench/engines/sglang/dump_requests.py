@@ -37,11 +37,11 @@ def read_batch(files: Sequence[File]) -> Batch:
     if not isinstance(names, list) or not len(names) == len(slots) == len(lengths) or len(ids) != len(positions):
         raise _unfollowed(files[0].path.parent)
     requests, row = [], 0
-    for name, slot, length in zip(names, slots, lengths, strict=True):
+    for name, length in zip(names, lengths, strict=True):
         count = length - positions[row] if row < len(positions) else 0
         if not 0 < count <= len(ids) - row or positions[row : row + count] != list(range(length - count, length)):
             raise _unfollowed(files[0].path.parent)
-        requests.append((f"{name}/{slot}", range(row, row + count)))
+        requests.append((str(name), range(row, row + count)))
         row += count
     return Batch(ids, positions, requests)
 
