@@ -17,7 +17,7 @@ IdOf = Callable[[str], int | None]
 
 class Request(NamedTuple):
     prompt: list[int]
-    count: int = 1  # tokens to make, greedily
+    max_tokens: int = 1  # to make, greedily
     echo: bool = False  # whether the prompt is scored too. An engine then computes all of it, and reuses no prefix
     salt: str = ""  # only requests with the same one share a cached prefix. Without one it shares with none
 
@@ -43,7 +43,7 @@ class Completions:
     path = "v1/completions"
 
     def body(self, request: Request, model: str, top: int) -> Json:
-        asked = {"model": model, "prompt": request.prompt, "max_tokens": request.count, "temperature": 0}
+        asked = {"model": model, "prompt": request.prompt, "max_tokens": request.max_tokens, "temperature": 0}
         asked |= {"logprobs": top, "echo": request.echo, "cache_salt": request.salt, "ignore_eos": True}
         asked |= {"return_tokens_as_token_ids": True, "return_token_ids": True}
         return asked | NO_PENALTIES | ({"prompt_logprobs": top} if request.echo else {})
@@ -58,8 +58,8 @@ class Completions:
             rows = [{int(id): finite(entry["logprob"]) for id, entry in row.items()} for row in listed[1:]]
         else:
             rows = _rows(logprobs, prompt[1:], 1)
-        made = []
-        if request.count > 1 or not request.echo:
+        made: list[Any] = []
+        if request.max_tokens > 1 or not request.echo:
             made = choice.get("token_ids") or [_id_in(text, id_of) for text in logprobs["tokens"][echoed:]]
             made = made[: made.index(None)] if None in made else made
         cached = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens")

@@ -104,9 +104,9 @@ class Server:
         """Asks for less until the server's limits are met."""
         while True:
             top, most = self.top, self.most_tokens  # other threads may lower them meanwhile
-            count = int(min(request.count, most // 2 if most < math.inf else most))
+            count = int(min(request.max_tokens, most // 2 if most < math.inf else most))
             request = request._replace(
-                prompt=request.prompt[: int(min(len(request.prompt), most - count))], count=count
+                prompt=request.prompt[: int(min(len(request.prompt), most - count))], max_tokens=count
             )
             try:
                 with self._explained():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.engines.completions import IdOf, Request, Scored
+from workbench.engines.completions import IdOf, Request, Row, Scored
 from workbench.engines.server import Server
 from workbench.inputs.tokens import Tokens
 from workbench.progress import Progress
@@ -46,8 +46,8 @@ class ServerRunner(Runner[None]):
 
     def top_logprobs(self) -> Tensors:
         """Also which were `given`, and each row's `token`, whether that was `decoded`, and its `answer` in `scored`."""
-        numbers, scored = zip(*self._longest_first, strict=True)
-        rows = [row for one in scored for row in (*one.logprobs, {})]
+        numbers, scored = [number for number, _ in self._longest_first], [one for _, one in self._longest_first]
+        rows: list[Row] = [row for one in scored for row in (*one.logprobs, {})]
         rows = [{id: value for id, value in row.items() if 0 <= id < self._vocabulary} for row in rows]
         width = max(map(len, rows))
         return {

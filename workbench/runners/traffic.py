@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from threading import Barrier
 
-from workbench.engines.completions import Request, Scored
+from workbench.engines.completions import Request, Row, Scored
 from workbench.engines.server import Server, new_salt
 from workbench.inputs.tokens import Tokens
 from workbench.progress import Progress
@@ -64,13 +64,13 @@ class Traffic:
     def _growing(self, like: Request, start: int, longest: int, count: int, task: str) -> Scored:
         """All on one sequence, so that the emulation runs it once. The longest goes first, and is continued."""
         self._progress(task, 0, count)
-        whole = self._server.complete(like._replace(prompt=self._span(0, longest), count=DECODED), self._id_of)
+        whole = self._server.complete(like._replace(prompt=self._span(0, longest), max_tokens=DECODED), self._id_of)
         prompt = whole.prompt
         start = start if start < len(prompt) else max(len(prompt) - longest + start, 1)  # the server took less
         lengths = sorted({len(prompt) - step * (len(prompt) - start) // count for step in range(count)} - {len(prompt)})
         # With a scored prompt, the first token that is made is reported only if a second is asked for.
-        requests = [like._replace(prompt=prompt[:length], count=1 + like.echo) for length in lengths]
-        rows = [{} for _ in prompt[1:]] + whole.logprobs[len(prompt) - 1 :]
+        requests = [like._replace(prompt=prompt[:length], max_tokens=1 + like.echo) for length in lengths]
+        rows: list[Row] = [{} for _ in prompt[1:]] + whole.logprobs[len(prompt) - 1 :]
         for length, one in zip(lengths, self._in_turn(requests, task), strict=True):
             rows[length - 1] = one.logprobs[length - 1] if one.made else {}
         return whole._replace(logprobs=rows)

@@ -27,7 +27,8 @@ class Generate(Completions):
     def body(self, request: Request, model: str, top: int) -> Json:
         return {
             "input_ids": request.prompt,
-            "sampling_params": {"max_new_tokens": request.count, "temperature": 0, "ignore_eos": True} | NO_PENALTIES,
+            "sampling_params": {"max_new_tokens": request.max_tokens, "temperature": 0, "ignore_eos": True}
+            | NO_PENALTIES,
             "return_logprob": True,
             "logprob_start_len": 0 if request.echo else -1,
             "top_logprobs_num": top,
@@ -37,7 +38,7 @@ class Generate(Completions):
     def read(self, request: Request, answer: Any, id_of: IdOf) -> Scored:
         said, prompt = answer["meta_info"], request.prompt
         rows = _rows(said, "input", 1) if request.echo else [{} for _ in prompt[1:]]
-        made = [id for _, id, _ in said["output_token_logprobs"]] if request.count > 1 or not request.echo else []
+        made = [id for _, id, _ in said["output_token_logprobs"]] if request.max_tokens > 1 or not request.echo else []
         rows += _rows(said, "output", 0) if made else []
         return Scored([*prompt, *made], rows, len(made), said.get("cached_tokens"))
 
