@@ -54,9 +54,8 @@ _IMPORTS = {  # by a pattern for its use
 
 def script_of(case: Case) -> str:
     recipe, measure = case.recipe, case.evidence.measure
-    functions = "\n\n".join(
-        source for one in (*([recipe.function] if recipe else []), measure) for source in _sources(one)
-    )
+    sources = [*(_sources(recipe.function) if recipe else ()), *_sources(measure)]
+    functions = "\n\n".join(sources)
     call = {"measure": measure.__name__, "arguments": "".join(f', t["{name}"]' for name in case.evidence.arguments)}
     return _SCRIPT.format(
         summary=f"Holds the engine's output against {'plain torch' if recipe else 'a stored one'}.",

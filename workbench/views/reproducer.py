@@ -66,7 +66,7 @@ def _paragraphs(result: JobResult, case: Case) -> Iterator[str]:
         _STEP_NOTES.get(case.step, ""),
         "Both are less the rest of the block's output, such as a shared expert's." if case.is_net else "",
         "The ranks' shares are put together." if traced.ranks > 1 else "",
-        f"{', '.join(map(code, case.emulated))} could not be recorded, and are emulated." if case.emulated else "",
+        f"Emulated, since the trace lacks it: {', '.join(map(code, case.emulated))}." if case.emulated else "",
         f"`{STEP}` has the settings, and the checkpoint's name for each weight.",
         "It also has the token ids up to each token." if case.tokens else "",
     ]
