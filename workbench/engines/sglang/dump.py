@@ -33,7 +33,7 @@ _IN_THE_DUMP = re.compile(r"--(?:device|ep-size) ")  # it shows their effect
 
 
 class _Ranks(NamedTuple):
-    count: int
+    size: int
     expert_ranks: int
     model: str
 
@@ -66,7 +66,7 @@ def read_dump(folder: Path, checkpoint: Checkpoint, line: str | None, progress: 
     folder, ranks = listing.folder, _ranks(listing)
     deployment = _deployment(line, ranks, folder)
     model = overridden(checkpoint, deployment.overrides, merges_rope=True).checkpoint
-    passes = list(_passes(listing, ranks.count))
+    passes = list(_passes(listing, ranks.size))
     requests, cached = computed_requests([one.batch for one in passes], folder)
     if not requests:
         raise WorkbenchError(f"No request in {folder} is there from its first token, as after a cache hit. {RECIPE}")
@@ -89,13 +89,13 @@ def read_dump(folder: Path, checkpoint: Checkpoint, line: str | None, progress: 
         PACKAGE.name,
         "(version not recorded)",
         ranks.model,
-        ranks.count,
+        ranks.size,
         dtype=str(torch.bfloat16 if hidden is None else hidden.dtype).removeprefix("torch."),
         kv_cache=cache_of(deployment, model),
         quantization=deployment.quantization,
         overrides=deployment.overrides,
         launch=launch_line(deployment, "MODEL") if line else "",
-        expert_ranks=[at * ranks.count // experts for at in range(experts)] if deployment.expert_parallel else [],
+        expert_ranks=[at * ranks.size // experts for at in range(experts)] if deployment.expert_parallel else [],
         fused=sorted(fused),
         unchecked=unchecked,
         compiles=True,
@@ -133,12 +133,12 @@ def _ranks(listing: Listing) -> _Ranks:
 def _deployment(line: str | None, ranks: _Ranks, folder: Path) -> Deployment:
     """A dump has only the parallel sizes. The rest is from the launch line, or SGLang's defaults."""
     if not line:
-        return Deployment(PACKAGE.name, None, tp=ranks.count, expert_parallel=ranks.expert_ranks == ranks.count > 1)
+        return Deployment(PACKAGE.name, None, tp=ranks.size, expert_parallel=ranks.expert_ranks == ranks.size > 1)
     if (fields := read_launch(line)) is None:
         raise WorkbenchError(f"{folder} is SGLang's dump, and --launch does not start SGLang.")
     given = Deployment(PACKAGE.name, None, **fields)
-    if (given.tp, given.expert_parallel) != (ranks.count, ranks.expert_ranks == ranks.count > 1):
-        sizes = f"--tp-size {ranks.count} --ep-size {ranks.expert_ranks}"
+    if (given.tp, given.expert_parallel) != (ranks.size, ranks.expert_ranks == ranks.size > 1):
+        sizes = f"--tp-size {ranks.size} --ep-size {ranks.expert_ranks}"
         raise WorkbenchError(f"{folder} was recorded with `{sizes}`, and --launch has other sizes.")
     scattered = (
         [f"--moe-a2a-backend {name}"] if (name := dict(given.flags).get("moe-a2a-backend", "none")) != "none" else []
