@@ -18,12 +18,14 @@ from workbench.api import (
     verify,
 )
 from workbench.errors import WorkbenchError
+from workbench.model import Model, load_model
 from workbench.views.result import Result, load_result
 
 if TYPE_CHECKING:
     from workbench.views.dashboard import Workbench
 
 __all__ = [
+    "Model",
     "Result",
     "SyncQuantizer",
     "Workbench",
@@ -33,6 +35,7 @@ __all__ = [
     "diff",
     "fix",
     "generate",
+    "load_model",
     "load_result",
     "matrix",
     "plan",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
@@ -54,7 +53,16 @@ def command(*options: str, tells_findings: bool = False, **defaults: object) -> 
         shown = [*made.own, progress, on_finding] if tells_findings else [*made.own, progress]
         gives = Result if made.gives_result else signature(function).return_annotation
         wraps(function)(run).__signature__ = Signature(shown, return_annotation=gives)  # type: ignore[attr-defined]
-        return isolated(taking(made.shared)(run))
+        call = taking(made.shared)(run)
+
+        @wraps(call)
+        def with_defaults(*args: Any, **given: Any) -> Any:
+            first = args[0] if args else given.get(made.own[0].name)
+            defaults = getattr(first, "command_defaults", {})  # of a model from `load_model`
+            left = made.parameters.keys() - {one.name for one in made.own[: len(args)]}
+            return call(*args, **{name: defaults[name] for name in left & defaults.keys()} | given)
+
+        return isolated(with_defaults)
 
     return publish
 
@@ -261,7 +269,7 @@ def trace(
     from workbench.jobs.trace import Tracing, trace_engine
     from workbench.views.reproducer import render_readme
 
-    if model is None and isinstance(llm, str | os.PathLike | Checkpoint):
+    if model is None and (isinstance(llm, str | os.PathLike | Checkpoint) or hasattr(llm, "checkpoint")):
         llm, model = None, llm
     if (llm is None) == (launch is None and dump is None):
         raise WorkbenchError("Say what to trace with one of --launch LINE, --dump DIR and, in Python, a live engine.")
@@ -274,7 +282,8 @@ def trace(
     )
     line = COMMANDS["trace"].line(job.options, model=model, launch=launch, server=server, **folders)
     in_python = f"workbench.trace(llm, tokens={job.options.tokens})"  # no command line reaches a live engine
-    return replace(trace_engine(job, asked), reproduce=line if llm is None else in_python)
+    job.reproduce = line if llm is None else in_python
+    return trace_engine(job, asked)
 
 
 def _listed(given: Any) -> Any:

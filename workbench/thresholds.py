@@ -66,7 +66,7 @@ TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens sha
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
 
 # One step of a traced engine. Margins are factors on the step's own rounding noise, which is at least `BF16_STEP`.
-MEDIAN_MARGIN = 1.7  # a kernel that rounds its weights again gives √2
+MEDIAN_MARGIN = 1.5  # above √2, the distance between two independent roundings
 TOKEN_MARGIN = 3.5  # for single tokens, of which a model has millions
 CHANNEL_MARGIN, CHANNEL_GROUP = 3, 32  # for so many neighbouring channels over all tokens: a quarter of a block
 STEP_GAIN_LIMIT = 0.02  # rounding has no bias, so the least-squares factor over all tokens stays well within this

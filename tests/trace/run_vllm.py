@@ -109,7 +109,8 @@ def in_ranks(llm, name, make, ranks=(0, 1)):
 
     llm.collective_rpc(begin)
     note(name, llm)
-    llm.collective_rpc(lambda worker: worker.undo.close())
+    if isinstance(said[name], dict):  # otherwise the engine is gone
+        llm.collective_rpc(lambda worker: worker.undo.close())
 
 
 def double_local_experts(site):
@@ -135,8 +136,10 @@ def check_ranks(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.manual_seed(0)
-    engines = check_healthy(folder)
-    check_faults(engines)
-    check_refusals(engines["demo"], folder)
-    check_ranks(folder)
-    (folder / "said.json").write_text(json.dumps(said))
+    try:
+        engines = check_healthy(folder)
+        check_faults(engines)
+        check_refusals(engines["demo"], folder)
+        check_ranks(folder)
+    finally:
+        (folder / "said.json").write_text(json.dumps(said))

@@ -24,6 +24,7 @@ FUSED_PARTS = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")  # of a model, with its revision
 TRAINING_WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\.")
 REPEATED_PREFIX = re.compile(r"(?<![^.])((?:model\.)?language_model\.|model\.)\1+")
 _WRAPPERS = re.compile(

@@ -1,17 +1,29 @@
 """From what the user typed to a checkpoint."""
 
 import os
-import re
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from workbench.checkpoint.folder import CONFIG, open_folder
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.names import HUB_ID
 from workbench.errors import WorkbenchError
 
-Source = str | os.PathLike[str] | Checkpoint
+if TYPE_CHECKING:
+    from workbench.checkpoint.in_memory import InMemory
+
+
+class HasCheckpoint(Protocol):
+    """Such as a loaded model."""
+
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+
+Source = str | os.PathLike[str] | Checkpoint | HasCheckpoint  # or a transformers model
 
 RECORDING_FORMAT = "fp8-workbench recording"
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 
 
 def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False, in_part: bool = False) -> Checkpoint:
@@ -20,8 +32,12 @@ def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False
     Without `values`, the hub gives headers only. With `stream`, values are fetched when they are read, and not kept.
     `in_part` refuses a hub that can only send whole files.
     """
-    if isinstance(source, Checkpoint):
-        return source
+    if not isinstance(source, str | os.PathLike):
+        opened = source if isinstance(source, Checkpoint) else getattr(in_memory(source) or source, "checkpoint", None)
+        if not isinstance(opened, Checkpoint):
+            kinds = "a folder, a hub id, a transformers model or one from `load_model`"
+            raise WorkbenchError(f"A model is {kinds}, and not a {type(source).__name__}.")
+        return opened
     text = os.fspath(source)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     try:
@@ -32,12 +48,21 @@ def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False
             return open_folder(path if path.is_dir() else path.parent)
     except OSError as error:
         raise WorkbenchError(f"{error.filename or path}: {error.strerror}.") from None
-    if isinstance(source, str) and (match := _HUB_ID.fullmatch(text)):
+    if isinstance(source, str) and (match := HUB_ID.fullmatch(text)):
         from workbench.checkpoint import hub
 
         access = "headers" if not values else "stream" if stream else "download"
         return hub.open_hub(match[1], match[2], access, in_part)
     raise WorkbenchError(f"{text!r}: no such folder or file, and not a hub id of the form org/model.")
+
+
+def in_memory(source: object) -> "InMemory | None":
+    """None unless it is a transformers model."""
+    if "transformers" not in sys.modules or not isinstance(source, sys.modules["transformers"].PreTrainedModel):
+        return None
+    from workbench.checkpoint.in_memory import InMemory
+
+    return InMemory(source)
 
 
 def is_marked_as_recording(path: Path) -> bool:
@@ -50,7 +75,7 @@ def folder_of(source: str) -> Path | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (never raises)
         return path.parent if not path.is_dir() and (path.parent / CONFIG).exists() else path
-    if match := _HUB_ID.fullmatch(source):
+    if match := HUB_ID.fullmatch(source):
         from workbench.checkpoint.hub import cache_folder
 
         return cache_folder(match[1])

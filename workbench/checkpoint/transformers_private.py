@@ -136,6 +136,14 @@ def convert(converter: Any, target: str, sources: list[tuple[str, str, Any]], mo
     return converter.convert(target, model=model, config=model.config)
 
 
+@_reporting_changes()
+def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Some of a model's tensors, under the names and in the layouts that `save_pretrained` writes."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
 def render_chat(template: str | None, messages: list[Json], tools: Any = None, /, **variables: Any) -> str:
     """In Jinja's sandbox. It raises whatever the template does."""
     from transformers.utils.chat_template_utils import render_jinja_template

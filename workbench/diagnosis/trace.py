@@ -37,6 +37,7 @@ _STEPS = {
 }
 _STATISTICS = {
     "median": "the median token is",
+    "decoded": "the median decoded token is",
     "token": "the worst token is",
     "channels": "some channels are",
     "gain": "its size is",

@@ -66,7 +66,7 @@ def quantized(
     keys = [
         key
         for key, slot in weights.slots.items()
-        if len(slot.shape) == 2 and _worth_quantizing(slot.module) and slot.module.place.group not in left_out
+        if len(slot.shape) == 2 and worth_quantizing(slot.module) and slot.module.place.group not in left_out
         if slot.module.name in declared.modules
     ]
     if not keys:
@@ -86,7 +86,7 @@ def ignored_with(source: Checkpoint, made: Checkpoint, ignore: Sequence[str]) ->
     for checkpoint in (source, made) if ignore else ():  # experts may be matched by their names in either
         for group, modules in checkpoint.groups.items():
             others = [module.name for module in modules if not unwanted.match(module)]
-            if len(others) < len(modules) and _worth_quantizing(modules[0]):
+            if len(others) < len(modules) and worth_quantizing(modules[0]):
                 rest[group] = others
     return [name for names in rest.values() for name in names]
 
@@ -95,6 +95,6 @@ def _unwanted(ignore: Sequence[str]) -> NameList:
     return NameList("--ignore", tuple(ignore), origin="The command")
 
 
-def _worth_quantizing(module: Module) -> bool:
+def worth_quantizing(module: Module) -> bool:
     place = module.place
     return place.role in _QUANTIZED_ROLES and place.tower != "vision" and not module.name.endswith(_GATES)

@@ -33,7 +33,7 @@ class Command:
         made = self.function(job, **own)
         if not self.gives_result:
             return made
-        return replace(made, reproduce=made.reproduce or self.line(job.options, **own), bytes_read=job.bytes_read)
+        return replace(made, reproduce=job.reproduce or self.line(job.options, **own), bytes_read=job.bytes_read)
 
     def line(self, options: Options, **own: Any) -> str:
         """For a shell. What has no form there, such as prompts in a list, is left out."""
@@ -66,6 +66,7 @@ def flag_name(name: str) -> str:
 
 
 def _words(name: str, flag: Flag, value: Any) -> Iterator[str]:
+    value = getattr(value, "checkpoint", value)
     if isinstance(value, bool):
         yield flag_name(name if value else f"no_{name}")
     elif isinstance(value, str | int | float | os.PathLike | Checkpoint):

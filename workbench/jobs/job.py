@@ -33,6 +33,7 @@ class Job:
     options: Options
     progress: Progress = silent
     on_finding: OnFinding = ignore_finding
+    reproduce: str = ""  # in place of the line that the arguments give
     _opened: list[Checkpoint] = field(default_factory=list, init=False)
 
     @property
@@ -49,7 +50,7 @@ class Job:
         from workbench.inputs.tokenizer import Tokenizer
         from workbench.runners.recording_file import is_recording, read_recording
 
-        if isinstance(source, Checkpoint) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
+        if not isinstance(source, str | os.PathLike) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
             return self.open(source, stream=stream)
         if self.options.prompts is not None or self.options.reads_part:
             raise WorkbenchError(f"{path} is a recording, so it takes no --prompts, --sample or --layers.")

@@ -159,7 +159,8 @@ class Comparison:
     def _fingerprint(self, index: int) -> Hashable:
         loader = self.pair.loader
         keys = [*self.pair.model.catalog.layers[index], *([] if index else [EMBEDDING])]
-        return frozenset(map(loader.fingerprint, keys)), loader.dtype, repr(architecture_settings(loader.checkpoint))
+        settings = loader.dtype, repr(architecture_settings(loader.checkpoint)), self.runtime.kernel is None
+        return frozenset(map(loader.fingerprint, keys)), *settings, self.tokens.digest, self.tokens.prompts
 
     def _runner(self, layer: int, meters: LayerMeters) -> SideBySide:
         """As it enters this layer."""

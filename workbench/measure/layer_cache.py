@@ -3,7 +3,8 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ _BY_KEY = ("checks", "clipping")
 
 
 class LayerCache:
-    def __init__(self) -> None:
+    def __init__(self, relatives: Sequence["LayerCache"] = ()) -> None:
+        """It starts from whichever of its `relatives` has the most layers in common with the first comparison."""
+        self._relatives = relatives
         self._temporary = tempfile.TemporaryDirectory(prefix="fp8-workbench-")
         self._folder = Path(self._temporary.name)
         self.layers: list[tuple[Hashable, LayerOutcome]] = []
@@ -30,13 +33,23 @@ class LayerCache:
 
     def outcomes(self, fingerprint: Callable[[int], Hashable]) -> list[LayerOutcome]:
         """Of the layers before the first change."""
-        unchanged = takewhile(lambda at: self.layers[at][0] == fingerprint(at), range(len(self.layers)))
-        return [self.layers[at][1] for at in unchanged]
+        wanted = cache(fingerprint)
+
+        def unchanged(other: LayerCache) -> int:
+            return len(list(takewhile(lambda at: other.layers[at][0] == wanted(at), range(len(other.layers)))))
+
+        if nearest := max(self._relatives, key=unchanged, default=None):
+            self.layers, self._structures = nearest.layers[: unchanged(nearest)], dict(nearest._structures)
+            for at in range(len(self.layers)):
+                self._path(at).hardlink_to(nearest._path(at))
+        self._relatives = ()
+        return [outcome for _, outcome in self.layers[: unchanged(self)]]
 
     def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
         del self.layers[index:]
         leaves, structure = pytree().tree_flatten([state and (state.hidden, state.carried) for state in streams])
         tensors = {str(at): leaf.contiguous().clone() for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        self._path(index).unlink(missing_ok=True)  # it may be a relative's file too
         save_file(tensors, self._path(index))
         self._structures[index] = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
         self.layers.append((fingerprint, outcome))

@@ -12,6 +12,7 @@ from workbench.views.words import number, percent
 MOST_WRONG, MOST_RIGHT = 5, 3  # rows of the table
 _STATISTICS = {
     "median": "median token",
+    "decoded": "median decoded token",
     "token": "worst token",
     "channels": "worst channels",
     "gain": "gain",

@@ -21,7 +21,7 @@ Given = Source | Mapping[str, Tensor] | NamedTensors
 
 def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
     """A stream is held a layer at a time. Quantized tensors in memory are read by the served model's config."""
-    if isinstance(given, str | os.PathLike | Checkpoint):
+    if isinstance(given, str | os.PathLike | Checkpoint) or hasattr(given, "checkpoint"):
         yield Weights.of(open_checkpoint(given))
         return
     waiting: dict[str, LazyTensor] = {}

@@ -27,7 +27,7 @@ from workbench.thresholds import (
 
 @dataclass(frozen=True)
 class Statistic:
-    name: str  # median, token, channels, gain or expert
+    name: str  # median (in prefill), decoded (the median there), token, channels, gain or expert
     error: float
     limit: float
 
@@ -51,8 +51,10 @@ class StepError:
         return self.worst.ratio <= 1
 
 
-def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, decoded: Tensor) -> StepError:
-    """All are [T, W] but `decoded`, which is [T]. The first `expected` is the one that was also run `jittered`."""
+def judge_step(
+    theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, decoded: Tensor, least_noise: float = 0
+) -> StepError:
+    """All are [T, W] but `decoded`, which is [T]. The last `expected` is the one that was also run `jittered`."""
     ours = expected[0].double()
     sizes = ours.norm(dim=1)
     sizes = sizes.clamp(min=max(NEGLIGIBLE_SHARE * sizes.median().item(), 1e-30))
@@ -65,17 +67,17 @@ def judge_step(theirs: Tensor, expected: Sequence[Tensor], jittered: Tensor, dec
     gaps = torch.stack([squares(theirs, one) for one in expected])
     noises = torch.stack([squares(one, ours).nan_to_num(0, 0) for one in (*expected[1:], jittered)])
     errors, noise = gaps.sum(2).amin(0).sqrt(), noises.sum(2).amax(0).sqrt()
-    typical = max(noise.median().item(), BF16_STEP)
+    typical = max(noise.median().item(), least_noise, BF16_STEP)
     noise = noise.clamp(min=typical)
     limits = TOKEN_MARGIN * noise
     failing, at = errors > limits, (errors / limits).argmax()
     by_token = Statistic("token", errors[at].item(), limits[at].item())
 
     medians = []
-    for phase in (~decoded, decoded):
+    for name, phase in (("median", ~decoded), ("decoded", decoded)):
         if phase.sum() >= FEWEST_FOR_MEDIAN:
             limit = median_limit(noise[phase])
-            medians.append(Statistic("median", errors[phase].median().item(), limit))
+            medians.append(Statistic(name, errors[phase].median().item(), limit))
             failing |= phase & (errors > limit) & (medians[-1].ratio > 1)
 
     # Rounding one channel's inputs moves all the others, so no group's noise is taken for less than the usual.

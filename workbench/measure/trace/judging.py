@@ -13,6 +13,7 @@ from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.engines.tracing.trace import Trace
 from workbench.engines.worker.recorder import LAYER_INPUT
 from workbench.errors import NotRunnable
+from workbench.formats import DEFAULT_SCHEME
 from workbench.measure.known_faults import KnownFault, known_faults, wrong_settings
 from workbench.measure.trace.causes import Cause, CauseSearch, WrongStep, plain_cause
 from workbench.measure.trace.errors import StepError, judge_step
@@ -96,7 +97,7 @@ class Judge:
             if point.step == ATTENTION and (sparse := self._sparse[judged.tokens]).any():
                 self.judgement.leave(_SPARSE, step.layer, point.module)
                 judged = judged.of_rows(~sparse)
-            if point.tensor == LAYER_INPUT and step.layer:  # the layer before has answered for it
+            if point.tensor == LAYER_INPUT and step.layer != 0:  # the layer before has answered for it
                 usable &= len(step.copies) == 1
             elif len(judged.tokens):
                 wrong = self._judge_step(judged, summed)
@@ -115,7 +116,9 @@ class Judge:
         ours = step.expected[0]
         base = torch.zeros_like(ours).double() if step.shares is None else ours.double() - step.shares.double().sum(1)
         net = [one.double() - base for one in (step.jittered, *step.expected)]
-        errors = [judge_step(one.double() - base, net[1:], net[0], self.decoded[step.tokens]) for one in step.copies]
+        # Where one huge input rules a product, our own rounding may by chance have cost nothing.
+        least, decoded = DEFAULT_SCHEME.rounding_error * math.sqrt(step.roundings), self.decoded[step.tokens]
+        errors = [judge_step(one.double() - base, net[1:], net[0], decoded, least) for one in step.copies]
         copy = max(range(len(errors)), key=lambda at: errors[at].worst.ratio)
         error, theirs, gains = errors[copy], step.copies[copy], None
         if step.shares is not None and step.ids is not None and step.replay and ours.isfinite().all():

@@ -25,7 +25,7 @@ from workbench.intent.weights import Weights
 
 
 class Roundings(NamedTuple):
-    rounded: Weights  # inputs and the KV cache are quantized
+    rounded: Weights  # inputs and the KV cache are quantized, and weights rounded again where a kernel may
     exact: Weights  # the stored values, and nothing else is rounded
 
     def differ(self, layer: int | None) -> bool:
@@ -36,7 +36,9 @@ class Roundings(NamedTuple):
 
 class _AsIntended(FusedLoader):
     def _kernel_scheme(self, key: Key, scheme: Scheme) -> Scheme:
-        """Some kernels round their inputs although the scheme does not ask for it."""
+        """Some kernels round their inputs although the scheme does not ask for it, and some round blocks again."""
+        if scheme.format is DEFAULT_SCHEME.format and scheme.block[0] > 1:
+            scheme = replace(scheme, requantized=not scheme.power_of_two)
         unrounded = scheme.format.quantized and scheme.activations == "none"
         return replace(scheme, activations="group", inputs=MXFP8_INPUTS) if unrounded else scheme
 

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.catalog import Key
 from workbench.engines.tracing.trace import ByRank, Trace
 from workbench.engines.worker.recorder import LAYER_INPUT, LOGITS, LOGITS_ROWS, NORM_OUTPUT, TOPK_IDS
 from workbench.errors import NotRunnable, WorkbenchError
@@ -20,7 +21,7 @@ from workbench.measure.trace.rounding import Roundings
 from workbench.runners.emulation.layer import Layer, load_layer
 from workbench.runners.emulation.linear import linear
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.points import EXPERTS, HEAD, NORM, Point
+from workbench.runners.emulation.points import EXPERTS, HEAD, NORM, RESIDUAL, Point
 from workbench.runners.emulation.replay import Replay, Run, jittered
 from workbench.runners.emulation.streaming import BatchedModel, SequenceBatch, State
 from workbench.runners.runner import LAYER_OUTPUT, Tick
@@ -35,7 +36,7 @@ class Step:
     point: Point
     tokens: Tensor  # their numbers among the trace's
     copies: list[Tensor]  # the engine's: one, or one for each rank where they differ. Empty if it was not recorded
-    expected: list[Tensor]  # with rounding, and without if that is another
+    expected: list[Tensor]  # without rounding, and with it if that is another
     jittered: Tensor
     # Ours under a fault, for some tokens of one sequence. None where that cannot be computed.
     trial: Callable[[KnownFault, Tensor], Tensor | None]
@@ -43,6 +44,7 @@ class Step:
     slices: int = 1  # by columns, among the ranks
     shares: Tensor | None = None  # of the experts: [T, K, W], each chosen one's part
     ids: Tensor | None = None  # [T, K]
+    roundings: int = 0  # quantized products or caches, one after another
     peak: float = 0  # the largest value inside the experts
     covers: frozenset[str] = frozenset()  # the steps before it that the trace has no tensor of
     replay: Replay | None = None  # with `runs`, all that went into it
@@ -94,11 +96,11 @@ class Stepper:
             replay.run(own)
             return replay
 
-        sides, moved = [runs()], runs(jittered=True)
-        replay = replayed(self.weights.rounded, [*sides[0], *moved])
-        if self.weights.differ(index):
-            replayed(self.weights.exact, exact := runs())
-            sides.append(exact)
+        sides, moved, differ = [runs()], runs(jittered=True), self.weights.differ(index)
+        replay = replayed(self.weights.exact, sides[0] if differ else [*sides[0], *moved])
+        if differ:
+            sides.append(runs())
+            replayed(self.weights.rounded, [*sides[1], *moved])
         self._carried = {index + 1: state.after(self._model.batches, [run.output for run in sides[0]]).carried}
         steps, covers = [], frozenset[str]()
         for point in replay.points.values():
@@ -114,30 +116,18 @@ class Stepper:
 
         def trial(fault: KnownFault, tokens: Tensor) -> Tensor:
             with fault.alter(meta_model.model, 0):
-                return self._normed(state)[0][tokens]
+                return self._model.final_norm(state)[1][tokens]
 
         assert state.hidden is not None
+        traced.whole(LAYER_INPUT, state.flat, slice(None))
+        given = traced.copies[LAYER_INPUT]
+        yield Step(None, Point(LAYER_INPUT, "", RESIDUAL), self.tokens, given, [state.flat], state.flat, trial)
         moved = state._replace(hidden=jittered(state.flat, LAYER_INPUT).to(state.hidden).view_as(state.hidden))
-        ours, noisy = (self._normed(one)[0] for one in (state, moved))
+        ours, noisy = (self._model.final_norm(one)[1] for one in (state, moved))
         normed = traced.whole(NORM_OUTPUT, ours, slice(None))
         point = Point(NORM_OUTPUT, "norm", NORM, required=True)
         yield Step(None, point, self.tokens, traced.copies.get(NORM_OUTPUT, []), [ours], noisy, trial)
-        yield self._head_step(recorded, self._normed(state, normed)[1])
-
-    def _normed(self, state: State, theirs: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The final norm's output, and the head's input once `theirs` has taken its place. Some models scale it."""
-        if (norm := self.meta_model.final_norm) is None:
-            raise NotRunnable("the model has no final norm")
-        outputs: list[Tensor] = []
-
-        def meet(module: object, args: object, output: Tensor) -> Tensor:
-            span = self.spans[len(outputs)]
-            outputs.append(output.reshape(span.stop - span.start, -1))
-            return output if theirs is None else theirs[span].to(output).view_as(output)
-
-        with norm.register_forward_hook(meet):
-            head_input = self._model.head_input(state)
-        return torch.cat(outputs), head_input
+        yield self._head_step(recorded, self._model.final_norm(state, normed)[2])
 
     def _head_step(self, recorded: ByRank, normed: Tensor) -> Step:
         point = Point(LOGITS, "lm_head", HEAD, required=True)
@@ -146,8 +136,9 @@ class Stepper:
         tokens = recorded[LOGITS_ROWS][0].to(normed.device)
         x, theirs = normed[tokens], recorded[LOGITS][0].to(normed.device)[:, : self.meta_model.vocabulary]
         ours, noisy = self._logits(self.weights.rounded, torch.cat([x, jittered(x, LOGITS).to(x)])).chunk(2)
-        exact = [self._logits(self.weights.exact, x)] if self.weights.differ(None) else []
-        return Step(None, point, tokens, [theirs], [ours, *exact], noisy, lambda *_: None)
+        is_quantized = self.weights.rounded.scheme(self.meta_model.head_key(self.weights.rounded)).format.quantized
+        exact = [self._logits(self.weights.exact, x)] if is_quantized else []
+        return Step(None, point, tokens, [theirs], [*exact, ours], noisy, lambda *_: None, roundings=int(is_quantized))
 
     def _unrecorded(self, layer: int | None, point: Point) -> Step:
         return Step(layer, point, self.tokens[:0], [], [], self.tokens[:0], lambda *_: None)
@@ -197,7 +188,10 @@ class Stepper:
             runs=runs,
         )
         if point.step != EXPERTS or not copies:
-            return step
+            return replace(step, roundings=int(not torch.equal(step.expected[0], step.expected[-1])))
+        rounded = self.weights.rounded
+        keys = (Key(step.layer, part, 0) for part in replay.layer.function.projections)
+        step = replace(step, roundings=sum(rounded.scheme(key).format.quantized for key in keys))
         shares, ids = (
             torch.cat(column) for column in zip(*((run.shares, run.routing[1]) for run in runs), strict=True)
         )

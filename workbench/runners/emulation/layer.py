@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.checkpoint.catalog import Key
+from workbench.engines.worker.module_tensors import token_axis
 from workbench.errors import NotRunnable
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
@@ -135,7 +136,10 @@ class Layer:
 
     def begin(self, model: BatchedModel, state: State, modules: Sequence[str] = ()) -> LayerPass:
         """Runs up to the routed experts, or right through a dense layer. `modules` are globs for those to keep."""
-        run = self._continue(LayerPass(model.batches, model.inputs(self.index, state), state, modules))
+        run = LayerPass(model.batches, model.inputs(self.index, state), state, modules)
+        if modules:
+            run.modules["layer.input"] = {at: given.hidden.clone() for at, given in enumerate(run.inputs)}
+        self._continue(run)
         if waiting := run.calls.pop("experts", None):
             given = ((*call.arguments.args, *call.arguments.kwargs.values()) for call in waiting)
             run.routing = tuple(packed(run.batches, list(column)) for column in zip(*given, strict=True))
@@ -188,8 +192,12 @@ class Layer:
     def _keeping(self, run: LayerPass, at: int) -> Iterator[None]:
         def keep(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             for end, tensor in (("input", Arguments(args, kwargs).hidden), ("output", main_output(output))):
-                run.modules.setdefault(f"{name}.{end}", {})[at] = tensor.clone()  # some layers add to it in place
+                if tensor.ndim == 4 and token_axis(tensor[:1], length) == 2:
+                    tensor = tensor.transpose(1, 2)
+                if tensor.numel() % run.batches[at].ids.numel() == 0:  # some layers add to it in place
+                    run.modules.setdefault(f"{name}.{end}", {})[at] = tensor.clone()
 
+        length = run.batches[at].ids.shape[1]
         with ExitStack() as hooks:
             for name, module in self.module.named_modules() if run.globs else ():
                 if name and any(fnmatchcase(name, glob) for glob in run.globs):

@@ -78,6 +78,22 @@ class BatchedModel(NamedTuple):
     def head_input(self, state: State) -> Tensor:
         return packed(self.batches, [given.hidden for given in self.inputs(len(self.meta_model), state)])
 
+    def final_norm(self, state: State, instead: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Its input and output; and the head's input, which some models scale, with `instead` for that output."""
+        if (norm := self.meta_model.final_norm) is None:
+            raise NotRunnable("the model has no final norm")
+        calls: list[tuple[Tensor, Tensor]] = []
+
+        def keep(module: object, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            rows = self.batches[len(calls)].rows
+            calls.append((args[0], output))
+            return output if instead is None else instead[rows].to(output).view_as(output)
+
+        with norm.register_forward_hook(keep):
+            head_input = self.head_input(state)
+        inputs, outputs = (packed(self.batches, list(column)) for column in zip(*calls, strict=True))
+        return inputs, outputs, head_input
+
     def require_streaming(self, index: int, state: State) -> None:
         """Raises unless this layer's inputs stay the same when all outputs before the last are NaN."""
         plain, poisoned = (pytree().tree_leaves(self._inputs(index, state, 0, poison)) for poison in (False, True))
