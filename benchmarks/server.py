@@ -16,7 +16,7 @@ from workbench.engines.completions import Scored
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
 from workbench.measure.agreement import Rounding, judge_agreement, phases_of
-from workbench.measure.weights.engine_faults import swapped_halves, with_fault
+from workbench.measure.known_faults import known_faults
 from workbench.options import Options
 from workbench.progress import silent
 from workbench.runners.emulation.runner import Emulation
@@ -37,7 +37,8 @@ def main(served: Path) -> None:
     tokens, model, original = comparison.tokens, comparison.pair.model, AutoModelForCausalLM.from_pretrained(GRANITE)
     likely = torch.cat([original(torch.tensor([ids])).logits[0].topk(10).indices for ids in tokens.sequences])
     servers = {f"sound, seed {seed}": Variant(model, jitter_seed=seed) for seed in (3, 4)}
-    servers |= {f"layer {at} swapped": Variant(with_fault(model, swapped_halves), at, 3) for at in LAYERS}
+    swapped = next(fault for fault in known_faults(model, comparison.meta_model) if fault.cause == "gate-up-swapped")
+    servers |= {f"layer {at} swapped": Variant(swapped.weights(model), at, 3) for at in LAYERS}
     variants = [Variant(model), Variant(model, jitter_seed=1), Variant(model, jitter_seed=2), *servers.values()]
     start = Emulation.start(model, comparison.meta_model, tokens, comparison.runtime)
     clean, first, second, *outputs = Variants(start, variants).logprobs(likely, silent)

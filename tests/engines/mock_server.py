@@ -141,7 +141,7 @@ class Mock(ThreadingHTTPServer):
 @contextmanager
 def mocked(folder):
     """Fewer requests are sent meanwhile, since each is a pass through the model."""
-    fewer = {"AT_ONCE": 4, "AT_ONCE_DECODED": 3, "PREFIX_REQUESTS": 8, "LONG_REQUESTS": 8, "DECODED": 4}
+    fewer = {"AT_ONCE": 4, "AT_ONCE_DECODED": 3, "PREFIX_REQUESTS": 8, "LONG_REQUESTS": 8, "DECODED": 24}
     with Mock(folder) as server, patch.multiple(traffic, **fewer):
         (thread := threading.Thread(target=server.serve_forever, args=[0.01], daemon=True)).start()
         try:

@@ -67,7 +67,7 @@ def test_it_is_sound_on_every_kind_of_traffic(url, demo_bf16, seed):
     result = workbench.compare(
         demo_bf16, server=f"{url}/v1/" if seed % 2 else url, prompts=prompts, tokens=256, **QUICK
     )
-    print(server := result.server, server.requests)
+    server = result.server
     assert (result.status, server.agrees, server.model, server.version) == ("sound", True, "renamed", needs.NEWEST_VLLM)
     assert [one.kind for one in server.requests] == ["prefill", "decoding", "load", "prefix", "long"]
     assert any("it reused 128 tokens" in line and "past a prefill chunk of 256" in line for line in result.checked)

@@ -14,7 +14,7 @@ from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run
 from workbench.diagnosis.server import TRAFFIC, WrongTraffic
 from workbench.engines.completions import NotANumber, Scored
 from workbench.engines.server import Refused, Server
-from workbench.engines.serving import LOAD, LONG, PREFIX
+from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.errors import WorkbenchError
 from workbench.jobs.server_trial import Trial
 from workbench.measure.agreement import Agreement, judge_agreement, phases_of
@@ -94,13 +94,13 @@ class TrafficCheck:
             raise nothing
         served, rounding, _ = trial.emulate(ServerRunner(scored, trial.comparison.meta_model.config.vocab_size))
         phases = phases_of(served, trial.logits)
-        parts = dict(phases)
+        parts = phases | {"all": phases[PREFILL] | phases[DECODING]}
         for number in range(len(scored)) if kind == LOAD else ():
             parts |= {f"{phase} {number}": rows & (served["answer"] == number) for phase, rows in phases.items()}
         found = judge_agreement(served, rounding.clean, rounding, parts, trial.logits, FALSE_ALARM_RATE / len(TRAFFIC))
         if not found:
             raise nothing
-        return max(found.values(), key=lambda one: one.share_of_limit), sum(int(one.sum()) for one in phases.values())
+        return max(found.values(), key=lambda one: one.share_of_limit), int(parts["all"].sum())
 
     @property
     def _longest(self) -> int:

@@ -18,7 +18,7 @@ from workbench.runners.server import id_finder
 AT_ONCE, AT_ONCE_PROMPT, AT_ONCE_DECODED = 16, 64, 8  # requests, and the most tokens that each gives and makes
 PREFIX_REQUESTS, LEAST_PREFIX, AFTER_PREFIX = 32, 64, 96  # and tokens
 LONG_REQUESTS, AFTER_CHUNK = 16, 128
-DECODED = 16  # after the longest prompt
+DECODED = 48  # after the longest prompt. They read all that it left in the cache, and cost little
 
 
 class Traffic:

@@ -7,17 +7,12 @@ from workbench.checkpoint.catalog import Key
 from workbench.formats.weight import Weight
 from workbench.intent.reader import Rows
 from workbench.intent.weights import Weights
-from workbench.measure.weights.hypotheses import partner
 
 Fault = Callable[[Weights, Key, Rows], Weight]
 
 
 def with_fault(model: Weights, fault: Fault) -> Weights:
     return replace(model, read=lambda key, rows=None: fault(model, key, rows))
-
-
-def swapped_halves(model: Weights, key: Key, rows: Rows) -> Weight:
-    return model.read((key.expert is not None and partner(model, key)) or key, rows)
 
 
 def unscaled_experts(model: Weights, key: Key, rows: Rows) -> Weight:
