@@ -1,6 +1,7 @@
 """The public functions. Heavy imports wait until they are needed, so a header audit never loads torch."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from inspect import Signature, signature
@@ -280,10 +281,13 @@ def trace(
     asked = Tracing(
         model=model, live=llm, launch=launch, server=server, quote_prompts=quote_prompts, readme=render_readme, **paths
     )
-    line = COMMANDS["trace"].line(job.options, model=model, launch=launch, server=server, **folders)
-    in_python = f"workbench.trace(llm, tokens={job.options.tokens})"  # no command line reaches a live engine
-    job.reproduce = line if llm is None else in_python
-    return trace_engine(job, asked)
+    result = trace_engine(job, asked)
+    job.reproduce = f"workbench.trace(llm, tokens={job.options.tokens})"  # no command line reaches a live engine
+    if llm is None:
+        job.reproduce = COMMANDS["trace"].line(job.options, model=model, server=server, **folders)
+        if launch is not None and result.traced:  # as it was started, with no secret
+            job.reproduce += f" --launch {shlex.quote(result.traced.launch or clean_line(launch))}"
+    return result
 
 
 def _listed(given: Any) -> Any:

@@ -41,7 +41,7 @@ class InMemory:
         }
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
         config["dtype"] = str(model.dtype).removeprefix("torch.")
-        self.checkpoint = Checkpoint(name, config, tensors, folder=_folder_of(model.name_or_path))
+        self.checkpoint = Checkpoint(name, config, tensors, folder=_folder_of(model.name_or_path), in_memory=True)
 
     def forget(self) -> None:
         """Its owner may have changed it since."""

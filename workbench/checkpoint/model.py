@@ -46,6 +46,7 @@ class Checkpoint:
     shards: tuple[str, ...] = field(default=(), repr=False)  # the files that it was read from
     # All that its repository on the hub holds. Calling one downloads it into `folder`.
     hub_files: Mapping[str, Callable[[], object]] = field(default_factory=dict, repr=False)
+    in_memory: bool = False  # a variant or a live model, whose weights need not be its folder's
 
     def read_file(self, name: str) -> bytes | None:
         """A file beside the weights, such as the tokenizer's. None if there is none."""

@@ -192,7 +192,8 @@ def _reference_notes(pair: ModelPair, measured: Measurement) -> Iterator[str]:
 
 def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Check]:
     model, reference = pair.checkpoints
-    if not at_load and model.folder and reference.folder and model.folder.samefile(reference.folder):
+    on_disk = not (at_load or model.in_memory or reference.in_memory)
+    if on_disk and model.folder and reference.folder and model.folder.samefile(reference.folder):
         yield not_run(WEIGHTS, "the model and the reference are the same folder")
     elif is_quantized(reference) and not is_quantized(model):
         yield not_run(WEIGHTS, "the reference is quantized and the model is not, so the two seem to be swapped")

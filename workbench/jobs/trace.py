@@ -68,13 +68,13 @@ def trace_engine(job: Job, asked: Tracing) -> JobResult:
         record = live.record if live else started_engine(asked.launch or "", checkpoint, options)
     served = checked_server(job, checkpoint, asked.server, asked.launch) if asked.server else None
 
-    with tempfile.TemporaryDirectory(prefix="fp8-workbench-trace-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fp8-workbench-trace-") as scratch:
         if asked.dump:
             trace = read_dump(asked.dump, checkpoint, asked.launch, job.progress)
             trace = _of_layers(trace, chosen, count, checkpoint)
             notes = [DEFAULTS_NOTE] if trace.engine.assumes_defaults else []
         else:
-            request = Request([], sorted(chosen or range(count)), count, Path(folder), job.progress)
+            request = Request([], sorted(chosen or range(count)), count, Path(scratch), job.progress)
             trace = prompts.recorded(record, request)
             notes = prompts.notes
         if asked.save:

@@ -269,5 +269,5 @@ class Loaded:
 
     def _variant(self, checkpoint: Checkpoint, change: str, values: Mapping[Key, Tensor] | None = None) -> Loaded:
         first = self.original or self
-        checkpoint = replace(checkpoint, name=f"a variant of {first.checkpoint.name}")
+        checkpoint = replace(checkpoint, name=f"a variant of {first.checkpoint.name}", in_memory=True)
         return Loaded(checkpoint, self.family, first, (*self.changes, change), {**self.replaced, **(values or {})})

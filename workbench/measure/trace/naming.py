@@ -26,6 +26,7 @@ class Names:
         if step in (points.NORM, points.PROJECTION, points.ROUTER):
             return [key for key in inside if not key.part.endswith("correction_bias")]
         own = [key for key in inside if key.part.count(".") == _depth(module)]  # such as sinks
+        own += [key for key in inside if step == points.ATTENTION and ".kv_b_proj." in key.part]  # MLA absorbs it
         return [key for key in own if step != points.ROUTING or not key.part.endswith("weight")]
 
     def module(self, layer: int | None, module: str, step: str = "") -> str:
