@@ -20,7 +20,7 @@ from workbench.isolation import isolated
 from workbench.jobs.command import COMMANDS, Command
 from workbench.jobs.job import Job
 from workbench.jobs.matrix import check_matrix
-from workbench.options import DEPLOYING, GPU_CHOICES, MEASURING, RUNNING, Flag, Options, declared, taking
+from workbench.options import DEPLOYING, GPU_CHOICES, MEASURING, RUNNING, SCORING, Flag, Options, declared, taking
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import Generation, JobResult
@@ -98,6 +98,7 @@ def matrix(
     "kernel",
     "max_kl",
     "baseline",
+    *SCORING,
     tells_findings=True,
 )
 def compare(
@@ -116,6 +117,7 @@ def compare(
     """
     from workbench.jobs.connect import connect
     from workbench.jobs.gate import Gate
+    from workbench.jobs.tasks import TaskRun
 
     if server is not None and job.options.reads_part:
         raise WorkbenchError("--server is held against the whole model, so it takes no --sample or --layers.")
@@ -126,7 +128,9 @@ def compare(
         return job.sample("compare", checkpoint, original if isinstance(original, Checkpoint) else None)
     if server is not None:  # first, so that a wrong URL costs no time
         running, job.options = connect(server, checkpoint.name, job.options)
-    return gate.applied(job.compare(checkpoint, original, running).result)
+    tasks = TaskRun.prepare(checkpoint, original, job.options, job.progress)
+    compared = job.compare(checkpoint, original, running)
+    return tasks.applied(gate.applied(compared.result), compared)
 
 
 @command(*MEASURING)

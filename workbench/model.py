@@ -13,7 +13,7 @@ from workbench.checkpoint.names import natural_key
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import PromptSource
 from workbench.isolation import isolated
-from workbench.options import RUNNING, Options, declared, taking
+from workbench.options import RUNNING, SCORING, Options, declared, taking
 from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.views.result import Result, as_result
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
     from workbench.jobs.loaded.activations import Activations
     from workbench.jobs.loaded.loaded import Loaded
+    from workbench.views.inspected import Inspected
 
 _DEPLOYMENT = (*RUNNING, "tp")
-_COMPARING = ("prompts", "tokens", "kernel", "max_kl", "baseline")
+_COMPARING = ("prompts", "tokens", "kernel", "max_kl", "baseline", *SCORING)
 
 
 class Model:
@@ -77,6 +78,25 @@ class Model:
         return self._loaded.activations(prompts, patterns, tokens, progress)
 
     @isolated
+    def inspect(
+        self,
+        name: str,
+        prompts: PromptSource = None,
+        *,
+        tokens: int | None = None,
+        input: bool = True,
+        progress: Progress = silent,
+    ) -> Inspected:
+        """The Inspector for one module, as a widget. Its `weight` and `input` have the figures.
+
+        `prompts` and `tokens` are those of `activations`. With `input=False` no layer is run.
+        """
+        from workbench.views.inspected import Inspected
+
+        seen = self._loaded.inspect(name, prompts, tokens, input, progress)
+        return Inspected(**vars(seen), _other=lambda other: self.inspect(other, prompts, tokens=tokens, input=input))
+
+    @isolated
     def layer(self, index: int) -> Callable[..., Tensor]:
         """A function that runs this layer on your own hidden states, [tokens, width] or [batch, tokens, width]."""
         return self._loaded.layer(index)
@@ -111,6 +131,16 @@ class Model:
     def __getitem__(self, name: str) -> Tensor:
         return self.weight(name)
 
+    def __repr__(self) -> str:
+        from workbench.views.model_tree import ModelTree
+
+        return ModelTree(self._loaded).text()
+
+    def _repr_html_(self) -> str:
+        from workbench.views.model_tree import ModelTree
+
+        return ModelTree(self._loaded).html()
+
     def _ipython_key_completions_(self) -> list[str]:
         return sorted(self._loaded.names, key=natural_key)
 
@@ -123,5 +153,11 @@ def load_model(model: Any, reference: Any = None, *, options: Options) -> Model:
     `reference` is the BF16 original, in any of those forms. Only headers are read now.
     """
     from workbench.jobs.loaded.loaded import Loaded
+    from workbench.views.completion import complete_names
 
+    complete_names(_loaded_of)
     return Model(Loaded.open(model, reference, options))
+
+
+def _loaded_of(value: object) -> Loaded | None:
+    return value._loaded if type(value) is Model else None

@@ -30,10 +30,12 @@ _ENGINE_HELP = (
     "Repeat it to ask several."
 )
 _PROMPTS_HELP = "A prompt a line; or JSON, JSON Lines or CSV with text, prompt or messages."
+_TASKS_HELP = "Score these multiple-choice tasks of lm-eval: names, YAML files or folders, with commas between."
 
 DEPLOYING = ("engine", "gpu", "launch")
 RUNNING = ("device", "memory", *DEPLOYING)
 MEASURING = ("prompts", "tokens", *RUNNING)
+SCORING = ("tasks", "limit", "num_fewshot", "apply_chat_template")
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,13 @@ class Options:
     gpu: Annotated[str | None, Flag(f"{GPU_CHOICES} By default this machine's card, or else h100.")] = None
     # Rewritten at once with only what matters, so that no secret is kept.
     launch: Annotated[str | None, Flag("The line that you serve with. It is only read, never run.")] = None
+    tasks: Annotated[str | os.PathLike[str] | Sequence[str] | None, Flag(_TASKS_HELP, list[str])] = None
+    limit: Annotated[float | None, Flag("Score only each task's first documents: a number, or a share below 1.")] = None
+    num_fewshot: Annotated[int | None, Flag("Examples before each question. By default the task's own.")] = None
+    apply_chat_template: Annotated[bool, Flag("Put the tasks' questions in the chat template.")] = False
 
     def __post_init__(self) -> None:
+        self._check_tasks()
         if not 1 <= self.tokens <= MAX_TOKENS:
             raise WorkbenchError(f"--tokens must be from 1 to {MAX_TOKENS:,}, not {self.tokens}.")
         if self.kernel not in KERNELS:
@@ -85,6 +92,34 @@ class Options:
             object.__setattr__(
                 self, "launch", engine.launch_line(Deployment(engine.package.name, None, **given), "MODEL")
             )
+
+    def _check_tasks(self) -> None:
+        if self.tasks is None:
+            if self.limit is not None or self.num_fewshot is not None or self.apply_chat_template:
+                raise WorkbenchError("--limit, --num-fewshot and --apply-chat-template need --tasks.")
+            return
+        if not self.task_names:
+            raise WorkbenchError(f"--tasks takes names or paths, such as arc_easy,piqa, and not {self.tasks!r}.")
+        if self.reads_part:
+            raise WorkbenchError("--tasks runs the whole model, so it takes no --sample or --layers.")
+        limit, shots = self.limit, self.num_fewshot
+        if limit is not None and not (isinstance(limit, int | float) and limit > 0 and (limit < 1 or limit % 1 == 0)):
+            raise WorkbenchError(f"--limit must be a whole number of documents, or a share below 1, not {limit!r}.")
+        if shots is not None and not (isinstance(shots, int) and shots >= 0):
+            raise WorkbenchError(f"--num-fewshot must be a whole number, 0 or more, not {shots!r}.")
+
+    @property
+    def task_names(self) -> list[str]:
+        """Empty unless all are text or paths."""
+        given = self.tasks if isinstance(self.tasks, list | tuple) else [self.tasks]
+        names: list[str] = []
+        for one in given:
+            if not isinstance(one, str | os.PathLike):
+                return []
+            names += (
+                map(str.strip, one.split(",")) if isinstance(one, str) else [str(Path(one).expanduser().absolute())]
+            )
+        return list(dict.fromkeys(filter(None, names)))
 
     @property
     def reads_part(self) -> bool:

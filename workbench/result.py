@@ -17,6 +17,7 @@ from workbench.engines import DEFAULT_ENGINE, title_of
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
+from workbench.measure.accuracy import TaskAccuracy
 from workbench.measure.records import LayerMetrics, Metric, OutputMetrics
 from workbench.measure.trace.records import TraceInfo, TraceRow
 from workbench.migrations import with_checklist, with_parts
@@ -229,6 +230,7 @@ class JobResult:
     against: str = ""  # where that is not the weights of `reference`: a recording, or the stored weights
     trace: list[TraceRow] = field(default_factory=list)  # in the order of running
     traced: TraceInfo | None = None
+    tasks: list[TaskAccuracy] = field(default_factory=list)  # groups first
 
     @property
     def outputs_compared(self) -> bool:

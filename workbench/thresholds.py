@@ -55,6 +55,10 @@ REGRESSION_DEVIATIONS = 3.0  # standard errors, for about one false alarm in 300
 RUN_TOKENS, FEWEST_RUNS = 64, 8  # a run is about a prompt, and fewer runs give no standard error
 LEAST_REGRESSION = 0.02  # a smaller rise matters to nobody, however sure
 
+# Task accuracy.
+TASK_CONFIDENCE = 0.95  # that all of a run's intervals hold, so one run in 40 at most warns of a drop by chance
+GROSS_ACCURACY_DROP = 0.05  # a sure loss of more is an error; a usable quantization loses a point or two
+
 # Other code's arithmetic.
 BF16_STEP = 2**-7  # the widest gap between neighbouring BF16 values, and so what another order of sums may move
 EXPERTS_TOLERANCE = 0.02  # against transformers' experts; BF16 sums in another order differ by a quarter of this

@@ -7,7 +7,7 @@ from workbench.diagnosis.finding import Finding, counted
 
 LOADING, VALUES, CONFIG, TOKENIZER, WEIGHTS = "loading", "values", "config", "tokenizer", "weights"
 ACTIVATIONS, OUTPUTS, ENGINE, SENDER, FIXES, FILES = "activations", "outputs", "engine", "sender", "fixes", "files"
-KL_LIMIT, DEPLOYMENTS = "kl-limit", "deployments"
+KL_LIMIT, DEPLOYMENTS, TASKS = "kl-limit", "deployments", "tasks"
 PASSED, FAILED, NOT_RUN, NOT_ASKED = "passed", "failed", "not-run", "not-asked"
 
 _SUBJECTS = {
@@ -24,6 +24,7 @@ _SUBJECTS = {
     FILES: "the files beside the weights",
     KL_LIMIT: "KL against its limit",
     DEPLOYMENTS: "where the model starts",
+    TASKS: "accuracy on the tasks",
 }
 # Readers take these for granted, so a claim that leaves one out says so.
 _HOW_TO_ASK = {

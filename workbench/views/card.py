@@ -1,11 +1,15 @@
 """A section for a model card. It names no local path, and quotes no prompt."""
 
+import re
 from collections import Counter
+from dataclasses import replace
 
 from workbench.errors import WorkbenchError
 from workbench.formats import bits_of, format_of_dtype
 from workbench.result import STORED_WEIGHTS, JobResult
+from workbench.thresholds import TASK_CONFIDENCE
 from workbench.views.markdown import code, grid, prose
+from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
 from workbench.views.words import number, percent
 
 
@@ -42,4 +46,18 @@ def render_card(result: JobResult) -> str:
     if engine := result.engine:
         method += f", with the arithmetic of {prose(f'{engine.title} {engine.version}{card}')} emulated"
     method += ". The error bar is one standard error."
-    return f"## Quantization\n\n{grid(['', ''], rows)}\n\n{method}\n"
+    return f"## Quantization\n\n{grid(['', ''], rows)}\n\n{method}\n{_tasks(result)}"
+
+
+def _tasks(result: JobResult) -> str:
+    if not result.tasks:
+        return ""
+    # A name is whatever its YAML says, so one that is a path keeps only its end.
+    named = (replace(row, task=re.split(r"[/\\]", row.task)[-1]) for row in shown_tasks(result))
+    rows = [[code(name), *map(prose, cells)] for name, *cells in map(task_cells, named)]
+    method = (
+        f"Tasks are from lm-eval {prose(result.versions.get('lm-eval', ''))}. The differences are paired, and their "
+        f"intervals hold together with {TASK_CONFIDENCE:.0%} confidence. "
+        "An answer flipped if only one model got it right."
+    )
+    return f"\n{grid([heading.capitalize() for heading in HEADINGS], rows)}\n\n{method}\n"

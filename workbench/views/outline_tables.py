@@ -7,6 +7,8 @@ from typing import NamedTuple
 from workbench.engines import title_of
 from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.result import JobResult, MatrixCell, ServerFigures
+from workbench.thresholds import TASK_CONFIDENCE
+from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
 from workbench.views.words import number, percent
 
 WORST_PROMPTS = 5
@@ -46,7 +48,7 @@ class Table(NamedTuple):
 def summary_tables(result: JobResult) -> list[Table]:
     return [
         table
-        for make in (server_table, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
+        for make in (server_table, _tasks, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
         if (table := make(result)).rows
     ]
 
@@ -79,6 +81,12 @@ def server_table(result: JobResult) -> Table:
             cells = _REQUESTS.get(one.kind, one.kind), "agrees" if one.agrees else "WRONG", f"{one.tokens:,}"
             rows.append(Row((*cells, number(one.kl), noise), "ok" if one.agrees else "error"))
     return Table("server", "Server", (*columns, *figures), rows)
+
+
+def _tasks(result: JobResult) -> Table:
+    columns = Column(HEADINGS[0], "code"), Column(HEADINGS[1]), *(Column(name, "number") for name in HEADINGS[2:])
+    rows = [Row(task_cells(row), "warning" if row.high < 0 else "") for row in shown_tasks(result)]
+    return Table("tasks", f"Task accuracy, with {TASK_CONFIDENCE:.0%} intervals", columns, rows)
 
 
 def _matrix(result: JobResult) -> Table:

@@ -11,6 +11,7 @@ from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
+from workbench.measure.accuracy import TaskAccuracy
 from workbench.measure.records import LayerMetrics, Metric, PositionKl, PromptKl
 from workbench.measure.trace.records import TraceRow
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
@@ -73,4 +74,5 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "sync": lambda result: _records(SyncRow, result.sync),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
     "trace": _trace,
+    "tasks": lambda result: _records(TaskAccuracy, result.tasks),
 }

@@ -33,11 +33,15 @@ from workbench.jobs.compare_setup import naming
 from workbench.jobs.gate import Gate
 from workbench.jobs.loaded.activations import Activations, Recorder
 from workbench.jobs.loaded.as_stored import as_stored
+from workbench.jobs.loaded.inspecting import Inspecting, ModuleInspection
 from workbench.jobs.loaded.layer_call import layer_function
 from workbench.jobs.loaded.names import matching, other_names, require_text, unknown, weight_names
+from workbench.jobs.loaded.tree import Branch, module_tree
 from workbench.jobs.loaded.variants import Editor
+from workbench.jobs.tasks import TaskRun
 from workbench.measure.layer_cache import LayerCache
-from workbench.options import MAX_TOKENS, Options
+from workbench.measure.weights.pair import ModelPair
+from workbench.options import MAX_TOKENS, SCORING, Options
 from workbench.progress import Progress, silent
 from workbench.result import JobResult
 from workbench.runners.emulation.meta_model import MetaModel
@@ -137,6 +141,10 @@ class Loaded:
         fitting = {name: keys for name, keys in others.items() if all(key in self.stored.slots for key in keys)}
         return fitting | other_names(self.stored.catalog) | self.names
 
+    @cached_property
+    def tree(self) -> Branch:
+        return module_tree(self.stored, self.original and self.original.stored)
+
     def keys(self, name: str) -> list[Key]:
         text = require_text(name)
         if keys := self.names.get(text) or self.every_name.get(text):
@@ -179,6 +187,24 @@ class Loaded:
         with self.runtime.computing(), naming(self.checkpoint):
             return self.recorder.record(tokens, patterns, self._budget(), progress)
 
+    def inspect(
+        self, name: str, prompts: PromptSource, most: int | None, inputs: bool, progress: Progress
+    ) -> ModuleInspection:
+        text = require_text(name)
+        names = self.names if text in self.names else self.every_name
+        self.forget()
+        if self.family.in_memory:
+            self._inspecting.forget()
+        seen = self._inspecting.weight(text, names)
+        if not inputs:
+            return seen
+        return self._inspecting.with_input(seen, names.get(text, []), lambda: self.tokens(prompts, most), progress)
+
+    @cached_property
+    def _inspecting(self) -> Inspecting:
+        pair = None if self.is_reference else ModelPair.of(self.measured.table.loader(), self.family.reference)
+        return Inspecting(self.weights, pair, lambda: self.recorder)
+
     def layer(self, index: int) -> Callable[..., Tensor]:
         count = len(self.meta_model)
         if not isinstance(index, int) or not -count <= index < count:
@@ -213,17 +239,21 @@ class Loaded:
         """A variant of a model with no reference is held against that model."""
         reference = self.family.reference or (self.original and self.original.checkpoint)
         gate = Gate(options, reference is not None)
+        tasks = TaskRun.prepare(self.checkpoint, reference, options, progress)
         state = reference is None, *(memory.digest() for memory in self.family.in_memory)
         relatives = self.family.caches.setdefault(state, WeakSet())
         cache = self._caches[state] = LayerCache(list(relatives))
         relatives.add(cache)
-        result = gate.applied(compare_checkpoint(self.measured, reference, options, progress, cache).result)
+        compared = compare_checkpoint(self.measured, reference, options, progress, cache)
+        result = tasks.applied(gate.applied(compared.result), compared)
         notes = [f"What-if: `{'.'.join(self.changes)}`."] if self.changes else []
         if self.measured is not self.audit:
             result, notes = replace(result, modules=self.audit.result("audit").modules), [*notes, _NOT_LOADABLE]
         if self.original and not self.reference and any(not one.startswith("replace") for one in self.changes):
             notes.append(_DEQUANTIZED)
-        line = ".".join(["model", *self.changes, f"compare(tokens={options.tokens})"])
+        scoring = {name: getattr(options, name) for name in SCORING} | {"tasks": options.task_names or None}
+        more = "".join(f", {name}={value!r}" for name, value in scoring.items() if value is not getattr(Options, name))
+        line = ".".join(["model", *self.changes, f"compare(tokens={options.tokens}{more})"])
         return replace(result, notes=[*notes, *result.notes], reproduce=line)
 
     def save(self, out: Path, progress: Progress) -> JobResult:
