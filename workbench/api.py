@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.checkpoint.sources import HasCheckpoint, Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines import clean_line
@@ -274,7 +274,7 @@ def trace(
     from workbench.jobs.trace import Tracing, trace_engine
     from workbench.views.reproducer import render_readme
 
-    if model is None and (isinstance(llm, str | os.PathLike | Checkpoint) or hasattr(llm, "checkpoint")):
+    if model is None and isinstance(llm, str | os.PathLike | Checkpoint | HasCheckpoint):
         llm, model = None, llm
     if (llm is None) == (launch is None and dump is None):
         raise WorkbenchError("Say what to trace with one of --launch LINE, --dump DIR and, in Python, a live engine.")

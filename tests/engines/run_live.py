@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +79,29 @@ def check_balancing(llm, policy):
         note("EPLB, no map or experts", workbench.verify(llm, {k: v for k, v in weights.items() if "experts" not in k}))
 
 
+@mock.patch("workbench.engines.vllm.worker.recording.DECODED_TOKENS", 0)  # this worker has no KV cache
+def check_trace(llm):
+    """Its FP8 kernels are vLLM's Triton ones. Layer 1's is given its scales column by column."""
+
+    def misread(model):
+        linear, undo = model.model.layers[1].self_attn.o_proj, ExitStack()
+
+        def turn(*_):
+            linear.weight_scale_inv.data.copy_(linear.weight_scale_inv.data.T.clone())
+
+        undo.enter_context(linear.register_forward_pre_hook(turn))
+        undo.enter_context(linear.register_forward_hook(turn))
+        return undo
+
+    recipe = {"llm": llm}
+    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/trace.md").read_text(), re.DOTALL)[1]
+    exec(block, recipe)
+    note("trace", recipe["result"])
+    with llm.apply_model(misread)[0]:
+        result = workbench.trace(llm, tokens=16)
+    said["trace, misread"] = [[f.modules, f.details["cause"], f.details["weights"]] for f in result.errors]
+
+
 def check_notebook():
     """Its engine is in another process, as is vLLM's default."""
     notebook = {}
@@ -141,6 +165,7 @@ def check(scheme):
         note(f"{name}, exchanged", workbench.verify(two_ranks(llm, parallel, order=(1, 0)), bf16))
 
     if scheme == "block":
+        check_trace(llm)
         check_balancing(llm, policy)
     check_update(scheme, llm, served, policy)
     with torch.no_grad():

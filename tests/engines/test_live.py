@@ -110,3 +110,7 @@ def test_the_notebook_catches_the_skipped_experts_at_step_1(said):
 def test_what_is_no_engine_gets_one_message(demo_bf16):
     with pytest.raises(workbench.WorkbenchError, match="takes a live engine"):
         workbench.verify("http://localhost:8000", demo_bf16)
+
+
+def test_a_trace_of_its_fp8_kernels_is_sound_and_names_a_misread_grid(said):
+    assert said["trace"] == SOUND and said["trace, misread"] == [[[OUT], "scale-grid", "right"]]

@@ -120,14 +120,14 @@ def double_local_experts(site):
 
 
 def check_ranks(folder):
-    llm = start(DEMO_MODEL, tensor_parallel_size=2)
+    llm = start(folder / "deepseek_v3", tensor_parallel_size=2)
     note("TP", llm)
     in_ranks(llm, "TP, not reduced", lambda site: site.set(site.layer.self_attn.o_proj, reduce_results=False))
     in_ranks(llm, "TP, one rank's heads", lambda site: site.softmax_scale(2), ranks=[1])
     in_ranks(llm, "TP, one rank's experts", double_local_experts, ranks=[0])
     in_ranks(llm, "TP, one rank's norm", lambda site: site.output("post_attention_layernorm", lambda x: 1.1 * x), [1])
     in_ranks(llm, "TP, a worker dies", lambda site: site.output("self_attn", lambda x: os._exit(1)), ranks=[1])
-    llm = start(folder / "deepseek_v3", tensor_parallel_size=2, enable_expert_parallel=True)
+    llm = start(DEMO_MODEL, tensor_parallel_size=2, enable_expert_parallel=True)
     note("EP", llm)
     in_ranks(llm, "EP, one rank", double_local_experts, ranks=[1])
     llm.llm_engine.engine_core.shutdown()

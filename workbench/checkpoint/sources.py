@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from workbench.checkpoint.folder import CONFIG, open_folder
 from workbench.checkpoint.model import Checkpoint
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from workbench.checkpoint.in_memory import InMemory
 
 
+@runtime_checkable
 class HasCheckpoint(Protocol):
     """Such as a loaded model."""
 

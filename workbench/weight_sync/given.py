@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import find_modules, owner_of
 from workbench.checkpoint.names import locate
-from workbench.checkpoint.sources import Source, open_checkpoint
+from workbench.checkpoint.sources import HasCheckpoint, Source, open_checkpoint
 from workbench.checkpoint.tensors import LazyTensor
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
@@ -21,7 +21,7 @@ Given = Source | Mapping[str, Tensor] | NamedTensors
 
 def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
     """A stream is held a layer at a time. Quantized tensors in memory are read by the served model's config."""
-    if isinstance(given, str | os.PathLike | Checkpoint) or hasattr(given, "checkpoint"):
+    if isinstance(given, str | os.PathLike | Checkpoint | HasCheckpoint):
         yield Weights.of(open_checkpoint(given))
         return
     waiting: dict[str, LazyTensor] = {}

@@ -29,7 +29,7 @@ from workbench.runners.emulation.runner import Emulation
 from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, TOPK_WEIGHTS, Tensors, run_layers
 from workbench.runners.runtime import Runtime
 
-_EMBEDDING, _NORM, _HEAD = "embedding", "norm", "head"  # the modules outside the layers
+EMBEDDING_MODULE, NORM_MODULE, HEAD_MODULE = "embedding", "norm", "head"  # outside the layers
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,11 +93,11 @@ class Recorder:
     def places(self) -> dict[str, Place]:
         """By the checkpoint's names, in the order of running."""
         hidden, names = self.meta_model.embedding_shape[1], self._names
-        places = {self.weights.slots[EMBEDDING].module.name: Place(None, _EMBEDDING, hidden)}
+        places = {self.weights.slots[EMBEDDING].module.name: Place(None, EMBEDDING_MODULE, hidden)}
         for index in range(len(self.meta_model)):
             places |= self._in_layer(index, hidden)
-        places[names.module(None, "norm")] = Place(None, _NORM, 2 * hidden)
-        return places | {names.module(None, "lm_head"): Place(None, _HEAD, hidden + self.meta_model.vocabulary)}
+        places[names.module(None, "norm")] = Place(None, NORM_MODULE, 2 * hidden)
+        return places | {names.module(None, "lm_head"): Place(None, HEAD_MODULE, hidden + self.meta_model.vocabulary)}
 
     def name_for(self, key: Key) -> str:
         """Of the module whose input this weight is applied to."""
@@ -166,15 +166,15 @@ class Recorder:
         every = torch.arange(len(order))
         outside = {place.module: name for name, place in places.items() if place.layer is None}
         layers = [place.layer for place in places.values() if place.layer is not None]
-        count = len(self.meta_model) if outside.keys() - {_EMBEDDING} else max(layers, default=-1) + 1
+        count = len(self.meta_model) if outside.keys() - {EMBEDDING_MODULE} else max(layers, default=-1) + 1
         modules = sorted({place.module for place in places.values() if place.layer is not None})
         runner = Emulation.start(self.weights, self.meta_model, tokens, self.runtime, modules)
-        if _EMBEDDING in outside:
+        if EMBEDDING_MODULE in outside:
             ids = torch.tensor([id for sequence in tokens.sequences for id in sequence])
-            yield outside[_EMBEDDING], Activation(rows(ids), rows(runner.state.embedded), every)
+            yield outside[EMBEDDING_MODULE], Activation(rows(ids), rows(runner.state.embedded), every)
         for index, (tensors,) in run_layers([runner], range(count), progress, "Running", [self.weights.checkpoint]):
             routing = [rows(tensors[name]) for name in (TOPK_IDS, TOPK_WEIGHTS) if name in tensors and index in layers]
-            experts = _ExpertTensors(self, index, tensors, order)
+            experts = ExpertTensors(self, index, tensors, order)
             for name, place in places.items():
                 if place.layer != index:
                     continue
@@ -184,17 +184,17 @@ class Recorder:
                 ends = (f"{place.module or 'layer'}.input", f"{place.module}.output" if place.module else LAYER_OUTPUT)
                 if not all(end in tensors for end in ends):
                     raise WorkbenchError(f"`{name}` is not called with a row for each token, so it has no activations.")
-                yield name, Activation(*(rows(tensors[end]) for end in ends), every, *routing)
-        if _NORM in outside:
-            yield outside[_NORM], Activation(*map(rows, runner.model.final_norm(runner.state)[:2]), every)
-        if _HEAD in outside:
+                yield name, Activation(rows(tensors[ends[0]]), rows(tensors[ends[1]]), every, *routing)
+        if NORM_MODULE in outside:
+            yield outside[NORM_MODULE], Activation(*map(rows, runner.model.final_norm(runner.state)[:2]), every)
+        if HEAD_MODULE in outside:
             logits = runner.logits()
             whole = torch.cat([logits.read(slice(None), ids).cpu() for ids in logits.vocabulary], 1)
-            yield outside[_HEAD], Activation(rows(runner.model.head_input(runner.state)), rows(whole), every)
+            yield outside[HEAD_MODULE], Activation(rows(runner.model.head_input(runner.state)), rows(whole), every)
 
 
 @dataclass
-class _ExpertTensors:
+class ExpertTensors:
     """The fast path keeps no single expert's tensors, so those that are asked for are computed again."""
 
     recorder: Recorder
@@ -203,11 +203,11 @@ class _ExpertTensors:
     order: Tensor
 
     @cached_property
-    def _function(self) -> ExpertFunction:
+    def function(self) -> ExpertFunction:
         return load_layer(self.recorder.weights, self.recorder.meta_model, self.layer).function
 
     def activation(self, place: Place, topk_ids: Tensor, topk_weights: Tensor) -> Activation:
-        function, device = self._function, self.recorder.runtime.device
+        function, device = self.function, self.recorder.runtime.device
         tokens, slots = (topk_ids == place.expert).nonzero().T
         x = self.tensors["experts.input"][self.order[tokens].to(device)]
         if function.weights_inputs:

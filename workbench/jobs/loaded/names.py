@@ -33,6 +33,14 @@ def other_names(catalog: Catalog) -> dict[str, list[Key]]:
     return names | ({"lm_head": [EMBEDDING]} if HEAD not in catalog.slots and EMBEDDING in catalog.slots else {})
 
 
+def name_of(catalog: Catalog, key: Key) -> str:
+    """One that stands for this weight alone."""
+    slot = catalog.slots[key]
+    if slot.half is None:
+        return slot.label
+    return f"{slot.module.place.group}.{key.expert}.{EXPERT_NAMES['gate_proj'][PROJECTIONS.index(key.part)]}"
+
+
 def require_text(name: object) -> str:
     if not isinstance(name, str) or len(name) > MAX_PATTERN:
         raise WorkbenchError(f"A name or pattern is text of at most {MAX_PATTERN:,} characters, not {name!r:.60}.")

@@ -71,7 +71,7 @@ class Editor:
         """With no reference, a weight can only be dequantized."""
         weights = self.weights
         reference = self.reference and equivalent_reference(self.reference, weights)
-        source, sources = reference.weights if reference else weights, {}
+        source, sources = reference.weights if reference else weights, dict[Key, Make]()
         for key in keys:
             slot = weights.slots[key]
             if key in self.replaced:

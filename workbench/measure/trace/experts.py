@@ -57,10 +57,11 @@ class ExpertGains(NamedTuple):
         """[E]"""
         return self.gains.abs() > self.limits
 
-    def at_fault(self, failing: Tensor) -> list[int]:
+    def at_fault(self, failing: Tensor, expert_ranks: list[int]) -> list[int]:
         """Empty unless some experts explain all the `failing` tokens [T], and the others are right."""
         used = self.ids.unique()
-        for suspects in (self.flagged, self._by_tokens(failing)):
+        ranks = self.ids.new_tensor(expert_ranks if len(expert_ranks) == len(self.gains) else [])
+        for suspects in (self.flagged, self._by_tokens(failing), *(ranks == rank for rank in ranks.unique())):
             pairs = suspects[self.ids]
             if not pairs.any() or suspects[used].all() or not pairs.any(1)[failing].all():
                 continue

@@ -154,7 +154,7 @@ class Judge:
         engine, spans = self.trace.engine, self.stepper.spans
         wrong.cause = plain_cause(wrong, engine)
         if wrong.cause is None:
-            wrong.experts = gains.at_fault(wrong.error.failing) if gains else []
+            wrong.experts = gains.at_fault(wrong.error.failing, engine.expert_ranks) if gains else []
             search = CauseSearch(wrong, spans)
             wrong.cause = cause = search.best(self.known, self.settings, self.likely)
             if cause and cause.known:

@@ -55,7 +55,7 @@ def with_norm(name: str, forward: Callable[[Any, Tensor], Tensor]) -> Alteration
 def with_routing_weights(routing: Routing) -> Alteration:
     @contextmanager
     def alter(layer: nn.Module, index: int) -> Iterator[None]:
-        parts, logits = parts_of(layer), []
+        parts, logits = parts_of(layer), list[Tensor]()
 
         def reweigh(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             x, ids, weights = args
@@ -111,7 +111,7 @@ def with_rope_pairs(rotate: Callable[[Tensor, Callable[[Tensor], Tensor]], Tenso
 
     @contextmanager
     def alter(layer: nn.Module, index: int) -> Iterator[None]:
-        attention, angles = parts_of(layer).get("attention"), []
+        attention, angles = parts_of(layer).get("attention"), list[Tensor]()
 
         def switch_off(old: Any) -> Any:
             angles[:] = [_once(torch.complex(old[0].float(), old[1].float())) if isinstance(old, tuple) else old]

@@ -77,7 +77,7 @@ class _Hooks(Recorder):
         self._has_residual = False
         self._float16_divisor = 1.0
 
-    def attach(self, model: nn.Module, layer_count: int) -> None:
+    def attach(self, model: Any, layer_count: int) -> None:
         super().attach(model, layer_count)
         for module in model.modules():
             if _is(module, "LogitsProcessor"):
