@@ -89,7 +89,7 @@ def test_fault_is_found_inspected_and_fixed(card, name, demo_fp8, demo_bf16, tmp
         assert [set(found.modules) for found in session.compare().errors] == [set(fault.modules)]
         session.apply(session.choose())
         assert problems(session.compare()) == {}
-        assert session.inspect(1, "up", expert=0).worst_tokens
+        assert session.inspect(1, "up", expert=0).weight.worst_tokens
         assert "Paris" in session.generate("What is the capital of France?").text
 
 

@@ -298,7 +298,11 @@ def test_the_python_on_every_tab_runs_one_after_another(broken, demo_bf16, demo_
         if name == "Trace":  # it needs an engine's tensors: see test_trace.py
             continue
         exec(board.python(panel), ran := {})
-        if name.lower() in checks:
+        if name == "Inspector":
+            shown = board.dashboard._state.stage.inspection[1]
+            assert ran["loaded"].inspect(shown.name, tokens=ran["tokens"]).input == shown.input
+            assert ran["seen"].input.amax(0).tolist() == shown.input.high and ran["weight"].shape == shown.weight.shape
+        elif name.lower() in checks:
             shown = board.dashboard._state.stage.checks[checks[name.lower()]].result
             assert (ran["result"].verdict, ran["result"].output) == (shown.verdict, shown.output)
         else:

@@ -7,6 +7,7 @@ import pytest
 from workbench.jobs.session import Session
 from workbench.options import Options
 from workbench.result import TradeOff
+from workbench.views.figures.channels import input_plots
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
@@ -20,9 +21,10 @@ def traces(plot):
 
 def test_every_figure_is_valid_plotly_with_labelled_axes(mended, broken, demo_bf16):
     session = Session(broken, demo_bf16, Options(engine="rules"))
+    inspected = session.inspect(0, "up", 3), session.inspect(0, "mlp.gate")
     plots = [*layer_plots(mended), *part_plots(mended), *layer_plots(mended.before), *part_plots(mended.before)]
     plots += [plot for stages in expert_plots(mended).values() for plot in stages.values()]
-    plots += [*matrix_plots(session.inspect(0, "up", 3)), *matrix_plots(session.inspect(0, "mlp.gate"))]
+    plots += [plot for one in inspected for plot in (*matrix_plots(one.weight), *input_plots(one.input))]
     plots.append(trade_off_plot(replace(mended, trade_offs=[TradeOff([], 0, 0.1), TradeOff([1], 10**6, None)])))
     for plot in plots:
         layout = go.Figure(plot.figure).layout

@@ -108,8 +108,8 @@ def test_with_no_reference_nothing_is_compared_with_itself(screen):
     expect(screen.inspected).to_contain_text(f"{expert(3, 'up')} ! warning")
     screen.inspect(0, "self_attn.q_proj")
     expect(screen.inspected).to_contain_text("q_proj not compared")
-    expect(screen.shown.locator(".plot")).to_have_count(1)
-    expect(screen.shown).not_to_contain_text(re.compile("0.0%|Block errors"))
+    expect(screen.shown.get_by_label("Block scales")).to_have_count(1)
+    expect(screen.shown).not_to_contain_text(re.compile("its error is|Block errors"))
 
 
 def test_a_module_that_is_blamed_for_its_input_scale_is_not_ok(screen):

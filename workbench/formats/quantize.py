@@ -108,9 +108,19 @@ def quantize_activations(
     values = x.float()
     if scheme.activations == "none" or not x.numel():
         return values
+    groups, scale = activation_groups(values, scheme, input_scale, batch_amax)
+    format = (scheme.inputs or scheme).format
+    decoded, factor = format.decode(format.encode(divide(groups, scale)))
+    return from_blocks(decoded.mul_(factor).mul_(scale), x.shape)
+
+
+def activation_groups(
+    values: Tensor, scheme: Scheme, input_scale: Tensor | None, batch_amax: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """[T, K] in float32 as the groups that share a scale, and the scales that the kernel divides them by."""
     scheme = scheme.inputs or scheme
     grouped = scheme.activations == "group" or scheme.has_global_scale
-    groups = as_blocks(values, (1, scheme.block[1] if grouped else x.shape[-1]))
+    groups = as_blocks(values, (1, scheme.block[1] if grouped else values.shape[-1]))
     if scheme.has_global_scale:  # only that is static; each group's own scale is made as it runs
         if input_scale is None:
             input_scale = global_scale_for(values if batch_amax is None else batch_amax, scheme)
@@ -125,5 +135,4 @@ def quantize_activations(
         amax = amax.clamp(max=scheme.activation_limit or math.inf)
         # Group kernels multiply by the reciprocal. That last bit matters, since BF16 inputs often fall on ties.
         scale = scale_for(amax, scheme, by_reciprocal=scheme.activations == "group")
-    decoded, factor = scheme.format.decode(scheme.format.encode(divide(groups, scale)))
-    return from_blocks(decoded.mul_(factor).mul_(scale), x.shape)
+    return groups, scale

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from workbench.checkpoint.catalog import Key
+from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination, write_checkpoint
@@ -19,18 +20,26 @@ from workbench.fixes.actions import apply_fix
 from workbench.fixes.changes import bound_to_tensors, describe_changes
 from workbench.fixes.plan import PLAN_FILE, Fix, is_guess, plan_document
 from workbench.fixes.search import Search
+from workbench.inputs.prompts import read_prompts
+from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
 from workbench.jobs.command import COMMANDS
 from workbench.jobs.compare import Compared
+from workbench.jobs.compare_setup import naming, tokens_for
 from workbench.jobs.generate import generate_text
 from workbench.jobs.job import Job
+from workbench.jobs.loaded.activations import Recorder
+from workbench.jobs.loaded.inspecting import Inspecting, ModuleInspection, nothing_known
+from workbench.jobs.loaded.module_input import Places
+from workbench.jobs.loaded.names import name_of
 from workbench.measure.layer_cache import LayerCache
-from workbench.measure.weights.inspection import Inspection, inspect_matrix
 from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
+from workbench.runners.emulation.runner import runnable
 from workbench.runners.recording import Recording
+from workbench.runners.runtime import make_runtime
 from workbench.thresholds import BF16_KL, KL_DEVIATIONS
 
 
@@ -50,6 +59,7 @@ class Revision:
     applied: list[AppliedFix]  # all, from the original on
     result: JobResult | None = None  # the latest
     compared: Compared | None = None
+    inspecting: Inspecting | None = None
 
 
 class Session:
@@ -179,28 +189,71 @@ class Session:
         return replace(generate_text(weights, prompt, max_tokens, raw, self.options, progress, *lenders), label=which)
 
     def inspect(
-        self, layer: int | None, part: str, expert: int | None = None, progress: Progress = silent
-    ) -> Inspection:
-        """`part` is gate, up or down with an expert; otherwise a `Key`'s or a module row's, such as `mlp.gate`."""
-        compared = self.revisions[-1].compared
-        pair = compared.pair if compared else ModelPair.of(self.loader(self.checkpoint, progress), self.reference)
-        in_layer = pair.model.catalog.layers.get(layer, [])
-        single = (key for key in in_layer if key.expert is None)
-        named = (key for key in single if part in (key.part, pair.model.slots[key].module.place.part))
+        self,
+        layer: int | None,
+        part: str,
+        expert: int | None = None,
+        progress: Progress = silent,
+        run_earlier: bool = False,
+    ) -> ModuleInspection:
+        """`part` is gate, up or down with an expert; otherwise a `Key`'s, or a module's such as `mlp.gate` or `mlp`.
+
+        Its input starts from the layer cache. Earlier layers that this lacks are run only with `run_earlier`.
+        """
+        inspecting, compared = self._inspecting(progress), self.revisions[-1].compared
+        comparison = compared.comparison if compared else None
+        name, keys = self._named(inspecting, layer, part, expert)
+        known = comparison.cached_input if comparison else nothing_known
+
+        def tokens() -> Tokens:
+            if comparison:
+                return comparison.tokens
+            recorder, prompts = inspecting.recorder(), read_prompts(self.options.prompts)
+            models = self.reference or self.checkpoint, self.checkpoint
+            return tokens_for(recorder.meta_model, prompts, self.options, recorder.runtime, *models, self.recording)
+
+        seen = inspecting.with_input(inspecting.weight(name, {name: keys}), keys, tokens, progress, known, run_earlier)
+        if expert is None or layer is None or not seen.weight or not compared or not comparison:
+            return seen
+        with comparison.runtime.computing():
+            if not _routes(compared.result, layer) or known(layer)[0] < layer:
+                return seen
+            worst_tokens = comparison.expert_errors(layer, expert, progress)
+        return replace(seen, weight=replace(seen.weight, worst_tokens=worst_tokens))
+
+    def _named(self, inspecting: Inspecting, layer: int | None, part: str, expert: int | None) -> tuple[str, list[Key]]:
+        """A module's name, and the weight that it stands for if it is a weight's."""
+        catalog = inspecting.weights.catalog
         if expert is not None and not 0 <= expert < (count := self.checkpoint.expert_count):
             raise WorkbenchError(f"There is no expert {expert}. A layer's experts are 0 to {count - 1}.")
-        key = next(named, None) if expert is None else Key(layer, part, expert)
-        if key is None or not pair.comparable(key):
-            raise WorkbenchError(
-                f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
-            )
-        inspection = inspect_matrix(pair, key)
-        if expert is None or layer is None or len(self._layer_cache.layers) < layer:
-            return inspection
-        if not compared or not compared.comparison or not _routes(compared.result, layer):
-            return inspection
-        with compared.comparison.runtime.computing():
-            return replace(inspection, worst_tokens=compared.comparison.expert_errors(layer, expert, progress))
+        for key in catalog.layers.get(layer, []):
+            if key.expert == expert and part in (key.part, catalog.slots[key].module.place.part):
+                return name_of(catalog, key), [key]
+        if Key(layer, part) == HEAD and EMBEDDING in catalog.slots:
+            return "lm_head", [EMBEDDING]
+        if expert is None and layer is not None:
+            places = Places(inspecting.recorder())
+            for name, place in places.modules(layer).items():
+                if places.prefix(place) == f"{part}.":
+                    return name, []
+        raise WorkbenchError(
+            f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
+        )
+
+    def _inspecting(self, progress: Progress) -> Inspecting:
+        revision = self.revisions[-1]
+        if revision.inspecting is None:
+            compared, checkpoint = revision.compared, self.checkpoint
+            pair = compared.pair if compared else ModelPair.of(self.loader(checkpoint, progress), self.reference)
+
+            @cache
+            def recorder() -> Recorder:
+                runtime = make_runtime(self.options.device, self.options.memory)
+                with runtime.computing(), naming(checkpoint):
+                    return Recorder(pair.model, runnable(pair.model, runtime), runtime)
+
+            revision.inspecting = Inspecting(pair.model, pair, recorder)
+        return revision.inspecting
 
     def loader(self, checkpoint: Checkpoint, progress: Progress) -> Loader:
         return ModuleTable.load(checkpoint, self.options.engines[0], progress).loader()

@@ -25,7 +25,7 @@ from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.emulation.side_by_side import PairedTensors, SideBySide, Streams
-from workbench.runners.emulation.streaming import BatchedModel
+from workbench.runners.emulation.streaming import BatchedModel, State
 from workbench.runners.logits import Picker
 from workbench.runners.recording import Recording
 from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, Tick, run_layers
@@ -88,6 +88,11 @@ class Comparison:
         meters = LayerMeters(self.pair)
         self._runner(layer, meters).replay_experts(layer, partial(progress, f"Loading layer {layer}", 0, 0))
         return meters.worst_tokens(expert, self.tokens)
+
+    def cached_input(self, layer: int) -> tuple[int, State | None]:
+        """The last layer up to this one whose input is in the cache, and the model's state there."""
+        at = min(layer, len(self.layer_cache.outcomes(self._fingerprint))) if self.layer_cache else 0
+        return at, self._runner(at, LayerMeters(self.pair)).streams.model if at else None
 
     def _judge(
         self, index: int, runner: SideBySide, meters: LayerMeters, step: PairedTensors, tick: Tick

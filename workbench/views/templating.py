@@ -9,14 +9,17 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from workbench.checkpoint.names import abbreviate
 from workbench.result import JobResult
 from workbench.thresholds import MATRIX_MARGIN
 from workbench.views import words
+from workbench.views.figures.channels import input_plots
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
 from workbench.views.figures.server import server_plot
 from workbench.views.figures.trade_offs import trade_off_plot
+from workbench.views.input_words import channel_sentence
 from workbench.views.markdown import render_markdown
 from workbench.views.module_map import ModuleMap, links_of
 from workbench.views.outline import Outline
@@ -46,6 +49,10 @@ def render_summary(result: JobResult) -> str:
     """No script, so it is kept in a saved notebook and shows on GitHub."""
     shared, sheets = shareable(result), ("base.css", "trace.css") if result.traced else ("base.css",)
     return _render("summary.html", result=shared, outline=Outline(shared), style=Markup(static(*sheets)))
+
+
+def render_tree(tree: object) -> str:
+    return _render("tree.html", tree=tree, style=Markup(static("tree.css")))
 
 
 def _render(template: str, **values: object) -> str:
@@ -82,9 +89,9 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
-    environment.filters["thousands"] = "{:,}".format
-    plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, server_plot
-    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, TraceGrid, links_of)
+    environment.filters |= {"thousands": "{:,}".format, "share": words.small_share}
+    plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, input_plots, server_plot
+    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, TraceGrid, links_of, abbreviate, channel_sentence)
     environment.globals |= {helper.__name__: helper for helper in helpers}
     environment.globals |= {"MATRIX_MARGIN": MATRIX_MARGIN, "STATUS_TONES": STATUS_TONES}
     return environment

@@ -20,3 +20,8 @@ def percent(share: Metric) -> str:
 
 def number(value: Metric) -> str:
     return "NaN" if value is None else f"{value:,.0f}" if 999 < abs(value) < 1e6 else f"{value:.3g}"
+
+
+def small_share(share: float) -> str:
+    """A few values among millions are not shown as none."""
+    return "none" if not share else f"{share:.1%}" if share >= 0.01 else f"{100 * share:.2g}%"

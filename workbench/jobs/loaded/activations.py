@@ -208,7 +208,7 @@ class ExpertTensors:
 
     def activation(self, place: Place, topk_ids: Tensor, topk_weights: Tensor) -> Activation:
         function, device = self.function, self.recorder.runtime.device
-        tokens, slots = (topk_ids == place.expert).nonzero().T
+        tokens, slots = topk_ids.eq(place.expert or 0).nonzero().T
         x = self.tensors["experts.input"][self.order[tokens].to(device)]
         if function.weights_inputs:
             x = (x * topk_weights[tokens, slots, None].to(device)).to(x.dtype)
@@ -226,4 +226,4 @@ class ExpertTensors:
         else:
             inner = function.activation(*(project(name, x) for name in function.projections[:-1]))
             ends = inner if place.projection else x, project("down", inner)
-        return Activation(*(end.float().cpu() for end in ends), tokens, topk_ids, topk_weights)
+        return Activation(ends[0].float().cpu(), ends[1].float().cpu(), tokens, topk_ids, topk_weights)

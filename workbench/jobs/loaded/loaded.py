@@ -98,7 +98,9 @@ class Loaded:
         if checkpoint is None and read_intent(self.checkpoint).dialect == "none":
             checkpoint = self.checkpoint
         family = Family(self.options, None, self.family.in_memory)
-        return checkpoint and Loaded(checkpoint, family, is_reference=True, other_names=lambda: self.names)
+        if checkpoint is None:
+            return None
+        return Loaded(checkpoint, family, is_reference=True, other_names=lambda: self.names)
 
     @cached_property
     def audit(self) -> Audit:
@@ -143,7 +145,7 @@ class Loaded:
 
     @cached_property
     def tree(self) -> Branch:
-        return module_tree(self.stored, self.original and self.original.stored)
+        return module_tree(self.stored, self.original.stored if self.original else None)
 
     def keys(self, name: str) -> list[Key]:
         text = require_text(name)
@@ -237,7 +239,7 @@ class Loaded:
 
     def compare(self, options: Options, progress: Progress) -> JobResult:
         """A variant of a model with no reference is held against that model."""
-        reference = self.family.reference or (self.original and self.original.checkpoint)
+        reference = self.family.reference or (self.original.checkpoint if self.original else None)
         gate = Gate(options, reference is not None)
         tasks = TaskRun.prepare(self.checkpoint, reference, options, progress)
         state = reference is None, *(memory.digest() for memory in self.family.in_memory)
@@ -295,7 +297,7 @@ class Loaded:
     def _editor(self) -> Editor:
         first = self.original or self
         readers = [(type(table.engine), table.report.version) for table in first.audit.tables]
-        return Editor(self.stored, self.reference and self.reference.checkpoint, self.replaced, readers)
+        return Editor(self.stored, self.reference.checkpoint if self.reference else None, self.replaced, readers)
 
     def _variant(self, checkpoint: Checkpoint, change: str, values: Mapping[Key, Tensor] | None = None) -> Loaded:
         first = self.original or self

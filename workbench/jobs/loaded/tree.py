@@ -40,7 +40,7 @@ def module_tree(weights: Weights, original: Weights | None) -> Branch:
         node = root
         for part in module.name.split(".", _DEEPEST):
             node = node.children[part]
-        changed = original is not None and _changed(weights, original, module)
+        changed = original is not None and _changed(weights, original, key)
         node.leaf = Leaf(tuple(weight_shape(checkpoint, module)), _format(weights, module, key), changed)
     return Branch("", None, _folded(root))
 
@@ -52,10 +52,12 @@ def _format(weights: Weights, module: Module, key: Key) -> str:
     return module.dtype if stored.plain else f"{unsupported_name(module.dtype)}, not supported"
 
 
-def _changed(weights: Weights, original: Weights, module: Module) -> bool:
-    """A module that was only stored in another layout counts too, as it does in an export."""
-    now, before = weights.checkpoint.tensors, original.checkpoint.tensors
-    return any(now[name] != before.get(name) for name in module.tensor_names)
+def _changed(weights: Weights, original: Weights, key: Key) -> bool:
+    """Scales are left out, since another dialect renames them all. Experts that were taken apart count."""
+    if key not in original.slots:
+        return True
+    now, before = (side.checkpoint.tensors[side.slots[key].module.weight] for side in (weights, original))
+    return now != before
 
 
 def _folded(node: _Node) -> tuple[Branch, ...]:

@@ -43,7 +43,10 @@ class Names:
         if not weights:
             return (self._meta_model.prefixes[layer] + module).rstrip(".")
         nearest = min(weights, key=lambda key: key.part.count("."))
-        return slots[nearest].module.name.rsplit(".", nearest.part.count(".") - _depth(module))[0]
+        name, above = slots[nearest].module.name, nearest.part.count(".") - _depth(module)
+        if above and name.endswith(".router.layer"):  # Granite stores it one level deeper than transformers has it
+            name = name.removesuffix(".layer")
+        return name.rsplit(".", above)[0]
 
     def _inside(self, layer: int, module: str) -> list[Key]:
         prefix = key_of(f"{self._meta_model.prefixes[layer]}{module}.").part if module else ""

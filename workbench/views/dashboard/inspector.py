@@ -1,17 +1,17 @@
-"""One matrix or norm up close, picked here or clicked elsewhere."""
+"""One module up close, picked here or clicked elsewhere."""
 
 import math
 import re
 
 import ipywidgets
 
-from workbench.checkpoint.catalog import Catalog, Key
+from workbench.checkpoint.catalog import EMBEDDING, HEAD, Catalog, Key
 from workbench.checkpoint.names import PROJECTIONS, split_label
-from workbench.diagnosis.finding import Finding
+from workbench.diagnosis.finding import Finding, counted
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
 from workbench.result import JobResult
-from workbench.views.dashboard.snippets import diagnosing, script
+from workbench.views.dashboard.snippets import inspecting, script
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.widgets import (
     Outcome,
@@ -28,7 +28,7 @@ from workbench.views.dashboard.worker import Worker
 from workbench.views.words import printable
 
 TASK = "Inspecting"
-_OUTSIDE = "none"  # of the layers, as the final norm is
+_OUTSIDE = "none"  # of the layers, as the embedding, the final norm and the head are
 
 
 class Inspector(Panel):
@@ -39,7 +39,8 @@ class Inspector(Panel):
         self.expert = labelled(ipywidgets.Text, "Expert", value="0")
         self.inspect = button("Inspect", self._inspect, primary=True)
         self._controls, self._pane = row(self.layer, self.part, self.expert, self.inspect), Pane()
-        self._outcome = Outcome("Inspect", self._pane, self._python)
+        self.run = button("Run", self._run_earlier)
+        self._outcome = Outcome("Inspect", self._pane, row(self.run), self._python)
         self._catalog: Catalog | None = None
         self.widget = ipywidgets.VBox([self._controls, self._outcome.widget])
         self.layer.observe(lambda _: self._list_parts(), "value")
@@ -53,8 +54,8 @@ class Inspector(Panel):
                 return
             stage.inspection = None
             key = _picked_key(picked, stage.result, stage.catalog)
-            if key.tower != "text" or key not in _listed(stage.catalog, key.layer):
-                raise WorkbenchError("Only the text model's layers and its final norm can be inspected.")
+            if key.tower != "text":
+                raise WorkbenchError("Only the text model's modules can be inspected here. Use `load_model`.")
             self.layer.value = _OUTSIDE if key.layer is None else key.layer
             self.part.value, self.expert.value = key.part, str(key.expert or 0)
             self.state.inspect(key, progress)
@@ -74,11 +75,19 @@ class Inspector(Panel):
 
         self.worker.submit(TASK, job)
 
+    def _run_earlier(self) -> None:
+        if self.state.stage and (shown := self.state.stage.inspection):
+            self.worker.submit(TASK, lambda progress: self.state.inspect(shown[0], progress, run_earlier=True))
+
     def _list_parts(self) -> None:
-        keys = _listed(self._catalog, self._chosen_layer) if self._catalog else []
+        keys = self._catalog.layers.get(self._chosen_layer, []) if self._catalog else []
+        if EMBEDDING in keys and HEAD not in keys:  # a tied head has an input of its own
+            keys = [*keys, HEAD]
         routed = {key.part for key in keys if key.expert is not None}
         parts = {f"an expert's {part} projection": part for part in PROJECTIONS if part in routed}
         parts |= {printable(key.part.removesuffix(".weight")): key.part for key in keys if key.expert is None}
+        blocks = (key.part.partition(".")[0] for key in keys if key.layer is not None and key.part.count(".") > 1)
+        parts |= {f"the input of {printable(block)}": block for block in blocks}
         chosen, self.part.options = self.part.value, tuple(parts.items())
         self.part.value = chosen if chosen in parts.values() else next(iter(parts.values()), None)
 
@@ -104,23 +113,15 @@ class Inspector(Panel):
             self._pane.show("inspection", seen, part, _blaming(stage.result, catalog, key))
             other_expert = key.expert is not None and self.expert.value.strip() != str(key.expert)
             self._outcome.mark(other_expert or key[:2] != (self._chosen_layer, self.part.value))
-            self.show_python(script(self.state, diagnosing(self.state), _query(key, stage.result, seen.label)))
+            self.run.description = f"Run {counted(seen.layers_to_run, 'earlier layer')} for its input"
+            set_visible(self.run, seen.layers_to_run)
+            self.show_python(script(self.state, *inspecting(self.state, seen)))
 
     def _show_empty(self, words: str) -> None:
         self._pane.show("empty", words)
+        set_visible(self.run, False)
         self._outcome.mark(False)
         self.show_python("")
-
-
-def _listed(catalog: Catalog, layer: int | None) -> list[Key]:
-    """The head and the embedding are left out, since they take gigabytes when they are dequantized whole."""
-    return [key for key in catalog.layers.get(layer, ()) if layer is not None or len(catalog.slots[key].shape) == 1]
-
-
-def _query(key: Key, result: JobResult, label: str) -> str:
-    if key.expert is not None and any(layer.experts for layer in result.layers):
-        return f"result.table('experts').query('layer == {key.layer} and expert == {key.expert}')"
-    return f"[found for found in result.findings if {label!r} in found.modules]"
 
 
 def _blaming(result: JobResult, catalog: Catalog, key: Key) -> list[Finding]:

@@ -1,7 +1,16 @@
 """The Python that does what was clicked, with the public API alone."""
 
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
 from workbench.jobs.command import COMMANDS
+from workbench.options import RUNNING, Options
 from workbench.views.dashboard.state import MODEL, REFERENCE, DashboardState, Variable
+
+if TYPE_CHECKING:
+    from workbench.jobs.loaded.inspecting import ModuleInspection
 
 OPENED = Variable("opened")
 
@@ -38,3 +47,24 @@ def diagnosing(state: DashboardState) -> str:
         return f"result = {COMMANDS['audit'].python(options, model=MODEL)}"
     call = COMMANDS["compare"].python(options, model=MODEL, reference=REFERENCE, server=server and server.url)
     return f"result = {call}"
+
+
+def inspecting(state: DashboardState, seen: ModuleInspection) -> list[str]:
+    """The lines that give this module's tensors, and its Inspector."""
+    if state.subject is None or state.session is None:
+        return []
+    options, recording = state.subject.options, state.session.recording
+    changed = [name for name in (*RUNNING, "tp") if getattr(options, name) != getattr(Options, name)]
+    given = [MODEL.name, *([] if recording else [REFERENCE.name])]
+    given += [f"{name}={getattr(options, name)!r}" for name in changed]
+    lines = [f"loaded = workbench.load_model({', '.join(given)})"]
+    lines += [f"weight = loaded.weight({seen.name!r})"] if seen.weight else []
+    if not seen.input_of or seen.layers_to_run:
+        return [*lines, f"loaded.inspect({seen.name!r}, input=False)"]
+    prompts = os.fspath(options.prompts) if isinstance(options.prompts, os.PathLike) else options.prompts
+    if recording:
+        prompts = recording.tokens.sequences
+    lines.append(f"prompts, tokens = {prompts!r}, {recording.tokens.count if recording else options.tokens}")
+    if seen.input:
+        lines.append(f"seen = loaded.activations(prompts, {seen.input_of!r}, tokens=tokens)[{seen.input_of!r}]")
+    return [*lines, f"loaded.inspect({seen.name!r}, prompts, tokens=tokens)"]

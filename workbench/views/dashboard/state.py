@@ -31,8 +31,8 @@ from workbench.views.privacy import with_strings
 from workbench.views.result import Result, as_result
 
 if TYPE_CHECKING:
+    from workbench.jobs.loaded.inspecting import ModuleInspection
     from workbench.jobs.session import Revision, Session, Suggestion
-    from workbench.measure.weights.inspection import Inspection
 
 _SPEAKERS = ("reference", "broken", "fixed")
 
@@ -69,7 +69,7 @@ class Stage:
     suggestions: list[Suggestion] | None = None
     answers: list[Generation] = field(default_factory=list)
     catalog: Catalog | None = None
-    inspection: tuple[Key, Inspection] | None = None
+    inspection: tuple[Key, ModuleInspection] | None = None
     checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff, plan or trace
     plan_file: str = ""  # of the fixes so far
     out: str | None = None
@@ -228,9 +228,9 @@ class DashboardState:
                 original.answers = stage.answers[:2]
             self.changed()
 
-    def inspect(self, key: Key, progress: Progress) -> None:
+    def inspect(self, key: Key, progress: Progress, run_earlier: bool = False) -> None:
         session, stage = self.need_session(), self._need_stage()
-        stage.inspection = key, session.inspect(*key[:3], progress)
+        stage.inspection = key, session.inspect(*key[:3], progress, run_earlier)
 
     def run(self, command: Command, options: Options, progress: Progress, **given: Any) -> JobResult:
         """`MODEL` among the arguments is the model as it stands."""
