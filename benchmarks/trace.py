@@ -39,9 +39,9 @@ SMALL_ENGINE = {
 
 def play(trace: Callable[[], JobResult], site: type[Site], layers: Any, times: int, draw: random.Random) -> list[Score]:
     """Each kind so many times, a fault in at most two layers of three."""
-    started, healthy = time.monotonic(), trace()
+    started, healthy = time.process_time(), trace()
     nearest = max(row.error / row.limit for row in healthy.trace if row.error is not None)
-    print(f"Healthy: {healthy.status} in {time.monotonic() - started:.0f} s, at most {nearest:.2f} of a limit")
+    print(f"Healthy: {healthy.status} in {time.process_time() - started:.0f} s, at most {nearest:.2f} of a limit")
     scores, at_once = [], 2 * len(layers) // 3
     kinds = [kind for _ in range(times) for kind in draw.sample(list(KINDS), len(KINDS))]
     for start in range(0, len(kinds), at_once):
@@ -91,9 +91,9 @@ def granite(quantized: bool, draw: random.Random) -> list[Score]:
             workbench.quantize(GRANITE, source, pow2_scales=False)
             serve_as_fp8(model, source)
         trace = partial(workbench.trace, model, model=source, tokens=TOKENS)
-        started = time.monotonic()
+        started = time.process_time()
         workbench.compare(source, GRANITE, engine="rules", tokens=TOKENS, kernel="torch")
-        print(f"`compare` on as many tokens: {time.monotonic() - started:.0f} s")
+        print(f"`compare` on as many tokens: {time.process_time() - started:.0f} s")
         scores = play(trace, TransformersSite, model.model.layers, 2, draw)
         if quantized:
             for name, weight in model.model.layers.named_parameters():

@@ -43,12 +43,12 @@ def main(tokens: int) -> None:
         model = workbench.load_model(fp8, GRANITE, engine="rules")
         print("Unequal weights: {} of {}".format(*count_unequal_weights(model, fp8)), flush=True)
         print(f"Activations against hooks: at most {max(activation_errors(model)):.2%}", flush=True)
-        times = [time.monotonic()]
+        times = [time.process_time()]
         model.compare(tokens=tokens)
-        times.append(time.monotonic())
+        times.append(time.process_time())
         variant = model.keep_bf16("model.layers.23")
         kl = variant.compare(tokens=tokens).output.kl
-        first, again = times[1] - times[0], time.monotonic() - times[1]
+        first, again = times[1] - times[0], time.process_time() - times[1]
         print(f"The first comparison {first:.0f} s; the what-if {again:.1f} s, {again / first:.2f} of it", flush=True)
         variant.save(out := Path(scratch, "variant"))
         print(f"KL {kl}; of its export {workbench.compare(out, GRANITE, engine='rules', tokens=tokens).output.kl}")

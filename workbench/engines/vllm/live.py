@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.names import FUSED_PARTS
@@ -44,7 +45,8 @@ def live_engine(llm: Any) -> LiveEngine | None:
         )
     if config.speculative_config or config.parallel_config.data_parallel_size > 1:
         raise WorkbenchError("To trace this engine, start it with no speculative decoding and no data parallelism.")
-    return LiveEngine(config.model_config.model, partial(_record, llm))
+    model, revision = config.model_config.model, config.model_config.revision
+    return LiveEngine(f"{model}@{revision}" if revision and not Path(model).exists() else model, partial(_record, llm))
 
 
 def trace_of(request: Request, answer: Json, digests: Callable[[], list[Json]]) -> Trace:

@@ -186,7 +186,8 @@ class Recorder:
                     raise WorkbenchError(f"`{name}` is not called with a row for each token, so it has no activations.")
                 yield name, Activation(rows(tensors[ends[0]]), rows(tensors[ends[1]]), every, *routing)
         if NORM_MODULE in outside:
-            yield outside[NORM_MODULE], Activation(*map(rows, runner.model.final_norm(runner.state)[:2]), every)
+            given, made, _ = runner.model.final_norm(runner.state)
+            yield outside[NORM_MODULE], Activation(rows(given), rows(made), every)
         if HEAD_MODULE in outside:
             logits = runner.logits()
             whole = torch.cat([logits.read(slice(None), ids).cpu() for ids in logits.vocabulary], 1)
