@@ -1,6 +1,8 @@
 """`Model.inspect`, and the Inspector tab that shares its code."""
 
+import re
 from dataclasses import replace
+from itertools import filterfalse
 
 import plotly.graph_objects as go
 import pytest
@@ -8,6 +10,7 @@ import torch
 from bs4 import BeautifulSoup
 
 import workbench
+from tests.architectures import tiny_architecture
 from tests.faults import FAULTS, OUT
 from tests.models import edited, tensors_of, tiny_model
 from tests.views.board import Board
@@ -79,7 +82,7 @@ def test_the_grid_is_that_of_the_inputs_format(scheme, count, ends):
 
 
 def test_an_experts_scale_for_the_batch_is_shared_with_the_other_experts(model):
-    variant = model.requantize("*.mlp.experts", "tensor")
+    variant = model.requantize("*", "tensor")
     every = variant.activations(PROMPTS, f"{LAYER}.mlp.experts.*.down_proj")
     peaks = {name: one.input.abs().max().item() for name, one in every.items() if len(one.input)}
     name = min(peaks, key=peaks.get)
@@ -137,11 +140,12 @@ def test_names_and_tokens_stay_text(model):
 def test_every_name_can_be_inspected(family, tmp_path):
     tiny_model(family, tmp_path / "bf16")
     workbench.quantize(tmp_path / "bf16", tmp_path / "fp8", engine="rules")
-    for folder in ("fp8", "bf16"):
+    repeats = re.compile(r"layers\.0|(experts\.|\[)[1-9]|visual\.(?!merger)")
+    for folder in ("fp8",) if family == "deepseek_v3" else ("fp8", "bf16"):  # the others' BF16 experts are fused
         model = workbench.load_model(tmp_path / folder, tmp_path / "bf16", **DEPLOYMENT)
         places = model._loaded.recorder.places
         assert any(name.endswith(("1.mlp", "1.block_sparse_moe")) for name in places)
-        for name in (name for name in {**model._loaded.every_name, **places} if "layers.0" not in name):
+        for name in filterfalse(repeats.search, {**model._loaded.every_name, **places}):
             seen = model.inspect(name, PROMPTS)
             assert seen.weights and (seen.input or seen.notes), name
             assert seen.input or name not in places or "embed" in name or "No token" in repr(seen), name
@@ -151,11 +155,31 @@ def test_every_name_can_be_inspected(family, tmp_path):
                     assert seen.input.roundings[0].modules == seen.weights, name
 
 
+def test_a_model_that_cannot_be_run_still_shows_its_weights(demo_fp8, demo_bf16, tmp_path):
+    folder = edited(demo_fp8, tmp_path / "model", FAULTS["expert_lost"].plant)
+    model = workbench.load_model(folder, demo_bf16, **DEPLOYMENT)
+    block = model.inspect(f"{LAYER}.self_attn")
+    assert block.input is None and "cannot be run" in repr(block) and OUT in block.weights
+    assert model.inspect(OUT).weight.error > 0.01
+    with pytest.raises(workbench.WorkbenchError, match="nearest"):
+        model.inspect(f"{LAYER}.self_atn")
+
+
+@pytest.mark.slow
+def test_the_experts_biases_are_neither_quantized_nor_counted_as_readers(tmp_path):
+    tiny_architecture("gpt_oss", tmp_path / "model")
+    variant = workbench.load_model(tmp_path / "model", **DEPLOYMENT).requantize("*", "channel")
+    seen = variant.inspect("model.layers.0.mlp.experts", PROMPTS)
+    assert seen.input and any("bias" in name for name in seen.weights) and "bias" not in "".join(seen.notes)
+    assert variant.inspect("model.layers.0.self_attn.o_proj", input=False).weight.against == "the reference"
+
+
 def test_nan_inputs_are_counted_and_drawn_around(broken):
     seen = workbench.load_model(broken, **DEPLOYMENT).inspect("model.layers.2.self_attn.q_proj", PROMPTS)
     assert seen.input.non_finite > 0 and "NaN or infinite" in fragment("inspection", seen, "", [])
 
 
+@pytest.mark.slow
 def test_the_tab_starts_from_the_layer_cache_and_never_from_another_revisions(broken, demo_bf16, layers_run):
     session = Session(broken, demo_bf16, Options(tokens=32, **DEPLOYMENT))
     assert session.inspect(2, "mlp").layers_to_run == 2 and not layers_run

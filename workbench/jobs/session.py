@@ -207,12 +207,16 @@ class Session:
 
         def tokens() -> Tokens:
             if comparison:
-                return comparison.tokens
+                return replace(comparison.tokens, notes=())  # the result has them
             recorder, prompts = inspecting.recorder(), read_prompts(self.options.prompts)
             models = self.reference or self.checkpoint, self.checkpoint
             return tokens_for(recorder.meta_model, prompts, self.options, recorder.runtime, *models, self.recording)
 
-        seen = inspecting.with_input(inspecting.weight(name, {name: keys}), keys, tokens, progress, known, run_earlier)
+        seen = inspecting.weight(name, {name: keys}, progress)
+        try:
+            seen = inspecting.with_input(seen, keys, tokens, progress, known, run_earlier)
+        except WorkbenchError as error:  # such as too little memory for a layer. The weight is still worth showing
+            return seen.without_input(error)
         if expert is None or layer is None or not seen.weight or not compared or not comparison:
             return seen
         with comparison.runtime.computing():

@@ -122,7 +122,7 @@ def measure_rounding(
         limit=None if input_scale is None else as_metric(input_scale.abs().max().item() * largest_value(own)),
         clipped_by_channel=(clipped / len(x)).tolist(),
         flushed_by_channel=(flushed / len(x)).tolist(),
-        histogram=_histogram(counts),
+        histogram=_histogram(counts, math.inf if clipped.any() else own.format.max_value),
         grid=_grid(own.format),
     )
 
@@ -150,8 +150,9 @@ def _binned(values: Tensor) -> Tensor:
     return ((octaves + _OCTAVES) * BINS_PER_OCTAVE).floor().clamp(0, _BINS - 1).long().bincount(minlength=_BINS)
 
 
-def _histogram(counts: Tensor) -> Histogram:
+def _histogram(counts: Tensor, most: float = math.inf) -> Histogram:
+    """The last bin ends at `most`, so that it does not seem to reach into what is clipped."""
     if not (used := counts.nonzero().flatten().tolist()):
         return Histogram([], [])
     edges = [2 ** (at / BINS_PER_OCTAVE - _OCTAVES) for at in range(used[0], used[-1] + 2)]
-    return Histogram(edges, counts[used[0] : used[-1] + 1].tolist())
+    return Histogram([min(edge, most) for edge in edges], counts[used[0] : used[-1] + 1].tolist())

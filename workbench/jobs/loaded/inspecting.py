@@ -38,6 +38,9 @@ class ModuleInspection:
     notes: list[str] = field(default_factory=list)  # what is not shown, or not rounded, and why
     layers_to_run: int = 0  # where the input was left out, since so many layers would have had to run first
 
+    def without_input(self, why: WorkbenchError) -> ModuleInspection:
+        return replace(self, notes=[*self.notes, f"Its input is not shown. {why}"])
+
 
 @dataclass(eq=False)
 class Inspecting:
@@ -48,13 +51,9 @@ class Inspecting:
     recorder: Callable[[], Recorder]  # raises if the model cannot be run
     _entered: tuple[Tokens, int, State] | None = None  # the last layer, so that its other modules are quick
 
-    def weight(self, name: str, names: Mapping[str, list[Key]]) -> ModuleInspection:
+    def weight(self, name: str, names: Mapping[str, list[Key]], progress: Progress) -> ModuleInspection:
         """Runs nothing. `names` are those of the weights."""
-        if not (keys := names.get(name, [])):
-            recorder = self.recorder()
-            if name not in recorder.places:
-                raise unknown(name, {**names, **recorder.places}, self.weights.checkpoint.name)
-            keys = Places(recorder).keys(recorder.places[name])
+        keys = names.get(name) or self._inside(name, names)
         seen = ModuleInspection(name, [name_of(self.weights.catalog, key) for key in keys])
         if len(keys) != 1:
             return seen
@@ -62,7 +61,7 @@ class Inspecting:
             return replace(seen, notes=["Its weight is in a format that is not supported."])
         pair = self.pair if self.pair and self.pair.comparable(key) else None
         notes = ["The reference has no weight that fits this one."] if self.pair and not pair else []
-        return replace(seen, weight=inspect_matrix(self.weights, key, pair), notes=notes)
+        return replace(seen, weight=inspect_matrix(self.weights, key, pair, progress), notes=notes)
 
     def with_input(
         self,
@@ -77,7 +76,7 @@ class Inspecting:
         try:
             recorder = self.recorder()
         except WorkbenchError as error:
-            return replace(seen, notes=[*seen.notes, f"Its input is not shown. {error}"])
+            return seen.without_input(error)
         name, place = Places(recorder).find(seen.name, keys)
         if isinstance(place, str):
             return replace(seen, input_of=name, notes=[*seen.notes, place])
@@ -95,6 +94,17 @@ class Inspecting:
             self._entered = own, layer, runner.state
             channels, notes = InputReader(recorder, runner).measure(place, progress)
         return replace(seen, input=channels, input_of=name, notes=[*seen.notes, *notes, *own.notes])
+
+    def _inside(self, name: str, names: Mapping[str, list[Key]]) -> list[Key]:
+        try:
+            recorder = self.recorder()
+        except WorkbenchError:  # a model that cannot be run still has weights
+            if keys := [key for one in names if one.startswith(f"{name}.") for key in names[one]]:
+                return list(dict.fromkeys(keys))
+            raise unknown(name, names, self.weights.checkpoint.name) from None
+        if name not in recorder.places:
+            raise unknown(name, {**names, **recorder.places}, self.weights.checkpoint.name)
+        return Places(recorder).keys(recorder.places[name])
 
     def forget(self) -> None:
         """For a model in memory, which may have changed."""

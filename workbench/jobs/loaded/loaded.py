@@ -197,14 +197,15 @@ class Loaded:
         self.forget()
         if self.family.in_memory:
             self._inspecting.forget()
-        seen = self._inspecting.weight(text, names)
+        seen = self._inspecting.weight(text, names, progress)
         if not inputs:
             return seen
         return self._inspecting.with_input(seen, names.get(text, []), lambda: self.tokens(prompts, most), progress)
 
     @cached_property
     def _inspecting(self) -> Inspecting:
-        pair = None if self.is_reference else ModelPair.of(self.measured.table.loader(), self.family.reference)
+        reference = self.reference and self.reference.checkpoint
+        pair = None if self.is_reference else ModelPair.of(self.measured.table.loader(), reference)
         return Inspecting(self.weights, pair, lambda: self.recorder)
 
     def layer(self, index: int) -> Callable[..., Tensor]:
@@ -223,7 +224,8 @@ class Loaded:
         def fits(key: Key, is_named: bool) -> bool:
             slot = self.stored.slots[key]
             usual = worth_quantizing(slot.module) or format_of(slot.module).quantized
-            return len(slot.shape) == 2 and slot.module.place.is_linear and (usual or is_named)
+            is_matrix = len(slot.shape) == 2 and slot.module.name in self.checkpoint.modules  # not the experts' biases
+            return is_matrix and slot.module.place.is_linear and (usual or is_named)
 
         keys = self._matching([pattern], fits, "linear")
         return self._variant(self._editor.requantize(keys, scheme), f"requantize({pattern!r}, {scheme!r})")

@@ -120,7 +120,7 @@ class InputReader:
             self._notes.append("It is not called with a row for each token, so its input is not shown.")
             return None
         keys, readers = self._places.keys(place), dict[Key, Tensor | None]()
-        for key in (key for key in keys if key.expert is None and len(self._weights.slots[key].shape) == 2):
+        for key in (key for key in keys if key.expert is None and self._is_matrix(key)):
             owner = modules[self._places.owner(key) or ""].module
             if not owner or any(other.module.startswith(f"{owner}.") for other in modules.values()):
                 continue  # a container's own code uses it
@@ -161,6 +161,11 @@ class InputReader:
                 rows[expert], start = torch.arange(start, start + len(one.input)), start + len(one.input)
         readers: dict[Key, Tensor | None] = {key: rows.get(key.expert, self._every[:0]) for key in keys}
         return _Input(torch.cat(inputs), torch.cat(positions), readers, torch.stack(peaks).amax())
+
+    def _is_matrix(self, key: Key) -> bool:
+        """The experts' biases have two dimensions too."""
+        slot = self._weights.slots[key]
+        return len(slot.shape) == 2 and slot.module.name in self._weights.checkpoint.modules
 
     def _kernel(self, key: Key) -> tuple[Scheme, Tensor | None]:
         weight = self._weights.read(key, (0, 1))

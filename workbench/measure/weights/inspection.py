@@ -20,6 +20,7 @@ from workbench.measure.weights.expected_error import (
     worst_block,
 )
 from workbench.measure.weights.pair import ModelPair
+from workbench.progress import Progress, silent
 from workbench.thresholds import NEGLIGIBLE_SIZE
 
 SAMPLED_VALUES = 2000
@@ -47,7 +48,7 @@ class Inspection:
     worst_tokens: list[TokenError] | None = None  # of an expert that was run; empty if no token was routed to it
 
 
-def inspect_matrix(weights: Weights, key: Key, pair: ModelPair | None = None) -> Inspection:
+def inspect_matrix(weights: Weights, key: Key, pair: ModelPair | None, progress: Progress = silent) -> Inspection:
     """With no `pair` it is compared with nothing. The head and the embedding are read a tile at a time."""
     slot = weights.slots[key]
     shape = (slot.shape[0], math.prod(slot.shape[1:])) if len(slot.shape) > 1 else (1, math.prod(slot.shape))
@@ -62,7 +63,8 @@ def inspect_matrix(weights: Weights, key: Key, pair: ModelPair | None = None) ->
     scales: list[list[Metric]] = []
     by_block: list[list[Metric]] = []
     worst: list[tuple[int, int, float]] = []  # of each tile: row, column and error
-    for rows in tiles:
+    for done, rows in enumerate(tiles):
+        progress("Reading the weight", done, len(tiles))
         weight, reference = pair.read(key, rows) if pair else [weights.read(key, rows)] * 2
         values, wanted, start = as_matrix(weight.values()), as_matrix(reference.values()), rows[0] if rows else 0
         errors, check = block_errors(values, wanted, block), judge(values, wanted, weight.scheme)

@@ -131,7 +131,7 @@ def _losses(one: Rounding) -> Plot:
     count = len(one.flushed_by_channel)
     x = axis("input channel", showgrid=False, range=[-0.02 * count, 1.02 * count])
     drawn = figure(traces, x, axis("share of its values", tickformat="~%", rangemode="tozero"))
-    return Plot("Lost in each channel", "A huge channel flushes the small values that share its scale.", drawn)
+    return Plot("Lost in each channel", "Values are flushed sooner where they share a scale with a huge one.", drawn)
 
 
 def _short(values: list[float]) -> list[Metric]:
