@@ -204,7 +204,7 @@ class Loaded:
 
     @cached_property
     def _inspecting(self) -> Inspecting:
-        reference = self.reference and self.reference.checkpoint
+        reference = self.reference.checkpoint if self.reference else None
         pair = None if self.is_reference else ModelPair.of(self.measured.table.loader(), reference)
         return Inspecting(self.weights, pair, lambda: self.recorder)
 

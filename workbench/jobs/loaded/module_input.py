@@ -138,7 +138,7 @@ class InputReader:
                 self._notes.append("Each expert takes it times its routing weight. Inspect one to see that rounded.")
             else:
                 topk_ids = tensors[TOPK_IDS].cpu()
-                readers |= {key: (topk_ids == key.expert).any(1).nonzero()[:, 0] for key in routed}
+                readers |= {key: topk_ids.eq(key.expert or 0).any(1).nonzero()[:, 0] for key in routed}
         return _Input(x, self._every, readers)
 
     def _of_experts(self, layer: int, place: Place, tensors: Tensors) -> _Input | None:
