@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from inspect import Parameter, signature
@@ -57,7 +57,7 @@ class Options:
     memory: Annotated[str | int | None, Flag("A budget such as 4GB. By default 80% of what is free.")] = None
     kernel: Annotated[str, Flag(f"auto, torch (our emulation) or {_DEFAULT.name} (its own fused-MoE kernel).")] = "auto"
     sample: Annotated[str | int | None, Flag("Read only this much, such as 500MB or 2%, spread over the model.")] = None
-    layers: Annotated[str | None, Flag("Read only these layers, such as 0-3,60.")] = None
+    layers: Annotated[str | Collection[int] | None, Flag("Read only these layers, such as 0-3,60.")] = None
     max_kl: Annotated[float | None, Flag("Fail if KL is above this.")] = None
     baseline: Annotated[str | os.PathLike[str] | None, Flag("Fail if KL has risen since this --json result.", Path)] = (
         None
@@ -83,6 +83,8 @@ class Options:
             raise WorkbenchError(f"--kernel {self.kernel!r} is not known. Choose from {', '.join(KERNELS)}.")
         if self.max_kl is not None and not 0 <= self.max_kl < math.inf:
             raise WorkbenchError(f"--max-kl must be a number of nats, such as 0.05, not {self.max_kl}.")
+        if isinstance(self.layers, list | tuple | range | set):
+            object.__setattr__(self, "layers", ",".join(map(str, self.layers)))
         if self.gpu is not None:
             parse_gpu(self.gpu)
         if self.launch is not None:

@@ -87,6 +87,29 @@ def check_faults(engines):
             note(name, engines[family])
 
 
+def check_runner(llm):
+    """Faults outside the model's modules."""
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+    model, prompts = runner.model, [list(range(5, 25)), list(range(40, 50))]
+    logits, forward, sample = model.compute_logits, model.forward, runner.sampler.__class__.__call__
+
+    def late(*args, positions, **kwargs):
+        return forward(*args, positions=positions + (len(positions) <= 2), **kwargs)
+
+    def second_best(self, logits, *args, **kwargs):
+        return sample(self, logits.scatter(1, logits.argmax(1, keepdim=True), -100), *args, **kwargs)
+
+    faults = {
+        "another request's logits": (model, {"compute_logits": lambda hidden: logits(hidden[-1:].expand_as(hidden))}),
+        "the second best token": (type(runner.sampler), {"__call__": second_best}),
+        "positions in decoding": (model, {"forward": late}),
+    }
+    for name, (owner, values) in faults.items():
+        with ExitStack() as undo:
+            VllmSite(model.model.layers[0], 0, random.Random(0), undo).set(owner, **values)
+            note(name, llm, prompts=prompts)
+
+
 def check_refusals(llm, folder):
     (model,) = llm.apply_model(lambda model: model)
     said["hooks left"] = hooks(model)
@@ -139,6 +162,7 @@ if __name__ == "__main__":
     try:
         engines = check_healthy(folder)
         check_faults(engines)
+        check_runner(engines["demo"])
         check_refusals(engines["demo"], folder)
         check_ranks(folder)
     finally:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def clean(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
     workbench.trace(demo, tokens=32, save=folder / "eager")
-    return rewritten(folder / "eager", folder / "compiles", compiles=True)
+    return rewritten(folder / "eager", folder / "compiles", name="vllm", compiles=True)
 
 
 def checked(model, served, dump, **options):

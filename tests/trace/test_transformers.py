@@ -198,3 +198,38 @@ def test_gpt_osss_alpha_and_limit(tmp_path, undo):
         f"activation-{name}": [f"model.layers.{layer}.mlp.experts.{part}_proj" for part in ("down", "gate_up")]
         for layer, name in ((1, "alpha"), (2, "limit"))
     }
+    undo.close()
+    model.model.layers[1].mlp.experts.down_proj_bias.data += 1
+    found = only_error(model)
+    assert (found.modules, found.details["weights"]) == ([f"{LAYER}.mlp.experts.down_proj_bias"], "wrong")
+
+
+def test_rows_of_q_and_k_that_were_permuted_at_load_are_wrong_weights(demo, undo):
+    attention = demo.model.layers[1].self_attn
+    for linear in (attention.q_proj, attention.k_proj):
+        site(demo, undo).set(linear.weight, data=linear.weight.view(-1, 32, 2, 256).transpose(1, 2).reshape(-1, 256))
+    found = only_error(demo, layers=[1])
+    assert (found.modules, found.details["weights"]) == ([f"{LAYER}.self_attn.{x}_proj" for x in "kq"], "wrong")
+
+
+def test_logits_in_the_wrong_rows_are_the_heads_fault(demo, undo):
+    def shift(_, __, logits):
+        return torch.cat([logits[:, :-1].roll(1, 1), logits[:, -1:]], 1)
+
+    undo.enter_context(demo.lm_head.register_forward_hook(shift))
+    assert only_error(demo, tokens=24, layers=[0]).modules == ["lm_head"]
+
+
+@pytest.mark.slow
+def test_a_model_whose_weights_have_all_moved_is_broken_and_not_refused(demo, undo):
+    for weight in demo.parameters():
+        site(demo, undo).set(weight, data=weight.data * (1 + 0.1 * torch.randn_like(weight)))
+    result = workbench.trace(demo, tokens=24, layers=[0])
+    assert result.errors and {found.details["weights"] for found in result.errors} == {"wrong"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_gate_of_one_number_is_sound_in_other_dtypes(tmp_path, dtype):
+    tiny_model("qwen2_moe", tmp_path)
+    assert workbench.trace(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)).status == "sound"

@@ -102,5 +102,17 @@ def test_what_cannot_be_traced_gets_one_message(said, name, words):
     assert words in said[name]
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "cause"),
+    [
+        ("another request's logits", "head", None),
+        ("the second best token", "sampling", None),
+        ("positions in decoding", "rope", "rope-positions"),
+    ],
+)
+def test_faults_of_the_model_runner(said, name, step, cause):
+    assert only_finding(said[name], "step", "cause") == [step, cause]
+
+
 def test_no_hook_is_left_also_after_a_failure(said):
     assert said["hooks left"] == said["hooks left after a failure"] == 0

@@ -34,6 +34,7 @@ _STEPS = {
     points.SUM: "the sum of the experts",
     points.RESIDUAL: "the residual sum",
     points.HEAD: "the head",
+    points.SAMPLING: "the choice of the next token",
 }
 _STATISTICS = {
     "median": "the median token is",
@@ -81,7 +82,9 @@ def trace_findings(
             modules = shown = catalog.labels(differing)
         elif point.step == points.EXPERTS:
             swapped = cause is not None and cause.name == "gate-up-swapped"
-            modules = catalog.labels({key for key in keys if not swapped or key.part != "down"})
+            modules = catalog.labels(
+                {key for key in keys if key.expert is not None and not (swapped and key.part == "down")}
+            )
             shown = [f"{shown[0]}[{expert}]" for expert in step.experts] or shown
         # A gain, or no cause at all, says too little to show that two kinds of step have one fault.
         same = cause.name if cause and cause.name != GAIN else (point.step, bool(step.experts), _size(cause))
@@ -119,6 +122,9 @@ def _finding(trace: Trace, blames: list[_Blame], weights: str) -> Finding:
     if cause is NON_FINITE_CHECKPOINT:
         opening = claim(f"The checkpoint gives NaN or infinity in {what}", f" ({where}), as it is emulated.")
         sentences = []
+    elif first.point.step == points.SAMPLING:
+        opening = claim("The engine does not pick the likeliest token", ", by its own logits and at temperature 0.")
+        sentences = [_tokens(first, [places[token] for token in failing], phases)]
     else:
         opening = claim(f"The engine computes {what} wrongly", f" ({where}).")
         size = f"{_STATISTICS[worst.name]} off by {worst.error:.1%}, where rounding explains {worst.limit:.1%}"

@@ -26,6 +26,8 @@ def require_same_model(trace: Trace, judgement: Judgement, model: str) -> None:
         wrong = [not step.error.holds for step in judgement.steps if step.point.step == kind]
         return sum(wrong) >= OTHER_MODEL_SHARE * len(wrong) > 0
 
+    if trace.engine.model == model:  # so its weights have changed, and the findings say which
+        return
     if mostly_wrong(PROJECTION) and mostly_wrong(EMBEDDING if 0 in trace.layers else NORM):
         raise WorkbenchError(
             f"{trace.name} has the tensors of another model than {model}: nearly every module gives something else. "
@@ -67,11 +69,13 @@ def trace_checks(trace: Trace, judgement: Judgement, weights: Weights, names: Na
         yield not_asked(ENGINE, "no token was computed from the KV cache", "decoding")
     if engine.compiles:
         yield not_asked(ENGINE, "hooks need eager mode (`--server URL`)", "compiled code and CUDA graphs")
+    unused = "the engine's weights that these tokens do not use, such as most rows of the embedding"
+    yield not_asked(ENGINE, "they are compared only where a step is wrong (`workbench.verify`)", unused)
     longest = max(len(one.ids) for one in trace.sequences)
     yield not_asked(
         ENGINE,
         "they are not in the trace (`compare --server URL`)",
-        f"sampling, load, cached prefixes, and contexts over {longest:,} tokens",
+        f"random sampling, load, cached prefixes, and contexts over {longest:,} tokens",
     )
 
 

@@ -17,9 +17,6 @@ _COMPILED = (
 _EAGER = (
     "serve it in eager mode meanwhile. Then turn CUDA graphs and compilation on one at a time, and report which it is."
 )
-_OTHER_STATE = (
-    "The traced engine is right and is started in the same way, so the server holds other weights or settings."
-)
 
 
 def checked_server(job: Job, checkpoint: Checkpoint, url: str, launch: str | None) -> JobResult:
@@ -29,13 +26,12 @@ def checked_server(job: Job, checkpoint: Checkpoint, url: str, launch: str | Non
 
 def with_server(traced: JobResult, served: JobResult, is_whole: bool, compiles: bool) -> JobResult:
     """`is_whole` says whether every layer was traced, and `compiles` whether eager mode changes the engine."""
+    same_engine = traced.engine and served.engine and traced.engine.name == served.engine.name
 
     def beside_the_trace(found: Finding) -> Finding:
         alike = _TRACED & {*found.details.get("phases", _TRACED)} and not found.details.get("in_checkpoint")
-        if found.severity != "error" or not (traced.ok and is_whole and alike):
+        if found.severity != "error" or not (traced.ok and is_whole and compiles and same_engine and alike):
             return found
-        if not compiles:
-            return with_fix(extended(with_fix(found, ""), _OTHER_STATE), "start it again.", eager_is_right=True)
         return with_fix(extended(with_fix(found, ""), _COMPILED), _EAGER, eager_is_right=True)
 
     def changed(check: Check) -> Check:

@@ -167,6 +167,9 @@ def _rope_faults(meta_model: MetaModel) -> Iterator[KnownFault]:
         words = "RoPE in the other style: neighbouring channels in pairs, against the two halves of a head"
         yield KnownFault("rope-style", words, (ROPE,), faults.with_rope_pairs(style))
     yield KnownFault("rope-skipped", "no RoPE", (ROPE,), faults.with_rope_pairs(lambda x, rope: x))
+    for shift in (1, -1) if meta_model.rotary is not None else ():
+        alter = faults.with_rope_settings(meta_model.rotary, dict, shift)  # type: ignore[arg-type]
+        yield KnownFault("rope-positions", f"positions that are off by {shift:+}", (ROPE,), alter, value=shift)
     if meta_model.rotary is not None and getattr(meta_model.rotary, "rope_type", "default") != "default":
         alter = faults.with_rope_settings(meta_model.rotary, lambda given: given | {"rope_type": "default"})
         yield KnownFault("rope-scaling", "RoPE's scaling left out", (ROPE,), alter)

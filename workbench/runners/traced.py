@@ -20,7 +20,7 @@ _SPELLINGS = (
     (r"^mlp\.(?:gate|router)(?:\.layer|\.wg)?\.(?=(?:in|out)put$)", "mlp.router."),
     (r"\bshared_(?:experts|mlp)\.", "shared_expert."),
 )
-_ROTATED = (QUERY, KEY, "attention.q_proj.output", "attention.k_proj.output")
+_PROJECTIONS = ("attention.q_proj.output", "attention.k_proj.output")
 
 
 def tensor_name(name: str) -> str:
@@ -96,7 +96,8 @@ class TracedLayer:
         else:
             heads = getattr(config, "num_attention_heads", 0) or 1
             head = rotated = getattr(config, "head_dim", 0) or config.hidden_size // heads
-            applies = name in _ROTATED
+            # Elsewhere, projections with their rows in another order are a fault of loading.
+            applies = name in (QUERY, KEY) or (name in _PROJECTIONS and config.model_type.startswith("llama4"))
 
         def reordered(order: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
             def layout(x: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ class TracedSequence:
     ids: list[int]
     prefilled: int  # the other tokens were computed one at a time, from the KV cache
     builtin: bool = False  # it is known to be from the built-in prompts
+    greedy_from: int | None = None  # if the tokens from this one on should each be the likeliest
 
 
 @dataclass(frozen=True)

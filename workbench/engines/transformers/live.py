@@ -30,6 +30,8 @@ from workbench.engines.worker.recorder import (
 )
 from workbench.errors import WorkbenchError, summary
 
+_LOGITS_ROWS = 4  # or a few more, spread over a prompt, since each has the whole vocabulary
+
 
 def live_engine(model: Any) -> LiveEngine | None:
     library = sys.modules.get("transformers")
@@ -146,7 +148,8 @@ def _run(model: Any, recorder: _Hooks, prompt: list[int], layer_count: int) -> l
             given = torch.tensor([ids[recorder.running.start :]], device=model.get_input_embeddings().weight.device)
             output = model(input_ids=given, use_cache=True, return_dict=True, **state)
             state = {name: cache for name, cache in output.items() if name in ("cache", "past_key_values")}
-            recorder.keep_logits(output.logits[0, -1], len(recorder.running) - 1)
+            rows = list(range(len(recorder.running)))[:: -max(len(recorder.running) // _LOGITS_ROWS, 1)]
+            recorder.keep_logits(output.logits[0, rows], rows)
             ids.append(int(output.logits[0, -1].argmax()))
     except Exception as error:  # a model may fail in any way
         raise WorkbenchError(f"{type(model).__name__} failed while it was being traced ({summary(error)}).") from error

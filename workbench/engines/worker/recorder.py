@@ -97,9 +97,24 @@ class Recorder:
             twice = name in self.tensors and not again
             self.tensors[name] = None if twice else rows.detach().to("cpu", copy=True).contiguous()
 
-    def keep_logits(self, logits: Tensor, row: int) -> None:
-        """One token's."""
-        self.tensors |= {LOGITS: logits[None].to("cpu", copy=True), LOGITS_ROWS: torch.tensor([row], device="cpu")}
+    def keep_logits(self, logits: Tensor, rows: list[int]) -> None:
+        """Of these rows of the step."""
+        self.tensors |= {
+            LOGITS: logits.to("cpu", copy=True).contiguous(),
+            LOGITS_ROWS: torch.tensor(rows, device="cpu"),
+        }
+
+    def after_method(self, owner: object, name: str, hook: Callable[[Any], None]) -> None:
+        """For what is no module's `forward`. `hook` is given its result."""
+        method, own = getattr(owner, name), vars(owner)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            self.guarded(hook)(result)
+            return result
+
+        self.undo.callback(partial(own.update, {name: method}) if name in own else partial(own.pop, name))
+        own[name] = call
 
     def before(self, module: nn.Module, hook: Callable[[list[Any]], None]) -> None:
         """`hook` is given the arguments, with or without keywords, as one list."""

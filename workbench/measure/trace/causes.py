@@ -156,7 +156,8 @@ class CauseSearch:
         for _ in range(_REFINEMENTS):
             step /= 2
             least, best = min((least, best), *((left(log), log) for log in (best - step, best + step)))
-        return self._tried(setting.fault(math.exp(best)), fitted=True)
+        value = math.exp(best)
+        return self._tried(setting.fault(value), fitted=True) if setting.low <= value <= setting.high else None
 
 
 def _only_experts(experts: list[int], fault: Fault, model: Weights, key: Key, rows: Rows) -> Weight:

@@ -57,7 +57,9 @@ def judge_step(
     """All are [T, W] but `decoded`, which is [T]. The last `expected` is the one that was also run `jittered`."""
     ours = expected[0].double()
     sizes = ours.norm(dim=1)
-    sizes = sizes.clamp(min=max(NEGLIGIBLE_SHARE * sizes.median().item(), 1e-30))
+    # An output of a few numbers, such as a gate's, passes through zero by chance.
+    least = max(min(2 / ours.shape[1], 1), NEGLIGIBLE_SHARE) * sizes.median().item()
+    sizes = sizes.clamp(min=max(least, 1e-30))
 
     def squares(first: Tensor, second: Tensor) -> Tensor:
         """[T, groups of channels]"""

@@ -23,7 +23,7 @@ from workbench.measure.trace.rounding import Roundings
 from workbench.measure.trace.steps import Step, Stepper
 from workbench.progress import Progress
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.points import ATTENTION, Point
+from workbench.runners.emulation.points import ATTENTION, SAMPLING, Point
 from workbench.runners.traced import tensor_name
 from workbench.thresholds import MOST_STEP_NOISE
 
@@ -140,7 +140,7 @@ class Judge:
             wrong.cause = NON_FINITE_CHECKPOINT
         elif summed and is_unreduced(wrong, summed):
             wrong.cause, point = _UNREDUCED, summed.point
-        else:
+        elif point.step != SAMPLING:
             self._explain(wrong, gains)
             if [one.holds for one in errors].count(False) == 1 < len(errors) == self.trace.engine.ranks:
                 wrong.rank = copy

@@ -1,11 +1,14 @@
 """The checkpoint's own names for a step's module, and the weights that it has."""
 
+import re
 from collections.abc import Collection
 
 from workbench.checkpoint.catalog import EMBEDDING, FINAL_NORM, HEAD, Key, key_of
 from workbench.intent.weights import Weights
 from workbench.runners.emulation import points
 from workbench.runners.emulation.meta_model import MetaModel
+
+_IN_ATTENTION = re.compile(r"\.kv_b_proj\.|conv")  # modules that have no step of their own
 
 
 class Names:
@@ -16,17 +19,20 @@ class Names:
         """Those that the step itself computes with."""
         if step == points.EMBEDDING:
             return [EMBEDDING]
+        if step == points.SAMPLING:
+            return []
         if layer is None:
             keys = [self._meta_model.head_key(self._weights) if step == points.HEAD else FINAL_NORM]
             return [key for key in keys if key in self._weights.slots]
         if step == points.EXPERTS:
             every = self._weights.catalog.layers[layer]
-            return [key for key in every if key.expert is not None and (not experts or key.expert in experts)]
+            matrices = [key for key in every if key.expert is not None and (not experts or key.expert in experts)]
+            return [*matrices, *(key for key in every if ".experts." in key.part)]  # with their biases
         inside = self._inside(layer, module)
         if step in (points.NORM, points.PROJECTION, points.ROUTER):
             return [key for key in inside if not key.part.endswith("correction_bias")]
         own = [key for key in inside if key.part.count(".") == _depth(module)]  # such as sinks
-        own += [key for key in inside if step == points.ATTENTION and ".kv_b_proj." in key.part]  # MLA absorbs it
+        own += [key for key in inside if step == points.ATTENTION and _IN_ATTENTION.search(key.part)]
         return [key for key in own if step != points.ROUTING or not key.part.endswith("weight")]
 
     def module(self, layer: int | None, module: str, step: str = "") -> str:
@@ -34,6 +40,8 @@ class Names:
         slots = self._weights.slots
         if step == points.EMBEDDING:
             return slots[EMBEDDING].module.name
+        if step == points.SAMPLING:
+            return module
         if layer is None:
             key = HEAD if module == "lm_head" else FINAL_NORM
             return slots[key].module.name if key in slots else module or "norm"

@@ -21,7 +21,7 @@ from workbench.measure.trace.rounding import Roundings
 from workbench.runners.emulation.layer import Layer, load_layer
 from workbench.runners.emulation.linear import linear
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.emulation.points import EXPERTS, HEAD, NORM, RESIDUAL, Point
+from workbench.runners.emulation.points import EXPERTS, HEAD, NORM, RESIDUAL, SAMPLING, Point
 from workbench.runners.emulation.replay import Replay, Run, jittered
 from workbench.runners.emulation.streaming import BatchedModel, SequenceBatch, State
 from workbench.runners.runner import LAYER_OUTPUT, Tick
@@ -127,7 +127,23 @@ class Stepper:
         normed = traced.whole(NORM_OUTPUT, ours, slice(None))
         point = Point(NORM_OUTPUT, "norm", NORM, required=True)
         yield Step(None, point, self.tokens, traced.copies.get(NORM_OUTPUT, []), [ours], noisy, trial)
-        yield self._head_step(recorded, self._model.final_norm(state, normed)[2])
+        yield (head := self._head_step(recorded, self._model.final_norm(state, normed)[2]))
+        if head.copies:
+            yield from self._sampling_step(head)
+
+    def _sampling_step(self, head: Step) -> Iterator[Step]:
+        """The chosen token's probability over the likeliest one's, by the engine's own logits."""
+        chosen = {
+            span.start + at - 1: sequence.ids[at]
+            for sequence, span in zip(self.trace.sequences, self.spans, strict=True)
+            for at in range(sequence.greedy_from or len(sequence.ids), len(sequence.ids))
+        }
+        if rows := [row for row, token in enumerate(head.tokens.tolist()) if token in chosen]:
+            logits, tokens = head.copies[0][rows].float(), head.tokens[rows]
+            ids = tokens.new_tensor([chosen[token] for token in tokens.tolist()])
+            ratio = (logits.gather(1, ids[:, None]) - logits.amax(1, keepdim=True)).exp()
+            ones = torch.ones_like(ratio)
+            yield Step(None, Point(SAMPLING, "sampler", SAMPLING), tokens, [ratio], [ones], ones, lambda *_: None)
 
     def _head_step(self, recorded: ByRank, normed: Tensor) -> Step:
         point = Point(LOGITS, "lm_head", HEAD, required=True)

@@ -83,7 +83,9 @@ def with_attention(change: Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor,
     return alter
 
 
-def with_rope_settings(rotary: nn.Module, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Alteration:
+def with_rope_settings(
+    rotary: nn.Module, change: Callable[[dict[str, Any]], dict[str, Any]], shift: int = 0
+) -> Alteration:
     """`rotary` is the model's own module, which is built again from the changed `rope_parameters`."""
 
     def alter(layer: nn.Module, index: int) -> AbstractContextManager[Any]:
@@ -98,7 +100,7 @@ def with_rope_settings(rotary: nn.Module, change: Callable[[dict[str, Any]], dic
 
         def embeddings(old: Any) -> Any:
             like = main_output(old)
-            positions = torch.arange(like.shape[-2], device=like.device)[None]
+            positions = torch.arange(like.shape[-2], device=like.device)[None] + shift
             return rebuilt.to(like.device)(like.real.new_empty(0), positions, *by_kind)
 
         return _with_embeddings(layer, embeddings)

@@ -11,7 +11,7 @@ from workbench.runners.traced import tensor_name
 
 EMBEDDING, NORM, PROJECTION, ROPE, ATTENTION = "embedding", "norm", "projection", "rope", "attention"
 ROUTER, ROUTING, EXPERTS, ACTIVATION = "router", "routing", "experts", "activation"
-SUM, RESIDUAL, HEAD = "sum", "residual", "head"
+SUM, RESIDUAL, HEAD, SAMPLING = "sum", "residual", "head", "sampling"
 
 
 class Point(NamedTuple):

@@ -79,9 +79,8 @@ class _Hooks(Recorder):
 
     def attach(self, model: Any, layer_count: int) -> None:
         super().attach(model, layer_count)
+        self.after_method(model, "compute_logits", self._logits)
         for module in model.modules():
-            if _is(module, "LogitsProcessor"):
-                self.after(module, self._logits)
             # To stay within float16, it keeps the residual stream divided by this from the first attention on.
             if _is(module, "DeepseekV2DecoderLayer") and not _is(module.self_attn, "DeepseekAttention"):
                 self._float16_divisor = module.routed_scaling_factor
@@ -203,27 +202,15 @@ class _Hooks(Recorder):
             self.fused.add(TOPK_IDS)
             return
 
-        def keep(weights: Tensor, ids: Tensor) -> None:
-            self.keep(TOPK_IDS, ids.long())
-            self.keep(TOPK_WEIGHTS, weights.float() * getattr(runner, "routed_scaling_factor", 1.0))
+        def keep(routing: tuple[Tensor, Tensor]) -> None:
+            self.keep(TOPK_WEIGHTS, routing[0].float() * getattr(runner, "routed_scaling_factor", 1.0))
+            self.keep(TOPK_IDS, routing[1].long())
 
-        def select_experts(*args: Any, **kwargs: Any) -> Any:
-            routing = select(*args, **kwargs)
-            self.guarded(keep)(*routing[:2])
-            return routing
+        self.after_method(router, "select_experts", keep)
 
-        select, own = router.select_experts, vars(router)
-        restore = (
-            partial(own.update, select_experts=select)
-            if "select_experts" in own
-            else partial(own.pop, "select_experts")
-        )
-        self.undo.callback(restore)
-        own["select_experts"] = select_experts
-
-    def _logits(self, arguments: list[Any], logits: Tensor | None) -> None:
-        """Of the step's last row only. The runner picks rows for the head, so the token is found by its values."""
-        normed, hidden = self.tensors.get(NORM_OUTPUT), first_tensor(arguments)
-        if logits is not None and len(logits) and normed is not None and hidden is not None:
-            for row in (normed == hidden[-1].cpu()).all(1).nonzero().flatten().tolist()[-1:]:
-                self.keep_logits(logits[-1], row)
+    def _logits(self, logits: Tensor | None) -> None:
+        """The runner should have given the head each request's last row, so they are kept as those rows'."""
+        positions = self.positions[-1]
+        ends = [row for row, at in enumerate(positions) if positions[row + 1 : row + 2] != [at + 1]]
+        if logits is not None and len(logits) in (len(ends), len(positions)):
+            self.keep_logits(logits if len(logits) == len(ends) else logits[ends], ends)

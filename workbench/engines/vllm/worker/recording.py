@@ -52,6 +52,10 @@ def record(
             {"prompt": at, "ids": [*prompts[at], *answer.outputs[0].token_ids]}
             for at, answer in zip(group, answers)  # noqa: B905
         ]
+        seen = {position for step in ranks[0]["positions"] for position in step}
+        if group[1:] and not seen.issuperset(range(len(requests[0]["ids"]) - 1)):
+            groups += [[at] for at in group]  # its positions are wrong, so only a lone request's rows can be told
+            continue
         batches.append({"folder": own.name, "positions": ranks[0]["positions"], "requests": requests})
     return {"batches": batches, "engine": _described(config, ranks) | {"version": vllm.__version__}}
 
