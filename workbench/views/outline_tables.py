@@ -7,7 +7,6 @@ from typing import NamedTuple
 from workbench.engines import title_of
 from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.result import JobResult, MatrixCell, ServerFigures
-from workbench.thresholds import TASK_CONFIDENCE
 from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
 from workbench.views.words import number, percent
 
@@ -86,7 +85,7 @@ def server_table(result: JobResult) -> Table:
 def _tasks(result: JobResult) -> Table:
     columns = Column(HEADINGS[0], "code"), Column(HEADINGS[1]), *(Column(name, "number") for name in HEADINGS[2:])
     rows = [Row(task_cells(row), "warning" if row.high < 0 else "") for row in shown_tasks(result)]
-    return Table("tasks", f"Task accuracy, with {TASK_CONFIDENCE:.0%} intervals", columns, rows)
+    return Table("tasks", "Task accuracy", columns, rows)
 
 
 def _matrix(result: JobResult) -> Table:

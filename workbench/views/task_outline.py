@@ -2,9 +2,11 @@
 
 from workbench.measure.accuracy import TaskAccuracy
 from workbench.result import JobResult
+from workbench.thresholds import TASK_CONFIDENCE
 from workbench.views.words import percent
 
-HEADINGS = ("task", "metric", "documents", "model", "reference", "difference in points", "flipped")
+_DIFFERENCE = f"difference in points ({TASK_CONFIDENCE:.0%} interval)"
+HEADINGS = ("task", "metric", "documents", "model", "reference", _DIFFERENCE, "flipped")
 
 
 def shown_tasks(result: JobResult) -> list[TaskAccuracy]:

@@ -35,11 +35,17 @@ def find_tasks(words: Sequence[str]) -> tuple[Any, list[str]]:
         manager = TaskManager(include_path=folders)
     index = manager.task_index
     local = {path: config for path, config in local.items() if _name(config) not in members}
+    every = [*names, *map(_name, local.values())]
+    for file, config in local.items():
+        entry = index.get(config["group"]) if "group" in config else None
+        if every.count(_name(config)) > 1 or (entry and str(entry.yaml_path and entry.yaml_path.resolve()) != file):
+            raise WorkbenchError(f"{file}: another task or group is named {_name(config)} too.")
     for spec in (*names, *local.values()):
         for config in _leaves(spec, index, {}):
             if why := _why_refused(config):
                 raise WorkbenchError(f"The task {config.get('task')} cannot be scored: {why}.")
-    return manager, [*names, *local]
+    # lm-eval loads a task from its path, but a group only by its name.
+    return manager, [*names, *(config.get("group", file) for file, config in local.items())]
 
 
 def _local(path: Path) -> dict[str, Config]:
