@@ -86,7 +86,7 @@ def granite(quantized: bool, draw: random.Random) -> list[Score]:
 
     with tempfile.TemporaryDirectory() as folder:
         source = f"{folder}/fp8" if quantized else GRANITE
-        model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16, experts_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
         if quantized:
             workbench.quantize(GRANITE, source, pow2_scales=False)
             serve_as_fp8(model, source)

@@ -2,6 +2,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from benchmarks.granite import HUGE_ACTIVATIONS
 from tests import needs
 from tests.views.lab_server import PATIENCE
 from workbench.resources import shipped
@@ -63,12 +64,11 @@ assert [found.modules for found in again.errors] == [found.modules for found in 
     assert "<Workbench" in said and "routing" in said
 
 
-def test_the_granite_notebook_keeps_two_layers_in_bf16(run):
+def test_the_granite_notebook_finds_the_huge_activations_and_exports_a_remedy(run):
     needs.granite()
-    checks = """
-assert result.ok and len(result.layers) == 24
-assert [len(point.layers) for point in result.trade_offs] == [0, 1, 2]
-assert workbench.audit(mixed, engine="rules").ok
-print(result.output.kl)
+    checks = f"""
+assert set(huge.index) == {set(HUGE_ACTIVATIONS)} and huge.ratio.min() > 1000
+assert all(result.ok for result in results.values()) and exported.ok
+print(results[better].output.kl / first.output.kl)
 """
-    assert 0 < float(run("4", checks).split()[-1]) < 0.2
+    assert 0 < float(run("4", checks).split()[-1]) < 1

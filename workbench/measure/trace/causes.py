@@ -138,7 +138,8 @@ class CauseSearch:
         gain = fitted_gain((wrong.theirs.double() - wrong.ours + part)[rows], part[rows], wrong.error.sizes[rows])
         left = self._left((wrong.ours + (gain - 1) * part)[self.rows])
         if abs(gain) < STEP_GAIN_LIMIT and wrong.experts:
-            return self._fit(left, Cause("experts-dropped", "those experts left out of the sum"), fitted=False)
+            fit = self._fit(left, Cause("experts-dropped", "those experts left out of the sum"), fitted=False)
+            return fit and (0, fit[1])  # before any fault that only makes them very small
         cause = Cause(GAIN, f"a constant gain of {gain:.3g}", gain)
         # A gain that is smaller than the noise cannot halve the error. It shows only over many tokens.
         noise = wrong.error.noise[self.failing].median()
