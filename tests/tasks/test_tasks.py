@@ -1,9 +1,7 @@
-import http.server
 import json
 import random
 import shutil
 import sys
-import threading
 from collections import Counter
 from dataclasses import replace
 
@@ -12,8 +10,11 @@ import torch
 from typer.testing import CliRunner
 
 import workbench
+from tests import hub
+from tests.architectures import tiny_architecture
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.cli import app
+from workbench.inputs.requests import Requests
 from workbench.intent.weights import Weights
 from workbench.progress import silent
 from workbench.runners.emulation.loglikelihood import budget_for, score_requests
@@ -292,34 +293,55 @@ def test_lm_evals_own_names_are_known(refused, folder, monkeypatch):
     assert find_tasks(["mmlu", "ai2_arc"])[1] == ["mmlu", "ai2_arc"]
 
 
+@pytest.fixture
+def mock_hub(folder, demo_bf16, demo_fp8, tmp_path, monkeypatch):
+    """It is the only host that is allowed, under the name localhost."""
+    with hub.serving(demo_bf16, fp8=demo_fp8) as server:
+        server.endpoint = f"http://localhost:{server.server_port}"
+        hub.point_at(server, monkeypatch, tmp_path)
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.endpoint)
+        monkeypatch.setattr("workbench.inputs.tasks.hub_only._HUB_DOMAINS", ())
+        for name in ("huggingface_hub.constants.HF_HUB_OFFLINE", "datasets.config.HF_HUB_OFFLINE"):
+            monkeypatch.setattr(name, False)
+        for name in ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
+
+
 @slow
-def test_a_tasks_own_python_reaches_only_the_hub(refused, changed, tmp_path, monkeypatch):
-    asked = []
+def test_a_tasks_own_python_reaches_only_the_hub(refused, changed, tmp_path, mock_hub):
+    request = f"HTTPConnection('127.0.0.1', {mock_hub.server_port}).request('GET', '/')"
+    (tmp_path / "own.py").write_text(f"from http.client import HTTPConnection\ndef docs(given): {request}\n")
+    refused("would contact 127.0.0.1", tasks=changed("process_docs: !function own.docs\n"))
+    (tmp_path / "metric.py").write_text("import evaluate\ndocs = evaluate.load('f1')\n")
+    refused("the code of the metric f1", tasks=changed("process_docs: !function metric.docs\n"))
+    assert mock_hub.sent == []
 
-    class Site(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_error(404)
 
-        do_HEAD = do_GET
+@slow
+def test_a_data_set_that_the_hub_lacks_is_refused(refused, changed, mock_hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    refused("could not be fetched.*org/absent", tasks=changed(dataset_path="org/absent", dataset_kwargs=None))
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Site) as site:
-        threading.Thread(target=site.serve_forever).start()
-        try:
-            url = f"http://127.0.0.1:{site.server_port}"
-            monkeypatch.setattr("workbench.inputs.tasks.hub_only.getproxies", dict)
-            monkeypatch.setattr("workbench.inputs.tasks.hub_only._HUB_DOMAINS", ())
-            for name in ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
-                monkeypatch.delenv(name, raising=False)
-            for name in ("huggingface_hub.constants.ENDPOINT", "datasets.config.HF_ENDPOINT"):
-                monkeypatch.setattr(name, f"http://localhost:{site.server_port}")
-            for name in ("huggingface_hub.constants.HF_HUB_OFFLINE", "datasets.config.HF_HUB_OFFLINE"):
-                monkeypatch.setattr(name, False)
-            source = f"import http.client\ndef docs(given):\n    http.client.HTTPConnection({url[7:]!r}).request('GET', '/')\n"
-            (tmp_path / "own.py").write_text(source)
-            refused("would contact 127.0.0.1", tasks=changed("process_docs: !function own.docs\n"))
-            assert asked == []
-            refused("could not be fetched", tasks=changed(dataset_path="org/absent", dataset_kwargs=None))
-            assert any("org/absent" in path for path in asked)
-        finally:
-            site.shutdown()
+
+@slow
+def test_models_on_the_hub_give_the_same_figures(folder, demo_fp8, demo_bf16, mock_hub):
+    options = QUICKLY | {"tasks": folder / "words.yaml", "limit": 3}
+    streamed = workbench.compare("org/fp8", "org/model", **options)
+    assert streamed.tasks and streamed.tasks == workbench.compare(demo_fp8, demo_bf16, **options).tasks
+
+
+@slow
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm_moe_dsa", "gemma2"])
+def test_what_a_layer_hands_on_survives_the_disk(family, tmp_path, ordered_sums):
+    whole, requests = tiny_architecture(family, tmp_path), Requests(64)
+    pairs = [([5, 9, 14, 3, 8, 21], [7, 11]), ([4, 6], [12])]
+    for pair in pairs:
+        requests.add(*pair)
+    weights = Weights.of(open_checkpoint(tmp_path)).dequantized()
+    answers = scored(weights, requests, lambda budget: budget._replace(chunks=[[0], [1]])).answers
+    for (context, ids), answer in zip(pairs, answers, strict=True):
+        with torch.no_grad():
+            logits = whole(torch.tensor([context + ids[:-1]])).logits[0, -len(ids) :].float()
+        wanted = logits.log_softmax(-1)[range(len(ids)), ids].sum().item()
+        assert answer.loglikelihood == pytest.approx(wanted, abs=0.02)

@@ -54,7 +54,7 @@ class TaskRun:
                 from workbench.inputs.tasks.harness import load_tasks
         except ImportError as error:
             raise WorkbenchError(
-                f"--tasks needs the `lm-eval` extra: pip install 'fp8-workbench[lm-eval]' ({summary(error)})."
+                f"--tasks needs the `lm-eval` extra: in the clone, run pip install '.[lm-eval]' ({summary(error)})."
             ) from None
         settings = options.limit, options.num_fewshot, options.apply_chat_template
         tasks = load_tasks(options.task_names, [reference, model], *settings, progress)

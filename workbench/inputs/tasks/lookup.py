@@ -40,7 +40,8 @@ def find_tasks(words: Sequence[str]) -> tuple[Any, list[str]]:
         entry = index.get(config["group"]) if "group" in config else None
         if every.count(_name(config)) > 1 or (entry and str(entry.yaml_path and entry.yaml_path.resolve()) != file):
             raise WorkbenchError(f"{file}: another task or group is named {_name(config)} too.")
-    for spec in (*names, *local.values()):
+    specs: list[str | Config] = [*names, *local.values()]
+    for spec in specs:
         for config in _leaves(spec, index, {}):
             if why := _why_refused(config):
                 raise WorkbenchError(f"The task {config.get('task')} cannot be scored: {why}.")

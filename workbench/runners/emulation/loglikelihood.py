@@ -150,7 +150,9 @@ class _Chunked(Runner[None]):
         for number, request in enumerate(requests.all):
             by_sequence[request.sequence].append(number)
         for chunk, emulation in zip(self._budget.chunks, self._emulations(tick), strict=True):
-            numbers, positions, targets, end = [], [], [], 0
+            positions: list[int] = []
+            targets: list[int] = []
+            numbers, end = [], 0
             for sequence in chunk:
                 end += len(requests.sequences[sequence])
                 for number in by_sequence[sequence]:
