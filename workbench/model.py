@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -38,13 +38,15 @@ class Model:
     @property
     def checkpoint(self) -> Checkpoint:
         """For commands, which take a model wherever they take a folder."""
-        self._loaded.forget()
+        self._loaded.refresh()
         return self._loaded.checkpoint
 
     @property
     def command_defaults(self) -> dict[str, Any]:
         """What it was loaded with. A command that is given this model takes these, unless it is given others."""
-        options, reference = self._loaded.options, self._loaded.family.reference
+        loaded, options = self._loaded, self._loaded.options
+        own = loaded.original and loaded.reference and loaded.reference.checkpoint  # a BF16 model's, for its variants
+        reference = loaded.family.reference or own
         given = {name: value for name in _DEPLOYMENT if (value := getattr(options, name)) != getattr(Options, name)}
         return given | ({"reference": reference} if reference else {})
 
@@ -130,6 +132,12 @@ class Model:
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weight(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names())
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name.removesuffix(".weight") in self._loaded.every_name
 
     def __repr__(self) -> str:
         from workbench.views.model_tree import ModelTree

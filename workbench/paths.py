@@ -17,6 +17,8 @@ from workbench.errors import WorkbenchError
 def user_path(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path).expanduser()
+    except TypeError:
+        raise WorkbenchError(f"A path is text or a Path, and not {path!r:.60}.") from None
     except RuntimeError:
         raise WorkbenchError(f"{os.fspath(path)}: there is no user of that name.") from None
 

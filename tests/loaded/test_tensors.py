@@ -1,5 +1,7 @@
 """Weights, activations and single layers of a loaded model."""
 
+import fnmatch
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -94,12 +96,13 @@ def test_a_wrong_name_gets_the_nearest_right_ones(model, typed, nearest):
         model.weight(typed)
 
 
-@pytest.mark.parametrize("family", ["demo", "deepseek_v3", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("family", ["demo", "deepseek_v3", "gemma3_text", "granitemoe", "mixtral"])
 def test_the_references_activations_equal_those_from_hooks_on_transformers(demo_bf16, tmp_path, family):
     folder = demo_bf16 if family == "demo" else tmp_path
     whole = AutoModelForCausalLM.from_pretrained(folder) if family == "demo" else tiny_architecture(family, folder)
     seen = workbench.load_model(folder, **DEPLOYMENT).reference.activations(PROMPTS, "*")
-    names = {name: name.replace("block_sparse_moe", "mlp") for name in seen if ".experts." not in name}
+    renamed = {"block_sparse_moe": "mlp"} if family == "mixtral" else {"router.layer": "router"}
+    names = {name: name.replace(*next(iter(renamed.items()))) for name in seen if ".experts." not in name}
     assert {"model.embed_tokens", LAYER, f"{LAYER}.self_attn.o_proj", "model.norm", "lm_head"} <= names.keys()
     assert seen.ids == sum(PROMPTS, []) and seen.prompts[:4] == [0, 0, 0, 1]
     for name, ends in hooked(whole, PROMPTS, names).items():
@@ -134,6 +137,8 @@ def test_a_layer_runs_on_the_users_own_tensor(model, index):
         (lambda model: model.layer(1)([1.0]), "tensor of floats"),
         (lambda model: model.activations(["a"]), "Say which modules"),
         (lambda model: model.activations(["a"], "*.mpl"), "The nearest are"),
+        (lambda model: model.activations("Some text", LAYER), "give text in a list"),
+        (lambda model: model.compare(prompts=[]), "hold no tokens"),
         (lambda model: model.weight(3), "is text"),
         (lambda model: workbench.load_model(3), "not a int"),
         (lambda model: workbench.audit({}), "not a dict"),
@@ -163,7 +168,10 @@ def test_a_transformers_model_in_memory_is_read_as_its_folder_is(demo_bf16, demo
 
     variant = model.requantize(LAYER, "block")
     before = variant.compare(tokens=32).output.reference_perplexity
+    layer, hidden = model.layer(0), torch.linspace(-1, 1, 512).view(2, 256)
+    output = layer(hidden)
     whole.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    assert not torch.equal(layer(hidden), output)
     assert not model["model.layers.0.self_attn.o_proj"].any()
     assert variant.compare(tokens=32).output.reference_perplexity > 1.1 * before
 
@@ -180,3 +188,46 @@ def test_one_expert_of_deepseek_is_all_that_is_read(tmp_path, monkeypatch):
         model = workbench.load_model("org/model", **DEPLOYMENT)
         before = sum(server.sent)
         assert model.weight(name).shape == (7168, 2048) and sum(server.sent) - before == size
+
+
+def test_names_are_iterated_tested_and_matched_as_the_tree_folds_them(model):
+    assert list(model) == model.names() and DOWN in model and "lmhead" not in model
+    assert model.names("model.layers.{0,2}.mlp.experts.{6-7}.up_proj") == [
+        f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in (0, 2) for expert in (6, 7)
+    ]
+
+
+def test_ids_may_be_a_tensor_or_one_flat_list(model):
+    for given in (torch.tensor([[5, 6, 7]]), torch.tensor([5, 6, 7]), [5, 6, 7]):
+        assert model.activations(given, LAYER).ids == [5, 6, 7]
+
+
+@pytest.mark.parametrize(("family", "leaf"), [("deepseek_v4", "compressor.*norm"), ("llama4_text", "qk_norm")])
+def test_a_module_without_one_row_for_each_token_is_left_out(tmp_path, family, leaf):
+    tiny_architecture(family, tmp_path)
+    model = workbench.load_model(tmp_path, **DEPLOYMENT)
+    for prompts in ([list(range(24))], PROMPTS):
+        seen = model.activations(prompts, "*")
+        assert not fnmatch.filter(seen, f"*.{leaf}") and "Left out" in seen.notes[-1]
+        with pytest.raises(workbench.WorkbenchError, match="not called once with a row"):
+            model.activations(prompts, f"*.{leaf}")
+
+
+def test_text_for_a_model_with_no_tokenizer_is_refused(tmp_path):
+    tiny_model("granitemoe", tmp_path)
+    with pytest.raises(workbench.WorkbenchError, match="given as token ids"):
+        workbench.compare(tmp_path, prompts=["hello"], **DEPLOYMENT)
+
+
+def test_a_quantized_model_in_memory_is_refused():
+    with pytest.raises(workbench.WorkbenchError, match="Give its folder"):
+        workbench.load_model(AutoModelForCausalLM.from_pretrained(needs.shared("produced/fp8-dynamic")))
+
+
+def test_the_inspector_says_where_its_error_is_not_that_of_weight(model):
+    name = f"{LAYER}.self_attn.q_proj"
+    assert "second time" in model.inspect(name, input=False).notes[0] and not model.inspect(DOWN, input=False).notes
+    smoothed = workbench.load_model(
+        *(needs.shared(f"produced/{one}") for one in ("smoothquant-fp8", "bf16")), **DEPLOYMENT
+    )
+    assert "changed as the model was" in smoothed.inspect(name, input=False).notes[0]

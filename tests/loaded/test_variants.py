@@ -1,9 +1,13 @@
 """What-ifs: each is measured as its own export is."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import workbench
+from tests import needs
 from tests.loaded.conftest import DEPLOYMENT
 from tests.loaded.test_tensors import DOWN, LAYER
 from tests.models import problems, tiny_model
@@ -97,6 +101,8 @@ def test_replaced_values_are_copied_quantized_and_kept_by_later_changes(model):
         (lambda model: model.keep_bf16("*.self_atn.*"), "The nearest are"),
         (lambda model: model.requantize(LAYER, "fp3"), "Choose from"),
         (lambda model: model.replace(DOWN, torch.zeros(128, 256)), r"shape \[256, 128\]"),
+        (lambda model: model.replace(DOWN, torch.zeros(256, 128, dtype=torch.int64)), "not torch.int64"),
+        (lambda model: model.save(None), "not None"),
         (lambda model: model.save(model.checkpoint.folder / "inside"), "inside the source checkpoint"),
     ],
 )
@@ -113,3 +119,56 @@ def test_commands_take_a_loaded_model_with_its_deployment_and_reference(demo_fp8
     assert workbench.diff(model, variant, **QUICK).identical is False
     assert workbench.generate(variant, "What is the capital of France?", max_tokens=2).text
     assert workbench.quantize(model.reference, tmp_path / "again").ok
+
+
+def test_a_folder_that_is_written_again_is_refused_and_not_judged_from_the_cache(demo_fp8, demo_bf16, tmp_path):
+    folder = shutil.copytree(demo_fp8, tmp_path / "model")
+    model = workbench.load_model(folder, demo_bf16, **DEPLOYMENT)
+    variant, layer = model.keep_bf16(LAYER), model.layer(0)
+    assert model.compare(**QUICK).ok
+    write_scaled(folder, 64)
+    for call in (model.compare, variant.compare, lambda: model[DOWN], lambda: layer(torch.ones(2, 256))):
+        with pytest.raises(workbench.WorkbenchError, match="has changed since"):
+            call()
+
+
+def write_scaled(folder, factor):
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors[f"{DOWN}.weight_scale_inv"] *= factor
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "sound"), (1000, "undecided"), (-1, "broken")])
+def test_with_no_reference_a_variant_inherits_the_faults_of_its_model(demo_fp8, tmp_path, factor, status):
+    write_scaled(folder := shutil.copytree(demo_fp8, tmp_path / "model"), factor)
+    model = workbench.load_model(folder, **DEPLOYMENT)
+    variants = model, model.keep_bf16("*.0.self_attn"), model.requantize(f"{LAYER}.mlp", "channel")
+    assert [one.compare(**QUICK).status for one in variants] == [status] * 3
+
+
+def test_a_command_holds_a_bf16_models_variant_against_that_model(demo_bf16):
+    variant = workbench.load_model(demo_bf16, **DEPLOYMENT).replace(DOWN, torch.ones(256, 128))
+    results = variant.compare(**QUICK), workbench.compare(variant, **QUICK)
+    assert results[0].status == results[1].status == "broken" and results[0].output.kl == results[1].output.kl
+
+
+@pytest.mark.parametrize("made", ["fp8-block", "fp8-static-kv", "w4a16", "nvfp4"])
+def test_values_that_are_put_back_are_not_rounded_again(made):
+    model, name = workbench.load_model(needs.shared(f"produced/{made}"), **DEPLOYMENT), f"{LAYER}.self_attn.q_proj"
+    values = model[name]
+    assert torch.equal(model.replace(name, values)[name], values)
+    edited = values.clone()
+    edited[5, 5] = 0
+    after = model.replace(name, edited)[name]
+    assert after[5, 5] == 0 and torch.equal(after[128:], values[128:]) and torch.equal(after[:, 128:], values[:, 128:])
+
+
+def test_a_rotation_is_not_requantized():
+    model = workbench.load_model(needs.shared("produced/quip-w4a16"), needs.shared("produced/bf16"), **DEPLOYMENT)
+    assert model.requantize("*.0.self_attn", "int4").names() == model.names()
+
+
+def test_a_model_that_is_quantized_at_load_is_told_how_to_start(demo_bf16):
+    with pytest.raises(workbench.WorkbenchError, match="quantizes .* while loading"):
+        workbench.load_model(demo_bf16, launch="vllm serve x --quantization fp8", **DEPLOYMENT).keep_bf16(LAYER)

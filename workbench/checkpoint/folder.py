@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
-from workbench.checkpoint.model import Checkpoint, FileDefect
+from workbench.checkpoint.model import Checkpoint, FileDefect, stamp_of
 from workbench.checkpoint.parsing import Json, read_config, read_header, read_json
 from workbench.checkpoint.tensors import Stored, Traffic
 from workbench.errors import WorkbenchError
@@ -36,7 +36,9 @@ def open_folder(folder: Path, name: str | None = None) -> Checkpoint:
     index = read_index(folder, files)
     files |= {shard for shard in set(index.values()) if (folder / shard).exists()}
     shards = choose_shards(name, files, index)
-    return assemble(name, folder, files, index, {shard: read_header(folder / shard) for shard in shards}, Traffic())
+    stamps = {folder / file: stamp_of(folder / file) for file in (CONFIG, SIDE_CONFIG, *shards)}
+    headers = {shard: read_header(folder / shard) for shard in shards}
+    return replace(assemble(name, folder, files, index, headers, Traffic()), stamps=stamps)
 
 
 def _consolidated(files: Collection[str]) -> list[str]:

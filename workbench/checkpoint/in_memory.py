@@ -27,6 +27,8 @@ class InMemory:
         self._model, name = model, f"{type(model).__name__} in memory"
         if model.get_output_embeddings() is None:
             raise WorkbenchError(f"{name} has no head. Load it with AutoModelForCausalLM.")
+        if getattr(model, "hf_quantizer", None):
+            raise WorkbenchError(f"{name} is quantized, and transformers has rearranged its tensors. Give its folder.")
         self._names: dict[int | None, list[str]] = defaultdict(list)
         state = self._state()
         for key, tensor in state.items():

@@ -15,6 +15,7 @@ from workbench.checkpoint.names import Place, locate
 from workbench.checkpoint.packing import declared_widths
 from workbench.checkpoint.parsing import Json, parse_config, read_limited
 from workbench.checkpoint.tensors import LazyTensor, Traffic
+from workbench.errors import WorkbenchError
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _ZERO_CENTRED = re.compile(r"gemma(?!3n|4)|qwen3_next|qwen3_5|qwen4|minimax_m3|muse_|nemotron$|step3p")
@@ -26,6 +27,14 @@ class FileDefect(NamedTuple):
     kind: str  # stale-index, stray-weights, shard-layout, encoding or other-format
     file: str
     detail: str  # a clause
+
+
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +56,13 @@ class Checkpoint:
     # All that its repository on the hub holds. Calling one downloads it into `folder`.
     hub_files: Mapping[str, Callable[[], object]] = field(default_factory=dict, repr=False)
     in_memory: bool = False  # a variant or a live model, whose weights need not be its folder's
+    stamps: Mapping[Path, tuple[int, int] | None] = field(default_factory=dict, repr=False)  # when it was opened
+
+    def require_unchanged(self) -> None:
+        """A notebook holds a checkpoint, and what it measured of it, while the folder may be written again."""
+        for path, stamp in self.stamps.items():
+            if stamp_of(path) != stamp:
+                raise WorkbenchError(f"{path} has changed since {self.name} was opened. Open the model again.")
 
     def read_file(self, name: str) -> bytes | None:
         """A file beside the weights, such as the tokenizer's. None if there is none."""

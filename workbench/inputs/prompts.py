@@ -26,7 +26,8 @@ PromptSource = str | os.PathLike[str] | Sequence[str | list[int] | list[dict[str
 
 def read_prompts(source: PromptSource) -> list[Prompt]:
     if source is not None and not isinstance(source, str | os.PathLike):
-        return [read_row(prompt, f"Prompt {number}") for number, prompt in enumerate(source, 1)]
+        given = [row.tolist() if hasattr(row, "tolist") else row for row in source]  # as of a tensor of `input_ids`
+        return [read_row(row, f"Prompt {number}") for number, row in enumerate([given] if is_ids(given) else given, 1)]
     path = user_path(source or shipped("data") / "prompts.jsonl")
     text = _read_text(path)
     prompts = _from_table(text, path) if path.suffix.lower() in (".csv", ".tsv") else _from_text(text, path)
@@ -40,7 +41,8 @@ def _read_text(path: Path) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_TEXT_CHARACTERS + 1)  # counted, not taken from its size, so that a pipe works
     except OSError as error:
-        raise WorkbenchError(f"{path}: {error.strerror}.") from None
+        hint = " In Python, give text in a list." if " " in path.name or not path.suffix else ""
+        raise WorkbenchError(f"{path}: {error.strerror}.{hint}") from None
     except ValueError:
         raise WorkbenchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > MAX_TEXT_CHARACTERS:

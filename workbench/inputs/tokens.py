@@ -52,7 +52,10 @@ class Tokens:
 def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, vocabulary: int, window: int) -> Tokens:
     """A prompt that is longer than `window`, the model's own limit, is cut into pieces of that length."""
     window = window or limit
-    if tokenizer is None and not (prompts and all(isinstance(prompt, list) for prompt in prompts)):
+    builtin = prompts == read_prompts(None)
+    if tokenizer is None and not all(isinstance(prompt, list) for prompt in prompts):
+        if not builtin:
+            raise WorkbenchError("The model has no tokenizer.json, so each prompt must be given as token ids.")
         draw = random.Random(0)
         encoded = [[draw.randrange(vocabulary) for _ in range(min(256, limit - at))] for at in range(0, limit, 256)]
         notes = ["There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."]
@@ -72,7 +75,7 @@ def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, voc
         (number, ids[at : at + window]) for number, ids in enumerate(encoded, 1) for at in range(0, len(ids), window)
     ]
     numbers, sequences = zip(*sorted(pieces, key=lambda piece: -len(piece[1])), strict=True)
-    return Tokens(list(sequences), tokenizer, tuple(notes), numbers, builtin=prompts == read_prompts(None))
+    return Tokens(list(sequences), tokenizer, tuple(notes), numbers, builtin)
 
 
 def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None) -> tuple[list[list[int]], list[str]]:

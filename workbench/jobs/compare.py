@@ -55,6 +55,8 @@ def compare_checkpoint(
 ) -> Compared:
     recording, original = (reference, None) if isinstance(reference, Recording) else (None, reference)
     model, layers = audit.table.checkpoint, options.chosen_layers(audit.table.checkpoint)
+    for checkpoint in filter(None, (model, original)):
+        checkpoint.require_unchanged()
     pair = ModelPair.of(audit.table.loader(), original)
     scan = ValueScan(model, progress, tensors_in(model, layers))
     small = {side: _small_tensors(side, layers) for side in pair.checkpoints}

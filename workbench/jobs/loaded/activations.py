@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
-from workbench.checkpoint.names import EXPERT_NAMES, PROJECTIONS
+from workbench.checkpoint.names import EXPERT_NAMES, PROJECTIONS, abbreviate
 from workbench.engines.worker.recorder import is_norm
 from workbench.errors import WorkbenchError
+from workbench.formats.weight import row_tiles
 from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
 from workbench.jobs.loaded.names import matching
@@ -120,12 +121,16 @@ class Recorder:
         order = torch.cat([torch.arange(starts[at], starts[at + 1]) for at in by_prompt])
         ids = [id for at in by_prompt for id in tokens.sequences[at]]
         made = dict(self._run(tokens, places, order, progress))
+        left = [name for name in places if name not in made]
+        why = f"is not called once with a row for each token, and has no activations: {abbreviate(left)}."
+        if left and (not made or not set(left).isdisjoint(patterns)):
+            raise WorkbenchError(f"This {why}")
         return Activations(
-            {name: made[name] for name in places},
+            {name: made[name] for name in places if name in made},
             ids,
             [tokens.decode([id]) for id in ids],
             [tokens.prompts[at] - 1 for at in by_prompt for _ in tokens.sequences[at]],
-            list(tokens.notes),
+            [*tokens.notes, *([f"Left out, since each {why}"] if left else [])],
         )
 
     def _in_layer(self, index: int, hidden: int) -> dict[str, Place]:
@@ -182,16 +187,16 @@ class Recorder:
                     yield name, experts.activation(place, *routing)
                     continue
                 ends = (f"{place.module or 'layer'}.input", f"{place.module}.output" if place.module else LAYER_OUTPUT)
-                if not all(end in tensors for end in ends):
-                    raise WorkbenchError(f"`{name}` is not called with a row for each token, so it has no activations.")
-                yield name, Activation(rows(tensors[ends[0]]), rows(tensors[ends[1]]), every, *routing)
+                if all(end in tensors for end in ends):
+                    yield name, Activation(rows(tensors[ends[0]]), rows(tensors[ends[1]]), every, *routing)
         if NORM_MODULE in outside:
             given, made, _ = runner.model.final_norm(runner.state)
             yield outside[NORM_MODULE], Activation(rows(given), rows(made), every)
         if HEAD_MODULE in outside:
-            logits = runner.logits()
-            whole = torch.cat([logits.read(slice(None), ids).cpu() for ids in logits.vocabulary], 1)
-            yield outside[HEAD_MODULE], Activation(rows(runner.model.head_input(runner.state)), rows(whole), every)
+            given, key = runner.model.head_input(runner.state), self.meta_model.head_key(self.weights)
+            tiles = (self.weights.read(key, ids).to(given.device) for ids in row_tiles(self.meta_model.head_shape))
+            made = torch.cat([linear(given, tile).cpu() for tile in tiles], 1)
+            yield outside[HEAD_MODULE], Activation(rows(given), rows(made), every)
 
 
 @dataclass

@@ -61,6 +61,10 @@ class Inspecting:
             return replace(seen, notes=["Its weight is in a format that is not supported."])
         pair = self.pair if self.pair and self.pair.comparable(key) else None
         notes = ["The reference has no weight that fits this one."] if self.pair and not pair else []
+        if pair and (transforms := pair.equivalent.recognised([key])):
+            notes.append(f"It is held against the reference changed as the model was: {'; '.join(transforms)}.")
+        if len(self.weights.slots[key].shape) == 2 and self.weights.read(key, (0, 1)).is_rounded_again:
+            notes.append("The engine rounds it a second time. `weight` gives that; the error here is from before it.")
         return replace(seen, weight=inspect_matrix(self.weights, key, pair, progress), notes=notes)
 
     def with_input(

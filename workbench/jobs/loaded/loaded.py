@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -18,6 +18,7 @@ from workbench.checkpoint.in_memory import InMemory
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import in_memory, open_checkpoint
 from workbench.checkpoint.writer import check_destination, write_checkpoint
+from workbench.diagnosis.coverage import VALUES, ran
 from workbench.errors import WorkbenchError
 from workbench.fixes.quantizing import worth_quantizing
 from workbench.formats import format_of
@@ -43,7 +44,7 @@ from workbench.measure.layer_cache import LayerCache
 from workbench.measure.weights.pair import ModelPair
 from workbench.options import MAX_TOKENS, SCORING, Options
 from workbench.progress import Progress, silent
-from workbench.result import JobResult
+from workbench.result import JobResult, with_checks
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.emulation.runner import runnable
 from workbench.runners.runtime import Runtime, make_runtime
@@ -161,7 +162,7 @@ class Loaded:
         if 4 * math.prod(shape) > (budget := self._budget()):
             size = f"{4 * math.prod(shape) / 1e9:,.3g} GB in float32, and the memory budget is {budget / 1e9:,.3g} GB"
             raise WorkbenchError(f"`{name}` takes {size}. Ask for a part of it, or raise `memory`.")
-        self.forget()
+        self.refresh()
         values = torch.empty(len(keys), *weights.slots[keys[0]].shape)
         for own, key in zip(values, keys, strict=True):
             for rows in row_tiles(tuple(own.shape)) if own.ndim == 2 and key.layer is None else [None]:
@@ -172,10 +173,6 @@ class Loaded:
         limit = Options(tokens=MAX_TOKENS if most is None else most).tokens
         tokenizer = Tokenizer.find(self.checkpoint, *filter(None, [self.family.reference]))
         given, window = read_prompts(prompts), self.checkpoint.size("max_position_embeddings")
-        if tokenizer is None and not all(isinstance(prompt, list) for prompt in given) and prompts is not None:
-            raise WorkbenchError(
-                f"{self.checkpoint.name} has no tokenizer.json. Give each prompt as a list of token ids."
-            )
         limit = limit if tokenizer or prompts is not None else min(limit, self.options.tokens)
         return tokenize(given, limit, tokenizer, self.meta_model.embedding_shape[0], window)
 
@@ -185,7 +182,7 @@ class Loaded:
         if not patterns:
             raise WorkbenchError('Say which modules, as in `activations(prompts, "model.layers.*.mlp")`.')
         tokens = self.tokens(prompts, most)
-        self.forget()
+        self.refresh()
         with self.runtime.computing(), naming(self.checkpoint):
             return self.recorder.record(tokens, patterns, self._budget(), progress)
 
@@ -194,7 +191,7 @@ class Loaded:
     ) -> ModuleInspection:
         text = require_text(name)
         names = self.names if text in self.names else self.every_name
-        self.forget()
+        self.refresh()
         if self.family.in_memory:
             self._inspecting.forget()
         seen = self._inspecting.weight(text, names, progress)
@@ -212,11 +209,27 @@ class Loaded:
         count = len(self.meta_model)
         if not isinstance(index, int) or not -count <= index < count:
             raise WorkbenchError(f"There is no layer {index!r}. Those of {self.checkpoint.name} are 0 to {count - 1}.")
-        self.forget()
-        with naming(self.checkpoint):
-            return layer_function(self.weights, self.meta_model, self.runtime, index % count)
+
+        def loaded() -> Callable[..., Tensor]:
+            self.refresh()
+            with naming(self.checkpoint):
+                return layer_function(self.weights, self.meta_model, self.runtime, index % count)
+
+        first = loaded()
+
+        @wraps(first)
+        def run(*args: Any, **kwargs: Any) -> Tensor:
+            self.refresh()
+            return (loaded() if self.family.in_memory else first)(*args, **kwargs)
+
+        return run
 
     def keep_bf16(self, patterns: Sequence[str]) -> Loaded:
+        if not self.is_reference and any(one.at_load for one in self.audit.table.report.built.values()):
+            raise WorkbenchError(
+                f"The engine quantizes {self.checkpoint.name} while loading, so it has no quantized module to edit. "
+                'Load it without that option, and start from `requantize("*", "tensor")`.'
+            )
         keys = self._matching(patterns, lambda key, _: format_of(self.stored.slots[key].module).quantized, "quantized")
         return self._variant(self._editor.keep_bf16(keys), f"keep_bf16({', '.join(map(repr, patterns))})")
 
@@ -225,24 +238,27 @@ class Loaded:
             slot = self.stored.slots[key]
             usual = worth_quantizing(slot.module) or format_of(slot.module).quantized
             is_matrix = len(slot.shape) == 2 and slot.module.name in self.checkpoint.modules  # not the experts' biases
-            return is_matrix and slot.module.place.is_linear and (usual or is_named)
+            is_rotation = slot.module.name.rpartition(".")[0] in self.checkpoint.modules  # it is inside a linear
+            return is_matrix and slot.module.place.is_linear and not is_rotation and (usual or is_named)
 
         keys = self._matching([pattern], fits, "linear")
         return self._variant(self._editor.requantize(keys, scheme), f"requantize({pattern!r}, {scheme!r})")
 
     def replace(self, name: str, tensor: Tensor) -> Loaded:
         keys = self.keys(name)
-        if not isinstance(tensor, Tensor) or tuple(tensor.shape) != self._shape(keys) or tensor.element_size() < 2:
+        is_plain = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+        if not is_plain or tuple(tensor.shape) != self._shape(keys):
             got = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
             raise WorkbenchError(f"`{name}` takes unquantized values of shape {list(self._shape(keys))}, not {got}.")
         copy = tensor.detach().to("cpu", torch.float32, copy=True).reshape(len(keys), *self.stored.slots[keys[0]].shape)
         values = dict(zip(keys, copy.contiguous(), strict=True))
-        return self._variant(self._editor.replace(values), f"replace({name!r}, ...)", values)
+        return self._variant(self._editor.replace(values, self.weights), f"replace({name!r}, ...)", values)
 
     def compare(self, options: Options, progress: Progress) -> JobResult:
         """A variant of a model with no reference is held against that model."""
         reference = self.family.reference or (self.original.checkpoint if self.original else None)
         gate = Gate(options, reference is not None)
+        self.refresh()
         tasks = TaskRun.prepare(self.checkpoint, reference, options, progress)
         state = reference is None, *(memory.digest() for memory in self.family.in_memory)
         relatives = self.family.caches.setdefault(state, WeakSet())
@@ -253,22 +269,42 @@ class Loaded:
         notes = [f"What-if: `{'.'.join(self.changes)}`."] if self.changes else []
         if self.measured is not self.audit:
             result, notes = replace(result, modules=self.audit.result("audit").modules), [*notes, _NOT_LOADABLE]
-        if self.original and not self.reference and any(not one.startswith("replace") for one in self.changes):
-            notes.append(_DEQUANTIZED)
+        if self.original and not self.reference:
+            result = self._with_inherited(result, self.original, options, progress)
+            notes += [_DEQUANTIZED] if any(not one.startswith("replace") for one in self.changes) else []
         scoring = {name: getattr(options, name) for name in SCORING} | {"tasks": options.task_names or None}
         more = "".join(f", {name}={value!r}" for name, value in scoring.items() if value is not getattr(Options, name))
         line = ".".join(["model", *self.changes, f"compare(tokens={options.tokens}{more})"])
         return replace(result, notes=[*notes, *result.notes], reproduce=line)
 
+    def _with_inherited(self, result: JobResult, original: Loaded, options: Options, progress: Progress) -> JobResult:
+        """A variant has the wrong values of the model that it came from, and agrees with it on them."""
+        plain = {name: getattr(Options, name) for name in ("max_kl", "baseline", *SCORING)}
+        checks = original.compare(replace(options, **plain), progress).coverage.checks
+        told = {(found.code, *found.modules) for found in result.findings}
+        inherited = [
+            found
+            for check in checks
+            for found in check.findings
+            if check.name == VALUES and (found.code, *found.modules) not in told
+            if not all(key in self.replaced for name in found.modules for key in original.stored.catalog.keys_of(name))
+        ]
+        check = ran(VALUES, "The values of the model that it came from, with no reference.", inherited)
+        scope = result.coverage.scope.replace("the reference", "the model that it came from")
+        return with_checks(result, check, scope=scope)
+
     def save(self, out: Path, progress: Progress) -> JobResult:
         """Gives the audit of what was written."""
         check_destination(out, self.checkpoint, self.family.reference)
-        self.forget()
+        self.refresh()
         notes = write_checkpoint(self.checkpoint, out, {}, progress)
         result = Audit.of(open_checkpoint(out), self.options, progress).result("audit")
         return replace(result, out=str(out), notes=[*result.notes, *notes])
 
-    def forget(self) -> None:
+    def refresh(self) -> None:
+        """A model in memory is read anew, and a folder that was written again is refused."""
+        for checkpoint in filter(None, (self.checkpoint, self.family.reference)):
+            checkpoint.require_unchanged()
         for memory in self.family.in_memory:
             memory.forget()
 

@@ -117,7 +117,7 @@ class InputReader:
 
         experts, modules = self._places.experts(layer), self._places.modules(layer)
         if (x := tensors["experts.input"].cpu() if place == experts else input_of(place.module)) is None:
-            self._notes.append("It is not called with a row for each token, so its input is not shown.")
+            self._notes.append("It is not called once with a row for each token, so its input is not shown.")
             return None
         keys, readers = self._places.keys(place), dict[Key, Tensor | None]()
         for key in (key for key in keys if key.expert is None and self._is_matrix(key)):

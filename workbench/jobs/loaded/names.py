@@ -1,6 +1,7 @@
 """From the names and patterns that users type to a model's weights."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,7 @@ from workbench.checkpoint.names import EXPERT_NAMES, PROJECTIONS, natural_key
 from workbench.errors import WorkbenchError
 
 MAX_PATTERN = 1000
+_NUMBERS = re.compile(r"\{(\d+(?:[-,] ?\d+)*)\}")  # as the tree and the findings fold them
 _NEAREST, _CANDIDATES = 3, 300
 
 
@@ -48,11 +50,17 @@ def require_text(name: object) -> str:
 
 
 def matching(names: Collection[str], pattern: str, model: str, inside: bool = False) -> list[str]:
-    """`*` stands for any text. With `inside`, a module's name also stands for all that it holds."""
+    """`*` is any text, and `{0-3,7}` those numbers. With `inside`, a name also stands for all that it holds."""
     text = require_text(pattern)
-    glob = text.replace("[", "[[]")  # as in `NAME[3]`, a bracket is part of a name
+    glob = _NUMBERS.sub("[0-9]*", text.replace("[", "[[]"))  # as in `NAME[3]`, a bracket is part of a name
     globs = (glob, f"{glob}.*") if inside else (glob,)
-    if found := [name for name in names if any(fnmatchcase(name, one) for one in globs)]:
+    found = [name for name in names if any(fnmatchcase(name, one) for one in globs)]
+    for numbers in _NUMBERS.finditer(text):
+        before = re.escape(text[: numbers.start()].rpartition("*")[2].rpartition("}")[2])
+        spans = [list(map(int, span.split("-"))) for span in numbers[1].split(",")]
+        own = ((name, map(int, re.findall(rf"{before}(\d+)", name))) for name in found)
+        found = [name for name, ids in own if any(span[0] <= id <= span[-1] for id in ids for span in spans)]
+    if found:
         return sorted(found, key=natural_key)
     raise unknown(text, names, model)
 

@@ -1,9 +1,10 @@
 """The what-ifs. Each gives another lazy checkpoint, and reads no value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
@@ -17,7 +18,8 @@ from workbench.fixes.packing import Make
 from workbench.fixes.requantizing import requantized
 from workbench.fixes.rewriting import rewrite
 from workbench.formats import SCHEMES, format_of
-from workbench.formats.weight import Weight
+from workbench.formats.quantize import quantize
+from workbench.formats.weight import Weight, as_blocks, from_blocks
 from workbench.intent.weights import Weights
 from workbench.intent.writing import for_family
 from workbench.measure.weights.equivalence import equivalent_reference
@@ -47,11 +49,13 @@ class Editor:
         whole = [key for one in keys for key in weights.catalog.keys_of(weights.slots[one].module.name)]
         return with_true_ignore_list(requantized(weights, self._sources(dict.fromkeys(whole)), chosen), self.readers)
 
-    def replace(self, values: Mapping[Key, Tensor]) -> Checkpoint:
-        """A module stays in its format, so a quantized one is quantized again."""
+    def replace(self, values: Mapping[Key, Tensor], held: Weights) -> Checkpoint:
+        """A module stays in its format, so a quantized one is quantized again. `held` is what `weight` gave."""
         checkpoint, slots = self.weights.checkpoint, self.weights.slots
         matrices = {
-            key: partial(Weight, one) for key, one in values.items() if slots[key].module.name in checkpoint.modules
+            key: partial(self._edited, key, one, held)
+            for key, one in values.items()
+            if slots[key].module.name in checkpoint.modules
         }
         vectors = {
             slots[key].module.weight: Computed(slots[key].module.dtype, slots[key].shape, one.clone)
@@ -59,6 +63,23 @@ class Editor:
             if key not in matrices
         }
         return rewrite(self.weights, matrices).with_tensors(vectors)
+
+    def _edited(self, key: Key, values: Tensor, held: Weights) -> Weight:
+        """Values that were read and put back are not rounded again, so editing one block leaves the others."""
+        if not self.weights.readable(key) or (stored := self.weights.stored(key)).scale is None:
+            return Weight(values)
+        before, scheme, global_scale = stored.values(), stored.scheme, stored.global_scale
+        same = (values == before) | (values == held.read(key).served().values())
+        merged = torch.where(same, before, values)
+        kept = ~as_blocks(~same, stored.block).any(-1).any(-2)
+        if kept.all():
+            return stored
+        outgrown = global_scale is not None and merged.abs().max() > before.abs().max()
+        if not kept.any() or outgrown or (made := quantize(merged, scheme, global_scale)).scale is None:
+            return Weight(merged)
+        own = kept[:, None, :, None].expand(as_blocks(same, stored.block).shape)
+        codes = torch.where(from_blocks(own, same.shape), stored.data.view(torch.uint8), made.data.view(torch.uint8))
+        return replace(stored, data=codes.view(stored.data.dtype), scale=torch.where(kept, stored.scale, made.scale))
 
     def _apart(self, keys: Sequence[Key]) -> Weights:
         """A tensor has one format, so fused experts are taken apart where only some are chosen."""

@@ -56,7 +56,7 @@ class LayerPass:
 
     def tensors(self) -> Tensors:
         """Once it is finished."""
-        by_batch = {name: list(tensors.values()) for name, tensors in self.modules.items()}
+        by_batch = {name: list(kept.values()) for name, kept in self.modules.items() if self._has_rows(kept)}
         for role, calls in self.calls.items():
             by_batch.pop(f"{role}.output", None)  # so that parts are in the order of running
             by_batch[f"{role}.output"] = [main_output(call.output) for call in calls]
@@ -66,6 +66,11 @@ class LayerPass:
         whole[LAYER_OUTPUT] = self.state.flat
         makers = {name: partial(packed, self.batches, tensors) for name, tensors in by_batch.items()}
         return LazyTensors(makers | {name: partial(whole.__getitem__, name) for name in whole})
+
+    def _has_rows(self, kept: dict[int, Tensor]) -> bool:
+        """A row for each token, of one width. Attention's scores are as wide as their batch is long."""
+        widths = {tensor.numel() // self.batches[at].ids.numel() for at, tensor in kept.items()}
+        return len(kept) == len(self.batches) and len(widths) == 1
 
 
 class _QuantizedLinear(nn.Module):
@@ -192,12 +197,16 @@ class Layer:
     def _keeping(self, run: LayerPass, at: int) -> Iterator[None]:
         def keep(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             for end, tensor in (("input", Arguments(args, kwargs).hidden), ("output", main_output(output))):
-                if tensor.ndim == 4 and token_axis(tensor[:1], length) == 2:
+                if tensor.ndim == 4 and token_axis(tensor[:1], ids.shape[1]) == 2:
                     tensor = tensor.transpose(1, 2)
-                if tensor.numel() % run.batches[at].ids.numel() == 0:  # some layers add to it in place
-                    run.modules.setdefault(f"{name}.{end}", {})[at] = tensor.clone()
+                kept = run.modules.setdefault(f"{name}.{end}", {})
+                if name in called:
+                    kept.pop(at, None)
+                elif tensor.shape[:2] == ids.shape or (tensor.numel() and len(tensor) % ids.numel() == 0):
+                    kept[at] = tensor.clone()  # some layers add to it in place
+            called.add(name)
 
-        length = run.batches[at].ids.shape[1]
+        ids, called = run.batches[at].ids, set[str]()
         with ExitStack() as hooks:
             for name, module in self.module.named_modules() if run.globs else ():
                 if name and any(fnmatchcase(name, glob) for glob in run.globs):
