@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import workbench
+from tests.engines.stand_in_llm import llm_holding
 from tests.faults import FAULTS
 from tests.leftovers import torch_settings
 from tests.models import edited, tensors_of, tiny_model
@@ -66,11 +67,10 @@ def verified(given, out):
     name, model = "model.embed_tokens.weight", torch.nn.Module()
     model.model = torch.nn.Module()
     model.model.embed_tokens = torch.nn.Embedding.from_pretrained(given.tensors[name].flip(1))
-    config = SimpleNamespace(model_config=SimpleNamespace(model=str(given.bf16)))
-    llm = SimpleNamespace(apply_model=lambda work: [work(model)], llm_engine=config)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.35.0"))
+    with llm_holding(model, given.bf16) as llm:
         result = workbench.verify(llm, iter([(name, given.tensors[name])]))
+        sent = workbench.digest(llm, iter([(name, given.tensors[name])]))
+        assert dict(sent).keys() == {name} and workbench.verify(llm, sent).findings == result.findings
     assert result.status == "broken"
     return result.findings
 

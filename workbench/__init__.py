@@ -7,6 +7,7 @@ from workbench.api import (
     audit,
     compare,
     diff,
+    digest,
     fix,
     generate,
     matrix,
@@ -17,6 +18,7 @@ from workbench.api import (
     trace,
     verify,
 )
+from workbench.engines import WorkerExtension
 from workbench.errors import WorkbenchError
 from workbench.model import Model, load_model
 from workbench.views.result import Result, load_result
@@ -30,9 +32,11 @@ __all__ = [
     "SyncQuantizer",
     "Workbench",
     "WorkbenchError",
+    "WorkerExtension",
     "audit",
     "compare",
     "diff",
+    "digest",
     "fix",
     "generate",
     "load_model",

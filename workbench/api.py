@@ -3,16 +3,16 @@
 import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import wraps
+from functools import partial, wraps
 from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import HasCheckpoint, Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines import clean_line
+from workbench.engines import ENGINES, clean_line
 from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
 from workbench.formats import SCHEME_CHOICES
@@ -31,10 +31,12 @@ if TYPE_CHECKING:
 
     from workbench.weight_sync.given import Given
 
+Takes = ParamSpec("Takes")
+Made = TypeVar("Made")
 Folder = str | os.PathLike[str]
 Model = Annotated[Source, Flag("A folder, or a hub id such as org/model or org/model@revision.", positional=True)]
 Reference = Annotated[Source | None, Flag("The BF16 original: a folder, a hub id, or for `compare` a recording.")]
-_SENDERS = "verl-0.9.0, verl-0.9.1, slime, prime-rl or workbench."
+_SENDERS = "verl-0.9.0, verl-0.9.1, verl-sglang, slime, prime-rl or workbench."
 
 
 def command(*options: str, tells_findings: bool = False, **defaults: object) -> Callable[..., Callable[..., Any]]:
@@ -299,15 +301,42 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str | int) else given
 
 
+def _awaited_in_a_loop(function: Callable[Takes, Made]) -> Callable[Takes, Made]:
+    """For a function of a live engine. Within an event loop, an asynchronous engine makes it give an awaitable."""
+
+    @wraps(function)
+    def call(*args: Takes.args, **kwargs: Takes.kwargs) -> Any:
+        live, work = args[0] if args else kwargs.get("llm"), partial(function, *args, **kwargs)
+        return next(filter(None, (engine.awaitable(live, work) for engine in ENGINES.values())), None) or work()
+
+    return call
+
+
+@_awaited_in_a_loop
 @isolated
-def verify(llm: object, weights: "Given", *, progress: Progress = silent) -> Result:
+def verify(llm: object, weights: "Given", *, model: Folder | None = None, progress: Progress = silent) -> Result:
     """Names each matrix that a live engine holds stale, swapped, unscaled or not at all. It changes nothing.
 
-    `weights` is a folder, a state dict or an iterator of `(name, tensor)` pairs, in BF16 or already quantized.
+    `llm` is an `LLM`, an `AsyncLLM` or a server's URL. With an `AsyncLLM` inside an event loop, await the call.
+    `weights` is a folder, a state dict or an iterator of `(name, tensor)` pairs, in BF16 or already quantized; or what
+    `digest` gave. `model` is the served checkpoint, where this machine does not have it under the engine's name for it.
     """
     from workbench.jobs.verify import verify_engine
 
-    return as_result(verify_engine(llm, weights, progress))
+    return as_result(verify_engine(llm, weights, os.fspath(model) if model else None, progress))
+
+
+@_awaited_in_a_loop
+def digest(
+    llm: object, named_tensors: Iterable[tuple[str, "Tensor"]], *, model: Folder | None = None
+) -> Iterable[tuple[str, "Tensor"]]:
+    """The same pairs, digested as they are sent. Give them to `verify` afterwards, in place of the weights.
+
+    So nothing is gathered or quantized twice. Call it before the update starts, with `llm` and `model` as for `verify`.
+    """
+    from workbench.jobs.verify import Digested
+
+    return isolated(partial(Digested, llm, named_tensors, os.fspath(model) if model else None))()
 
 
 class SyncQuantizer:

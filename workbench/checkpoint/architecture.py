@@ -52,6 +52,7 @@ def build_empty(family: str, settings: Json) -> Any:
 
 def require_transformers() -> None:
     """Builds a model whose config is surely good. If that fails, the user's config is not to blame."""
+    transformers_private.require_release()
     transformers_private.class_names()
     try:
         _build("llama", {"num_hidden_layers": 1})

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from packaging.version import Version
+
 from workbench.checkpoint.parsing import Json
 from workbench.errors import LibraryChanged
 
@@ -17,6 +19,14 @@ def changed(cause: Exception | str) -> LibraryChanged:
     import transformers
 
     return LibraryChanged("transformers", transformers.__version__, cause)
+
+
+def require_release() -> None:
+    """For running layers. We install beside earlier releases too, since trainers pin them."""
+    import transformers
+
+    if Version(transformers.__version__).release < (5, 17):
+        raise changed("running layers takes 5.17 or later; upgrade it, or use an environment apart from the trainer's")
 
 
 @contextmanager

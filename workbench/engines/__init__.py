@@ -10,6 +10,7 @@ from workbench.engines.launch import is_bare
 from workbench.engines.sglang.engine import Sglang
 from workbench.engines.transformers.engine import Transformers
 from workbench.engines.vllm.engine import Vllm
+from workbench.engines.vllm.worker.extension import WorkerExtension as WorkerExtension
 from workbench.errors import WorkbenchError
 
 DEFAULT_ENGINE: type[Engine] = Vllm

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -123,6 +123,16 @@ class Engine(ABC):
     @staticmethod
     def held_weights(live: Any) -> HeldWeights | None:
         """Digests of what a live engine holds. None if the object is not one of this engine's."""
+        return None
+
+    @classmethod
+    def held_layout(cls, live: Any) -> HeldWeights | None:
+        """As `held_weights`, where only the slices and formats matter. The sketches may be empty."""
+        return cls.held_weights(live)
+
+    @staticmethod
+    def awaitable(live: Any, work: Callable[[], Any]) -> Awaitable[Any] | None:
+        """For work that asks this engine, where waiting for it would stop the event loop that it needs."""
         return None
 
     @staticmethod

@@ -23,6 +23,15 @@ class Digest(NamedTuple):
     granularity: str = ""  # of its scales; empty if it is not quantized
     scale: float | None = None  # where there is only one
     requantized: bool = False  # its kernel may have quantized it again, to scales that are powers of two
+    bits: int = 8  # of a code
+    group: int = 0  # the inputs that share a scale, in MXFP8 and FP4
+    scale_dtype: str = ""  # torch's name, where its kernel rounds the scales to 16 bits
+    flushed: bool = False  # its kernel may have made subnormal scales zero
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """All that an update leaves as it is. Ranks that hold the same slice have the same."""
+        return tuple(value for name, value in self._asdict().items() if name not in ("sketch", "scale"))
 
     def slice_of(self, whole: Tensor) -> Tensor | None:
         """The same slice of the whole. None if it is no such slice."""
@@ -41,6 +50,9 @@ class HeldWeights(NamedTuple):
     version: str
     digests: list[Digest]
     unread: dict[str, str]  # by the engine's name for a module: the kernel or class whose layout is not known
+    obstacle: str = ""  # a clause, if no weight can be read now
+    silent_ranks: int = 0  # those of the engine that could not be asked
+    launched_apart: bool = False  # each rank is in one of the caller's processes, and is asked from there
 
 
 def read_digests(model: str, version: str, answers: list[Json]) -> HeldWeights:
@@ -63,7 +75,5 @@ def _digest(entry: Json, row: Tensor) -> Digest:
         bias = "mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"
         names = bias if part.endswith("correction_bias") else (part, part.replace("mlp.gate.", "mlp.router."))
         keys = [Key(place.layer, name, None, place.tower) for name in names]
-    more = {
-        name: entry[name] for name in ("rank", "ranks", "start", "granularity", "scale", "requantized") if name in entry
-    }
+    more = {name: entry[name] for name in Digest._field_defaults if name in entry}
     return Digest(tuple(keys), tuple(entry["shape"]), row, **more)

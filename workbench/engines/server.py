@@ -21,6 +21,8 @@ TOP = 10  # alternatives asked for at each position
 TIMEOUT_SECONDS, LISTING_SECONDS = 300.0, 20.0
 _MASKED = -9999.0  # what servers write for minus infinity
 _NAN = "Out of range float values"
+_SCORES = "OpenAI-style answer with the prompt's log-probabilities"
+_ASK_FOR_LESS = " Try fewer --tokens, or when it is less busy."
 _MOST_LOGPROBS = re.compile(r"max(?:imum)? allowed:? (\d+)")
 _MOST_TOKENS = re.compile(r"(?:context|model) length (?:is |of |\()?(\d+)")
 _VERSION = re.compile(r"\d[\w.+-]{0,60}")
@@ -84,6 +86,18 @@ class Server:
                 return document
         return {}
 
+    def ask(self, path: str, body: Json | None = None) -> Json | None:
+        """A page beside `/v1`, by POST if there is a body. None where there is no such page; other failures raise."""
+        import openai
+
+        client, url = self._client.with_options(max_retries=0), self._url_of(path)
+        with self._explained(f"JSON object at /{path}", ""):
+            try:
+                raw = client.get(url, cast_to=bytes) if body is None else client.post(url, cast_to=bytes, body=body)
+            except openai.NotFoundError:
+                return None
+            return {**json.loads(raw)}
+
     def complete(self, request: Request, id_of: IdOf) -> Scored:
         """Of as much of the prompt as the server takes.
 
@@ -126,16 +140,14 @@ class Server:
         return self.url + path[2:] if path.startswith("v1/") else f"{self.url.removesuffix('/v1')}/{path}"
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, wanted: str = _SCORES, advice: str = _ASK_FOR_LESS) -> Iterator[None]:
         import openai
 
         server = f"The server at {self.url}"
         try:
             yield
         except openai.APITimeoutError:
-            raise WorkbenchError(
-                f"{server} did not answer in time. Try fewer --tokens, or when it is less busy."
-            ) from None
+            raise WorkbenchError(f"{server} did not answer in time.{advice}") from None
         except (openai.APIConnectionError, socket.gaierror):
             raise WorkbenchError(f"{server} cannot be reached. Check the URL, and that it has started.") from None
         except openai.APIStatusError as error:
@@ -150,7 +162,7 @@ class Server:
             kind = Refused if status in (400, 422) else WorkbenchError
             raise kind(f"{server} answered HTTP {status}: {said or 'no reason was given'}") from None
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):
-            raise WorkbenchError(f"{server} gave no OpenAI-style answer with the prompt's log-probabilities.") from None
+            raise WorkbenchError(f"{server} gave no {wanted}.") from None
 
 
 def base_url(url: str) -> str:

@@ -1,11 +1,12 @@
 """`verify`: does a live engine hold these weights?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import abbreviate
@@ -13,14 +14,18 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding, about, counted, finding
 from workbench.engines import DEFAULT_ENGINE, ENGINES
+from workbench.engines.engine import Engine
+from workbench.engines.held import HeldWeights
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
+from workbench.isolation import isolated
 from workbench.measure.records import as_metric
 from workbench.progress import Progress
 from workbench.result import EngineInfo, JobResult, new_result, with_checks
-from workbench.thresholds import EXACT
-from workbench.weight_sync.given import Given, in_parts
+from workbench.thresholds import EXACT, OTHER_QUANTIZER
+from workbench.weight_sync.given import Given, Parts, in_parts, pairs_of
+from workbench.weight_sync.update import NamedTensors
 from workbench.weight_sync.verifying import UNFOLLOWED, Verification
 
 _RELOAD = "send the update through the engine's reload API."
@@ -46,30 +51,89 @@ def _served(name: str) -> Weights:
     return Weights.of(open_checkpoint(name, values=False))
 
 
-def verify_engine(live: Any, given: Given, progress: Progress) -> JobResult:
+class Digested:
+    """Named tensors that are digested as they are iterated over, for `verify` to take afterwards."""
+
+    def __init__(self, live: Any, named_tensors: NamedTensors, model: str | None) -> None:
+        if isinstance(named_tensors, str) or not isinstance(named_tensors, Iterable):
+            raise WorkbenchError("`digest` takes a state dict, or an iterator of (name, tensor) pairs.")
+        engine, layout = _ask(live, lambda engine: engine.held_layout(live))
+        if layout.obstacle:
+            raise WorkbenchError(f"No digest can be taken: {layout.obstacle}.")
+        self._check = _verification(engine, layout, model, ahead=True)
+        self._named_tensors: NamedTensors | None = named_tensors
+        self._finished = False
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        named_tensors, self._named_tensors = self._named_tensors, None
+        if named_tensors is None:
+            raise WorkbenchError("These tensors have been sent already. Call `digest` for each update.")
+        return self._digesting(iter(pairs_of(named_tensors)))
+
+    @isolated
+    def _digesting(self, pairs: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        parts = Parts(self._check.served.checkpoint, streamed=True)
+        for name, tensor in pairs:
+            for part in parts.add(name, tensor):
+                self._check.add(part)
+            yield name, tensor
+        self._check.add(parts.rest())
+        self._finished = True
+
+    def against(self, held: HeldWeights) -> Verification:
+        if not self._finished:
+            raise WorkbenchError("The tensors from `digest` have not all been sent. Call `verify` after the update.")
+        if held.model != self._check.held.model:
+            raise WorkbenchError(f"This digest is for an engine that serves {self._check.held.model}.")
+        return self._check.after(held)
+
+
+def _ask(live: Any, question: Callable[[type[Engine]], HeldWeights | None]) -> tuple[type[Engine], HeldWeights]:
+    for engine in ENGINES.values():
+        if held := question(engine):
+            return engine, held
+    what = "This string names none" if isinstance(live, str) else f"A {type(live).__name__} is neither"
+    raise WorkbenchError(
+        f"`verify` takes a live engine of {DEFAULT_ENGINE.package.title}, or its server's URL. {what}."
+    )
+
+
+def _verification(engine: type[Engine], held: HeldWeights, model: str | None, ahead: bool = False) -> Verification:
+    try:
+        served = _served(model or held.model)
+    except WorkbenchError as error:
+        if model:
+            raise
+        raise WorkbenchError(f"{error} The engine was started from that; give a copy of it as `model`.") from None
+    return Verification(served, held, engine.knows_loader(served.checkpoint), ahead)
+
+
+def verify_engine(live: Any, given: Given, model: str | None, progress: Progress) -> JobResult:
     progress("Reading the engine's weights", 0, 0)
-    answers = ((name, held) for name, engine in ENGINES.items() if (held := engine.held_weights(live)))
-    name, held = next(answers, ("", None))
-    if held is None:
-        known = DEFAULT_ENGINE.package.title
-        raise WorkbenchError(f"`verify` takes a live engine of {known}, and not a {type(live).__name__}.")
-    served = _served(held.model)
-    check = Verification(served, held, ENGINES[name].knows_loader(served.checkpoint))
-    with torch.no_grad():
-        for part in in_parts(given, check.served.checkpoint):
-            progress("Comparing digests", len(check.pairs), len(held.digests))
-            check.add(part)
+    engine, held = _ask(live, lambda engine: engine.held_weights(live))
+    result = new_result("verify", held.model, EngineInfo(engine.package.name, held.version, OBSERVED))
+    if held.obstacle:
+        return with_checks(result, not_run(ENGINE, held.obstacle, "the engine's weights"), needs=[ENGINE])
+    if isinstance(given, Digested):
+        check = given.against(held)
+    else:
+        check = _verification(engine, held, model)
+        with torch.no_grad():
+            for part in in_parts(given, check.served.checkpoint):
+                progress("Comparing digests", len(check.pairs), len(held.digests))
+                check.add(part)
     if not check.pairs and not held.unread:
         raise WorkbenchError(f"None of these weights is one of {held.model}, which the engine serves.")
     faults = check.faults()
     unfollowed = set(faults.get(UNFOLLOWED, ()))
     count = counted(len({pair.key for pair in check.pairs} - unfollowed), "weight")
+    ranks = "every rank" if not held.silent_ranks else "this process's rank" if held.launched_apart else "one replica"
     return with_checks(
-        new_result("verify", held.model, EngineInfo(name, held.version, OBSERVED)),
-        ran(ENGINE, f"{count} as every rank holds them, by digests.", _findings(check, faults)),
+        result,
+        ran(ENGINE, f"{count} as {ranks} holds them, by digests.", _findings(check, faults)),
         *_gaps(check, unfollowed),
         needs=[ENGINE],
-        scope=f"{count} in the live engine",
+        scope=f"{count} in {ranks} of the live engine" if held.silent_ranks else f"{count} in the live engine",
     )
 
 
@@ -89,6 +153,12 @@ def _gaps(check: Verification, unfollowed: set[Key]) -> Iterator[Check]:
         names = abbreviate(check.served.catalog.labels(keys & check.served.slots.keys()))
         return not_run(ENGINE, f"{why} ({names})" if names else why, counted(len(keys), "weight"))
 
+    if check.held.silent_ranks:
+        others = counted(check.held.silent_ranks, "other rank")
+        if check.held.launched_apart:
+            yield not_asked(ENGINE, "each process checks its own rank, so call `verify` in all of them", others)
+        else:
+            yield not_run(ENGINE, "the engine passes on the answers of one data-parallel replica only", others)
     if lacking := check.not_given():
         yield not_run(ENGINE, "they are not among those given", f"{counted(len(lacking), 'weight')} of the engine's")
     kernels = ", ".join(sorted(set(check.held.unread.values())))
@@ -99,8 +169,9 @@ def _gaps(check: Verification, unfollowed: set[Key]) -> Iterator[Check]:
         yield not_run(ENGINE, why, abbreviate(check.held.unread))
     if unfollowed:
         yield named(unfollowed, "they differ in every layer, and this architecture's loader may rearrange them")
-    if (tolerance := check.tolerance()) > EXACT:
+    if (tolerance := max(check.tolerance(8), check.tolerance(4))) > EXACT:
         why = "the engine's values were not quantized as we would. Give the quantized tensors for an exact check"
-        yield not_asked(ENGINE, why, f"differences under {tolerance:.1%} in quantized matrices")
+        gap = not_run if tolerance > OTHER_QUANTIZER else not_asked  # at 4 bits, that may hide many steps of training
+        yield gap(ENGINE, why, f"differences under {tolerance:.1%} in quantized matrices")
     derived = "input and KV-cache scales, and tensors that the engine derives from its weights"
     yield not_asked(ENGINE, "they are not digested", derived)

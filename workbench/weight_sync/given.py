@@ -1,7 +1,7 @@
 """The weights that an engine should hold, as they may be given: a folder, a state dict or a stream."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,29 +17,52 @@ from workbench.intent.weights import Weights
 from workbench.weight_sync.update import NamedTensors, as_lazy, require_whole
 
 Given = Source | Mapping[str, Tensor] | NamedTensors
+_MOST_BYTES = 1 << 28  # of a stream, copied and not yet digested
 
 
 def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
-    """A stream is held a layer at a time. Quantized tensors in memory are read by the served model's config."""
+    """At most a layer of a stream is held. Quantized tensors in memory are read by the served model's config."""
     if isinstance(given, str | os.PathLike | Checkpoint | HasCheckpoint):
         yield Weights.of(open_checkpoint(given))
         return
-    waiting: dict[str, LazyTensor] = {}
-    layer, streamed = None, not isinstance(given, Mapping)
-    for name, tensor in _pairs(given):
-        if streamed and (here := locate(name, 0)[0].layer) != layer:
-            ready, waiting = _split(waiting)
-            layer = here
-            yield Weights.of(replace(served, tensors=ready))
-        kept = tensor.detach().clone() if streamed else tensor.detach()  # a sender may reuse its buffers
-        waiting[name] = as_lazy(kept)
-    ready, waiting = _split(waiting)
-    if unscaled := find_modules(waiting, 0):
-        raise WorkbenchError(f"`{min(unscaled)}` is given quantized, with no scale.")
-    yield Weights.of(replace(served, tensors=ready))
+    # An iterator may reuse its buffers, and a collection cannot.
+    parts = Parts(served, streamed=not isinstance(given, Collection))
+    for name, tensor in pairs_of(given):
+        yield from parts.add(name, tensor)
+    yield parts.rest()
 
 
-def _pairs(given: Mapping[str, Tensor] | NamedTensors) -> NamedTensors:
+class Parts:
+    """Gathers named tensors until they can be read together."""
+
+    def __init__(self, served: Checkpoint, streamed: bool) -> None:
+        self._served, self._streamed = served, streamed
+        self._waiting: dict[str, LazyTensor] = {}
+        self._layer: int | None = None
+        self._expert: int | None = None
+        self._bytes = 0
+
+    def add(self, name: str, tensor: Tensor) -> Iterator[Weights]:
+        """Gives those before it, if it starts another layer or, in a large layer, another expert."""
+        if self._streamed:
+            place, expert = locate(name, 0)
+            if place.layer != self._layer or (expert != self._expert and self._bytes > _MOST_BYTES):
+                yield self._ready()
+            self._layer, self._expert, self._bytes = place.layer, expert, self._bytes + tensor.nbytes
+        self._waiting[name] = as_lazy(tensor.detach().clone() if self._streamed else tensor.detach())
+
+    def rest(self) -> Weights:
+        ready = self._ready()
+        if unscaled := find_modules(self._waiting, 0):
+            raise WorkbenchError(f"`{min(unscaled)}` is given quantized, with no scale.")
+        return ready
+
+    def _ready(self) -> Weights:
+        (ready, self._waiting), self._bytes = _split(self._waiting), 0
+        return Weights.of(replace(self._served, tensors=ready))
+
+
+def pairs_of(given: Mapping[str, Tensor] | NamedTensors) -> NamedTensors:
     pairs = given.items() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [None]
     for pair in pairs:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from torch import Tensor
 from workbench.checkpoint.catalog import HEAD, Key
 from workbench.engines.held import Digest, HeldWeights
 from workbench.engines.worker.sketches import sketch
-from workbench.formats import SCHEMES, format_of
+from workbench.formats import format_of
 from workbench.formats.quantize import convert
+from workbench.formats.scheme import Scheme
 from workbench.formats.weight import Weight
 from workbench.intent.weights import Weights
 from workbench.thresholds import (
@@ -22,11 +23,13 @@ from workbench.thresholds import (
     EXACT,
     EXACT_SHARE,
     NEAR,
+    OTHER_4_BIT_QUANTIZER,
     OTHER_QUANTIZER,
     ROUNDED_AGAIN,
     UNSCALED_GAIN,
     UNSCALED_REST,
 )
+from workbench.weight_sync.rounding import Sent, can_be_rounded, held_scheme, with_kernel_scales
 
 UNFOLLOWED = "unfollowed"
 
@@ -40,89 +43,129 @@ class Pair(NamedTuple):
     merged: bool  # its scale is another part's
 
 
+class Expected(NamedTuple):
+    sketches: Tensor  # one for each form that a sound engine may hold
+    plain: bool  # it was given unquantized
+
+
 class Verification:
-    def __init__(self, served: Weights, held: HeldWeights, knows_loader: bool) -> None:
-        """`knows_loader` says whether all that loading does to this model's tensors is undone in the digests."""
-        self.served, self.held, self.knows_loader = served, held, knows_loader
+    def __init__(self, served: Weights, held: HeldWeights, knows_loader: bool, ahead: bool = False) -> None:
+        """`knows_loader` says whether all that loading does to this model's tensors is undone in the digests.
+
+        `ahead` of an update, `held` gives only the layout, and `after` gives the check.
+        """
+        self.served, self.held, self.knows_loader, self.ahead = served, held, knows_loader, ahead
+        self.expected: dict[Key, dict[tuple[object, ...], Expected]] = {}  # by the digest's layout
         self.pairs: list[Pair] = []
         self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
         for digest in self.held.digests:
             key = next((key for key in digest.keys if key in self.served.slots), None)
-            if key and not self.served.slots[key].module.packing:  # kernels keep those in layouts of their own
+            if key and held_scheme(self.served, key, digest):
                 self.by_key[key].append(digest)
         self.scale_users = Counter((key.layer, key.expert, digests[0].scale) for key, digests in self.by_key.items())
 
     def add(self, given: Weights, only: Collection[Key] | None = None) -> None:
-        found: list[tuple[Key, Digest, bool, Tensor]] = []
+        found, sent = [], Sent(given, self.served)
         for key in given.slots if only is None else only:
             slot = given.slots[key]
-            if key not in self.by_key or slot.module.packing or not format_of(slot.module).supported:
+            if not (key in self.by_key and format_of(slot.module).supported and can_be_rounded(given, self.served, key)):
                 self.unmatched.add(key)
                 continue
             weight, digests = given.stored(key), self.by_key[key]
-            forms = list(self._forms(key, weight, digests[0]))
-            for digest in digests:
-                slices = [one for form in forms if (one := digest.slice_of(form)) is not None]
-                if slices:
-                    found.append((key, digest, weight.scale is None, torch.stack(list(map(sketch, slices)))))
-                else:
-                    self.unmatched.add(key)
-        for key, digest, plain, sketches in found:  # after the loop, so that a GPU is not waited for in it
-            sketches = sketches.cpu()
+            forms = list(self._forms(key, weight, digests[0], self._shared_scale(key, given), sent))
+            self.expected[key] = {}
+            for layout, digest in {digest.layout: digest for digest in digests}.items():
+                if slices := [one for form in forms if (one := digest.slice_of(form)) is not None]:
+                    self.expected[key][layout] = Expected(torch.stack(list(map(sketch, slices))), weight.scale is None)
+            found.append(key)
+        if not self.ahead:
+            self._pair(found)  # after the loop, so that a GPU is not waited for in it
+
+    def after(self, held: HeldWeights) -> "Verification":
+        """What was added, against the engine as it is now."""
+        check = Verification(self.served, held, self.knows_loader)
+        check.expected, check.unmatched = self.expected, self.unmatched | (self.expected.keys() - check.by_key.keys())
+        check._pair(self.expected)
+        return check
+
+    def _pair(self, keys: Iterable[Key]) -> None:
+        for key, digest in [(one, held) for one in keys for held in self.by_key.get(one, ())]:
+            if not (expected := self.expected[key].get(digest.layout)):
+                self.unmatched.add(key)
+                continue
+            sketches = expected.sketches.cpu()
             errors = (sketches - digest.sketch).norm(dim=1) / sketches.norm(dim=1).clamp(min=1e-30)
             best = int(errors.nan_to_num(math.inf).argmin())
+            rounded_here = expected.plain and bool(digest.granularity)
             merged = digest.scale is not None and len(sketches) > 1
-            self.pairs.append(
-                Pair(key, digest, sketches[best], errors[best].item(), plain and bool(digest.granularity), merged)
-            )
+            self.pairs.append(Pair(key, digest, sketches[best], errors[best].item(), rounded_here, merged))
 
-    def _forms(self, key: Key, weight: Weight, digest: Digest) -> Iterator[Tensor]:
+    def _scheme(self, key: Key, digest: Digest) -> Scheme:
+        scheme = held_scheme(self.served, key, digest)
+        assert scheme is not None
+        return scheme
+
+    def _shared_scale(self, key: Key, given: Weights) -> float:
+        """The one scale that the engine keeps for all parts of this weight's fused module, or 0."""
+        digest = self.by_key[key][0]
+        if digest.scale is None or self._scheme(key, digest).granularity != "tensor":
+            return 0
+        if not self.ahead and not digest.scale_dtype:
+            return digest.scale if self.scale_users[key.layer, key.expert, digest.scale] > 1 else 0
+        parts = [part for part in self.served.reader.fused_with(key) if part in given.slots]
+        scales = (convert(given.stored(part), self._scheme(key, digest)).scale for part in parts)
+        return max((scale.max().item() for scale in scales if scale is not None), default=0)
+
+    def _forms(self, key: Key, weight: Weight, digest: Digest, shared_scale: float, sent: Sent) -> Iterator[Tensor]:
         """The values that a sound engine may hold for this weight."""
         if not digest.granularity or weight.data.ndim != 2:
             yield weight.values() if weight.scale is not None else weight.data
             if weight.scale is not None or weight.data.dtype != torch.bfloat16:
                 yield weight.bf16()
             return
-        stored = self.served.scheme(key)
-        scheme = stored if stored.format.quantized else SCHEMES[digest.granularity]  # quantized at load
-        quantized = convert(weight, scheme)
-        yield quantized.values()
+        quantized = sent.quantized(key, weight, self._scheme(key, digest))
+        for form in self._rounded_again(weight, quantized, self._scheme(key, digest), digest, shared_scale):
+            yield from (held.values() for held in with_kernel_scales(form, digest))
+
+    @staticmethod
+    def _rounded_again(
+        weight: Weight, quantized: Weight, scheme: Scheme, digest: Digest, shared_scale: float
+    ) -> Iterator[Weight]:
+        """As it is, and as the step after loading may quantize it again."""
+        yield quantized
         assert quantized.scale is not None
         if digest.granularity == "block" and digest.requantized:
-            yield replace(quantized, scheme=replace(scheme, requantized=True)).served().values()
-        elif (
-            digest.scale is not None
-            and self.scale_users[key.layer, key.expert, digest.scale] > 1  # the parts of a fused module
-            and digest.scale > 1.0001 * quantized.scale.max()
-        ):
-            shared = quantized.scale.new_full((1, 1), digest.scale)
-            yield replace(quantized, shared_scale=shared).served().values()
+            yield replace(quantized, scheme=replace(scheme, requantized=True)).served()
+        elif shared_scale and shared_scale > 1.0001 * quantized.scale.max():
+            shared = quantized.scale.new_full((1, 1), shared_scale)
+            yield replace(quantized, shared_scale=shared).served()
             # Engines round by way of float16, which decides the ties. A GPU also rounds the scale to float16.
             halved = replace(quantized, scale=quantized.scale.half().float())
             for values in (weight.values(), quantized.values().half().float(), halved.values().half().float()):
-                yield Weight(scheme.format.encode(values / shared), shared, quantized.block, scheme).values()
+                yield Weight(scheme.format.encode(values / shared), shared, quantized.block, scheme)
 
-    def tolerance(self) -> float:
+    def tolerance(self, bits: int = 8) -> float:
         """For matrices that were quantized here. It is exact if nearly all linears or nearly all experts are."""
         by_kind = defaultdict(list)
         for pair in self.pairs:
-            if pair.rounded_here and not pair.merged and math.isfinite(pair.error):
+            if pair.rounded_here and pair.digest.bits == bits and not pair.merged and math.isfinite(pair.error):
                 by_kind["linear" if pair.key.expert is None else "expert"].append(pair.error)
         groups = by_kind.values()
         if not groups or any(sum(error <= EXACT for error in errors) >= EXACT_SHARE * len(errors) for errors in groups):
             return EXACT
-        return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), OTHER_QUANTIZER)
+        most = OTHER_QUANTIZER if bits == 8 else OTHER_4_BIT_QUANTIZER
+        return min(max(4 * min(map(median, groups)), ROUNDED_AGAIN / 2), most)
 
     def faults(self) -> dict[str, dict[Key, float]]:
         """By kind, each matrix's relative error. A difference that the loader may have made is of kind `UNFOLLOWED`."""
-        tolerance, alike = self.tolerance(), defaultdict(list)
+        tolerances, alike = {bits: self.tolerance(bits) for bits in (4, 8)}, defaultdict(list)
         for pair in self.pairs:
             alike[pair.key.layer, pair.digest.shape, pair.digest.rank].append(pair)
         faults: dict[Key, tuple[str, float]] = {}
         followed: set[tuple[str, str]] = set()  # parts that some layer shows to be held as they are stored
         for pair in self.pairs:
-            kind = ""
+            kind, tolerance = "", tolerances[pair.digest.bits]
             if not pair.error <= max(tolerance if pair.rounded_here else EXACT, ROUNDED_AGAIN * pair.merged):
                 kind = _kind(pair, alike[pair.key.layer, pair.digest.shape, pair.digest.rank])
                 faults.setdefault(pair.key, (kind, pair.error))
@@ -141,7 +184,20 @@ class Verification:
     def not_read(self) -> set[Key]:
         """Given or served, with no digest that fits. A head that the engine does not hold is tied."""
         served = {key for key in self.served.slots if key.tower == "text"} - self.by_key.keys()
-        return {key for key in self.unmatched | served if key.tower != "draft" and (key != HEAD or key in self.by_key)}
+        unread = (self.unmatched | served) - self._on_silent_ranks()
+        return {key for key in unread if key.tower != "draft" and (key != HEAD or key in self.by_key)}
+
+    def _on_silent_ranks(self) -> set[Key]:
+        """Other experts of a layer whose experts were read, and the other stages of a pipeline."""
+        if not self.held.silent_ranks:
+            return set()
+        with_experts = {key.layer for key in self.by_key if key.expert is not None}
+        absent = self.served.catalog.layers.keys() - {key.layer for key in self.by_key}
+        return {
+            key
+            for key in self.served.slots.keys() - self.by_key.keys()
+            if (key.expert is not None and key.layer in with_experts) or (absent and key.layer in (None, *absent))
+        }
 
 
 def _kind(pair: Pair, siblings: list[Pair]) -> str:

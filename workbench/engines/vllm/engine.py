@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,18 @@ class Vllm(Engine):
         from workbench.engines.vllm.live import held_weights
 
         return held_weights(live)
+
+    @classmethod
+    def held_layout(cls, live: Any) -> HeldWeights | None:
+        from workbench.engines.vllm.live import held_weights
+
+        return held_weights(live, layout_only=True)
+
+    @staticmethod
+    def awaitable(live: Any, work: Callable[[], Any]) -> Awaitable[Any] | None:
+        from workbench.engines.vllm.workers import awaitable
+
+        return awaitable(live, work)
 
     @staticmethod
     def knows_loader(checkpoint: Checkpoint) -> bool:

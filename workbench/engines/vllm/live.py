@@ -1,11 +1,9 @@
-"""Asks the workers of a live `vllm.LLM` for digests of their weights, or to record their tensors."""
+"""Asks the workers of a live engine for digests of their weights, or to record their tensors."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.names import FUSED_PARTS
@@ -17,6 +15,7 @@ from workbench.engines.tracing.trace import LiveEngine, Request, Trace, TracedEn
 from workbench.engines.vllm import PACKAGE
 from workbench.engines.vllm.launch import launch_line
 from workbench.engines.vllm.worker.recording import record, weight_digests
+from workbench.engines.vllm.workers import is_llm, model_name, workers_of
 from workbench.engines.worker.exchange import Unsupported, summary
 from workbench.errors import WorkbenchError
 from workbench.intent.kv_cache import cache_dtype
@@ -24,18 +23,28 @@ from workbench.intent.kv_cache import cache_dtype
 FUSED = {name: list(parts) for name, parts in FUSED_PARTS.items()}
 _SWITCH = "VLLM_ALLOW_INSECURE_SERIALIZATION"
 _SAME_PROCESS = f"VLLM_ENABLE_V1_MULTIPROCESSING=0, or with {_SWITCH}=1"
+_ASLEEP = 'the engine is asleep, so its weights cannot be read. Call `wake_up(tags=["weights"])` first'
 
 
-def held_weights(llm: Any) -> HeldWeights | None:
-    if not _is_engine(llm):
+def held_weights(live: Any, layout_only: bool = False) -> HeldWeights | None:
+    if (workers := workers_of(live)) is None:
         return None
-    with _passing_functions():
-        answers = weight_digests(llm, FUSED)
-    return read_digests(llm.llm_engine.model_config.model, sys.modules["vllm"].__version__, answers)
+    try:
+        answers = list(map(json.loads, workers.ask(json.dumps({"fused": FUSED, "layout": layout_only}))))
+        if failure := next((one["error"] for one in answers if "error" in one), None if answers else "none answered"):
+            raise WorkbenchError(f"vLLM's workers could not read their weights ({failure}).")
+        if any(one.get("asleep") for one in answers):
+            return HeldWeights(workers.model, workers.version, [], {}, obstacle=_ASLEEP)
+        held = read_digests(workers.model, workers.version, answers)
+    except WorkbenchError:
+        raise
+    except Exception as error:  # an engine may fail in any way
+        raise WorkbenchError(f"vLLM failed while it was asked for its weights ({summary(error)}).") from error
+    return held._replace(silent_ranks=max(workers.count - len(answers), 0), launched_apart=workers.launched_apart)
 
 
 def live_engine(llm: Any) -> LiveEngine | None:
-    if not _is_engine(llm):
+    if not is_llm(llm):
         return None
     config = llm.llm_engine.vllm_config
     if not config.model_config.enforce_eager:
@@ -45,8 +54,7 @@ def live_engine(llm: Any) -> LiveEngine | None:
         )
     if config.speculative_config or config.parallel_config.data_parallel_size > 1:
         raise WorkbenchError("To trace this engine, start it with no speculative decoding and no data parallelism.")
-    model, revision = config.model_config.model, config.model_config.revision
-    return LiveEngine(f"{model}@{revision}" if revision and not Path(model).exists() else model, partial(_record, llm))
+    return LiveEngine(model_name(config.model_config.model, config.model_config.revision), partial(_record, llm))
 
 
 def trace_of(request: Request, answer: Json, digests: Callable[[], list[Json]]) -> Trace:
@@ -79,10 +87,6 @@ def _record(llm: Any, request: Request) -> Trace:
             llm, request.prompts, request.layers, request.layer_count, FUSED, request.folder, request.progress
         )
     return trace_of(request, answer, _answering()(partial(weight_digests, llm, FUSED)))
-
-
-def _is_engine(llm: Any) -> bool:
-    return hasattr(llm, "apply_model") and hasattr(llm, "llm_engine")
 
 
 @contextmanager

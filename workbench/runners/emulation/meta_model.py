@@ -68,6 +68,7 @@ class MetaModel:
     def __init__(self, weights: Weights, device: torch.device) -> None:
         checkpoint, self.device = weights.checkpoint, device
         # What a run needs later is tried now, while the command can still go on without its layers.
+        transformers_private.require_release()
         if weights.catalog.conversion.failure:
             raise weights.catalog.conversion.failure
         pytree()

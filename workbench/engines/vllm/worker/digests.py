@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from torch import Tensor
 from workbench.engines.worker.sketches import sketch
 
 from .kernel_choice import kernel_of
-from .layouts import expert_matrices, linear_matrix, unpermuted
+from .layouts import as_stored, expert_matrices, own_parameters, unpermuted
 
 _DERIVED = ("scale", "scale_inv", "scale_ub", "zero_point", "workspace")
+_layouts: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
@@ -26,9 +28,9 @@ def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
     seen: set[int] = set()
     with torch.no_grad():
         for path, layer in model.named_modules():
+            requantized = "deepgemm" in kernel_of(layer).lower()
             try:
                 for entry, values in _pieces(path, layer, model.get_submodule(path.rpartition(".")[0]), fused, seen):
-                    requantized = "deepgemm" in kernel_of(layer).lower()
                     entries.append(entry | {"shape": values.shape, "requantized": requantized})
                     sketches.append(sketch(values))
             except NotImplementedError:
@@ -37,8 +39,16 @@ def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
     return json.dumps({"entries": entries, "sketches": rows, "unread": unread})
 
 
+def layout(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
+    """As `digests`, with empty sketches. It is worked out once, since no update changes it."""
+    if model not in _layouts:
+        found = json.loads(digests(model, fused))
+        _layouts[model] = json.dumps(found | {"sketches": [[]] * len(found["entries"])})
+    return _layouts[model]
+
+
 def _pieces(path: str, layer: Any, owner: Any, fused: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any], Tensor]]:
-    own = dict(layer.named_parameters(recurse=False))
+    own = own_parameters(layer)
     own |= {name: buffer for name, buffer in layer.named_buffers(recurse=False) if name.endswith("bias")}
     if "w2_weight" in own:
         moe = layer.moe_config.moe_parallel_config
@@ -53,7 +63,7 @@ def _pieces(path: str, layer: Any, owner: Any, fused: Any, seen: set[int]) -> It
         if name.endswith(_DERIVED) or not tensor.numel() or id(tensor) in seen:  # a tied head is the embedding
             continue
         seen.add(id(tensor))
-        values, held = linear_matrix(layer, kernel_of(layer)) if name == "weight" else (tensor, {})
+        values, held = as_stored(layer, name, tensor, kernel_of(layer))
         widths = list(getattr(layer, "output_partition_sizes", ()))
         if hasattr(layer, "shard_indices"):  # the vocabulary is padded
             start, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
