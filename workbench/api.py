@@ -231,20 +231,23 @@ def quantize(
 def sync(
     job: Job,
     model: Model,
-    trainer: Annotated[Source, Flag("The trainer's BF16 checkpoint.")],
+    trainer: Annotated[Source, Flag("The trainer's checkpoint, in BF16 or FP32.")],
     sender: Annotated[str | Callable[..., Any] | Iterable[Any], Flag(_SENDERS, required=True)] = "workbench",
     *,
     measure: Annotated[bool, Flag("Run the synced model, or read headers only.")] = True,
+    trainer_fp8: Annotated[Source | None, Flag("The trainer's own codes and scales, if it runs FP8 itself.")] = None,
 ) -> JobResult:
     """Check an RL weight update: what the sender sends against what the engine holds.
 
     `sender` is a built-in one's name, a predicate that says by tensor name what is quantized, a function from the
-    trainer's `(name, tensor)` pairs to those that are sent, or the sent pairs themselves.
+    trainer's `(name, tensor)` pairs to those that are sent, or the sent pairs themselves. `trainer_fp8` is held against
+    the codes of `model`, or against the sent pairs where those are given.
     """
     from workbench.jobs.sync import check_sync
 
-    served, trained = (job.open(source, values=measure) for source in (model, trainer))
-    return check_sync(served, trained, sender, job.options, measure, job.progress)
+    served, trained = (job.open(source, values=measure or trainer_fp8 is not None) for source in (model, trainer))
+    codes = None if trainer_fp8 is None else job.open(trainer_fp8)
+    return check_sync(served, trained, sender, job.options, measure, job.progress, codes)
 
 
 @command("prompts", "device", "memory", "layers", "engine", tokens=256)
@@ -342,16 +345,16 @@ def digest(
 class SyncQuantizer:
     """Turns a trainer's BF16 `(name, tensor)` pairs into what the engine serving `model` loads.
 
-    Whatever the engine holds in FP8 is quantized on its own device, and sent with its scales under the served
-    checkpoint's names. All else passes through. Build it once, and call it for each update.
+    Whatever the engine holds quantized is rounded to nearest on its own device, and sent with its scales under the
+    served checkpoint's names. All else passes through. Build it once, and call it for each update.
     """
 
     @isolated
     def __init__(self, model: Source, *, engine: str = "rules") -> None:
-        from workbench.weight_sync.quantizer import StreamQuantizer
+        from workbench.weight_sync.quantizer import StreamQuantizer, needs_values
 
         served = open_checkpoint(model, values=False)
-        if any(module.input_scale for module in served.modules.values()):
+        if needs_values(served):
             served = open_checkpoint(model, values=True)
         self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine=engine).engines[0]).report)
 

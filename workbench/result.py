@@ -23,6 +23,7 @@ from workbench.measure.trace.records import TraceInfo, TraceRow
 from workbench.migrations import with_checklist, with_parts
 from workbench.paths import user_path
 from workbench.weight_sync.checks import SyncRow
+from workbench.weight_sync.code_checks import CodesRow
 
 SCHEMA_VERSION = 1
 RECORDING, STORED_WEIGHTS = "a recording", "the stored weights"
@@ -231,6 +232,7 @@ class JobResult:
     trace: list[TraceRow] = field(default_factory=list)  # in the order of running
     traced: TraceInfo | None = None
     tasks: list[TaskAccuracy] = field(default_factory=list)  # groups first
+    trainer_fp8: list[CodesRow] = field(default_factory=list)  # the trainer's own codes against the rollout's
 
     @property
     def outputs_compared(self) -> bool:

@@ -69,6 +69,16 @@ CAUSE_SHARE = 1 / 3  # of a wrong server's KL, the most that its cause may leave
 TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens share their context
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
 
+# Rollouts' log-probabilities against the emulation's. They share the server's margin and false alarms.
+LOGPROB_FLOOR = 1e-4  # files often keep no more digits
+CERTAIN_LOGPROB = -1e-3  # above this, a difference is lost in that floor
+FEWEST_TELLING_TOKENS = 32  # that are not certain; with fewer, only a gross fault would show
+OUTLIER_SHARE, OUTLIER_MARGIN = 0.005, 3  # no more tokens than this are so many times beyond that tail of the noise
+ROUTING_FLOOR = 0.02  # of the chosen experts, beside the margin on those that jitter changes
+SAME_TEMPERATURE = 0.02  # a fitted one that is nearer than this to another is that one
+OTHER_ROUNDING = 1.05  # times the error of rounding to nearest, which another quantizer stays within
+GAP_CONFIDENCE = 0.95  # of each part's interval
+
 # One step of a traced engine. Margins are factors on the step's own rounding noise, which is at least `BF16_STEP`.
 MEDIAN_MARGIN = 1.5  # above √2, the distance between two independent roundings
 TOKEN_MARGIN = 3.5  # for single tokens, of which a model has millions
@@ -84,11 +94,17 @@ FITTED_PENALTY = 1.25  # a cause with a fitted number must do this much better t
 STANDS_OUT = 0.3  # the other experts, or ranks, are off by less than this share of those that are blamed
 OTHER_MODEL_SHARE = 0.8  # of the projections: with so many wrong, and the embedding too, it is another model
 
+# A trainer's own codes against the rollout's.
+FLOAT32_SLACK = 1e-6  # a few steps of float32, for a scale or a quotient that is computed in another order
+OTHER_MODE_SHARE = 0.1  # of the codes on the far side: stochastic rounding puts a quarter there, and truncation half
+TRAINING_MOVE = 0.5  # of the matrix's typical size; training moves no weight so far between two syncs
+
 # A live engine's weights, by their sketches.
 EXACT = 2e-5  # what float32 sums in another order give
 EXACT_SHARE = 0.75  # so many exact matrices show that the engine's quantizer is ours
 ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
 OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
+OTHER_4_BIT_QUANTIZER = 0.45  # two independent roundings give 17%, and GPTQ's more
 ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
 NEAR = 0.25  # rearranging a matrix gives 1 or more
 UNSCALED_GAIN, UNSCALED_REST = 0.05, 0.7  # a wrong size is a gain beyond the first that leaves less than the second

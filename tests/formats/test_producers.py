@@ -13,6 +13,7 @@ from tests import needs
 from tests.models import edited, problems, tensors_of
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.intent.weights import Weights
+from workbench.weight_sync.update import as_lazy
 
 QUICK = {"engine": "rules", "tokens": 64, "device": "cpu"}
 SCRIPTS = {"ct": "llmcompressor", "modelopt": "modelopt", "quark": "quark", "gptq": "gptq_awq", "awq": "gptq_awq"}
@@ -64,6 +65,21 @@ def test_a_healthy_checkpoint_is_sound_and_is_left_alone(made, demo_bf16, varian
     assert 0 < result.output.kl == result.output.kl_expected
     assert problems(workbench.audit(made(variant), values=True, engine="rules")) == {}
     assert problems(workbench.compare(made(variant), **QUICK)) == {}
+
+
+@pytest.mark.parametrize("variant", [*PACKED, "ct-mixed", "modelopt-mixed", "gptq-asym", "ct-w8a16-w4a16"])
+def test_an_update_has_the_producers_tensors_and_is_as_near_to_the_trainer(made, demo_bf16, variant):
+    trained, served = tensors_of(demo_bf16), tensors_of(made(variant))
+    sent = dict(workbench.SyncQuantizer(made(variant))(trained.items()))
+    made_here = {name: (t.dtype, t.shape) for name, t in sent.items() if t is not trained.get(name)}
+    assert sent.keys() == served.keys() and made_here == {n: (served[n].dtype, served[n].shape) for n in made_here}
+    theirs = open_checkpoint(made(variant))
+    sides = [Weights.of(one) for one in (theirs.with_tensors({n: as_lazy(t) for n, t in sent.items()}), theirs)]
+    for name in (GATE, UP, DOWN, QUERY):
+        (key,) = sides[0].catalog.keys_of(name)
+        ours, producers = ((side.stored(key).values() - trained[f"{name}.weight"]).norm() for side in sides)
+        assert ours < 1.15 * producers, name
+    assert workbench.sync(theirs, demo_bf16, sent.items(), measure=False, engine="rules").errors == []
 
 
 def outcome(folder, engine, **options):

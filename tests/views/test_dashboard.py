@@ -245,7 +245,7 @@ def test_nothing_is_exported_over_a_folder_or_into_the_checkpoint(broken, tmp_pa
     assert sorted(model.iterdir()) == files
 
 
-def test_the_sync_tab_tells_senders_apart_and_reports_on_them(tmp_path):
+def test_the_sync_tab_tells_senders_apart_and_reports_on_them(tmp_path, demo_fp8):
     board = Board()
     board.press(board.fixes.apply)
     board.sync.sender.value = "workbench"
@@ -258,6 +258,10 @@ def test_the_sync_tab_tells_senders_apart_and_reports_on_them(tmp_path):
 
     exec(board.python(board.sync), ran := {})
     assert [found.code for found in ran["result"].errors] == ["sync-skips-tensor"]
+
+    board.sync.sender.value, board.sync.trainer_fp8.value = "verl-0.9.1", str(demo_fp8)  # it crashes, so nothing is run
+    assert "What both sides hold alike" in board.press(board.sync.check).text
+    assert "trainer_fp8=" in board.python(board.sync)
 
 
 def test_a_saved_result_opens_with_no_model_at_hand(broken, demo_bf16, tmp_path):

@@ -8,6 +8,8 @@ from workbench.diagnosis.finding import Finding, counted
 LOADING, VALUES, CONFIG, TOKENIZER, WEIGHTS = "loading", "values", "config", "tokenizer", "weights"
 ACTIVATIONS, OUTPUTS, ENGINE, SENDER, FIXES, FILES = "activations", "outputs", "engine", "sender", "fixes", "files"
 KL_LIMIT, DEPLOYMENTS, TASKS = "kl-limit", "deployments", "tasks"
+CODES = "codes"
+ROLLOUTS, TRAINER, GAP = "rollouts", "trainer", "gap"
 PASSED, FAILED, NOT_RUN, NOT_ASKED = "passed", "failed", "not-run", "not-asked"
 
 _SUBJECTS = {
@@ -20,11 +22,15 @@ _SUBJECTS = {
     OUTPUTS: "layer outputs and KL",
     ENGINE: "kernels, CUDA graphs and weight updates in a running engine",
     SENDER: "what the sender sends",
+    CODES: "the trainer's own codes against the rollout's",
     FIXES: "the fixes' effect on the output",
     FILES: "the files beside the weights",
     KL_LIMIT: "KL against its limit",
     DEPLOYMENTS: "where the model starts",
     TASKS: "accuracy on the tasks",
+    ROLLOUTS: "the rollouts' log-probabilities",
+    TRAINER: "the trainer's log-probabilities",
+    GAP: "what the gap is made of",
 }
 # Readers take these for granted, so a claim that leaves one out says so.
 _HOW_TO_ASK = {

@@ -88,9 +88,9 @@ def rewrite(weights: Weights, sources: Mapping[Key, Make], quantize: bool | None
     changes: dict[str, LazyTensor | None] = {}
     scales, keys = GlobalScales(weights, sources), list(sources)
     for key in sources if quantize is not False else ():
-        scheme = weights.reader.quantized_scheme(weights.slots[key].module)
-        if scheme.has_global_scale:  # which may change for all parts
-            keys += scales.sharing(key)
+        module = weights.slots[key].module
+        if (quantize or format_of(module).quantized) and weights.reader.quantized_scheme(module).has_global_scale:
+            keys += scales.sharing(key)  # it may change for all parts
     for module in dict.fromkeys(weights.slots[key].module for key in keys):
         quantized = format_of(module).quantized if quantize is None else quantize
         old = owned_tensors(weights.checkpoint, module)

@@ -8,7 +8,8 @@ from workbench.engines import title_of
 from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.result import JobResult, MatrixCell, ServerFigures
 from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
-from workbench.views.words import number, percent
+from workbench.views.words import number, percent, small_share
+from workbench.weight_sync.code_checks import TIES
 
 WORST_PROMPTS = 5
 STATUS_TONES = {"broken": "error", "undecided": "warning", "sound": "ok"}
@@ -47,7 +48,7 @@ class Table(NamedTuple):
 def summary_tables(result: JobResult) -> list[Table]:
     return [
         table
-        for make in (server_table, _tasks, _matrix, _kernels, _sync, _engines, _disagreements, _trade_offs)
+        for make in (server_table, _tasks, _matrix, _kernels, _sync, _codes, _engines, _disagreements, _trade_offs)
         if (table := make(result)).rows
     ]
 
@@ -136,6 +137,24 @@ def _sync(result: JobResult) -> Table:
     ]
     columns = Column("tensor", "code"), Column("sent"), Column("held"), Column("", "status"), Column("count", "number")
     return Table("sync", "Weight sync", columns, rows, "What arrives as the engine holds it")
+
+
+def _codes(result: JobResult) -> Table:
+    rows = []
+    for row in result.trainer_fp8:
+        figures = ("-" if figure is None else small_share(figure) for figure in (row.codes_differ, row.error))
+        cells = (
+            row.role.replace("_", " "),
+            row.trainer,
+            row.rollout,
+            ", ".join(row.causes) or "equal",
+            *figures,
+            f"{row.count:,}",
+        )
+        rows.append(Row(cells, "warning" if row.causes == [TIES] else "error" if row.causes else "ok"))
+    columns = Column("modules"), Column("trainer"), Column("rollout"), Column("cause", "status")
+    numbers = (Column(heading, "number") for heading in ("codes differ", "error", "count"))
+    return Table("trainer_fp8", "The trainer's own codes", (*columns, *numbers), rows, "What both sides hold alike")
 
 
 def _engines(result: JobResult) -> Table:

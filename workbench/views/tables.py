@@ -16,6 +16,7 @@ from workbench.measure.records import LayerMetrics, Metric, PositionKl, PromptKl
 from workbench.measure.trace.records import TraceRow
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
+from workbench.weight_sync.code_checks import CodesRow
 
 
 def make_table(result: JobResult, name: str) -> pd.DataFrame:
@@ -72,6 +73,7 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "positions": lambda result: _records(PositionKl, result.output.kl_by_position if result.output else []),
     "prompts": lambda result: _records(PromptKl, result.output.kl_by_prompt if result.output else []),
     "sync": lambda result: _records(SyncRow, result.sync),
+    "trainer_fp8": lambda result: _records(CodesRow, result.trainer_fp8),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
     "trace": _trace,
     "tasks": lambda result: _records(TaskAccuracy, result.tasks),

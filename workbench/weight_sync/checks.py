@@ -8,19 +8,12 @@ from workbench.checkpoint.catalog import Catalog
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.names import abbreviate
 from workbench.diagnosis.finding import Finding, about, claim, counted, finding
-from workbench.weight_sync.senders import CRASHES, NOTHING, PASSES, QUANTIZES, UNSCALED, is_sound
+from workbench.weight_sync.senders import CRASHES, NOTHING, QUANTIZES, REFUSES, UNSCALED, Sender, Sent
 
 _FIX = "choose tensors by what the engine holds, as `workbench.SyncQuantizer` does."
-_FAULTS = {
-    PASSES: (
-        "sent as BF16 with no scales, but the engine holds {} there",
-        ". It casts the values and keeps its old scales, so those weights become near zero after the first sync.",
-    ),
-    QUANTIZES: ("sent as {}, but the engine holds BF16 there and has no place for the scales", "."),
-    UNSCALED: ("sent as {} with no scales", ", so the engine keeps its old ones."),
-    CRASHES: ("chosen for {}, and the sender then crashes", ": its quantizer takes 2-D tensors only."),
-    NOTHING: ("never sent", ", so the engine keeps serving the old weights."),
-}
+_NO_SCALES = "but the engine holds BF16 there and has no place for the scales"
+_CAST = ". It casts the values and keeps its old scales, so those weights become near zero after the first sync."
+_DOES_NOT_FIT = ". That does not fit its parameters, so it refuses the update or keeps old values."
 
 
 @dataclass(frozen=True)
@@ -33,35 +26,50 @@ class SyncRow:
     count: int = 1
 
 
-def sync_rows(trainer: Catalog, sent: Mapping[str, str], held: Mapping[str, bool], format_name: str) -> list[SyncRow]:
+def sync_rows(trainer: Catalog, sent: Mapping[str, Sent]) -> list[SyncRow]:
     alike = defaultdict(list)
-    for name, how in sent.items():
-        place = trainer.slots[trainer.keys_of(name)[0]].module.place
-        alike[place, how, held[name]].append(name)
+    for name, one in sent.items():
+        alike[trainer.slots[trainer.keys_of(name)[0]].module.place, one].append(name)
     return [
         SyncRow(
             name=abbreviate(names).strip("`"),
-            sent=how.format(format_name),
-            held=format_name if quantized else "BF16",
-            ok=is_sound(how, quantized),
+            sent=one.words,
+            held=one.scheme.format_name if one.held else "BF16",
+            ok=one.sound,
             layer=place.layer,
             count=len(names),
         )
-        for (place, how, quantized), names in alike.items()
+        for (place, one), names in alike.items()
     ]
 
 
-def sync_findings(
-    sender: str, sent: Mapping[str, str], held: Mapping[str, bool], format_name: str
-) -> Iterator[Finding]:
+def sync_findings(sender: Sender | None, title: str, sent: Mapping[str, Sent]) -> Iterator[Finding]:
     wrong = defaultdict(list)
-    for name, how in sent.items():
-        if not is_sound(how, held[name]):
-            wrong[how].append(name)
-    for how, names in wrong.items():
-        what, rest = (words.format(format_name) for words in _FAULTS[how])
-        fault = about(names, "is", "are", what, rest, lead=f"With the sender `{sender}`, ")
-        yield finding("sync-skips-tensor", "error", names, fault, fix=_FIX, sent=how.format(format_name))
+    for name, one in sent.items():
+        if not one.sound:
+            aside = [sender.on_packed] if sender and one.held and one.scheme.storage else []
+            wrong[one.words, *_fault(one), *aside].append(name)
+    for (words, what, rest, *aside), names in wrong.items():
+        fault = about(names, "is", "are", what, rest, lead=f"With the sender `{title}`, ")
+        yield finding("sync-skips-tensor", "error", names, fault, *aside, fix=_FIX, sent=words)
+
+
+def _fault(sent: Sent) -> tuple[str, str]:
+    """What is wrong, and what follows."""
+    name = sent.scheme.format_name
+    if sent.how == NOTHING:
+        return "never sent", ", so the engine keeps serving the old weights."
+    if sent.how == CRASHES:
+        return f"chosen for {name}, and the sender then crashes", ": its quantizer takes 2-D tensors only."
+    if sent.how == REFUSES:
+        return f"held as {sent.scheme}, on which the sender crashes", ": its quantizer does not take that config."
+    if sent.how == UNSCALED:
+        return f"sent as {sent.words}", ", so the engine keeps its old ones."
+    if not sent.held:
+        return f"sent as {name if sent.how == QUANTIZES else sent.words}, {_NO_SCALES}", "."
+    if not sent.loads:
+        return f"sent as {sent.words}, but the engine holds {sent.scheme} there", _DOES_NOT_FIT
+    return f"sent as BF16 with no scales, but the engine holds {name} there", _CAST
 
 
 def unplaced_finding(names: Iterable[str]) -> Finding:

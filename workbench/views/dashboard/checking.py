@@ -164,13 +164,16 @@ class Sync(CheckPanel):
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         self.trainer = labelled(ipywidgets.Text, "Trainer's BF16 checkpoint", wide=True)
         self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
-        super().__init__(state, worker, self.trainer, self.sender)
+        self.trainer_fp8 = labelled(ipywidgets.Text, "Its own FP8 codes, if it trains in FP8", wide=True)
+        super().__init__(state, worker, self.trainer, self.sender, self.trainer_fp8)
 
     def arguments(self, subject: Subject) -> dict[str, object]:
         trainer = as_on_the_command_line(self.trainer.value.strip()) or subject.trainer or subject.reference
         if trainer is None:
             raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
-        return {"model": MODEL, "trainer": trainer, "sender": self.sender.value}
+        codes = as_on_the_command_line(self.trainer_fp8.value.strip())
+        more = {"trainer_fp8": codes} if codes else {}
+        return {"model": MODEL, "trainer": trainer, "sender": self.sender.value, **more}
 
     def refresh(self) -> None:
         if subject := self.state.subject:
