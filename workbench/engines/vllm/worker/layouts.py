@@ -5,24 +5,52 @@ Letters: N outputs, K inputs, I intermediate width.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import marlin, mxfp8
+
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
 _GATE_FIRST = ("TRITON", "BATCHED_TRITON", "DEEPGEMM", "BATCHED_DEEPGEMM", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
 _UP_FIRST = ("FLASHINFER_CUTLASS", "FLASHINFER_TRTLLM")
-_SHUFFLING = ("Marlin", "Humming", "Aiter", "Mxfp8", "B12x", "CPU", "XPU")
-Held = dict[str, Any]  # `granularity`, and for one scale its value
+_SHUFFLING = ("Marlin", "Humming", "Aiter", "Mxfp8", "MxFp8", "B12x", "CPU", "XPU")
+_RELEASE = "0.35."  # of Marlin's and MXFP8's layouts, which change between releases with no change of shape
+_PACKED = ("weight_packed", "qweight")
+_BESIDE_PACKED = ("scales", "qzeros", "w_zp", "g_idx", "weight_g_idx", "weight_shape", "weight_scale_2", "alpha")
+Held = dict[str, Any]  # the fields of a `Digest` that say how it is quantized
 
 
-def linear_matrix(layer: Any, kernel: str) -> tuple[Tensor, Held]:
-    """[N, K], dequantized."""
-    weight = layer.weight
+def own_parameters(layer: Any) -> dict[str, Tensor]:
+    """A packed weight is called `weight`, and stands for the tensors that unpack it too."""
+    own = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+    packed = next((own[name] for name in _PACKED if name in own), own.get("weight"))
+    if packed is None or packed.is_floating_point():
+        return own
+    return {"weight": packed} | {name: one for name, one in own.items() if name not in _PACKED + _BESIDE_PACKED}
+
+
+def as_stored(layer: Any, name: str, tensor: Tensor, kernel: str) -> tuple[Tensor, Held]:
+    """One of `own_parameters`, dequantized. A linear's weight is [N, K]."""
+    if name not in ("weight", "bias"):
+        return tensor, {}
+    if kernel in marlin.LINEARS:
+        _require_release()
+        return marlin.linear(layer, kernel) if name == "weight" else (marlin.bias(layer), {})
+    if name == "bias":
+        return tensor, {}
+    if kernel in mxfp8.LINEARS:
+        _require_release()
+        return mxfp8.linear(layer, kernel), mxfp8.HELD
+    return _linear_matrix(layer, tensor, kernel)
+
+
+def _linear_matrix(layer: Any, weight: Tensor, kernel: str) -> tuple[Tensor, Held]:
     if weight.dtype in _PLAIN:
         return weight, {}
     if weight.dtype not in _FP8 or weight.ndim != 2 or any(word in kernel for word in _SHUFFLING):
@@ -48,28 +76,49 @@ def expert_matrices(layer: Any, kernel: str, parent: Any) -> Iterator[tuple[int,
     backend = (
         getattr(getattr(method, "unquantized_backend", None), "name", "TRITON") if "Unquantized" in kernel else kernel
     )
-    block = getattr(method, "moe_block_shape", None) or getattr(method, "weight_block_size", None)
-    width = moe.intermediate_size_per_partition
-    shuffled = backend == "FLASHINFER_TRTLLM"
-    padded = getattr(moe, "intermediate_size_per_partition_unpadded", None) not in (None, width)
-    known = backend in (*_GATE_FIRST, *_UP_FIRST) and not hasattr(layer, "expert_substitution")
-    if not known or padded or (shuffled and not block):
+    sides = ("intermediate_size_per_partition", "hidden_dim")
+    padded = any(getattr(moe, f"{side}_unpadded", None) not in (None, getattr(moe, side)) for side in sides)
+    if padded or backend not in (*_GATE_FIRST, *_UP_FIRST, *marlin.EXPERTS) or hasattr(layer, "expert_substitution"):
         raise NotImplementedError
-    shapes, size = ((2 * width, moe.hidden_dim), (moe.hidden_dim, width)), width * moe.hidden_dim
-    if (layer.w13_weight[0].numel(), layer.w2_weight[0].numel()) != (2 * size, size):
-        raise NotImplementedError
+    if backend in marlin.EXPERTS:
+        _require_release()
+        if moe.activation.name == "SWIGLUOAI":  # gate and up take turns, row by row
+            raise NotImplementedError
+    read = marlin.experts(layer) if backend in marlin.EXPERTS else partial(_expert, layer, backend)
     for number, local in _local_experts(layer, parent):
-        for at, name in enumerate(("w13_weight", "w2_weight")):
-            values = getattr(layer, name)[local]
-            held: Held = {}
-            if shuffled:
-                places = _trtllm_places(shapes, values.device)[at]
-                values = values.flatten().view(torch.uint8)[places].view(values.dtype).view(shapes[at])
-            if values.dtype not in _PLAIN:
-                values, held = _dequantized(values, _scale(layer, name)[local], block)
-            parts = ("down",) if at else ("up", "gate") if backend in _UP_FIRST else ("gate", "up")
+        for is_down in (False, True):
+            values, held = read(local, is_down)
+            parts = ("down",) if is_down else ("up", "gate") if backend in _UP_FIRST else ("gate", "up")
             for part, matrix in zip(parts, values.chunk(len(parts))):  # noqa: B905
                 yield number, part, matrix, held
+
+
+def _expert(layer: Any, backend: str, local: int, is_down: bool) -> tuple[Tensor, Held]:
+    """Its down, or its gate and up together."""
+    method, moe, name = layer.quant_method, layer.moe_config, "w2_weight" if is_down else "w13_weight"
+    block = getattr(method, "moe_block_shape", None) or getattr(method, "weight_block_size", None)
+    width, values = moe.intermediate_size_per_partition, getattr(layer, name)[local]
+    shapes = (2 * width, moe.hidden_dim), (moe.hidden_dim, width)
+    rows, columns = shapes[is_down]
+    shuffled, is_mxfp8 = backend == "FLASHINFER_TRTLLM", tuple(block or ()) == (1, mxfp8.GROUP)
+    if values.numel() != rows * columns or (shuffled and not block):
+        raise NotImplementedError
+    if is_mxfp8:
+        _require_release()
+        if shuffled:
+            return mxfp8.trtllm_expert(values, _scale(layer, name)[local], is_down), mxfp8.HELD
+        if backend != "DEEPGEMM":
+            raise NotImplementedError
+        return _dequantized(values, _scale(layer, name)[local], block)[0], mxfp8.HELD
+    if shuffled:
+        places = _trtllm_places(shapes, values.device)[is_down]
+        values = values.flatten().view(torch.uint8)[places].view(values.dtype).view(rows, columns)
+    return (values, {}) if values.dtype in _PLAIN else _dequantized(values, _scale(layer, name)[local], block)
+
+
+def _require_release() -> None:
+    if not sys.modules["vllm"].__version__.startswith(_RELEASE):
+        raise NotImplementedError
 
 
 def _local_experts(layer: Any, parent: Any) -> list[tuple[int, int]]:
@@ -96,23 +145,31 @@ def _scale(layer: Any, name: str) -> Tensor:
 
 def _dequantized(codes: Tensor, scale: Tensor, block: Any) -> tuple[Tensor, Held]:
     rows, columns = codes.shape
-    if codes.dtype not in _FP8:
+    if codes.dtype not in _FP8 or scale.dtype == torch.uint8:
         raise NotImplementedError
     if block and scale.dtype == torch.int32:  # DeepGEMM on Blackwell: four exponents a word, for every row
         exponents = (scale[:rows, :, None] >> torch.arange(0, 32, 8, device=scale.device)) & 255
         scale, block = (exponents.flatten(1)[:, : -(-columns // block[1])].float() - 127).exp2(), (1, block[1])
     if block and scale.shape == (-(-rows // block[0]), -(-columns // block[1])):
-        values, by_row = codes.float(), scale.float().repeat_interleave(block[0], 0)[:rows]
+        values, by_row = _widened(codes), scale.float().repeat_interleave(block[0], 0)[:rows]
         whole = columns // block[1]
         values[:, : whole * block[1]].unflatten(1, (whole, block[1])).mul_(by_row[:, :whole, None])
         values[:, whole * block[1] :] *= by_row[:, -1:]
         return values, {"granularity": "block"}
     if scale.numel() == 1:
         stored = scale.item() / 2 if codes.dtype == torch.float8_e4m3fnuz else scale.item()  # ROCm doubles it
-        return codes.float() * scale.float().flatten(), {"granularity": "tensor", "scale": stored}
+        return _widened(codes).mul_(scale.float().flatten()), {"granularity": "tensor", "scale": stored}
     if scale.numel() == rows:
-        return codes.float() * scale.float().reshape(rows, 1), {"granularity": "channel"}
+        return _widened(codes).mul_(scale.float().reshape(rows, 1)), {"granularity": "channel"}
     raise NotImplementedError
+
+
+def _widened(codes: Tensor) -> Tensor:
+    """In float32. Torch's CPU cast is slow; shifted up 7 bits, any code but NaN is the float16 for its value / 256."""
+    signed, fast = codes.view(torch.int8), codes.is_cpu and codes.dtype == torch.float8_e4m3fn and codes.numel()
+    if not fast or signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:
+        return codes.float()
+    return signed.to(torch.int16).mul_(128).bitwise_and_(~0x4000).view(torch.float16).mul_(256).float()
 
 
 @lru_cache(maxsize=2)
