@@ -67,7 +67,7 @@ def answer(case, releases):
     folder, tensors = Path(case["folder"]), case["tensors"]
     answers = {"sglang": [sent_to_sglang(verl, folder, tensors) for _, verl in releases]}
     if case["vllm"]:
-        build = building.build(folder, {"has_code": False, "arguments": [], "layers": 0})
+        build = building.build(folder, {"has_code": False, "arguments": [], "layers": 0, "ignore_keys": []})
         answers["vllm"] = [{name: sent(verl, build, name, tensors[name]) for name in tensors} for verl, _ in releases]
     return answers
 

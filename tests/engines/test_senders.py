@@ -132,16 +132,6 @@ def test_the_sglang_sender_does_what_both_releases_do(answers, case):
     assert by_rule(case, "verl-sglang") == {name: made if how == QUANTIZES else how for name, how in newer.items()}
 
 
-def test_the_sglang_sender_is_judged_by_what_sglang_holds():
-    def synced(layout, engine):
-        trainer = tiny.plain("qwen3_moe", layout)
-        return workbench.sync(tiny.quantized("qwen3_moe"), trainer, "verl-sglang", measure=False, engine=engine)
-
-    assert [synced("gate_proj", engine).status for engine in (needs.sglang(), "rules")] == ["sound", "undecided"]
-    (found,) = synced("fused", needs.sglang()).errors
-    assert found.details["sent"] == PASSES and len(found.modules) == 4
-
-
 def test_verl_skips_or_crashes_on_exactly_the_fused_experts(really_sent):
     fused = {name for name in tiny.plain("qwen3_moe", "fused").tensors if ".experts." in name}
     for release, how in zip(RELEASES, (PASSES, CRASHES), strict=True):

@@ -67,6 +67,16 @@ def test_a_fault_is_blamed_on_its_module(sglang, qwen3_30b, code):
     assert problems(workbench.audit(qwen3_30b.with_tensors(plant(qwen3_30b)), engine=sglang)) == {code: modules}
 
 
+def test_verls_sender_is_judged_by_what_sglang_holds(sglang):
+    def synced(layout, engine):
+        trainer = tiny.plain("qwen3_moe", layout)
+        return workbench.sync(tiny.quantized("qwen3_moe"), trainer, "verl-sglang", measure=False, engine=engine)
+
+    assert [synced("gate_proj", engine).status for engine in (sglang, "rules")] == ["sound", "undecided"]
+    (found,) = synced("fused", sglang).errors
+    assert found.details["sent"] == "BF16" and len(found.modules) == 4
+
+
 def test_the_demo_answers_as_sglang_holds_it(sglang, demo_bf16, tmp_path):
     broken = write_broken_model(tmp_path / "broken")
     assert "Paris" in workbench.generate(broken, "What is the capital of France?", engine=sglang).text

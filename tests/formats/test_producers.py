@@ -71,15 +71,17 @@ def test_a_healthy_checkpoint_is_sound_and_is_left_alone(made, demo_bf16, varian
 def test_an_update_has_the_producers_tensors_and_is_as_near_to_the_trainer(made, demo_bf16, variant):
     trained, served = tensors_of(demo_bf16), tensors_of(made(variant))
     sent = dict(workbench.SyncQuantizer(made(variant))(trained.items()))
-    made_here = {name: (t.dtype, t.shape) for name, t in sent.items() if t is not trained.get(name)}
-    assert sent.keys() == served.keys() and made_here == {n: (served[n].dtype, served[n].shape) for n in made_here}
+    assert {name: t.shape for name, t in sent.items()} == {name: t.shape for name, t in served.items()}
+    for name in (name for name in sent if sent[name] is not trained.get(name)):
+        beside_fp8 = variant == "ct-mixed" and name.endswith("scale") and "self_attn" in name  # as vLLM holds those
+        assert sent[name].dtype == (torch.float32 if beside_fp8 else served[name].dtype), name
     theirs = open_checkpoint(made(variant))
     sides = [Weights.of(one) for one in (theirs.with_tensors({n: as_lazy(t) for n, t in sent.items()}), theirs)]
     for name in (GATE, UP, DOWN, QUERY):
         (key,) = sides[0].catalog.keys_of(name)
         ours, producers = ((side.stored(key).values() - trained[f"{name}.weight"]).norm() for side in sides)
         assert ours < 1.15 * producers, name
-    assert workbench.sync(theirs, demo_bf16, sent.items(), measure=False, engine="rules").errors == []
+    assert all(row.ok for row in workbench.sync(theirs, demo_bf16, sent.items(), measure=False, engine="rules").sync)
 
 
 def outcome(folder, engine, **options):

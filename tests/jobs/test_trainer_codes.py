@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import workbench
+from tests import needs
 from tests.engines import tiny
 from tests.jobs.test_sync import fuse
 from tests.models import tensors_of
@@ -124,6 +125,13 @@ def test_each_cause_is_named_with_its_side(sync, case, side):
 def test_ties_that_fall_the_other_way_are_only_a_warning(sync):
     result = sync(quantized(BF16, codes=lambda values, scale: values * (1 / scale)), quantized(BF16))
     assert result.status == "sound" and list(causes(result)) == [("ties", "")]
+
+
+def test_llmcompressor_divides_in_bf16_and_keeps_its_scales_so(tmp_path):
+    theirs, master = needs.shared("produced/fp8-dynamic"), needs.shared("produced/bf16")
+    workbench.quantize(master, tmp_path / "ours", scheme="channel", engine="rules")
+    result = workbench.sync(theirs, master, trainer_fp8=tmp_path / "ours", measure=False, engine="rules", device="cpu")
+    assert set(causes(result)) == {("arithmetic", "rollout"), ("scale-dtype", "rollout")}
 
 
 def test_weights_of_a_third_step_explain_nothing(sync):

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from workbench.engines import title_of
 from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.result import JobResult, MatrixCell, ServerFigures
+from workbench.views import mismatch_outline
 from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
 from workbench.views.words import number, percent, small_share
 from workbench.weight_sync.code_checks import TIES
@@ -46,16 +48,13 @@ class Table(NamedTuple):
 
 
 def summary_tables(result: JobResult) -> list[Table]:
-    return [
-        table
-        for make in (server_table, _tasks, _matrix, _kernels, _sync, _codes, _engines, _disagreements, _trade_offs)
-        if (table := make(result)).rows
-    ]
+    makers = server_table, _tasks, _matrix, _kernels, _sync, _codes, _engines, _disagreements, _trade_offs
+    return [table for table in (*_mismatch(result), *(make(result) for make in makers)) if table.rows]
 
 
 def overview_table(result: JobResult) -> Table | None:
     """Every layer or kind of module. HTML draws these as plots and a map, and Markdown has no room for them."""
-    if result.server and not result.outputs_compared:
+    if result.mismatch or (result.server and not result.outputs_compared):
         return None
     if result.layers:
         return _layers(result)
@@ -81,6 +80,22 @@ def server_table(result: JobResult) -> Table:
             cells = _REQUESTS.get(one.kind, one.kind), "agrees" if one.agrees else "WRONG", f"{one.tokens:,}"
             rows.append(Row((*cells, number(one.kl), noise), "ok" if one.agrees else "error"))
     return Table("server", "Server", (*columns, *figures), rows)
+
+
+def _mismatch(result: JobResult) -> Iterator[Table]:
+    def table(name: str, title: str, headings: Iterable[str], cells: Iterable[tuple[str, ...]]) -> Table:
+        first, *others = headings
+        return Table(name, title, (Column(first), *(Column(one, "number") for one in others)), list(map(Row, cells)))
+
+    if gap := result.mismatch:
+        interval, words = mismatch_outline.INTERVAL, mismatch_outline
+        first = f"trainer ({gap.trainer_basis}) over rollout"
+        yield table("gap", "The gap", (first, *words.gap_columns(gap)), words.gap_cells(gap))
+        yield table("gap_parts", "What it is made of", ("part", "adds to k3", interval, "share"), words.part_cells(gap))
+        headings = "remedy", "saves", interval, "share", "basis"
+        yield table("gap_remedies", "What a remedy would buy", headings, words.remedy_cells(gap))
+        headings = "position in the response", "tokens", "k1", "k3", "k3 of rounding alone"
+        yield table("gap_drift", "Along the response", headings, words.drift_cells(gap))
 
 
 def _tasks(result: JobResult) -> Table:

@@ -128,8 +128,8 @@ def code_findings(served: Catalog, compared: Sequence[Compared]) -> Iterator[Fin
         )
         inferred = any(cause._replace(inferred=True) in one.causes for one in some)
         share, error = _means(some)
-        figures = [f"{100 * share:.2g}% of the codes differ."] if share is not None else []
-        figures += [f"The values are {100 * error:.2g}% apart."] if error is not None else []
+        figures = [f"{100 * share:.3g}% of the codes differ."] if share is not None else []
+        figures += [f"The values are {100 * error:,.2f}% apart."] if error is not None else []
         yield finding(
             "trainer-fp8-differs",
             "warning" if cause.name == TIES else "error",

@@ -121,13 +121,16 @@ class CodeComparison:
             size += first.square().sum().item()
             if are_equal(first, second):
                 continue
+            gap += (first - second).square().sum().item()
+            causes |= of_scheme
+            if Cause(FORMAT) in of_scheme:  # beside which any other cause is small
+                continue
             if key not in self._master.slots:
                 return "they differ, and the trainer's unquantized weights lack them"
-            gap += (first - second).square().sum().item()
             differ = 0 if of_scheme else int((rollout.data.float() != trainer.data.float()).sum())
             changed += differ
             master = self._master.stored(key, rows).to(device).values()
-            causes |= of_scheme | causes_of(rollout, trainer, master, not of_scheme, not of_scheme and not differ)
+            causes |= causes_of(rollout, trainer, master, not of_scheme, not of_scheme and not differ)
         error = math.sqrt(gap / size) if size else math.inf if gap else 0.0
         share = None if of_scheme else changed / max(math.prod(shape), 1)
         return record._replace(
