@@ -68,6 +68,12 @@ def test_llmcompressors_models_get_their_own_tensors_and_a_sound_update(name):
     assert (result.status, problems(result)) == ("sound", {}) and any("GPTQ" in note for note in result.notes)
 
 
+def test_input_scales_that_the_new_weights_outgrow_are_named(tmp_path):
+    model, norm = needs.shared("produced/nvfp4"), "model.layers.1.input_layernorm.weight"
+    grown = edited(needs.shared("produced/bf16"), tmp_path / "grown", lambda tensors, _: tensors[norm].mul_(8))
+    assert QUERY in problems(workbench.sync(model, grown, gpu="b200", **QUICK))["activation-clipping"]
+
+
 def test_an_update_is_measured_with_the_trainers_weights(served, demo_bf16, tmp_path):
     moved = edited(demo_bf16, tmp_path / "moved", lambda tensors, _: [tensor.mul_(1.2) for tensor in tensors.values()])
     workbench.quantize(moved, tmp_path / "nvfp4", scheme="nvfp4", engine="rules")

@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError
 
 DEFAULT_ENGINE: type[Engine] = Vllm
 ENGINES: dict[str, type[Engine]] = {engine.package.name: engine for engine in (Vllm, Sglang, Transformers)}
+SENT_TO_BY_NAME = (Sglang.package.name,)  # verl cannot look into their models, so it chooses tensors by name
 
 
 def read_choice(choice: str, unnamed: type[Engine] = DEFAULT_ENGINE) -> tuple[type[Engine], str | None]:

@@ -18,6 +18,7 @@ from workbench.progress import Progress
 from workbench.result import JobResult
 from workbench.runners.runtime import make_runtime
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
+from workbench.weight_sync.code_checks import CodesRow
 from workbench.weight_sync.codes import CodeComparison
 from workbench.weight_sync.obstacles import require_no_transform
 from workbench.weight_sync.senders import Sender, choose_sender
@@ -74,7 +75,8 @@ def check_sync(
     notes = ["The update does not load, so there is no synced model to measure."] if measure and not loads else []
     if update.stream is None and loads and any(sent.held and sent.scheme.storage for sent in update.sent.values()):
         notes.append(_ROUNDS_TO_NEAREST)
-    scope, rows = f"what the sender `{title}` sends, and {synced.coverage.scope}", []
+    scope = f"what the sender `{title}` sends, and {synced.coverage.scope}"
+    rows: list[CodesRow] = []
     if own_codes:
         of_codes, rows = own_codes.run(make_runtime(options.device, options.memory), progress)
         checks, needs, scope = [*checks, *of_codes], [*needs, CODES], f"the trainer's own codes, {scope}"

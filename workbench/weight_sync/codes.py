@@ -90,7 +90,7 @@ class CodeComparison:
         rollout, trainer = sides = self._sides[ROLLOUT], self._sides[TRAINER]
         if held.scheme(key).format.quantized != _is_quantized(rollout, key) and rollout.readable(key):
             return "the engine changes their format as it loads them"
-        record = Compared(key, *(_scheme_name(side, key) for side in sides))
+        record = Compared(key, _scheme_name(rollout, key), _scheme_name(trainer, key))
         if len(quantizing := [name for name, side in self._sides.items() if _is_quantized(side, key)]) == 1:
             return record._replace(causes=frozenset([Cause(ONE_SIDE, quantizing[0])]))
         if not all(side.readable(key) for side in sides):

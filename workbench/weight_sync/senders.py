@@ -9,6 +9,7 @@ from typing import NamedTuple
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import FUSED_EXPERT_NAMES, locate
 from workbench.checkpoint.tensors import Shape
+from workbench.engines import SENT_TO_BY_NAME
 from workbench.engines.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.formats import SCHEMES
@@ -69,7 +70,7 @@ def _as(made: Scheme, tensor: TrainerTensor) -> str:
     return QUANTIZES if (made.format, made.block) == (served.format, served.block) else str(made)
 
 
-def _verl_vllm(is_candidate: Callable[[str], bool], served: Checkpoint, engine: Engine) -> Rule:
+def _verl_by_module(is_candidate: Callable[[str], bool], served: Checkpoint, engine: Engine) -> Rule:
     intent = read_intent(served)
     quantizes = intent.dialect == "fp8" and served.model_type != "deepseek_v4"  # whose trainer must send codes
 
@@ -83,7 +84,7 @@ def _verl_vllm(is_candidate: Callable[[str], bool], served: Checkpoint, engine: 
     return send
 
 
-def _verl_sglang(served: Checkpoint, engine: Engine) -> Rule:
+def _verl_by_name(served: Checkpoint, engine: Engine) -> Rule:
     """It goes by names alone, and sends as it is any tensor that its quantizer raises on."""
     settings, entries = read_intent(served).settings, []
     for listed in (settings.get(key) or [] for key in IGNORE_KEYS):
@@ -155,11 +156,12 @@ def _slime_int4(served: Checkpoint, intent: Intent) -> Rule:
 
 _QAT = "verl's quantization-aware training packs NVFP4 in the trainer, which this rule does not cover."
 SENDERS = {
-    "verl-0.9.0": Sender(partial(_verl_vllm, lambda name: name.endswith("weight")), on_packed=_QAT),
+    "verl-0.9.0": Sender(partial(_verl_by_module, lambda name: name.endswith("weight")), on_packed=_QAT),
     "verl-0.9.1": Sender(
-        partial(_verl_vllm, lambda name: name.rpartition(".")[2] in ("weight", *FUSED_EXPERT_NAMES)), on_packed=_QAT
+        partial(_verl_by_module, lambda name: name.rpartition(".")[2] in ("weight", *FUSED_EXPERT_NAMES)),
+        on_packed=_QAT,
     ),
-    "verl-sglang": Sender(_verl_sglang, engine="sglang"),
+    **{f"verl-{engine}": Sender(_verl_by_name, engine=engine) for engine in SENT_TO_BY_NAME},
     "slime": Sender(_slime),
     "prime-rl": Sender(_prime_rl),
     "workbench": Sender(lambda *_: lambda tensor: QUANTIZES if tensor.held_quantized else PASSES, emulated=False),
