@@ -69,12 +69,13 @@ CAUSE_SHARE = 1 / 3  # of a wrong server's KL, the most that its cause may leave
 TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens share their context
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
 
-# Rollouts' log-probabilities against the emulation's. They share the server's margin and false alarms.
+# Rollouts' log-probabilities against the emulation's. They share the server's rate of false alarms.
+ROLLOUT_MARGIN = 2  # on jitter's squared differences: room for weights that another quantizer rounded
 LOGPROB_FLOOR = 1e-4  # files often keep no more digits
 CERTAIN_LOGPROB = -1e-3  # above this, a difference is lost in that floor
 FEWEST_TELLING_TOKENS = 32  # that are not certain; with fewer, only a gross fault would show
 OUTLIER_SHARE, OUTLIER_MARGIN = 0.005, 3  # no more tokens than this are so many times beyond that tail of the noise
-ROUTING_FLOOR = 0.02  # of the chosen experts, beside the margin on those that jitter changes
+ROUTING_MARGIN, ROUTING_FLOOR = 2.5, 0.01  # times the share of experts that jitter changes, and a share beside that
 SAME_TEMPERATURE = 0.02  # a fitted one that is nearer than this to another is that one
 OTHER_ROUNDING = 1.05  # times the error of rounding to nearest, which another quantizer stays within
 GAP_CONFIDENCE = 0.95  # of each part's interval
@@ -105,6 +106,7 @@ EXACT_SHARE = 0.75  # so many exact matrices show that the engine's quantizer is
 ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
 OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
 OTHER_4_BIT_QUANTIZER = 0.45  # two independent roundings give 17%, and GPTQ's more
+TIE_MARGIN = 3  # over what ties can move a matrix; a sketch may double that, and a slice have more of them
 ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
 NEAR = 0.25  # rearranging a matrix gives 1 or more
 UNSCALED_GAIN, UNSCALED_REST = 0.05, 0.7  # a wrong size is a gain beyond the first that leaves less than the second

@@ -1,5 +1,6 @@
 """What a live engine holds, as digests."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.names import common_name, locate
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import Shape
+from workbench.intent.weights import Weights
 
 
 class Digest(NamedTuple):
@@ -53,6 +55,9 @@ class HeldWeights(NamedTuple):
     obstacle: str = ""  # a clause, if no weight can be read now
     silent_ranks: int = 0  # those of the engine that could not be asked
     launched_apart: bool = False  # each rank is in one of the caller's processes, and is asked from there
+    # Of an engine that gives only checksums. From given and served weights, it makes the digests of those that fit.
+    recognise: Callable[[Weights, Weights], dict[Key, list[Digest]]] | None = None
+    why_unread: str = ""  # a clause, where no kernel is to blame
 
 
 def read_digests(model: str, version: str, answers: list[Json]) -> HeldWeights:
@@ -66,14 +71,20 @@ def read_digests(model: str, version: str, answers: list[Json]) -> HeldWeights:
     return HeldWeights(model, version, found, unread)
 
 
+def keys_of(name: str) -> list[Key]:
+    """What checkpoints may call an engine's tensor that is no routed expert's."""
+    place = locate(name, 0)[0]
+    part = common_name(place.part)
+    bias = "mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"
+    names = bias if part.endswith("correction_bias") else (part, part.replace("mlp.gate.", "mlp.router."))
+    return [Key(place.layer, one, None, place.tower) for one in dict.fromkeys(names)]
+
+
 def _digest(entry: Json, row: Tensor) -> Digest:
-    place = locate(entry["name"], 0)[0]
     if "expert" in entry:
+        place = locate(entry["name"], 0)[0]
         keys = [Key(place.layer, entry["projection"], entry["expert"], place.tower)]
     else:
-        part = common_name(place.part)
-        bias = "mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"
-        names = bias if part.endswith("correction_bias") else (part, part.replace("mlp.gate.", "mlp.router."))
-        keys = [Key(place.layer, name, None, place.tower) for name in names]
+        keys = keys_of(entry["name"])
     more = {name: entry[name] for name in Digest._field_defaults if name in entry}
     return Digest(tuple(keys), tuple(entry["shape"]), row, **more)

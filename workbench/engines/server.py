@@ -1,5 +1,6 @@
 """A running OpenAI-compatible server, asked for the log-probabilities of token ids."""
 
+import copy
 import ipaddress
 import json
 import math
@@ -30,6 +31,10 @@ _VERSION = re.compile(r"\d[\w.+-]{0,60}")
 
 class Refused(WorkbenchError):
     """The server does not take such a request."""
+
+
+class Denied(WorkbenchError):
+    """The server does not take the key."""
 
 
 class Server:
@@ -70,6 +75,13 @@ class Server:
             found = {str(entry[4][0]).partition("%")[0] for entry in socket.getaddrinfo(urlsplit(self.url).hostname, 0)}
         addresses = map(ipaddress.ip_address, found)
         return bool(own & found) or any(one.is_loopback or one.is_unspecified for one in addresses)
+
+    def with_key(self, key: str) -> "Server":
+        """For pages that need another key. An empty one changes nothing."""
+        other = copy.copy(self)
+        if key:
+            other._key, other._client = key, self._client.with_options(api_key=key)
+        return other
 
     def page(self, path: str) -> str:
         """One of those beside `/v1`. Empty where the server, or a gateway before it, does not give it."""
@@ -155,9 +167,7 @@ class Server:
             if _NAN in text:
                 raise NotANumber from None
             if status in (401, 403):
-                raise WorkbenchError(
-                    f"{server} refused access (HTTP {status}). Set OPENAI_API_KEY to its key."
-                ) from None
+                raise Denied(f"{server} refused access (HTTP {status}). Set OPENAI_API_KEY to its key.") from None
             said = " ".join((text.replace(self._key, "[hidden]") if self._key else text).split())[:400]
             kind = Refused if status in (400, 422) else WorkbenchError
             raise kind(f"{server} answered HTTP {status}: {said or 'no reason was given'}") from None

@@ -13,7 +13,7 @@ from workbench.checkpoint.names import abbreviate
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding, about, counted, finding
-from workbench.engines import DEFAULT_ENGINE, ENGINES
+from workbench.engines import ENGINES
 from workbench.engines.engine import Engine
 from workbench.engines.held import HeldWeights
 from workbench.engines.load_report import OBSERVED
@@ -26,7 +26,7 @@ from workbench.result import EngineInfo, JobResult, new_result, with_checks
 from workbench.thresholds import EXACT, OTHER_QUANTIZER
 from workbench.weight_sync.given import Given, Parts, in_parts, pairs_of
 from workbench.weight_sync.update import NamedTensors
-from workbench.weight_sync.verifying import UNFOLLOWED, Verification
+from workbench.weight_sync.verifying import TIED, UNFOLLOWED, Verification
 
 _RELOAD = "send the update through the engine's reload API."
 # What is wrong, and the fix.
@@ -93,9 +93,8 @@ def _ask(live: Any, question: Callable[[type[Engine]], HeldWeights | None]) -> t
         if held := question(engine):
             return engine, held
     what = "This string names none" if isinstance(live, str) else f"A {type(live).__name__} is neither"
-    raise WorkbenchError(
-        f"`verify` takes a live engine of {DEFAULT_ENGINE.package.title}, or its server's URL. {what}."
-    )
+    titles = " or ".join(one.package.title for one in ENGINES.values() if one.held_weights is not Engine.held_weights)
+    raise WorkbenchError(f"`verify` takes a live engine of {titles}, or its server's URL. {what}.")
 
 
 def _verification(engine: type[Engine], held: HeldWeights, model: str | None, ahead: bool = False) -> Verification:
@@ -119,10 +118,10 @@ def verify_engine(live: Any, given: Given, model: str | None, progress: Progress
     else:
         check = _verification(engine, held, model)
         with torch.no_grad():
-            for part in in_parts(given, check.served.checkpoint):
+            for part in in_parts(given, check.served.checkpoint, whole_layers=bool(held.recognise)):
                 progress("Comparing digests", len(check.pairs), len(held.digests))
                 check.add(part)
-    if not check.pairs and not held.unread:
+    if not (check.pairs or held.unread or (held.recognise and check.expected)):
         raise WorkbenchError(f"None of these weights is one of {held.model}, which the engine serves.")
     faults = check.faults()
     unfollowed = set(faults.get(UNFOLLOWED, ()))
@@ -131,7 +130,7 @@ def verify_engine(live: Any, given: Given, model: str | None, progress: Progress
     return with_checks(
         result,
         ran(ENGINE, f"{count} as {ranks} holds them, by digests.", _findings(check, faults)),
-        *_gaps(check, unfollowed),
+        *_gaps(check, unfollowed, set(faults.get(TIED, ()))),
         needs=[ENGINE],
         scope=f"{count} in {ranks} of the live engine" if held.silent_ranks else f"{count} in the live engine",
     )
@@ -148,7 +147,7 @@ def _findings(check: Verification, faults: dict[str, dict[Key, float]]) -> Itera
         yield finding("weight-absent", "warning", lacking, fault, fix="give `state_dict()`, which has the buffers too.")
 
 
-def _gaps(check: Verification, unfollowed: set[Key]) -> Iterator[Check]:
+def _gaps(check: Verification, unfollowed: set[Key], tied: set[Key]) -> Iterator[Check]:
     def named(keys: set[Key], why: str) -> Check:
         names = abbreviate(check.served.catalog.labels(keys & check.served.slots.keys()))
         return not_run(ENGINE, f"{why} ({names})" if names else why, counted(len(keys), "weight"))
@@ -164,11 +163,15 @@ def _gaps(check: Verification, unfollowed: set[Key]) -> Iterator[Check]:
     kernels = ", ".join(sorted(set(check.held.unread.values())))
     why = f"the layout of {kernels} is not known" if kernels else "the engine holds nothing of that name and shape"
     if unread := check.not_read():
-        yield named(unread, why)
+        yield named(unread, check.held.why_unread or why)
     elif kernels:  # on some ranks only
         yield not_run(ENGINE, why, abbreviate(check.held.unread))
     if unfollowed:
         yield named(unfollowed, "they differ in every layer, and this architecture's loader may rearrange them")
+    if tied:
+        yield named(tied, "they differ as little as another quantizer's ties would")
+    if check.held.recognise:
+        yield not_asked(ENGINE, "checksums do not show it", "whether a kernel wants these bytes in another layout")
     if (tolerance := max(check.tolerance(8), check.tolerance(4))) > EXACT:
         why = "the engine's values were not quantized as we would. Give the quantized tensors for an exact check"
         gap = not_run if tolerance > OTHER_QUANTIZER else not_asked  # at 4 bits, that may hide many steps of training

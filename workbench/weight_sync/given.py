@@ -20,13 +20,13 @@ Given = Source | Mapping[str, Tensor] | NamedTensors
 _MOST_BYTES = 1 << 28  # of a stream, copied and not yet digested
 
 
-def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
+def in_parts(given: Given, served: Checkpoint, whole_layers: bool = False) -> Iterator[Weights]:
     """At most a layer of a stream is held. Quantized tensors in memory are read by the served model's config."""
     if isinstance(given, str | os.PathLike | Checkpoint | HasCheckpoint):
         yield Weights.of(open_checkpoint(given))
         return
     # An iterator may reuse its buffers, and a collection cannot.
-    parts = Parts(served, streamed=not isinstance(given, Collection))
+    parts = Parts(served, streamed=not isinstance(given, Collection), whole_layers=whole_layers)
     for name, tensor in pairs_of(given):
         yield from parts.add(name, tensor)
     yield parts.rest()
@@ -35,8 +35,8 @@ def in_parts(given: Given, served: Checkpoint) -> Iterator[Weights]:
 class Parts:
     """Gathers named tensors until they can be read together."""
 
-    def __init__(self, served: Checkpoint, streamed: bool) -> None:
-        self._served, self._streamed = served, streamed
+    def __init__(self, served: Checkpoint, streamed: bool, whole_layers: bool = False) -> None:
+        self._served, self._streamed, self._whole_layers = served, streamed, whole_layers
         self._waiting: dict[str, LazyTensor] = {}
         self._layer: int | None = None
         self._expert: int | None = None
@@ -46,7 +46,8 @@ class Parts:
         """Gives those before it, if it starts another layer or, in a large layer, another expert."""
         if self._streamed:
             place, expert = locate(name, 0)
-            if place.layer != self._layer or (expert != self._expert and self._bytes > _MOST_BYTES):
+            is_full = self._bytes > _MOST_BYTES and not self._whole_layers
+            if place.layer != self._layer or (expert != self._expert and is_full):
                 yield self._ready()
             self._layer, self._expert, self._bytes = place.layer, expert, self._bytes + tensor.nbytes
         self._waiting[name] = as_lazy(tensor.detach().clone() if self._streamed else tensor.detach())

@@ -12,10 +12,11 @@ from workbench.fixes.rewriting import GlobalScales
 from workbench.formats import MXFP8_INPUTS, SCHEMES
 from workbench.formats.quantize import convert
 from workbench.formats.scheme import Scheme
-from workbench.formats.weight import Weight
+from workbench.formats.weight import Weight, as_blocks, from_blocks
 from workbench.intent.weights import Weights
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
+_NUDGES = (1 - 2**-20, 1 + 2**-20)  # past what another order of float32 operations gives
 
 
 def held_scheme(served: Weights, key: Key, digest: Digest) -> Scheme | None:
@@ -52,6 +53,18 @@ class Sent:
         quantized = convert(weight, scheme, *(make() for make in self._global_scales.makers([key], scheme)))
         stored = self._served.checkpoint.tensors.get(self._served.slots[key].module.scale or "")
         return _with_scales_in(quantized, _NARROW.get(stored.dtype) if stored else None)
+
+    def tie_error(self, key: Key, scheme: Scheme) -> float:
+        """How far apart two quantizers may put a matrix that differ only in how ties fall."""
+        values = (weight := self._given.stored(key)).values()
+        quantized = self.quantized(key, weight, scheme)
+        assert quantized.scale is not None
+        if quantized.global_scale is not None:
+            low, high = (convert(weight, scheme, quantized.global_scale * nudge).values() for nudge in _NUDGES)
+        else:
+            ratios = from_blocks(as_blocks(values, quantized.block) / quantized.scale[:, None, :, None], values.shape)
+            low, high = (replace(quantized, data=scheme.format.encode(ratios * nudge)).values() for nudge in _NUDGES)
+        return ((high - low).norm() / values.norm()).item()
 
 
 def with_kernel_scales(weight: Weight, digest: Digest) -> Iterator[Weight]:

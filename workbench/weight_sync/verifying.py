@@ -26,12 +26,13 @@ from workbench.thresholds import (
     OTHER_4_BIT_QUANTIZER,
     OTHER_QUANTIZER,
     ROUNDED_AGAIN,
+    TIE_MARGIN,
     UNSCALED_GAIN,
     UNSCALED_REST,
 )
 from workbench.weight_sync.rounding import Sent, can_be_rounded, held_scheme, with_kernel_scales
 
-UNFOLLOWED = "unfollowed"
+UNFOLLOWED, TIED = "unfollowed", "tied"
 
 
 class Pair(NamedTuple):
@@ -58,18 +59,24 @@ class Verification:
         self.expected: dict[Key, dict[tuple[object, ...], Expected]] = {}  # by the digest's layout
         self.pairs: list[Pair] = []
         self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
+        self.tied: set[Key] = set()  # off by no more than another quantizer's ties would be
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
         for digest in self.held.digests:
             key = next((key for key in digest.keys if key in self.served.slots), None)
             if key and held_scheme(self.served, key, digest):
                 self.by_key[key].append(digest)
+        self._holds_head = any(HEAD in digest.keys for digest in held.digests)
         self.scale_users = Counter((key.layer, key.expert, digests[0].scale) for key, digests in self.by_key.items())
 
     def add(self, given: Weights, only: Collection[Key] | None = None) -> None:
-        found, sent = [], Sent(given, self.served)
+        found, sent, first = [], Sent(given, self.served), len(self.pairs)
+        if self.held.recognise:
+            self.by_key |= self.held.recognise(given, self.served)
         for key in given.slots if only is None else only:
             slot = given.slots[key]
-            if not (key in self.by_key and format_of(slot.module).supported and can_be_rounded(given, self.served, key)):
+            if not (
+                key in self.by_key and format_of(slot.module).supported and can_be_rounded(given, self.served, key)
+            ):
                 self.unmatched.add(key)
                 continue
             weight, digests = given.stored(key), self.by_key[key]
@@ -81,6 +88,15 @@ class Verification:
             found.append(key)
         if not self.ahead:
             self._pair(found)  # after the loop, so that a GPU is not waited for in it
+            self.tied.update(pair.key for pair in self.pairs[first:] if self._is_tied(pair, sent))
+
+    def _is_tied(self, pair: Pair, sent: Sent) -> bool:
+        """Under a global scale, and at load, another quantizer agrees with ours on all but a few matrices."""
+        if not (pair.rounded_here and EXACT < pair.error < NEAR):
+            return False
+        scheme = self._scheme(pair.key, pair.digest)
+        at_load = not self.served.scheme(pair.key).format.quantized and not scheme.power_of_two
+        return (scheme.has_global_scale or at_load) and pair.error <= TIE_MARGIN * sent.tie_error(pair.key, scheme)
 
     def after(self, held: HeldWeights) -> "Verification":
         """What was added, against the engine as it is now."""
@@ -168,7 +184,7 @@ class Verification:
             kind, tolerance = "", tolerances[pair.digest.bits]
             if not pair.error <= max(tolerance if pair.rounded_here else EXACT, ROUNDED_AGAIN * pair.merged):
                 kind = _kind(pair, alike[pair.key.layer, pair.digest.shape, pair.digest.rank])
-                faults.setdefault(pair.key, (kind, pair.error))
+                faults.setdefault(pair.key, (TIED if kind == "stale" and pair.key in self.tied else kind, pair.error))
             # A vector of nearly equal values is much the same in any order, and so shows nothing.
             if not kind or (kind == "stale" and pair.error < NEAR and len(pair.digest.shape) == 2):
                 followed.add((pair.key.tower, pair.key.part))
@@ -185,7 +201,7 @@ class Verification:
         """Given or served, with no digest that fits. A head that the engine does not hold is tied."""
         served = {key for key in self.served.slots if key.tower == "text"} - self.by_key.keys()
         unread = (self.unmatched | served) - self._on_silent_ranks()
-        return {key for key in unread if key.tower != "draft" and (key != HEAD or key in self.by_key)}
+        return {key for key in unread if key.tower != "draft" and (key != HEAD or self._holds_head)}
 
     def _on_silent_ranks(self) -> set[Key]:
         """Other experts of a layer whose experts were read, and the other stages of a pipeline."""

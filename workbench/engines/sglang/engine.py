@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
@@ -25,6 +25,7 @@ from workbench.intent import read_intent
 from workbench.progress import Progress
 
 if TYPE_CHECKING:
+    from workbench.engines.held import HeldWeights
     from workbench.engines.loader import Loader
     from workbench.engines.tracing.trace import Request, Trace
 
@@ -67,6 +68,22 @@ class Sglang(Engine):
         from workbench.engines.sglang.loader import SglangLoader
 
         return SglangLoader(checkpoint, report, self.deployment)
+
+    @staticmethod
+    def held_weights(live: Any) -> HeldWeights | None:
+        from workbench.engines.sglang.live import held_weights
+
+        return held_weights(live)
+
+    @classmethod
+    def held_layout(cls, live: Any) -> None:
+        from workbench.engines.sglang.live import held_layout
+
+        held_layout(live)
+
+    @staticmethod
+    def knows_loader(checkpoint: Checkpoint) -> bool:
+        return True  # a tensor that its loader changes has no digest
 
     @classmethod
     def started(cls, line: str, checkpoint: Checkpoint, version: str | None) -> Callable[[Request], Trace]:

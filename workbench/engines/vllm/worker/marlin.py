@@ -58,9 +58,9 @@ def experts(layer: Any) -> Callable[[int, bool], tuple[Tensor, Held]]:
     """Gives a local expert's gate and up together, or its down. Scales are those that the kernel is handed."""
     from vllm.scalar_type import ScalarType
 
-    kernel = getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
+    kernel: Any = getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
     format = _BY_TYPE.get(str(ScalarType.from_id(kernel.quant_type_id))) if hasattr(kernel, "quant_type_id") else None
-    if kernel is None or format is None:
+    if format is None:
         raise NotImplementedError
     width, hidden = layer.moe_config.intermediate_size_per_partition, layer.moe_config.hidden_dim
     # The step after loading orders these scales by the wrong side's length. Where that gives another order than the
