@@ -106,6 +106,7 @@ EXACT_SHARE = 0.75  # so many exact matrices show that the engine's quantizer is
 ROUNDED_AGAIN = 0.02  # when an engine merges per-tensor scales, its order of operations moves a few codes
 OTHER_QUANTIZER = 0.08  # two independent roundings give 3.7%, and a sketch may double that
 OTHER_4_BIT_QUANTIZER = 0.45  # two independent roundings give 17%, and GPTQ's more
+MOST_TIES = 0.03  # if one BF16 value in 16 is a tie in FP8, and all fall the other way, that gives 2.3%
 TIE_MARGIN = 3  # over what ties can move a matrix; a sketch may double that, and a slice have more of them
 ALIKE = 0.8  # the cosine of two sketches; unrelated ones have 0 ± 0.125
 NEAR = 0.25  # rearranging a matrix gives 1 or more

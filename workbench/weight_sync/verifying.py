@@ -22,6 +22,7 @@ from workbench.thresholds import (
     ALIKE,
     EXACT,
     EXACT_SHARE,
+    MOST_TIES,
     NEAR,
     OTHER_4_BIT_QUANTIZER,
     OTHER_QUANTIZER,
@@ -90,19 +91,24 @@ class Verification:
             self._pair(found)  # after the loop, so that a GPU is not waited for in it
             self.tied.update(pair.key for pair in self.pairs[first:] if self._is_tied(pair, sent))
 
-    def _is_tied(self, pair: Pair, sent: Sent) -> bool:
+    def _is_tied(self, pair: Pair, sent: Sent | None) -> bool:
         """Under a global scale, and at load, another quantizer agrees with ours on all but a few matrices."""
         if not (pair.rounded_here and EXACT < pair.error < NEAR):
             return False
         scheme = self._scheme(pair.key, pair.digest)
         at_load = not self.served.scheme(pair.key).format.quantized and not scheme.power_of_two
-        return (scheme.has_global_scale or at_load) and pair.error <= TIE_MARGIN * sent.tie_error(pair.key, scheme)
+        if not (scheme.has_global_scale or at_load):
+            return False
+        if sent is None:  # the weights have passed, so their own ties cannot be counted
+            return scheme.has_global_scale or pair.error <= MOST_TIES
+        return pair.error <= TIE_MARGIN * sent.tie_error(pair.key, scheme)
 
     def after(self, held: HeldWeights) -> "Verification":
         """What was added, against the engine as it is now."""
         check = Verification(self.served, held, self.knows_loader)
         check.expected, check.unmatched = self.expected, self.unmatched | (self.expected.keys() - check.by_key.keys())
         check._pair(self.expected)
+        check.tied = {pair.key for pair in check.pairs if check._is_tied(pair, None)}
         return check
 
     def _pair(self, keys: Iterable[Key]) -> None:
