@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial, wraps
 from inspect import Signature, signature
 from pathlib import Path
@@ -25,6 +25,7 @@ from workbench.paths import user_path
 from workbench.progress import Progress, silent
 from workbench.result import Generation, JobResult
 from workbench.views.result import Result, as_result
+from workbench.weight_sync.senders import SENDERS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,7 @@ Made = TypeVar("Made")
 Folder = str | os.PathLike[str]
 Model = Annotated[Source, Flag("A folder, or a hub id such as org/model or org/model@revision.", positional=True)]
 Reference = Annotated[Source | None, Flag("The BF16 original: a folder, a hub id, or for `compare` a recording.")]
-_SENDERS = "verl-0.9.0, verl-0.9.1, verl-sglang, slime, prime-rl or workbench."
+_SENDERS = f"{', '.join(SENDERS)}."
 
 
 def command(*options: str, tells_findings: bool = False, **defaults: object) -> Callable[..., Callable[..., Any]]:
@@ -248,6 +249,30 @@ def sync(
     served, trained = (job.open(source, values=measure or trainer_fp8 is not None) for source in (model, trainer))
     codes = None if trainer_fp8 is None else job.open(trainer_fp8)
     return check_sync(served, trained, sender, job.options, measure, job.progress, codes)
+
+
+@command(*RUNNING, "tp", tokens=8192)
+def mismatch(
+    job: Job,
+    model: Model,
+    trainer: Annotated[Source, Flag("The trainer's BF16 checkpoint, at the step that the rollouts are from.")],
+    rollouts: Annotated[
+        Folder | Iterable[Any], Flag("Token ids with their log-probabilities, as JSON Lines or tensors.", Path)
+    ],
+    *,
+    previous: Annotated[Source | None, Flag("The trainer's checkpoint of an earlier step, to try as stale.")] = None,
+    temperature: Annotated[float, Flag("That the trainer divides logits by, for rows that state none.")] = 1.0,
+    cap: Annotated[float, Flag("On the importance ratio.")] = 2.0,
+    bf16_layers: Annotated[str | Collection[int] | None, Flag("Try these layers in BF16, such as 0-3,60.")] = None,
+) -> JobResult:
+    """Say whether the gap between an RL run's rollout and trainer log-probabilities is normal, and what it is made of.
+
+    `model` is the checkpoint that the engine was started from. `rollouts` may also be rows, or a batch of columns.
+    """
+    from workbench.jobs.mismatch.job import Asked, explain_mismatch
+
+    checkpoints = job.open(model), job.open(trainer), None if previous is None else job.open(previous)
+    return explain_mismatch(Asked(*checkpoints, rollouts, temperature, cap, bf16_layers), job.options, job.progress)
 
 
 @command("prompts", "device", "memory", "layers", "engine", tokens=256)

@@ -19,6 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.measure.accuracy import TaskAccuracy
 from workbench.measure.records import LayerMetrics, Metric, OutputMetrics
+from workbench.measure.rollouts.records import Mismatch
 from workbench.measure.trace.records import TraceInfo, TraceRow
 from workbench.migrations import with_checklist, with_parts
 from workbench.paths import user_path
@@ -233,6 +234,7 @@ class JobResult:
     traced: TraceInfo | None = None
     tasks: list[TaskAccuracy] = field(default_factory=list)  # groups first
     trainer_fp8: list[CodesRow] = field(default_factory=list)  # the trainer's own codes against the rollout's
+    mismatch: Mismatch | None = None
 
     @property
     def outputs_compared(self) -> bool:

@@ -16,15 +16,13 @@ def parse_size(size: str | int, flag: str = "--memory", whole: int | None = None
     return int(float(match[1]) * ((whole or 0) / 100 if match[3] else _UNITS[match[2]]))
 
 
-def parse_layers(text: str, count: int) -> set[int]:
+def parse_layers(text: str, count: int, flag: str = "--layers") -> set[int]:
     layers: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:-\s*([0-9]{1,6})\s*)?", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise WorkbenchError(f"--layers {text[:80]!r} is not a list of layers. Write it like 0-3,60.")
+            raise WorkbenchError(f"{flag} {text[:80]!r} is not a list of layers. Write it like 0-3,60.")
         if int(match[2] or match[1]) >= count:
-            raise WorkbenchError(
-                f"--layers asks for layer {match[2] or match[1]}, and the model's are 0 to {count - 1}."
-            )
+            raise WorkbenchError(f"{flag} asks for layer {match[2] or match[1]}, and the model's are 0 to {count - 1}.")
         layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return layers

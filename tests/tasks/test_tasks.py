@@ -243,7 +243,7 @@ def test_options_that_do_not_fit_are_refused(refused, words, options):
 
 def test_a_missing_extra_is_named(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "workbench.inputs.tasks.harness", None)
-    refused(r"pip install 'fp8-workbench\[lm-eval\]'", tasks="piqa")
+    refused(r"pip install '\.\[lm-eval\]'", tasks="piqa")
 
 
 @slow

@@ -67,21 +67,40 @@ def judge_agreement(
             one, other = (side.masked_fill(~given, -math.inf).log_softmax(1) for side in (one, other))
         return partial_kl(one, other, given)
 
-    if not (judged := torch.stack(list(parts.values())).any(0)).any():
+    if not any(rows.any() for rows in parts.values()):
         return {}
     kl = kl_between(served["logprobs"], emulated)
     noise = torch.stack([kl_between(one, rounding.clean) for one in rounding.jittered])
-    logs = (noise + TOKEN_KL_FLOOR).log()
-    spread = (logs[0] - logs[1])[judged].std(correction=0).item()
-    excess = (kl + TOKEN_KL_FLOOR).log() - logs.mean(0)
-    deviations = NormalDist().inv_cdf(1 - false_alarm_rate / len(parts))
+    ratios = over_noise(kl, noise, parts, TOKEN_KL_FLOOR, NOISE_MARGIN, false_alarm_rate)
     return {
         part: Agreement(
             kl[rows].mean().item(),
             noise[:, rows].mean().item(),
-            excess[rows].mean().exp().item(),
-            NOISE_MARGIN * math.exp(deviations * TOKEN_DEPENDENCE * spread / math.sqrt(rows.sum())),
+            *ratios[part],
             list(zip(served["token"][rows].tolist(), kl[rows].tolist(), noise[:, rows].mean(0).tolist(), strict=True)),
+        )
+        for part, rows in parts.items()
+        if rows.any()
+    }
+
+
+def over_noise(
+    distance: Tensor,
+    noise: Tensor,
+    parts: Mapping[Part, Tensor],
+    floor: float,
+    margin: float,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+) -> dict[Part, tuple[float, float]]:
+    """For each part, the geometric mean of `distance` [T] over that of two jitters [2, T], and its limit."""
+    logs = (noise + floor).log()
+    spread = (logs[0] - logs[1])[torch.stack(list(parts.values())).any(0)].std(correction=0).item()
+    excess = (distance + floor).log() - logs.mean(0)
+    deviations = NormalDist().inv_cdf(1 - false_alarm_rate / len(parts))
+    return {
+        part: (
+            excess[rows].mean().exp().item(),
+            margin * math.exp(deviations * TOKEN_DEPENDENCE * spread / math.sqrt(rows.sum())),
         )
         for part, rows in parts.items()
         if rows.any()

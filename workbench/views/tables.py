@@ -13,6 +13,7 @@ from workbench.diagnosis.module_table import ModuleRow
 from workbench.errors import WorkbenchError
 from workbench.measure.accuracy import TaskAccuracy
 from workbench.measure.records import LayerMetrics, Metric, PositionKl, PromptKl
+from workbench.measure.rollouts.records import Drift, Remedy
 from workbench.measure.trace.records import TraceRow
 from workbench.result import EngineVerdict, JobResult, MatrixCell, TradeOff
 from workbench.weight_sync.checks import SyncRow
@@ -62,6 +63,12 @@ def _trace(result: JobResult) -> pd.DataFrame:
     return table.assign(wrong=pd.Series([row.is_wrong for row in result.trace], dtype="bool"))
 
 
+def _parts(result: JobResult) -> pd.DataFrame:
+    gap = result.mismatch
+    rows = [(name, value, *gap.intervals[name]) for name, value in gap.parts.items()] if gap else []
+    return pd.DataFrame(rows, columns=["part", "k3", "low", "high"]).astype(dict.fromkeys(("k3", "low", "high"), float))
+
+
 _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "findings": lambda result: _records(Finding, result.findings, "details", "summary", "explanation", "fix"),
     "modules": lambda result: _records(ModuleRow, result.modules),
@@ -76,5 +83,8 @@ _TABLES: dict[str, Callable[[JobResult], pd.DataFrame]] = {
     "trainer_fp8": lambda result: _records(CodesRow, result.trainer_fp8),
     "trade_offs": lambda result: _records(TradeOff, result.trade_offs),
     "trace": _trace,
+    "parts": _parts,
+    "remedies": lambda result: _records(Remedy, result.mismatch.remedies if result.mismatch else []),
+    "drift": lambda result: _records(Drift, (gap.all_rows or gap).drift if (gap := result.mismatch) else []),
     "tasks": lambda result: _records(TaskAccuracy, result.tasks),
 }

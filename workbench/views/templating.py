@@ -17,6 +17,7 @@ from workbench.views.figures.channels import input_plots
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots
 from workbench.views.figures.matrix import matrix_plots
+from workbench.views.figures.mismatch import drift_plot, parts_plot
 from workbench.views.figures.server import server_plot
 from workbench.views.figures.trade_offs import trade_off_plot
 from workbench.views.input_words import channel_sentence
@@ -91,7 +92,18 @@ def _environment() -> Environment:
     environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
     environment.filters |= {"thousands": "{:,}".format, "share": words.small_share}
     plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, input_plots, server_plot
-    helpers = (*plots, DeploymentGrid, ModuleMap, Outline, TraceGrid, links_of, abbreviate, channel_sentence)
+    helpers = (
+        *plots,
+        parts_plot,
+        drift_plot,
+        DeploymentGrid,
+        ModuleMap,
+        Outline,
+        TraceGrid,
+        links_of,
+        abbreviate,
+        channel_sentence,
+    )
     environment.globals |= {helper.__name__: helper for helper in helpers}
     environment.globals |= {"MATRIX_MARGIN": MATRIX_MARGIN, "STATUS_TONES": STATUS_TONES}
     return environment

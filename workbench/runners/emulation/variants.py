@@ -22,6 +22,7 @@ class Variant:
     layer: int | None = None  # the only one in which it has these weights and its alteration
     jitter_seed: int | None = None  # moves each layer's input a little, as another order of sums would
     alteration: Alteration | None = None
+    routing: Alteration | None = None  # in every layer that the other does not reach
 
     def reaches(self, layer: int | None) -> bool:
         return self.layer in (None, layer)
@@ -31,8 +32,10 @@ class Variants(Runner[None]):
     gives = (LAYERS,)
 
     def __init__(self, model: Emulation, variants: Sequence[Variant]) -> None:
-        self._model, self._variants, self._plain = model, variants, Variant(model.weights)
+        self._model, self._variants = model, variants
+        self._plain = Variant(model.weights, routing=next((one.routing for one in variants if one.layer), None))
         self._states: dict[Variant, State] = {}
+        self.topk_ids: dict[Variant, Tensor] = {}  # in the last layer that was run, if that has experts
         for one in variants:
             weights = self._weights(one, None)
             # Until its own layer, one that has no jitter is the model.
@@ -43,23 +46,28 @@ class Variants(Runner[None]):
         for one in self._variants:
             if one.layer == index and one not in self._states:
                 self._states[one] = self._states[self._plain]
-        alterations = {one: one.alteration if one.reaches(index) else None for one in self._states}
+        alterations = {one: (one.alteration if one.reaches(index) else None) or one.routing for one in self._states}
         groups: dict[tuple[Weights, Alteration | None], list[Variant]] = defaultdict(list)
         for variant, own in alterations.items():
             groups[self._weights(variant, index), own if own and own.in_experts else None].append(variant)
+        self.topk_ids = {}
         for (weights, _), group in groups.items():
             states = [_jittered(self._states[variant], variant.jitter_seed, index) for variant in group]
-            after = replace(self._model, weights=weights).after(
-                index, states, tick, [alterations[one] for one in group]
-            )
-            self._states |= zip(group, after, strict=True)
+            runner = replace(self._model, weights=weights)
+            passes, _ = runner.run(index, states, tick, alterations=[alterations[one] for one in group])
+            for variant, done in zip(group, passes, strict=True):
+                self._states[variant] = done.state
+                self.topk_ids |= {variant: done.routing[1]} if done.routing else {}
 
     def logprobs(self, ids: Tensor, progress: Progress, rows: Tensor | None = None) -> list[Tensor]:
         """Runs every layer. For each variant, what each token, or each of `rows`, gives the next one's ids [T, K]."""
-        model = self._model
-        run_through([self], len(model.model.meta_model), progress, "Emulating the server")
-        ends = (replace(model, weights=self._weights(one, None), state=self._states[one]) for one in self._variants)
-        return [log_probabilities(end.logits(rows), ids) for end in ends]
+        run_through([self], len(self._model.model.meta_model), progress, "Emulating the server")
+        return [log_probabilities(self.runner(one).logits(rows), ids) for one in self._variants]
+
+    def runner(self, variant: Variant) -> Emulation:
+        """As it stands after the last layer that was run."""
+        state = self._states[variant if variant in self._states else self._plain]
+        return replace(self._model, weights=self._weights(variant, None), state=state)
 
     def _weights(self, variant: Variant, layer: int | None) -> Weights:
         return variant.weights if variant.reaches(layer) else self._model.weights

@@ -24,6 +24,8 @@ from workbench.views.dashboard.widgets import Picked, set_visible
 from workbench.views.dashboard.worker import Worker
 from workbench.views.result import Result
 
+_OWN_TABS = {"trace": "Trace", "mismatch": "Sync"}
+
 
 class Workbench:
     """The dashboard. Put it last in a cell; it works in the background.
@@ -45,7 +47,7 @@ class Workbench:
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)
         self._worker = worker = Worker(self._show_progress, self._refresh)
-        self._trace_shown: JobResult | None = None
+        self._shown: JobResult | None = None
         self._inspector = Inspector(state, worker)
         self._panels = {
             "Findings": Findings(state, worker, self._inspect),
@@ -103,8 +105,9 @@ class Workbench:
             for panel in self._panels.values():
                 panel.refresh()
             stage = self._state.stage
-            if stage and stage.result.traced and stage.result is not self._trace_shown:  # once, as it is opened
-                self._trace_shown, self._tabs.selected_index = stage.result, list(self._panels).index("Trace")
+            own_tab = stage and _OWN_TABS.get(stage.result.command)
+            if stage and own_tab and stage.result is not self._shown:  # once, as it is opened
+                self._shown, self._tabs.selected_index = stage.result, list(self._panels).index(own_tab)
             set_visible(self._tabs, stage)
             self._start.refresh()
 

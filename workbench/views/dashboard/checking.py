@@ -1,5 +1,6 @@
 """The tabs that each run a job of their own on the model as it stands."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,19 @@ from workbench.progress import Progress
 from workbench.views.dashboard.snippets import script
 from workbench.views.dashboard.state import MODEL, REFERENCE, Check, DashboardState
 from workbench.views.dashboard.subject import Subject
-from workbench.views.dashboard.widgets import Outcome, Pane, Panel, Picked, button, labelled, row, set_visible
+from workbench.views.dashboard.widgets import (
+    Outcome,
+    Pane,
+    Panel,
+    Picked,
+    button,
+    labelled,
+    row,
+    set_visible,
+    whole_number,
+)
 from workbench.views.dashboard.worker import Worker
-from workbench.views.lab import as_on_the_command_line
+from workbench.views.lab import as_on_the_command_line, located
 from workbench.weight_sync.senders import SENDERS
 
 _CELL = "deployment"
@@ -166,17 +177,60 @@ class Sync(CheckPanel):
         self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
         self.trainer_fp8 = labelled(ipywidgets.Text, "Its own FP8 codes, if it trains in FP8", wide=True)
         super().__init__(state, worker, self.trainer, self.sender, self.trainer_fp8)
+        self.mismatch = Mismatch(state, worker, self)
+        self.widget = ipywidgets.VBox([self.widget, self.mismatch.widget])
 
-    def arguments(self, subject: Subject) -> dict[str, object]:
+    def trainer_of(self, subject: Subject) -> str:
         trainer = as_on_the_command_line(self.trainer.value.strip()) or subject.trainer or subject.reference
         if trainer is None:
             raise WorkbenchError("Enter the trainer's BF16 checkpoint: a folder or a hub id.")
+        return trainer
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
         codes = as_on_the_command_line(self.trainer_fp8.value.strip())
         more = {"trainer_fp8": codes} if codes else {}
-        return {"model": MODEL, "trainer": trainer, "sender": self.sender.value, **more}
+        return {"model": MODEL, "trainer": self.trainer_of(subject), "sender": self.sender.value, **more}
 
     def refresh(self) -> None:
         if subject := self.state.subject:
             default = "The demo's trainer, whose experts are fused" if subject.demo else "The reference"
             self.trainer.placeholder = default if subject.reference else "Folder or hub id"
         super().refresh()
+        self.mismatch.refresh()
+        # A saved result is of one of the two.
+        is_saved_gap = not self.state.session and self.state.stage and "mismatch" in self.state.stage.checks
+        set_visible(self.widget.children[0], not is_saved_gap)
+        set_visible(self.mismatch.widget, is_saved_gap or self.state.session)
+
+
+class Mismatch(CheckPanel):
+    """Below the sync check, whose trainer it takes."""
+
+    name, title, action = "mismatch", "Rollout against trainer", "Explain the gap"
+    question = "Is the gap between their log-probabilities normal, and what is it made of? It takes the trainer above."
+
+    def __init__(self, state: DashboardState, worker: Worker, sync: Sync) -> None:
+        self._sync, defaults = sync, COMMANDS[self.name].parameters
+        self.rollouts = labelled(ipywidgets.Text, "Rollouts", wide=True, placeholder="JSON Lines, or tensors")
+        self.previous = labelled(ipywidgets.Text, "An earlier step, to try as stale", wide=True)
+        self.temperature = labelled(ipywidgets.Text, "Temperature", value=str(defaults["temperature"].default))
+        self.tokens = labelled(ipywidgets.Text, "Tokens to run", value=str(defaults["tokens"].default))
+        super().__init__(state, worker, self.rollouts, self.previous, self.temperature, self.tokens)
+        self.watch(sync.trainer)
+
+    @property
+    def _typed(self) -> list[str]:
+        return [field.value.strip() for field in (*self._fields, self._sync.trainer)]
+
+    def arguments(self, subject: Subject) -> dict[str, object]:
+        if not (rollouts := self.rollouts.value.strip()):
+            raise WorkbenchError("Enter the file of rollouts.")
+        given = {"model": MODEL, "trainer": self._sync.trainer_of(subject), "rollouts": located(rollouts)}
+        previous = as_on_the_command_line(self.previous.value.strip()) or None
+        try:
+            return given | {"previous": previous, "temperature": float(self.temperature.value)}
+        except ValueError:
+            raise WorkbenchError(f"Temperature must be a number, not {self.temperature.value!r}.") from None
+
+    def options(self, subject: Subject) -> Options:
+        return replace(subject.options, tokens=whole_number(self.tokens, 1))

@@ -135,7 +135,13 @@ class DashboardState:
 
     def show_saved(self, result: JobResult) -> None:
         self.reset()
-        held = {"sync": result.sync, "matrix": result.matrix, "plan": result.trade_offs, "trace": result.traced}
+        held: dict[str, object] = {
+            "sync": result.sync,
+            "matrix": result.matrix,
+            "plan": result.trade_offs,
+            "trace": result.traced,
+        }
+        held["mismatch"] = result.mismatch
         checks = {name: Check(result) for name in held if held[name]}
         checks |= {} if result.identical is None else {"diff": Check(result)}
         self.stage = Stage(result, True, answers=result.generations, checks=checks)

@@ -1,0 +1,1 @@
+"""Rollouts of an RL run: sampled tokens with their log-probabilities."""

@@ -1,0 +1,1 @@
+"""The gap between an RL run's rollout engine and its trainer."""
