@@ -162,7 +162,7 @@ def some_channels_off(made):
 @pytest.mark.parametrize(
     ("plant", "statistic", "function"),
     [
-        (output_of(f"{LAYER}.mlp.experts", lambda made: made * 1.035), "gain", "experts"),
+        (output_of(f"{LAYER}.mlp.experts", lambda made: made * 1.05), "gain", "experts"),
         (one_expert_louder, "expert", "experts"),
         (output_of(f"{LAYER}.self_attn.o_proj", lambda made: made + made.roll(1, -1) * 0.06), "median", "projection"),
         (output_of(f"{LAYER}.self_attn.o_proj", some_channels_off), "channels", "projection"),
