@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workbench
 from tests import needs
 from tests.faults import FAULTS
 from tests.gpu import pretend
 from tests.models import FAMILIES, edited, problems, tensors_of, tiny_model
+from tests.rollouts import making
 from workbench.engines import DEFAULT_ENGINE
 from workbench.formats import MXFP8_INPUTS, SCHEMES
 from workbench.formats.exact import next_power_of_two
@@ -178,6 +180,25 @@ def test_fp8_crosses_as_fp8_and_waits_do_not_grow_with_experts(tmp_path):
         assert pretend.calls[torch.float8_e4m3fn] == sum(t.nbytes for t in stored if t.dtype == torch.float8_e4m3fn)
         waits.append(pretend.calls["wait"])
     assert 0 < waits[1] == waits[0]
+
+
+def test_mismatch(card, demo_bf16, tmp_path):
+    workbench.quantize(demo_bf16, tmp_path / "fp8", scheme="channel")
+    engine = making.as_engine(AutoModelForCausalLM.from_pretrained(demo_bf16))
+    rows = making.sampled(engine, making.prompts(AutoTokenizer.from_pretrained(demo_bf16), 6), 24, top_p=0.8)
+    with card():
+        result = workbench.mismatch(tmp_path / "fp8", demo_bf16, rows, engine="rules", device="cuda")
+    assert making.causes(result) == ["truncation"] and result.mismatch.parts["inputs"] > 0
+
+
+def test_a_loaded_model_and_a_trace(card, demo_fp8, demo_bf16, tmp_path):
+    name = "model.layers.1"
+    workbench.trace(AutoModelForCausalLM.from_pretrained(demo_bf16), tokens=24, device="cpu", save=tmp_path / "trace")
+    with card():
+        model = workbench.load_model(demo_fp8, demo_bf16, engine="rules", device="cuda")
+        seen = model.activations([[5, 6, 7]], name, f"{name}.mlp.experts.*", "lm_head")
+        assert torch.allclose(model.layer(1)(seen[name].input), seen[name].output, rtol=0.05, atol=0.05)
+        assert workbench.trace(demo_bf16, dump=tmp_path / "trace", device="cuda").ok
 
 
 def test_one_copy_stream_serves_every_layer_and_every_run(demo_fp8, demo_bf16):
