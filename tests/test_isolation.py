@@ -75,6 +75,7 @@ def verified(given, out):
     return result.findings
 
 
+ROLLOUTS = [{"prompt_ids": [5, 6], "response_ids": list(range(40)), "logprobs": [-1.5] * 40}]
 JOBS = {
     "audit": lambda g, out: measured(workbench.audit(g.broken, values=True, engine="rules")),
     "sample": lambda g, out: measured(workbench.compare(g.broken, g.bf16, sample="1MB", engine="rules")),
@@ -90,6 +91,7 @@ JOBS = {
     "sync": lambda g, out: measured(workbench.sync(g.fp8, g.bf16, lambda pairs: (pair for pair in pairs), **QUICK)),
     "generate": lambda g, out: workbench.generate(g.fp8, "The capital of", max_tokens=3, engine="rules").text,
     "verify": verified,
+    "mismatch": lambda g, out: workbench.mismatch(g.fp8, g.bf16, iter(ROLLOUTS), engine="rules", device="cpu").mismatch,
     "SyncQuantizer": lambda g, out: bits(workbench.SyncQuantizer(g.fp8)(iter(g.tensors.items()))),
 }
 

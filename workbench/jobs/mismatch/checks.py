@@ -74,7 +74,8 @@ class Judged:
             )
 
     def _faults(self, name: str, side: Explanation) -> Iterator[Finding]:
-        if side.cause is None and side.verdict.holds:
+        is_sampling = side.sampling != Sampling() and any(self._sampling())  # that has a finding of its own
+        if side.cause is None and (side.verdict.holds or is_sampling):
             return
         run, cause = (side.cause or side.expected).run, None
         if side.cause:
@@ -98,8 +99,8 @@ class Judged:
 
     def _sampling(self) -> Iterator[Finding]:
         sides = [side for side in (self.rollout, self.trainer) if side]
-        if any(side.cause is None and not side.verdict.holds for side in sides):  # then its sampling is not known
-            return
+        if any(not (side.cause or side.verdict.holds or side.sampling != Sampling()) for side in sides):
+            return  # then its sampling is not known
         own, theirs = self.rollout.sampling, self.trainer.sampling if self.trainer else Sampling()
         same = own.temperature == theirs.temperature
         if own.temperature and theirs.temperature:
