@@ -13,6 +13,8 @@ from pathlib import Path
 
 from workbench.errors import WorkbenchError
 
+STARTED_IN = "FP8_WORKBENCH_STARTED_IN"  # `lab` sets it, since a kernel starts in its notebook's folder
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     try:
@@ -21,6 +23,12 @@ def user_path(path: str | os.PathLike[str]) -> Path:
         raise WorkbenchError(f"A path is text or a Path, and not {path!r:.60}.") from None
     except RuntimeError:
         raise WorkbenchError(f"{os.fspath(path)}: there is no user of that name.") from None
+
+
+def located(path: str) -> str:
+    """To read or write, a relative path starts where `lab` was started, unless it is only beside the notebook."""
+    there = os.path.join(os.environ.get(STARTED_IN, ""), os.path.expanduser(path))  # noqa: PTH111, PTH118 (any text)
+    return path if os.path.lexists(path) and not os.path.lexists(there) else there
 
 
 def real_path(path: Path) -> Path:

@@ -15,7 +15,7 @@ from workbench.checkpoint.parsing import MAX_CONFIG_BYTES, Json, read_limited
 from workbench.engines.deployment import Deployment, read_count
 from workbench.engines.launch import DASHES, ELIDED, MAX_LINE, MORE_FLAGS, UNEXPANDED, Command, Words, unexpanded_name
 from workbench.errors import WorkbenchError
-from workbench.paths import user_path
+from workbench.paths import located, user_path
 
 _PLAIN_VALUE = re.compile(r"[\w,.-]{1,200}")
 _FLAG = re.compile(rf"[{DASHES}-]{{1,3}}[A-Za-z]")
@@ -260,7 +260,7 @@ def _json_value(text: str) -> Any:
 def _of_file(name: str, known: Vocabulary) -> Iterator[tuple[str, Words]]:
     import yaml
 
-    path = user_path(name)
+    path = user_path(located(name))
     try:
         document = yaml.safe_load(read_limited(path, MAX_CONFIG_BYTES // 50)) or {}
     except (yaml.YAMLError, RecursionError, ValueError) as error:  # its own message would quote the file

@@ -10,11 +10,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from workbench.errors import WorkbenchError
-from workbench.paths import real_path, user_path
+from workbench.paths import STARTED_IN, located, real_path, user_path
 from workbench.resources import shipped
 
 FIRST_NOTEBOOK = "1-diagnose-your-model.ipynb"
-_STARTED_IN = "FP8_WORKBENCH_STARTED_IN"
 _OFFLINE = (
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.news_url=None",
@@ -34,7 +33,7 @@ def launch_lab(model: str | None, reference: str | None, folder: Path, port: int
     command += ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     print(f"Opening {notebook}. Run its first cell with Shift+Enter.", flush=True)
     # Or a `python3` kernel that the user once installed elsewhere would win, and lack this package.
-    os.execve(sys.executable, command, {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, _STARTED_IN: str(Path.cwd())})
+    os.execve(sys.executable, command, {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, STARTED_IN: str(Path.cwd())})
 
 
 def prepare_notebooks(model: str | None, reference: str | None, folder: Path) -> Path:
@@ -75,12 +74,6 @@ def _from_anywhere(source: str | None) -> str | None:
 def as_on_the_command_line(source: str) -> str:
     """What to read: the path that `located` gives if that exists, and otherwise a hub id or a mistake, as typed."""
     return there if source and os.path.exists(there := located(source)) else source  # noqa: PTH110 (never raises)
-
-
-def located(path: str) -> str:
-    """To read or write, a relative path starts where `lab` was started, unless it is only beside the notebook."""
-    there = os.path.join(os.environ.get(_STARTED_IN, ""), os.path.expanduser(path))  # noqa: PTH111, PTH118 (any text)
-    return path if os.path.lexists(path) and not os.path.lexists(there) else there
 
 
 def _create(path: Path, content: bytes) -> None:

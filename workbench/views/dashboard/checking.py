@@ -10,6 +10,7 @@ from workbench.engines import ENGINES
 from workbench.errors import WorkbenchError
 from workbench.jobs.command import COMMANDS
 from workbench.options import Options
+from workbench.paths import located
 from workbench.progress import Progress
 from workbench.views.dashboard.snippets import script
 from workbench.views.dashboard.state import MODEL, REFERENCE, Check, DashboardState
@@ -26,7 +27,7 @@ from workbench.views.dashboard.widgets import (
     whole_number,
 )
 from workbench.views.dashboard.worker import Worker
-from workbench.views.lab import as_on_the_command_line, located
+from workbench.views.lab import as_on_the_command_line
 from workbench.weight_sync.senders import SENDERS
 
 _CELL = "deployment"

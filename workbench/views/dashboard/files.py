@@ -10,8 +10,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.writer import check_destination
 from workbench.engines.installs import home
 from workbench.fixes.plan import PLAN_FILE, Fix, plan_document
-from workbench.paths import real_path, user_path
-from workbench.views.lab import located
+from workbench.paths import located, real_path, user_path
 from workbench.views.privacy import shareable
 from workbench.views.result import Result
 

@@ -10,6 +10,7 @@ import ipywidgets
 
 from workbench.diagnosis.finding import Finding
 from workbench.jobs.command import COMMANDS
+from workbench.paths import located
 from workbench.progress import Progress
 from workbench.resources import DEMO_PROMPT
 from workbench.result import AppliedFix
@@ -18,7 +19,6 @@ from workbench.views.dashboard.snippets import OPENED, diagnosing, script
 from workbench.views.dashboard.state import MODEL, DashboardState, Stage
 from workbench.views.dashboard.widgets import Outcome, Pane, Panel, button, labelled, row, set_visible, whole_number
 from workbench.views.dashboard.worker import Worker
-from workbench.views.lab import located
 from workbench.views.words import printable
 
 if TYPE_CHECKING:

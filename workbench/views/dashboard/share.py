@@ -2,13 +2,13 @@
 
 import ipywidgets
 
+from workbench.paths import located
 from workbench.progress import Progress
 from workbench.views.dashboard.files import unused_name, write_report
 from workbench.views.dashboard.snippets import diagnosing, script
 from workbench.views.dashboard.state import Check, DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
-from workbench.views.lab import located
 from workbench.views.result import Result, as_result
 
 _DIAGNOSIS = "the diagnosis"

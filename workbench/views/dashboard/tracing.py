@@ -7,12 +7,12 @@ import ipywidgets
 from workbench.errors import WorkbenchError
 from workbench.jobs.command import COMMANDS
 from workbench.options import Options
+from workbench.paths import located
 from workbench.views.dashboard.checking import CheckPanel
 from workbench.views.dashboard.state import MODEL, DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import PrivateText, labelled, whole_number
 from workbench.views.dashboard.worker import Worker
-from workbench.views.lab import located
 
 
 class Trace(CheckPanel):
