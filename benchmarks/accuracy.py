@@ -111,7 +111,8 @@ def main(seed: int, schemes: Collection[str]) -> None:
                 stray += elsewhere
             if scheme == "block":
                 scores += play_settings(healthy, reference)
-                found = [(f.code, f.modules) for f in compare(healthy, fine_tuned(reference, 0.05)).errors]
+                findings = compare(healthy, fine_tuned(reference, 0.05)).findings
+                found = [(f.code, f.modules) for f in findings if f.severity != "info"]
                 scores.append(Score("wrong reference", *[found == [("wrong-reference", [])]] * 2))
     for kind, count in Counter(score.kind for score in scores).items():
         exact, right = (sum(score[column] for score in scores if score.kind == kind) for column in (1, 2))

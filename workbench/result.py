@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.checkpoint.parsing import read_json
-from workbench.diagnosis.coverage import FIXES, NOT_ASKED, Check, Coverage
+from workbench.diagnosis.coverage import FIXES, NOT_ASKED, WRONG_REFERENCE, Check, Coverage
 from workbench.diagnosis.disagreements import Disagreement
 from workbench.diagnosis.finding import Finding, counted, worst_first
 from workbench.diagnosis.module_table import ModuleRow
@@ -244,6 +244,11 @@ class JobResult:
     @property
     def weights_compared(self) -> bool:
         return self.outputs_compared and self.against != RECORDING
+
+    @property
+    def wrong_reference(self) -> Finding | None:
+        """With one, a distance from the reference is no fault of the model's."""
+        return next((found for found in self.findings if found.code == WRONG_REFERENCE), None)
 
     @property
     def errors(self) -> list[Finding]:

@@ -11,6 +11,7 @@ KL_LIMIT, DEPLOYMENTS, TASKS = "kl-limit", "deployments", "tasks"
 CODES = "codes"
 ROLLOUTS, TRAINER, GAP = "rollouts", "trainer", "gap"
 PASSED, FAILED, NOT_RUN, NOT_ASKED = "passed", "failed", "not-run", "not-asked"
+WRONG_REFERENCE = "wrong-reference"  # a finding's code
 
 _SUBJECTS = {
     LOADING: "what the engine builds and loads",
@@ -42,8 +43,12 @@ _HOW_TO_ASK = {
 _OPEN_QUESTIONS = {
     "not-checked": ("{modules} stored as {stored}", "that format is not supported"),
     "stands-out": ("the scales of {modules}", "they stand out, and only `--reference` can decide it"),
-    "wrong-reference": ("the weights", "the reference is not the model that they were made from"),
+    WRONG_REFERENCE: ("the weights", "the reference is not the model that they were made from"),
     "kl-out-of-range": ("the cause of the high KL", "no known fault explains it"),
+}
+_WHY_BY_CAUSE = {
+    (WRONG_REFERENCE, "swapped"): "the reference is quantized and the model is not, so the two seem to be swapped",
+    (WRONG_REFERENCE, "not-finite"): "the reference has NaN or infinite weights",
 }
 
 
@@ -125,6 +130,7 @@ def open_questions(name: str, findings: Iterable[Finding]) -> Iterator[Check]:
     for found in findings:
         if found.code in _OPEN_QUESTIONS:
             what, why = _OPEN_QUESTIONS[found.code]
+            why = _WHY_BY_CAUSE.get((found.code, found.details.get("cause", "")), why)
             facts = {
                 "modules": counted(len(found.modules), "module"),
                 "stored": found.details.get("stored", "another format"),

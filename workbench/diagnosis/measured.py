@@ -7,8 +7,10 @@ from statistics import median
 from typing import NamedTuple
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
+from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import PROJECTIONS
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of, percent
+from workbench.diagnosis.coverage import WRONG_REFERENCE
 from workbench.diagnosis.finding import Finding, about, claim, finding
 from workbench.diagnosis.global_scales import Mismatch
 from workbench.diagnosis.overflow import float16_overflow
@@ -30,6 +32,7 @@ from workbench.thresholds import (
     SAME_MODEL_AGREEMENT,
     SIBLING_RATIO,
     SIBLING_SPREADS,
+    UNRELATED_ERROR,
 )
 
 _SAMPLE = 48
@@ -61,7 +64,7 @@ def check_measurement(
     weights: list[Finding] = []
     if pair.self_referenced:
         findings += () if measured.sampled else _standing_out(pair, measured, blamed)
-    elif mismatch := _wrong_reference(pair, measured, faulty):
+    elif mismatch := _swapped(pair) or _wrong_reference(pair, measured, faulty):
         return Measured(findings, [mismatch], [])
     else:
         weights += _broken_reference(pair, faulty)
@@ -114,11 +117,29 @@ def _without_gptq_error(pair: ModelPair, measured: Measurement, faulty: dict[Key
     return {key: error for key, error in faulty.items() if not moved(key, error)}
 
 
-def different_model(pair: ModelPair, evidence: str, severity: str = "error") -> Finding:
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return not all(format_of(module).plain for module in checkpoint.modules.values())
+
+
+def _swapped(pair: ModelPair) -> Finding | None:
+    """Asked first, or a fault of the quantized one would be blamed on its original."""
+    model, reference = pair.checkpoints
+    if is_quantized(model) or not is_quantized(reference):
+        return None
+    opening = claim("The model and the reference seem to be swapped", f": {reference.name} is quantized,")
+    rest = f"and {model.name} is not. No module is blamed."
+    fix = "give the quantized checkpoint as the model, and its original as the reference."
+    return finding(WRONG_REFERENCE, "warning", [], opening, rest, fix=fix, cause="swapped")
+
+
+def different_model(pair: ModelPair, evidence: str) -> Finding:
+    """A warning that leaves the run undecided, since it says nothing of the model."""
     fault = f"{pair.reference.checkpoint.name} is not the model that this checkpoint was made from"
     causes = "A base model, a later fine-tune, or a transform that is not recognised all look like this."
-    advice = "No module is blamed. Compare with the original, or with no reference."
-    return finding("wrong-reference", severity, [], claim(fault, f": {evidence}."), causes, advice)
+    opening, fix = claim(fault, f": {evidence}."), "compare with the original, or with no reference."
+    return finding(
+        WRONG_REFERENCE, "warning", [], opening, causes, "No module is blamed.", fix=fix, cause="other-model"
+    )
 
 
 def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, float]) -> Finding | None:
@@ -128,8 +149,10 @@ def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, f
     drifted = [key for key in untouched if checks[key].error > DRIFT]
     # Faulty or not, only another model differs in its embedding and most of its other unquantized weights.
     if 2 * len(drifted) > len(untouched) and len(drifted) > 1 and (EMBEDDING in drifted or EMBEDDING not in checks):
-        share = median(checks[key].error for key in drifted)
-        evidence = f"{len(drifted)} of its {len(untouched)} unquantized weights differ too, by {percent(share)}"
+        share = percent(median(checks[key].error for key in drifted))
+        evidence = f"{len(drifted)} of its {len(untouched)} unquantized weights differ too, by a median of {share}"
+    elif untouched and not drifted and _ruined(measured, faulty):
+        return None  # no training leaves the embedding as it was, and the other weights unrelated
     elif 2 * len(faulty) > len(matrices) and _mostly_unexplained(pair, faulty):
         evidence = (
             f"{len(faulty):,} of {len(checks):,} weights differ by more than {pair.model.format_name} explains, "
@@ -137,8 +160,13 @@ def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, f
         )
     else:
         return None
+    return different_model(pair, evidence)
+
+
+def _ruined(measured: Measurement, faulty: dict[Key, float]) -> bool:
+    """A transform that is not recognised changes the weights as much, but not the output."""
     behaves_alike = measured.output is not None and (measured.output.top1_agreement or 0) > SAME_MODEL_AGREEMENT
-    return different_model(pair, evidence, "warning" if behaves_alike and not faulty else "error")
+    return not behaves_alike and 2 * sum(error > UNRELATED_ERROR for error in faulty.values()) > len(faulty)
 
 
 def _mostly_unexplained(pair: ModelPair, faulty: dict[Key, float]) -> bool:
@@ -154,7 +182,8 @@ def _broken_reference(pair: ModelPair, faulty: dict[Key, float]) -> Iterator[Fin
     if broken:
         names = pair.reference.catalog.labels(set(broken))
         fault = about(names, "has", "have", "NaN or infinite weights", lead="In the reference, ")
-        yield finding("wrong-reference", "error", [], fault, "The figures from there on say nothing of the model.")
+        rest = "The figures from there on say nothing of the model."
+        yield finding(WRONG_REFERENCE, "warning", [], fault, rest, fix="use a sound copy of it.", cause="not-finite")
 
 
 def _dropped_vectors(pair: ModelPair, known: list[Finding]) -> Iterator[Finding]:

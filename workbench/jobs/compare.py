@@ -179,6 +179,8 @@ class _Comparer:
         divergence: list[Finding] = []
         if any(found.code == "wrong-reference" for found in known):
             settings = []
+            if measured.output and measured.output.first_non_finite and all(one.severity != "error" for one in known):
+                divergence = list(kl_out_of_range(pair, replace(measured, suspects=set())))  # whatever the reference
         else:
             findings[ACTIVATIONS] += (cache := list(clipped_cache(model, measured, known)))
             known += cache

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import (
     ACTIVATIONS,
     CONFIG,
@@ -12,14 +11,14 @@ from workbench.diagnosis.coverage import (
     TOKENIZER,
     VALUES,
     WEIGHTS,
+    WRONG_REFERENCE,
     Check,
     not_asked,
     not_run,
     ran,
 )
 from workbench.diagnosis.finding import Finding, counted
-from workbench.diagnosis.measured import looks_like_gptq
-from workbench.formats import format_of
+from workbench.diagnosis.measured import is_quantized, looks_like_gptq
 from workbench.formats.kv_cache import KvCache
 from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
@@ -64,7 +63,7 @@ class Run:
 
     @property
     def _wrong_reference(self) -> bool:
-        return any(found.code == "wrong-reference" for found in self.findings[WEIGHTS])
+        return any(found.code == WRONG_REFERENCE for found in self.findings[WEIGHTS])
 
     @property
     def against(self) -> str:
@@ -195,14 +194,8 @@ def unfit_reference(pair: ModelPair, at_load: bool) -> Iterator[Check]:
     on_disk = not (at_load or model.in_memory or reference.in_memory)
     if on_disk and model.folder and reference.folder and model.folder.samefile(reference.folder):
         yield not_run(WEIGHTS, "the model and the reference are the same folder")
-    elif is_quantized(reference) and not is_quantized(model):
-        yield not_run(WEIGHTS, "the reference is quantized and the model is not, so the two seem to be swapped")
 
 
 def _is_rounded_twice(pair: ModelPair, key: Key) -> bool:
     scheme = pair.model.scheme(key)
     return pair.loader.kernel_scheme(key, scheme).requantized and not scheme.power_of_two
-
-
-def is_quantized(checkpoint: Checkpoint) -> bool:
-    return not all(format_of(module).plain for module in checkpoint.modules.values())

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from workbench.diagnosis.coverage import KL_LIMIT, ran
+from workbench.diagnosis.coverage import KL_LIMIT, not_run, ran
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.errors import WorkbenchError
 from workbench.measure.records import OutputMetrics, as_metric
@@ -27,6 +27,8 @@ class Gate:
     def applied(self, result: JobResult) -> JobResult:
         if not self._is_set:
             return result
+        if result.wrong_reference:
+            return with_checks(result, not_run(KL_LIMIT, "the reference is wrong"), needs=[KL_LIMIT])
         if result.output is None or result.output.kl is None:
             unmet = claim("KL is not finite or could not be measured, so its limit is not met")
             found = finding("kl-above-limit", "error", [], unmet)

@@ -12,6 +12,7 @@ from workbench.checkpoint.folder import GENERATION_CONFIG, TOKENIZER, TOKENIZER_
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.diagnosis.coverage import OUTPUTS, VALUES, not_run, ran
+from workbench.diagnosis.measured import is_quantized
 from workbench.diagnosis.tokenizer import OTHER_VOCABULARIES
 from workbench.diagnosis.values import ValueScan
 from workbench.engines import choose_engine
@@ -24,7 +25,6 @@ from workbench.inputs.auto_tokenizer import LOADED_FILES
 from workbench.inputs.prompts import read_prompts
 from workbench.inputs.tokenizer import OLD_TEMPLATE, TEMPLATE
 from workbench.intent.weights import Weights
-from workbench.jobs.compare_coverage import is_quantized
 from workbench.jobs.compare_setup import naming, tokens_for
 from workbench.jobs.outputs import check_outputs
 from workbench.measure.kl import score

@@ -5,6 +5,7 @@ from dataclasses import replace
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import CODES, CONFIG, NOT_RUN, SENDER, TOKENIZER, not_asked, not_run, ran
 from workbench.diagnosis.finding import counted
+from workbench.diagnosis.measured import is_quantized
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import check_config
 from workbench.diagnosis.tokenizer import check_tokenizer
@@ -12,7 +13,6 @@ from workbench.engines import title_of
 from workbench.errors import WorkbenchError
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare import compare_checkpoint
-from workbench.jobs.compare_coverage import is_quantized
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult

@@ -104,7 +104,7 @@ class TaskRun:
         notes = [*result.notes, *_notes(tasks, budget, max(model.reads, reference.reads), runtime)]
         return with_checks(
             replace(result, tasks=rows, notes=notes),
-            ran(TASKS, what, accuracy_drop(rows, bool(result.errors))),
+            ran(TASKS, what, accuracy_drop(rows, bool(result.errors or result.wrong_reference))),
             needs=[TASKS],
             scope=f"{result.coverage.scope}; accuracy on {named}",
         )

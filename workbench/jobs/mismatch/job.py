@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import CONFIG, GAP, ROLLOUTS, Check, not_run
 from workbench.diagnosis.finding import counted
+from workbench.diagnosis.measured import is_quantized
 from workbench.diagnosis.mismatch import QUANTIZED, REPLAYS, STALE
 from workbench.diagnosis.settings import check_config
 from workbench.errors import NotRunnable, WorkbenchError
@@ -19,7 +20,6 @@ from workbench.formats.kv_cache import KvCache
 from workbench.inputs.rollouts.sample import Sample
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
-from workbench.jobs.compare_coverage import is_quantized
 from workbench.jobs.compare_setup import cannot_be_run, set_up
 from workbench.jobs.mismatch.candidates import RolloutCandidates, synced
 from workbench.jobs.mismatch.checks import Judged, RecordedRouting
