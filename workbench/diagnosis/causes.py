@@ -132,20 +132,24 @@ def findings_of(pair: ModelPair, causes: dict[Key, Cause]) -> Iterator[Finding]:
         details: dict[str, Any] = {"error_before": as_metric(before), "error_after": as_metric(after)}
         matrices = [[pair.model.slots[key].label, key.part, cause.belongs_at] for key, cause in found.items()]
         format = pair.model.reader.quantized_scheme(pair.model.slots[next(iter(found))].module).format
+        worst, several = max(found, key=lambda key: found[key].before), len(found) > 1
         if code == UNEXPLAINED:
+            amount = f"a median of {percent(before)}" if several else percent(before)
             rest = f", or in some blocks by more than {format.name} rounding explains, and no known cause fits."
-            opening, evidence = about(names, "differs", "differ", f"from the reference by {percent(before)}", rest), ""
+            opening, evidence = about(names, "differs", "differ", f"from the reference by {amount}", rest), ""
             fix = "quantize again from the reference, if that is the model that this was made from."
         else:
             used, divided = ("1 + w", "w") if pair.model.checkpoint.has_zero_centred_norms else ("w", "1 + w")
             what, fix = (words.format(used=used, divided=divided) for words in _WORDS[code])
             opening = about(names, "has", "have", what, _gain_words(found, format) if code == "scale-gain" else ".")
-            evidence = f"The weight error is {percent(before)}, and {percent(after)} with that undone."
-        key, where = max(found, key=lambda key: found[key].before), ""
-        if block := found[key].block:
-            label = pair.model.slots[key].label
+            error = "median weight error" if several else "weight error"
+            evidence = f"The {error} is {percent(before)}, and {percent(after)} with that undone."
+        label = pair.model.slots[worst].label
+        where = f"The worst is `{label}`, at {percent(found[worst].before)}." if names[1:] else ""
+        if block := found[worst].block:
             details["worst_block"] = {"module": label, "row": block[0], "column": block[1]}
-            where = f"The worst block is row {block[0]}, column {block[1]}" + (f" of `{label}`." if names[1:] else ".")
+            where = f"{where} Its" if where else "The"
+            where += f" worst block is row {block[0]}, column {block[1]}."
         yield finding(code, "error", names, opening, evidence, where, fix=fix, **details, matrices=matrices)
 
 
