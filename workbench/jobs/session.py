@@ -195,12 +195,15 @@ class Session:
         expert: int | None = None,
         progress: Progress = silent,
         run_earlier: bool = False,
+        before: bool = False,
     ) -> ModuleInspection:
         """`part` is gate, up or down with an expert; otherwise a `Key`'s, or a module's such as `mlp.gate` or `mlp`.
 
         Its input starts from the layer cache. Earlier layers that this lacks are run only with `run_earlier`.
+        With `before` it is of the model as it was opened.
         """
-        inspecting, compared = self._inspecting(progress), self.revisions[-1].compared
+        revision = self.revisions[0 if before else -1]
+        inspecting, compared = self._inspecting(revision, progress), revision.compared
         comparison = compared.comparison if compared else None
         name, keys = self._named(inspecting, layer, part, expert)
         known = comparison.cached_input if comparison else nothing_known
@@ -209,7 +212,7 @@ class Session:
             if comparison:
                 return replace(comparison.tokens, notes=())  # the result has them
             recorder, prompts = inspecting.recorder(), read_prompts(self.options.prompts)
-            models = self.reference or self.checkpoint, self.checkpoint
+            models = self.reference or revision.checkpoint, revision.checkpoint
             return tokens_for(recorder.meta_model, prompts, self.options, recorder.runtime, *models, self.recording)
 
         seen = inspecting.weight(name, {name: keys}, progress)
@@ -244,10 +247,9 @@ class Session:
             f"Layer {layer} has no {part}{'' if expert is None else f' of expert {expert}'} to inspect."
         )
 
-    def _inspecting(self, progress: Progress) -> Inspecting:
-        revision = self.revisions[-1]
+    def _inspecting(self, revision: Revision, progress: Progress) -> Inspecting:
         if revision.inspecting is None:
-            compared, checkpoint = revision.compared, self.checkpoint
+            compared, checkpoint = revision.compared, revision.checkpoint
             pair = compared.pair if compared else ModelPair.of(self.loader(checkpoint, progress), self.reference)
 
             @cache

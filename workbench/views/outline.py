@@ -10,6 +10,7 @@ from workbench.diagnosis.finding import Finding
 from workbench.measure.records import OutputMetrics
 from workbench.result import Generation, JobResult
 from workbench.views import outline_tables
+from workbench.views.cost_outline import change_words, format_cost, with_error_bar
 from workbench.views.trace_outline import trace_facts, worst_steps
 from workbench.views.words import number, percent
 
@@ -62,10 +63,13 @@ class Outline:
         self.status, self.verdict = result.status, result.verdict
         warned = self.status == "undecided" or any(found.severity == "warning" for found in result.findings)
         self.tone = "error" if result.errors else "warning" if warned else "ok"
-        summary = result.errors[0].summary if result.errors else ""
+        leading = result.errors[0] if result.errors else result.wrong_reference
+        summary = leading.summary if leading else ""
         self.headline = summary if 0 < len(summary) <= LONGEST_HEADLINE else result.verdict
         if self.status == "undecided" and not result.coverage.scope:
             self.headline = self.verdict = "Undecided. It was saved by release 1, which did not check all of it."
+
+        self.format_cost = format_cost(result)
 
         self.before = _section("Before the fixes", result.before) if result.before else None
         self.fixes = result.fixes
@@ -97,16 +101,15 @@ def _section(title: str, result: JobResult) -> Section:
 def _measures(output: OutputMetrics, result: JobResult) -> Iterator[Measure]:
     other = "the old one" if result.identical is not None else "the reference" if result.reference else result.against
     if result.outputs_compared:
-        hint = "nats per token; lower is better"
-        if output.kl_expected not in (None, output.kl):
-            hint = f"a correct quantization gives {number(output.kl_expected)}"
-        yield Measure(f"KL from {other}", number(output.kl), hint, _error_bar(output))
+        yield Measure(f"KL from {other}", number(output.kl), "nats per token; lower is better", _error_bar(output))
         yield Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens")
-        yield Measure("Perplexity", number(output.perplexity), f"{other} has {number(output.reference_perplexity)}")
+        change = f": {change_words(output.perplexity_change)}" if output.perplexity_change else ""
+        hint = f"{other} has {number(output.reference_perplexity)}{change}"
+        yield Measure("Perplexity", number(output.perplexity), hint)
     else:
         yield Measure("Against BF16", "not compared", "that takes the original as a reference")
         yield Measure("Perplexity", number(output.perplexity), f"on {output.tokens:,} tokens")
-    if result.layers:
+    if result.layers and not result.wrong_reference:
         none = "none" if result.weights_compared else "none seen"
         hint = f"of {len(result.layers)} layers" if result.weights_compared else "wrong weights cannot show"
         first = none if output.first_bad_layer is None else str(output.first_bad_layer)
@@ -121,14 +124,14 @@ def _error_bar(output: OutputMetrics) -> str:
 
 
 def _sentence(output: OutputMetrics, result: JobResult) -> str:
-    kl = f"{number(output.kl)} {_error_bar(output)}".strip()
+    kl = with_error_bar(output.kl, output.kl_standard_error)
     words = (
         f"KL {kl}, same top token {percent(output.top1_agreement)}, perplexity "
         f"{number(output.perplexity)} against {number(output.reference_perplexity)}, on {output.tokens:,} tokens."
     )
     if not result.outputs_compared:
         words = f"Not compared with BF16. Perplexity {number(output.perplexity)}, on {output.tokens:,} tokens."
-    if output.first_bad_layer is not None:
+    if output.first_bad_layer is not None and not result.wrong_reference:
         words += f" Layer {output.first_bad_layer} is the first that goes wrong."
     if output.first_non_finite:
         words += f" First NaN or infinity: {output.first_non_finite}."

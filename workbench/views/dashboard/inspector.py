@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import ipywidgets
 
@@ -29,38 +30,47 @@ from workbench.views.words import printable
 
 TASK = "Inspecting"
 _OUTSIDE = "none"  # of the layers, as the embedding, the final norm and the head are
+_VERSIONS = (("with the fixes", False), ("before the fixes", True))
 
 
 class Inspector(Panel):
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         super().__init__(state, worker)
+        self.version = labelled(ipywidgets.Dropdown, "Of the model", options=_VERSIONS)
         self.layer = labelled(ipywidgets.Dropdown, "Layer")
         self.part = labelled(ipywidgets.Dropdown, "Tensor", wide=True)
         self.expert = labelled(ipywidgets.Text, "Expert", value="0")
         self.inspect = button("Inspect", self._inspect, primary=True)
-        self._controls, self._pane = row(self.layer, self.part, self.expert, self.inspect), Pane()
+        self._controls, self._pane = row(self.version, self.layer, self.part, self.expert, self.inspect), Pane()
         self.run = button("Run", self._run_earlier)
         self._outcome = Outcome("Inspect", self._pane, row(self.run), self._python)
         self._catalog: Catalog | None = None
         self.widget = ipywidgets.VBox([self._controls, self._outcome.widget])
         self.layer.observe(lambda _: self._list_parts(), "value")
-        self.watch(self.layer, self.part, self.expert, on_enter=self._inspect)
+        self.watch(self.version, self.layer, self.part, self.expert, on_enter=self._inspect)
 
     def pick(self, picked: Picked) -> None:
         """From a click on a finding, the map or a plot."""
 
         def job(progress: Progress) -> None:
-            if (stage := self.state.stage) is None or stage.catalog is None:
+            self.version.value = bool(picked.get("before"))
+            stage, clicked = self.state.stage, self.state.stage_of(self._before)
+            if stage is None or clicked is None or clicked.catalog is None:
                 return
             stage.inspection = None
-            key = _picked_key(picked, stage.result, stage.catalog)
+            self.state.changed()  # lists that model's tensors
+            key = _picked_key(picked, clicked.result, clicked.catalog)
             if key.tower != "text":
                 raise WorkbenchError("Only the text model's modules can be inspected here. Use `load_model`.")
             self.layer.value = _OUTSIDE if key.layer is None else key.layer
             self.part.value, self.expert.value = key.part, str(key.expert or 0)
-            self.state.inspect(key, progress)
+            self.state.inspect(key, progress, before=self._before)
 
         self.worker.submit(TASK, job)
+
+    @property
+    def _before(self) -> bool:
+        return bool(self.version.value and self.state.stage and self.state.stage.result.fixes)
 
     @property
     def _chosen_layer(self) -> int | None:
@@ -71,13 +81,13 @@ class Inspector(Panel):
             if stage := self.state.stage:
                 stage.inspection = None
             expert = whole_number(self.expert, 0) if self.part.value in PROJECTIONS else None
-            self.state.inspect(Key(self._chosen_layer, self.part.value, expert), progress)
+            self.state.inspect(Key(self._chosen_layer, self.part.value, expert), progress, before=self._before)
 
         self.worker.submit(TASK, job)
 
     def _run_earlier(self) -> None:
         if self.state.stage and (shown := self.state.stage.inspection):
-            self.worker.submit(TASK, lambda progress: self.state.inspect(shown[0], progress, run_earlier=True))
+            self.worker.submit(TASK, partial(self.state.inspect, shown[0], run_earlier=True, before=shown[2]))
 
     def _list_parts(self) -> None:
         keys = self._catalog.layers.get(self._chosen_layer, []) if self._catalog else []
@@ -92,14 +102,15 @@ class Inspector(Panel):
         self.part.value = chosen if chosen in parts.values() else next(iter(parts.values()), None)
 
     def refresh(self) -> None:
-        stage = self.state.stage
-        catalog = stage.catalog if stage else None
+        stage, listed = self.state.stage, self.state.stage_of(self._before)
+        catalog = listed.catalog if listed else None
         if catalog and catalog is not self._catalog:
             self._catalog, layers = catalog, (*sorted(layer for layer in catalog.layers if layer is not None), _OUTSIDE)
             chosen, self.layer.options = self.layer.value, layers
             self.layer.value = chosen if chosen in layers else layers[0]
             self._list_parts()
         set_visible(self._controls, catalog)
+        set_visible(self.version, stage and stage.result.fixes)
         set_visible(self.expert, self.part.value in PROJECTIONS)
         if stage is None or catalog is None:
             self._show_empty(self.why_no_weights)
@@ -108,14 +119,18 @@ class Inspector(Panel):
         elif stage.inspection is None:
             self._show_empty("Pick a tensor, or click a finding's link or an expert under Layers.")
         else:
-            key, seen = stage.inspection
+            key, seen, before = stage.inspection
+            own = self.state.stage_of(before) or stage
             part = "" if key.expert is None else f"the {key.part} projection of expert {key.expert}"
-            self._pane.show("inspection", seen, part, _blaming(stage.result, catalog, key))
+            blaming, when = _blaming(own.result, own.catalog or catalog, key), "before the fixes" if before else ""
+            self._pane.show("inspection", seen, part, blaming, when, own.result.wrong_reference)
             other_expert = key.expert is not None and self.expert.value.strip() != str(key.expert)
-            self._outcome.mark(other_expert or key[:2] != (self._chosen_layer, self.part.value))
+            self._outcome.mark(
+                other_expert or (*key[:2], before) != (self._chosen_layer, self.part.value, self._before)
+            )
             self.run.description = f"Run {counted(seen.layers_to_run, 'earlier layer')} for its input"
             set_visible(self.run, seen.layers_to_run)
-            self.show_python(script(self.state, *inspecting(self.state, seen)))
+            self.show_python(script(self.state, *inspecting(self.state, seen, before)))
 
     def _show_empty(self, words: str) -> None:
         self._pane.show("empty", words)
@@ -143,11 +158,12 @@ def _picked_key(picked: Picked, result: JobResult, catalog: Catalog) -> Key:
             raise WorkbenchError(f"The checkpoint has no matrix or norm `{split_label(label)[0]}` to inspect.")
         return next(filter(set(blamed).__contains__, keys), keys[0])
     layer, expert = next(one for one in result.layers if one.index == picked["layer"]), picked.get("expert")
-    if picked.keys() == {"layer"} and (own := [key for key in blamed if key.layer == layer.index]):
-        return own[0]
+    worst = layer.worst_weight and Key(layer.index, layer.worst_weight.part, layer.worst_weight.expert)
+    if expert is None and "weight" not in picked and (own := [key for key in blamed if key.layer == layer.index]):
+        return worst if worst and worst in own else own[0]
     if "weight" in picked or layer.experts is None:
-        assert layer.worst_weight is not None  # only a saved result lacks it
-        return Key(layer.index, layer.worst_weight.part, layer.worst_weight.expert)
+        assert worst is not None  # only a saved result lacks it
+        return worst
     expert = layer.experts.worst_output[0] if expert is None else expert
     errors = {Key(layer.index, part, expert): each[expert] for part, each in layer.experts.weight_error.items()}
     return max(errors, key=lambda key: (key in blamed, math.inf if errors[key] is None else errors[key]))

@@ -49,13 +49,13 @@ def diagnosing(state: DashboardState) -> str:
     return f"result = {call}"
 
 
-def inspecting(state: DashboardState, seen: ModuleInspection) -> list[str]:
+def inspecting(state: DashboardState, seen: ModuleInspection, before: bool = False) -> list[str]:
     """The lines that give this module's tensors, and its Inspector."""
     if state.subject is None or state.session is None:
         return []
     options, recording = state.subject.options, state.session.recording
     changed = [name for name in (*RUNNING, "tp") if getattr(options, name) != getattr(Options, name)]
-    given = [MODEL.name, *([] if recording else [REFERENCE.name])]
+    given = [(OPENED if before else MODEL).name, *([] if recording else [REFERENCE.name])]
     given += [f"{name}={getattr(options, name)!r}" for name in changed]
     lines = [f"loaded = workbench.load_model({', '.join(given)})"]
     lines += [f"weight = loaded.weight({seen.name!r})"] if seen.weight else []

@@ -69,7 +69,7 @@ class Stage:
     suggestions: list[Suggestion] | None = None
     answers: list[Generation] = field(default_factory=list)
     catalog: Catalog | None = None
-    inspection: tuple[Key, ModuleInspection] | None = None
+    inspection: tuple[Key, ModuleInspection, bool] | None = None  # true if it is from before the fixes
     checks: dict[str, Check] = field(default_factory=dict)  # sync, matrix, deployment, diff, plan or trace
     plan_file: str = ""  # of the fixes so far
     out: str | None = None
@@ -234,9 +234,13 @@ class DashboardState:
                 original.answers = stage.answers[:2]
             self.changed()
 
-    def inspect(self, key: Key, progress: Progress, run_earlier: bool = False) -> None:
+    def inspect(self, key: Key, progress: Progress, run_earlier: bool = False, before: bool = False) -> None:
         session, stage = self.need_session(), self._need_stage()
-        stage.inspection = key, session.inspect(*key[:3], progress, run_earlier)
+        stage.inspection = key, session.inspect(*key[:3], progress, run_earlier, before), before
+
+    def stage_of(self, before: bool) -> Stage | None:
+        """The one shown, or the one from before any fix."""
+        return self._stages[self.session.revisions[0]] if before and self.session else self.stage
 
     def run(self, command: Command, options: Options, progress: Progress, **given: Any) -> JobResult:
         """`MODEL` among the arguments is the model as it stands."""
