@@ -204,7 +204,7 @@ def test_no_strict_still_fails_what_is_broken(run, broken):
 
 
 def test_every_command_with_a_result_has_the_shared_options():
-    shared = {"--json", "--html", "--markdown", "--strict", "--no-strict", "--quote-prompts"}
+    shared = {"--json", "--html", "--markdown", "--strict", "--no-strict", "--quote-prompts", "--verbose"}
     without = {name for name, flags in commands(typer.main.get_command(cli.app)).items() if not shared <= flags.keys()}
     assert without == {"lab", "generate", "engine install", "engine list"}
 
@@ -234,7 +234,7 @@ def test_another_kind_of_file_is_refused_before_the_work(run, demo_bf16, tmp_pat
 
 
 def test_a_file_that_appears_during_the_work_is_kept_and_the_others_are_written(run, broken, tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "show_result", lambda result: (tmp_path / "r.json").write_text("mine"))
+    monkeypatch.setattr(cli, "show_result", lambda *_: (tmp_path / "r.json").write_text("mine"))
     assert run("audit", broken, *RULES, "--json", "r.json", "--markdown", "r.md")[0] == 2
     assert (tmp_path / "r.json").read_text() == "mine" and (tmp_path / "r.md").exists()
 

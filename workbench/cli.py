@@ -59,6 +59,7 @@ class _Outputs:
     files: list[tuple[Path, str]]  # each with its kind
     strict: Annotated[bool, Flag("Exit with 1 if the status is undecided.")] = True
     quote_prompts: Annotated[bool, Flag("Let the report and the summary quote your prompts.")] = False
+    verbose: Annotated[bool, Flag("Print every table, finding and check, and not only the answer.")] = False
 
     def check(self, sources: Iterable[str] = (), inputs: Iterable[Path] = (), export: Path | None = None) -> None:
         """Before the work, which may take hours."""
@@ -73,11 +74,12 @@ class _Outputs:
         result, refusals = as_result(record), []
         piped = any(str(path) in ("/dev/stdout", "/dev/fd/1") for path, _ in self.files)
         with redirect_stdout(sys.stderr if piped else sys.stdout):  # so that the pipe gets only the file
-            show_result(result)
-            for path, kind in self.files:
+            written = [f"Wrote {path}" for path, _ in self.files]
+            show_result(result, self.verbose, written)
+            for (path, kind), line in zip(self.files, written, strict=True):
                 try:
                     save(result, kind, path, self.quote_prompts)
-                    Console().print(plain(f"Wrote {path}"), soft_wrap=True)
+                    Console().print(plain(line), soft_wrap=True)
                 except WorkbenchError as refusal:  # the others may hold hours of work
                     refusals.append(str(refusal))
         if refusals:
@@ -98,9 +100,8 @@ def _add(function: Callable[..., None], command: Command | None = None) -> None:
     def run(**given: Any) -> None:
         if kinds:
             files = [(user_path(path), kind) for kind in kinds if (path := given.pop(kind))]
-            given["outputs"] = _Outputs(
-                files=files, strict=given.pop("strict"), quote_prompts=given.pop("quote_prompts")
-            )
+            flags = {name: given.pop(name) for name in ("strict", "quote_prompts", "verbose")}
+            given["outputs"] = _Outputs(files=files, **flags)
         function(**{name: value for name, value in given.items() if value is not None})
 
     run.__signature__ = Signature([_for_typer(one, flag) for one in parameters if (flag := flag_of(one))])  # type: ignore[attr-defined]

@@ -88,6 +88,13 @@ class MatrixCell:
     engine: str = ""
     version: str = ""
     launch: str = ""
+    working_launch: str = ""  # for a broken cell: the nearest line that starts, and whose weights fit
+    working_on: str = ""  # the cards and the engine that this takes
+    why_no_launch: str = ""  # if there is none
+
+    @property
+    def expert_kernel(self) -> str:
+        return "" if self.kernel == self.linear_kernel else self.kernel
 
     @property
     def parallel(self) -> str:
@@ -176,6 +183,7 @@ class TradeOff:
     label: str = ""
     kl_standard_error: Metric = None
     modules: list[str] = field(default_factory=list)  # by the engine's fused modules, the most worthwhile first
+    kl_margin: Metric = None  # half the paired 95% interval of its KL less the plan's
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,7 @@ class JobResult:
     tasks: list[TaskAccuracy] = field(default_factory=list)  # groups first
     trainer_fp8: list[CodesRow] = field(default_factory=list)  # the trainer's own codes against the rollout's
     mismatch: Mismatch | None = None
+    commits: dict[str, str] = field(default_factory=dict)  # of the checkpoints that came from the hub, by name
 
     @property
     def outputs_compared(self) -> bool:

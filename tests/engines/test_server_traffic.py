@@ -51,6 +51,9 @@ def test_a_healthy_server_is_sound_and_leads_the_summary(mock, demo_fp8, capsys)
     assert 0 < max(asked.others for asked in mock.asked) < traffic.AT_ONCE
     assert not any(asked.echo for asked in mock.asked if len(asked.prompt) > CHUNK)
     show_result(result)
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) <= 20 and "computes this checkpoint: at worst" in " ".join(short.split())
+    show_result(result, verbose=True)
     for text in (capsys.readouterr().out, result.to_markdown()):
         assert text.index("Server: vLLM 0.35.0") < text.index("Emulated") < text.index("many at once")
         assert "worst expert" not in text and "Perplexity" not in text

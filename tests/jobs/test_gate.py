@@ -189,7 +189,7 @@ def test_the_documented_job_gates_and_writes_a_card(demo_fp8, coarser, recording
     assert all(
         words in card for words in ("FP8", "router (3)", "±", f"{output['perplexity']:.3g}", "the reference has")
     )
-    assert demo_fp8.parent.name not in card and "reference.kl" not in card
+    assert demo_fp8.parent.name not in card and "| `reference.kl`, a recording |" in card and "baseline" not in card
 
 
 def test_a_card_never_replaces_other_text(demo_fp8, tmp_path):

@@ -218,7 +218,7 @@ def test_the_manuals_blocks_run(run, tmp_path, monkeypatch):
     done = CliRunner().invoke(
         cli.app, [*shlex.split(re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1])[1:], "--engine", "rules"]
     )
-    assert done.exit_code == 0 and "changed routing" in done.stdout
+    assert done.exit_code == 0 and "changed routing" in done.stdout and "k3 " in done.stdout
     names = {"prompts": "prompt_token_ids", "responses": "response_token_ids", "rollout_log_probs": "rollout_logprobs"}
     given = {"batch": {name: torch.tensor([row[ours] for row in run.rows[:4]]) for name, ours in names.items()}}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], given)

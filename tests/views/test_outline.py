@@ -19,7 +19,7 @@ def views(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
 
     def draw(result):
-        show_result(result)
+        show_result(result, verbose=True)
         pages = result.to_html(), result._repr_html_(), fragment("diagnosis", result, False)
         soups = [BeautifulSoup(page, "html.parser") for page in pages]
         for pasted in soups[0].select("pre"):  # the report also holds the Markdown

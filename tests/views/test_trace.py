@@ -101,7 +101,7 @@ def test_at_full_size_a_missing_step_differs_from_an_unchecked_one_and_the_views
     assert statuses(grid, "self_attn.o_proj", "projection")[29:32] == ["ok", "unchecked", "ok"]
     assert dict(grid.apart)["lm_head"].status == "unchecked"
     assert len(result.to_html()) < 1.6e6 and len(result._repr_html_()) < 250_000 and len(result.to_markdown()) < 5000
-    show_result(result)
+    show_result(result, verbose=True)
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("model.layers")]
     assert len(rows) == 6 and "layers.17.mlp.experts" in rows[0] and "NaN" in rows[0]
 
@@ -109,7 +109,7 @@ def test_at_full_size_a_missing_step_differs_from_an_unchecked_one_and_the_views
 def test_every_view_says_what_was_traced_and_has_no_section_of_a_checkpoints(faulty, capsys):
     launch = "vllm serve MODEL --kv-cache-dtype fp8"
     result = replace(faulty, traced=replace(faulty.traced, launch=launch, ranks=2, kv_cache="fp8", reproducer="repro"))
-    show_result(result)
+    show_result(result, verbose=True)
     pages = result.to_html(), result._repr_html_(), fragment("trace", result, True)
     for view in (capsys.readouterr().out, result.to_markdown(), *(parsed(page).get_text() for page in pages)):
         text = " ".join(view.split())

@@ -33,7 +33,8 @@ class Command:
         made = self.function(job, **own)
         if not self.gives_result:
             return made
-        return replace(made, reproduce=job.reproduce or self.line(job.options, **own), bytes_read=job.bytes_read)
+        line = job.reproduce or self.line(job.options, **own)
+        return replace(made, reproduce=line, bytes_read=job.bytes_read, commits=job.commits)
 
     def line(self, options: Options, **own: Any) -> str:
         """For a shell. What has no form there, such as prompts in a list, is left out."""

@@ -112,4 +112,4 @@ def _run(
     for layer, _ in run_layers([before, after], range(len(meta_models[0])), progress, "Comparing layers", (old, new)):
         differences.compare(sides[1].catalog.layers[layer])
         scan.tensors(new.layer_tensors.get(layer, []))
-    return replace(judge_outputs(before, [after])[0], kl_expected=None)
+    return judge_outputs(before, [after])[0].without_control()

@@ -40,6 +40,10 @@ class Job:
     def bytes_read(self) -> int:
         return sum(checkpoint.traffic.bytes for checkpoint in self._opened)
 
+    @property
+    def commits(self) -> dict[str, str]:
+        return {checkpoint.name: checkpoint.commit for checkpoint in self._opened if checkpoint.commit}
+
     def open(self, source: Source, *, values: bool = True, stream: bool = False) -> Checkpoint:
         checkpoint = open_checkpoint(source, values=values, stream=stream, in_part=self.options.reads_part)
         if checkpoint is not source:

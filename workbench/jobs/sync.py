@@ -25,7 +25,7 @@ from workbench.weight_sync.senders import Sender, choose_sender
 from workbench.weight_sync.update import OwnSender, Update
 
 _ROUNDS_TO_NEAREST = (
-    "An update rounds to nearest. If GPTQ or AWQ made the served weights, the first update loses what they gained: "
+    "An update rounds to nearest, so if GPTQ or AWQ made the served weights, the first update loses what they gained. "
     "`compare` the served checkpoint with the weights that it was made from to see how much."
 )
 

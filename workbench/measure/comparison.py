@@ -65,7 +65,7 @@ class Comparison:
                 self.pair.screen(EMBEDDING, weight_errors := WeightErrors())
                 checks |= weight_errors.checks()
         if output.kl_expected == output.kl and any(check.faulty for check in checks.values()):
-            output = replace(output, kl_expected=None)
+            output = output.without_control()
         broken = next((outcome for outcome in outcomes if outcome.non_finite_part), None)
         gaps = [outcome.kernel_gap for outcome in outcomes if outcome.kernel_gap is not None]
         by_layer = self._digests(digester, None), *(outcome.digests for outcome in outcomes)
@@ -155,7 +155,7 @@ class Comparison:
         expected = self.recording.expected_kl(
             max(schemes, key=lambda one: (one.format.quantized, one.rounding_error)), control.kl.mean().item()
         )
-        return replace(output_metrics(recorded, model, model, self.tokens), kl_expected=as_metric(expected)), 0
+        return replace(output_metrics(recorded, model, None, self.tokens), kl_expected=as_metric(expected)), 0
 
     def _digests(self, digester: Digester, layer: int | None) -> tuple[str, str]:
         model, reference = self.pair.checkpoints

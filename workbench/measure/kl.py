@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.inputs.tokens import Tokens
 from workbench.measure.metrics import worst_tokens
-from workbench.measure.records import OutputMetrics, PositionKl, PromptKl, as_metric
+from workbench.measure.records import Interval, Metric, OutputMetrics, PositionKl, PromptKl, as_metric
+from workbench.measure.rollouts.gap import estimate
 from workbench.runners.logits import Logits, Picker
 from workbench.runners.runner import Runner, Tensors
 from workbench.thresholds import LEAST_RECORDED_REST, LEAST_SERVED_REST
@@ -90,7 +92,10 @@ def _excess(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def output_metrics(reference: TokenScores, model: TokenScores, control: TokenScores, tokens: Tokens) -> OutputMetrics:
+def output_metrics(
+    reference: TokenScores, model: TokenScores, control: TokenScores | None, tokens: Tokens
+) -> OutputMetrics:
+    """`control` is a correct quantization, where one was run."""
     kl = model.kl
     agree = (model.top_id == reference.top_id) & kl.isfinite()
     return OutputMetrics(
@@ -99,8 +104,11 @@ def output_metrics(reference: TokenScores, model: TokenScores, control: TokenSco
         top1_agreement=as_metric(agree.float().mean().item()),
         kl_median=as_metric(kl.median().item()),
         kl_p99=as_metric(kl.quantile(0.99).item()),
-        kl_standard_error=as_metric(kl.std(correction=0).item() / math.sqrt(len(kl))),
-        kl_expected=as_metric(control.kl.mean().item()),
+        kl_standard_error=_standard_error(kl),
+        kl_expected=as_metric(control.kl.mean().item()) if control else None,
+        kl_expected_standard_error=_standard_error(control.kl) if control else None,
+        perplexity_change=perplexity_change(reference.loss, model.loss, tokens),
+        perplexity_change_expected=perplexity_change(reference.loss, control.loss, tokens) if control else None,
         perplexity=as_metric(model.perplexity),
         reference_perplexity=as_metric(reference.perplexity),
         worst_tokens=worst_tokens(kl, tokens),
@@ -108,7 +116,25 @@ def output_metrics(reference: TokenScores, model: TokenScores, control: TokenSco
         kl_by_prompt=sorted(_by_prompt(kl.cpu(), tokens), key=lambda one: -math.inf if one.kl is None else -one.kl),
         token_kl=list(map(as_metric, kl.tolist())),
         builtin_prompts=tokens.builtin,
+        random_ids=tokens.builtin and tokens.tokenizer is None,
     )
+
+
+def _standard_error(values: Tensor) -> Metric:
+    return as_metric(values.std(correction=0).item() / math.sqrt(len(values)))
+
+
+def perplexity_change(reference_loss: Tensor, loss: Tensor, tokens: Tokens) -> Interval | None:
+    """Each token is held against itself, so how hard the text is cancels. None where it is not finite."""
+    differences = loss.cpu().double() - reference_loss.cpu().double()
+    if len(differences) < 2 or not differences.isfinite().all():
+        return None
+    counts = [len(ids) - 1 for ids in tokens.sequences]
+    rows, offsets = np.repeat(np.arange(len(counts)), counts), np.concatenate([np.arange(count) for count in counts])
+    mean, margin = estimate(differences.numpy(), rows, offsets)
+    shares = torch.tensor([mean, mean - margin, mean + margin], dtype=torch.float64).expm1()
+    figures = [figure for figure in map(as_metric, shares.tolist()) if figure is not None]
+    return Interval(*figures) if len(figures) == len(shares) else None
 
 
 def _by_position(kl: Tensor, tokens: Tokens) -> Iterator[PositionKl]:

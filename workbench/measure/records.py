@@ -1,7 +1,7 @@
 """Measured figures, as results hold them. None stands for a NaN or infinity, or for a part that a layer lacks."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Metric = float | None
 
@@ -23,6 +23,7 @@ class TokenError:
 class PartMetrics:
     isolated: Metric  # given the reference's input
     cumulative: Metric  # with FP8 running from the first layer on
+    nan_input: bool = False  # the reference's input had a NaN already, so that `isolated` means nothing
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ class PromptKl:
 
 
 @dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class OutputMetrics:
     tokens: int
     kl: Metric
@@ -109,3 +117,10 @@ class OutputMetrics:
     kl_by_prompt: list[PromptKl] = field(default_factory=list)  # the worst first
     token_kl: list[Metric] = field(default_factory=list, repr=False)  # so that two runs compare token by token
     builtin_prompts: bool = False  # otherwise the tokens count as the user's, and are private
+    random_ids: bool = False  # they stood in for the built-in prompts
+    kl_expected_standard_error: Metric = None
+    perplexity_change: Interval | None = None  # as a share of the reference's, paired by token
+    perplexity_change_expected: Interval | None = None  # the same for a correct quantization
+
+    def without_control(self) -> "OutputMetrics":
+        return replace(self, kl_expected=None, kl_expected_standard_error=None, perplexity_change_expected=None)

@@ -24,6 +24,7 @@ def render_markdown(result: JobResult, quote_prompts: bool = False) -> str:
 
 def _paragraphs(outline: Outline) -> Iterator[str]:
     yield f"### fp8-workbench, {outline.status}: {prose(outline.verdict)}"
+    yield prose(outline.format_cost)
     reference = [f"Reference: {code(outline.reference)}"] if outline.reference else []
     server = [f"Server: {prose(outline.server)}"] if outline.server else []
     engine = f"{outline.engine_label}: {prose(outline.engine)}"
@@ -47,9 +48,13 @@ def _paragraphs(outline: Outline) -> Iterator[str]:
         yield _section(title, list(map(prose, lines)))
     yield "</details>"
     if outline.reproduce:
-        fence = "`" * max(3, _longest_run(outline.reproduce) + 1)
         language = "python" if outline.reproduce.startswith("workbench.") else "sh"  # a live engine has no command
-        yield f"{fence}{language}\n{printable(outline.reproduce)}\n{fence}"
+        yield fenced(language, outline.reproduce)
+
+
+def fenced(language: str, text: str) -> str:
+    fence = "`" * max(3, _longest_run(text) + 1)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
 
 
 def _findings(findings: list[Finding]) -> list[str]:
