@@ -1,39 +1,68 @@
-"""Times `verify` against the update that it checks, on Granite in a real `vllm.LLM` on a CPU.
+"""Times `verify` against the update that it checks, on Granite in a real `vllm.LLM` on a CPU, in CPU time.
 
 Run by vLLM's Python, from the repository's root: `python -m benchmarks.verify GRANITE_FP8`.
 """
 
 import os
-import re
 import statistics
 import sys
-import timeit
+import time
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import GRANITE
-from tests.engines.real_vllm import ROOT, use_cpu_engine
+from tests.engines.real_vllm import use_cpu_engine
+from tests.engines.recipes import block
 
 
 def main(served: Path) -> None:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
     use_cpu_engine(served)
     import vllm
     from transformers import AutoModelForCausalLM
+    from vllm.config import set_current_vllm_config
 
     import workbench
 
     llm, weights = vllm.LLM(str(served)), AutoModelForCausalLM.from_pretrained(GRANITE).state_dict()
     recipe: dict[str, Any] = {"served": served}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[0], recipe)
-    sent = list(recipe["quantize"](weights.items()))
+    exec(block("Updating a live vLLM"), recipe)
+    quantize, (worker,) = recipe["quantize"], llm.collective_rpc(lambda worker: worker)
+
+    def update(named_tensors: Iterable[Any]) -> Iterable[Any]:
+        """Less the recipe's serializing, which a trainer that shares memory with its engine does not pay."""
+        recipe["start"](worker)
+        with set_current_vllm_config(worker.vllm_config):
+            worker.get_model().load_weights(named_tensors)
+        recipe["finish"](worker)
+        return named_tensors
+
+    def digested(layers: slice | None = None) -> Iterable[Any]:
+        pairs = workbench.digest(llm, sent, layers=layers)
+        deque(pairs, maxlen=0)
+        return pairs
+
+    sent = list(quantize(weights.items()))
+    update(sent)
+    taken = digested()
     steps = {
-        "the update": lambda: recipe["send"](llm, recipe["quantize"](weights.items())),
-        "verify, given BF16": lambda: workbench.verify(llm, weights).status,
-        "verify, given what was sent": lambda: workbench.verify(llm, sent).status,
+        "The update: quantize and reload": lambda: update(quantize(weights.items())),
+        "`verify`, given what was sent": lambda: workbench.verify(llm, sent).status,
+        "`digest`, as it is sent": digested,
+        "`verify`, given that digest": lambda: workbench.verify(llm, taken).status,
+        "Both, on every second layer": lambda: workbench.verify(llm, digested(slice(0, None, 2))).status,
+        "`verify`, given BF16": lambda: workbench.verify(llm, weights).status,
     }
     for name, step in steps.items():
-        print(f"| {name} | {step()} | {statistics.median(timeit.repeat(step, number=1, repeat=3)):.1f} s |", flush=True)
+        times = []
+        for _ in range(3):
+            start = time.process_time()
+            answer = step()
+            times.append(time.process_time() - start)
+        status = answer if isinstance(answer, str) else ""
+        print(f"| {name} | {statistics.median(times):.1f} s | {status} |", flush=True)
 
 
 if __name__ == "__main__":

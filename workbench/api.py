@@ -342,29 +342,41 @@ def _awaited_in_a_loop(function: Callable[Takes, Made]) -> Callable[Takes, Made]
 
 @_awaited_in_a_loop
 @isolated
-def verify(llm: object, weights: "Given", *, model: Folder | None = None, progress: Progress = silent) -> Result:
+def verify(
+    llm: object,
+    weights: "Given",
+    *,
+    model: Folder | None = None,
+    layers: slice | None = None,
+    progress: Progress = silent,
+) -> Result:
     """Names each matrix that a live engine holds stale, swapped, unscaled or not at all. It changes nothing.
 
     `llm` is an `LLM`, an `AsyncLLM` or a server's URL. With an `AsyncLLM` inside an event loop, await the call.
     `weights` is a folder, a state dict or an iterator of `(name, tensor)` pairs, in BF16 or already quantized; or what
     `digest` gave. `model` is the served checkpoint, where this machine does not have it under the engine's name for it.
+    `layers`, such as `slice(step % 4, None, 4)`, checks only those and what is outside all layers.
     """
     from workbench.jobs.verify import verify_engine
 
-    return as_result(verify_engine(llm, weights, os.fspath(model) if model else None, progress))
+    return as_result(verify_engine(llm, weights, os.fspath(model) if model else None, layers, progress))
 
 
 @_awaited_in_a_loop
 def digest(
-    llm: object, named_tensors: Iterable[tuple[str, "Tensor"]], *, model: Folder | None = None
+    llm: object,
+    named_tensors: Iterable[tuple[str, "Tensor"]],
+    *,
+    model: Folder | None = None,
+    layers: slice | None = None,
 ) -> Iterable[tuple[str, "Tensor"]]:
     """The same pairs, digested as they are sent. Give them to `verify` afterwards, in place of the weights.
 
-    So nothing is gathered or quantized twice. Call it before the update starts, with `llm` and `model` as for `verify`.
+    So nothing is gathered or quantized twice. Call it before the update starts, with other arguments as for `verify`.
     """
     from workbench.jobs.verify import Digested
 
-    return isolated(partial(Digested, llm, named_tensors, os.fspath(model) if model else None))()
+    return isolated(partial(Digested, llm, named_tensors, os.fspath(model) if model else None, layers))()
 
 
 class SyncQuantizer:

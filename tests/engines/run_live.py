@@ -1,5 +1,6 @@
 """Runs in vLLM's Python: a real `vllm.LLM` is updated, damaged and verified. Writes what `verify` said of each."""
 
+import asyncio
 import json
 import os
 import re
@@ -17,6 +18,7 @@ use_cpu_engine(folder / "block")
 import torch  # noqa: E402
 import vllm  # noqa: E402
 from live_layouts import balanced, kernel_layout, rocm_layout, two_ranks  # noqa: E402
+from recipes import block  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
@@ -57,13 +59,20 @@ def double_scale(layer, experts):
 
 def check_update(name, llm, served, policy):
     recipe = {"served": served}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL)[1], recipe)
+    exec(block("Updating a live vLLM"), recipe)
     for number in (1, 2):
         with torch.no_grad():
             for parameter in policy.parameters():
                 parameter *= 1 + 0.02 * torch.randn_like(parameter)
+        if number == 1:
+            sent = workbench.digest(llm, recipe["quantize"](policy.state_dict().items()))
+            list(plain := workbench.digest(llm, policy.state_dict()))
+            recipe["send"](llm, sent)
+            note(f"{name}, digested", workbench.verify(llm, sent))
+            note(f"{name}, digested in BF16", workbench.verify(llm, plain))
         recipe["update"](llm, policy)
         note(f"{name}, update {number}", workbench.verify(llm, policy.state_dict()))
+    note(f"{name}, old digest", workbench.verify(llm, sent))
     (answer,) = llm.generate("The harbour was", vllm.SamplingParams(max_tokens=1, logprobs=1))
     (token,), (logprobs,) = answer.outputs[0].token_ids, answer.outputs[0].logprobs
     expected = policy(torch.tensor([answer.prompt_token_ids])).logits[0, -1].float().log_softmax(-1)[token]
@@ -94,8 +103,7 @@ def check_trace(llm):
         return undo
 
     recipe = {"llm": llm}
-    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/trace.md").read_text(), re.DOTALL)[1]
-    exec(block, recipe)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/trace.md").read_text(), re.DOTALL)[1], recipe)
     note("trace", recipe["result"])
     with llm.apply_model(misread)[0]:
         result = workbench.trace(llm, tokens=16)
@@ -115,11 +123,35 @@ def check_notebook():
     said["another process"] = llm.collective_rpc(lambda worker: os.getpid()) != [os.getpid()]
     check_update("another process", llm, notebook["served"], notebook["policy"])
     del os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"]
-    try:
-        workbench.verify(llm, bf16)
-    except workbench.WorkbenchError as error:
-        said["no functions"] = str(error)
+    note("by the extension", workbench.verify(llm, notebook["policy"].state_dict()))
+    note_refusal("no extension", llm, llm.llm_engine.vllm_config)
     llm.llm_engine.engine_core.shutdown()
+
+
+def note_refusal(name, llm, config):
+    with mock.patch.object(config.parallel_config, "worker_extension_cls", ""):
+        try:
+            workbench.verify(llm, bf16)
+        except workbench.WorkbenchError as error:
+            said[name] = str(error)
+
+
+def check_async():
+    options = sys.modules["vllm_serve"].OPTIONS | {"worker_extension_cls": "workbench.WorkerExtension"}
+    engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(str(folder / "block"), **options))
+    weights, name = load_file(bf16 / "model.safetensors"), "model.layers.1.self_attn.o_proj.weight"
+    weights[name] = weights[name].flip(0)
+
+    async def serve():
+        note("AsyncLLM, in its loop", await workbench.verify(engine, weights))
+        async for answer in engine.generate("The harbour was", vllm.SamplingParams(max_tokens=1), "1"):
+            said["AsyncLLM, tokens"] = len(answer.outputs[0].token_ids)
+
+    note("AsyncLLM, before its loop", workbench.verify(engine, weights))
+    asyncio.run(serve())
+    note("AsyncLLM, after its loop", workbench.verify(engine, weights))
+    note_refusal("AsyncLLM, no extension", engine, engine.vllm_config)
+    engine.shutdown()
 
 
 def check_llama4():
@@ -180,6 +212,7 @@ def check(scheme):
 
 torch.manual_seed(0)
 check_notebook()
+check_async()
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 check_llama4()
 check_rocm()

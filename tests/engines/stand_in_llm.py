@@ -8,11 +8,11 @@ import pytest
 
 
 @contextmanager
-def llm_holding(module, served, **parallel):
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(model=str(served)),
-        parallel_config=SimpleNamespace(worker_extension_cls="", **parallel),
+def llm_holding(module, served, ranks=1, backend="uni"):
+    parallel = SimpleNamespace(
+        worker_extension_cls="", distributed_executor_backend=backend, world_size=ranks, data_parallel_size=1
     )
+    config = SimpleNamespace(model_config=SimpleNamespace(model=str(served), revision=None), parallel_config=parallel)
     engine = SimpleNamespace(vllm_config=config, model_executor=SimpleNamespace(sleeping_tags=set()))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.35.0"))

@@ -97,8 +97,24 @@ def test_what_an_unknown_loader_may_have_done_is_undecided_and_the_rest_is_judge
     assert said["unknown loader, stale"] == ["broken", {"weight-stale": ["model.layers.1.self_attn.o_proj"]}]
 
 
-def test_an_engine_in_another_process_that_takes_no_functions_gets_one_message(said):
-    assert said["another process"] and "VLLM_ALLOW_INSECURE_SERIALIZATION=1" in said["no functions"]
+def test_an_engine_in_another_process_with_no_extension_gets_one_message(said):
+    assert said["another process"] and "workbench.WorkerExtension" in said["no extension"]
+
+
+def test_the_extension_needs_no_insecure_serialization(said):
+    assert said["by the extension"] == SOUND
+
+
+def test_an_async_llm_is_verified_before_in_and_after_its_event_loop_and_still_serves(said):
+    stale = ["broken", {"weight-stale": [OUT]}]
+    assert [said[f"AsyncLLM, {when} its loop"] for when in ("before", "in", "after")] == [stale] * 3
+    assert said["AsyncLLM, tokens"] == 1 and "workbench.WorkerExtension" in said["AsyncLLM, no extension"]
+
+
+@schemes
+def test_a_digest_taken_on_the_way_passes_its_update_and_not_the_next(said, scheme):
+    assert said[f"{scheme}, digested"] == said[f"{scheme}, digested in BF16"] == SOUND
+    assert said[f"{scheme}, old digest"][0] == "broken"
 
 
 def test_the_notebook_catches_the_skipped_experts_at_step_1(said):
@@ -109,7 +125,7 @@ def test_the_notebook_catches_the_skipped_experts_at_step_1(said):
 
 def test_what_is_no_engine_gets_one_message(demo_bf16):
     with pytest.raises(workbench.WorkbenchError, match="takes a live engine"):
-        workbench.verify("http://localhost:8000", demo_bf16)
+        workbench.verify(object(), demo_bf16)
 
 
 def test_a_trace_of_its_fp8_kernels_is_sound_and_names_a_misread_grid(said):

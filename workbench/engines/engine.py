@@ -126,6 +126,11 @@ class Engine(ABC):
         return None
 
     @classmethod
+    def held_layers(cls, live: Any, layers: range) -> HeldWeights | None:
+        """As `held_weights`, where other layers may be left out."""
+        return cls.held_weights(live)
+
+    @classmethod
     def held_layout(cls, live: Any) -> HeldWeights | None:
         """As `held_weights`, where only the slices and formats matter. The sketches may be empty."""
         return cls.held_weights(live)

@@ -12,6 +12,8 @@ from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import Shape
 from workbench.intent.weights import Weights
 
+EVERY_LAYER = range(1 << 30)
+
 
 class Digest(NamedTuple):
     """Of one rank's slice of one matrix or vector, dequantized."""
@@ -53,6 +55,7 @@ class HeldWeights(NamedTuple):
     digests: list[Digest]
     unread: dict[str, str]  # by the engine's name for a module: the kernel or class whose layout is not known
     obstacle: str = ""  # a clause, if no weight can be read now
+    asleep: bool = False  # that is the obstacle
     silent_ranks: int = 0  # those of the engine that could not be asked
     launched_apart: bool = False  # each rank is in one of the caller's processes, and is asked from there
     # Of an engine that gives only checksums. From given and served weights, it makes the digests of those that fit.

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
-from workbench.checkpoint.names import abbreviate
+from workbench.checkpoint.names import abbreviate, number_ranges
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding, about, counted, finding
 from workbench.engines import ENGINES
 from workbench.engines.engine import Engine
-from workbench.engines.held import HeldWeights
+from workbench.engines.held import EVERY_LAYER, HeldWeights
 from workbench.engines.load_report import OBSERVED
 from workbench.errors import WorkbenchError
 from workbench.intent.weights import Weights
@@ -54,13 +54,14 @@ def _served(name: str) -> Weights:
 class Digested:
     """Named tensors that are digested as they are iterated over, for `verify` to take afterwards."""
 
-    def __init__(self, live: Any, named_tensors: NamedTensors, model: str | None) -> None:
+    def __init__(self, live: Any, named_tensors: NamedTensors, model: str | None, layers: slice | None) -> None:
         if isinstance(named_tensors, str) or not isinstance(named_tensors, Iterable):
             raise WorkbenchError("`digest` takes a state dict, or an iterator of (name, tensor) pairs.")
+        self.layers = _chosen(layers)
         engine, layout = _ask(live, lambda engine: engine.held_layout(live))
         if layout.obstacle:
             raise WorkbenchError(f"No digest can be taken: {layout.obstacle}.")
-        self._check = _verification(engine, layout, model, ahead=True)
+        self._check = _verification(engine, layout, model, self.layers, ahead=True)
         self._named_tensors: NamedTensors | None = named_tensors
         self._finished = False
 
@@ -72,7 +73,7 @@ class Digested:
 
     @isolated
     def _digesting(self, pairs: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-        parts = Parts(self._check.served.checkpoint, streamed=True)
+        parts = Parts(self._check.served.checkpoint, streamed=True, layers=self.layers)
         for name, tensor in pairs:
             for part in parts.add(name, tensor):
                 self._check.add(part)
@@ -88,6 +89,15 @@ class Digested:
         return self._check.after(held)
 
 
+def _chosen(layers: slice | None) -> range:
+    if layers is None:
+        return EVERY_LAYER
+    bounds = (layers.start, layers.stop, layers.step) if isinstance(layers, slice) else [-1]
+    if not all(one is None or (isinstance(one, int) and one >= 0) for one in bounds) or layers.step == 0:
+        raise WorkbenchError("`layers` is a slice with no negative number, such as `slice(step % 4, None, 4)`.")
+    return EVERY_LAYER[layers]
+
+
 def _ask(live: Any, question: Callable[[type[Engine]], HeldWeights | None]) -> tuple[type[Engine], HeldWeights]:
     for engine in ENGINES.values():
         if held := question(engine):
@@ -97,28 +107,36 @@ def _ask(live: Any, question: Callable[[type[Engine]], HeldWeights | None]) -> t
     raise WorkbenchError(f"`verify` takes a live engine of {titles}, or its server's URL. {what}.")
 
 
-def _verification(engine: type[Engine], held: HeldWeights, model: str | None, ahead: bool = False) -> Verification:
+def _verification(
+    engine: type[Engine], held: HeldWeights, model: str | None, layers: range, ahead: bool = False
+) -> Verification:
     try:
         served = _served(model or held.model)
     except WorkbenchError as error:
         if model:
             raise
         raise WorkbenchError(f"{error} The engine was started from that; give a copy of it as `model`.") from None
-    return Verification(served, held, engine.knows_loader(served.checkpoint), ahead)
+    if layers != EVERY_LAYER and not any(layer in layers for layer in served.catalog.layers if layer is not None):
+        raise WorkbenchError(f"`layers` selects none of the layers of {served.checkpoint.name}.")
+    return Verification(served, held, engine.knows_loader(served.checkpoint), ahead, layers)
 
 
-def verify_engine(live: Any, given: Given, model: str | None, progress: Progress) -> JobResult:
+def verify_engine(live: Any, given: Given, model: str | None, layers: slice | None, progress: Progress) -> JobResult:
+    if isinstance(given, Digested) and (model or layers):
+        raise WorkbenchError("With a digest, give `model` and `layers` to `digest`.")
+    chosen = given.layers if isinstance(given, Digested) else _chosen(layers)
     progress("Reading the engine's weights", 0, 0)
-    engine, held = _ask(live, lambda engine: engine.held_weights(live))
+    engine, held = _ask(live, lambda engine: engine.held_layers(live, chosen))
     result = new_result("verify", held.model, EngineInfo(engine.package.name, held.version, OBSERVED))
     if held.obstacle:
-        return with_checks(result, not_run(ENGINE, held.obstacle, "the engine's weights"), needs=[ENGINE])
+        unread = not_run(ENGINE, held.obstacle, f"the weights of {'a sleeping' if held.asleep else 'the'} engine")
+        return with_checks(result, unread, needs=[ENGINE], scope="nothing")
     if isinstance(given, Digested):
         check = given.against(held)
     else:
-        check = _verification(engine, held, model)
+        check = _verification(engine, held, model, chosen)
         with torch.no_grad():
-            for part in in_parts(given, check.served.checkpoint, whole_layers=bool(held.recognise)):
+            for part in in_parts(given, check.served.checkpoint, whole_layers=bool(held.recognise), layers=chosen):
                 progress("Comparing digests", len(check.pairs), len(held.digests))
                 check.add(part)
     if not (check.pairs or held.unread or (held.recognise and check.expected)):
@@ -127,12 +145,16 @@ def verify_engine(live: Any, given: Given, model: str | None, progress: Progress
     unfollowed = set(faults.get(UNFOLLOWED, ()))
     count = counted(len({pair.key for pair in check.pairs} - unfollowed), "weight")
     ranks = "every rank" if not held.silent_ranks else "this process's rank" if held.launched_apart else "one replica"
+    scope = f"{count} in {ranks} of the live engine" if held.silent_ranks else f"{count} in the live engine"
+    numbers = {layer for layer in check.served.catalog.layers if layer is not None}
+    left = {layer for layer in numbers if layer not in chosen}
     return with_checks(
         result,
         ran(ENGINE, f"{count} as {ranks} holds them, by digests.", _findings(check, faults)),
         *_gaps(check, unfollowed, set(faults.get(TIED, ()))),
+        *([not_asked(ENGINE, "not asked for (`layers`)", f"layers {number_ranges(left)}")] if left else []),
         needs=[ENGINE],
-        scope=f"{count} in {ranks} of the live engine" if held.silent_ranks else f"{count} in the live engine",
+        scope=f"{scope}, from {len(numbers - left)} of its {len(numbers)} layers" if left else scope,
     )
 
 

@@ -11,6 +11,7 @@ from workbench.checkpoint.modules import find_modules, owner_of
 from workbench.checkpoint.names import locate
 from workbench.checkpoint.sources import HasCheckpoint, Source, open_checkpoint
 from workbench.checkpoint.tensors import LazyTensor
+from workbench.engines.held import EVERY_LAYER
 from workbench.errors import WorkbenchError
 from workbench.formats import format_of
 from workbench.intent.weights import Weights
@@ -20,13 +21,15 @@ Given = Source | Mapping[str, Tensor] | NamedTensors
 _MOST_BYTES = 1 << 28  # of a stream, copied and not yet digested
 
 
-def in_parts(given: Given, served: Checkpoint, whole_layers: bool = False) -> Iterator[Weights]:
+def in_parts(
+    given: Given, served: Checkpoint, whole_layers: bool = False, layers: range = EVERY_LAYER
+) -> Iterator[Weights]:
     """At most a layer of a stream is held. Quantized tensors in memory are read by the served model's config."""
     if isinstance(given, str | os.PathLike | Checkpoint | HasCheckpoint):
         yield Weights.of(open_checkpoint(given))
         return
     # An iterator may reuse its buffers, and a collection cannot.
-    parts = Parts(served, streamed=not isinstance(given, Collection), whole_layers=whole_layers)
+    parts = Parts(served, streamed=not isinstance(given, Collection), whole_layers=whole_layers, layers=layers)
     for name, tensor in pairs_of(given):
         yield from parts.add(name, tensor)
     yield parts.rest()
@@ -35,8 +38,12 @@ def in_parts(given: Given, served: Checkpoint, whole_layers: bool = False) -> It
 class Parts:
     """Gathers named tensors until they can be read together."""
 
-    def __init__(self, served: Checkpoint, streamed: bool, whole_layers: bool = False) -> None:
+    def __init__(
+        self, served: Checkpoint, streamed: bool, whole_layers: bool = False, layers: range = EVERY_LAYER
+    ) -> None:
+        """Tensors of other layers are dropped."""
         self._served, self._streamed, self._whole_layers = served, streamed, whole_layers
+        self._layers = layers
         self._waiting: dict[str, LazyTensor] = {}
         self._layer: int | None = None
         self._expert: int | None = None
@@ -44,8 +51,10 @@ class Parts:
 
     def add(self, name: str, tensor: Tensor) -> Iterator[Weights]:
         """Gives those before it, if it starts another layer or, in a large layer, another expert."""
+        place, expert = locate(name, 0)
+        if place.layer is not None and place.layer not in self._layers:
+            return
         if self._streamed:
-            place, expert = locate(name, 0)
             is_full = self._bytes > _MOST_BYTES and not self._whole_layers
             if place.layer != self._layer or (expert != self._expert and is_full):
                 yield self._ready()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.catalog import HEAD, Key
-from workbench.engines.held import Digest, HeldWeights
+from workbench.engines.held import EVERY_LAYER, Digest, HeldWeights
 from workbench.engines.worker.sketches import sketch
 from workbench.formats import format_of
 from workbench.formats.quantize import convert
@@ -51,12 +51,16 @@ class Expected(NamedTuple):
 
 
 class Verification:
-    def __init__(self, served: Weights, held: HeldWeights, knows_loader: bool, ahead: bool = False) -> None:
+    def __init__(
+        self, served: Weights, held: HeldWeights, knows_loader: bool, ahead: bool = False, layers: range = EVERY_LAYER
+    ) -> None:
         """`knows_loader` says whether all that loading does to this model's tensors is undone in the digests.
 
-        `ahead` of an update, `held` gives only the layout, and `after` gives the check.
+        `ahead` of an update, `held` gives only the layout, and `after` gives the check. Only
+        `layers`, and what is outside all layers, are judged.
         """
         self.served, self.held, self.knows_loader, self.ahead = served, held, knows_loader, ahead
+        self.layers = layers
         self.expected: dict[Key, dict[tuple[object, ...], Expected]] = {}  # by the digest's layout
         self.pairs: list[Pair] = []
         self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
@@ -73,7 +77,7 @@ class Verification:
         found, sent, first = [], Sent(given, self.served), len(self.pairs)
         if self.held.recognise:
             self.by_key |= self.held.recognise(given, self.served)
-        for key in given.slots if only is None else only:
+        for key in filter(self._covers, given.slots if only is None else only):
             slot = given.slots[key]
             if not (
                 key in self.by_key and format_of(slot.module).supported and can_be_rounded(given, self.served, key)
@@ -91,6 +95,9 @@ class Verification:
             self._pair(found)  # after the loop, so that a GPU is not waited for in it
             self.tied.update(pair.key for pair in self.pairs[first:] if self._is_tied(pair, sent))
 
+    def _covers(self, key: Key) -> bool:
+        return key.layer is None or key.layer in self.layers
+
     def _is_tied(self, pair: Pair, sent: Sent | None) -> bool:
         """Under a global scale, and at load, another quantizer agrees with ours on all but a few matrices."""
         if not (pair.rounded_here and EXACT < pair.error < NEAR):
@@ -105,7 +112,7 @@ class Verification:
 
     def after(self, held: HeldWeights) -> "Verification":
         """What was added, against the engine as it is now."""
-        check = Verification(self.served, held, self.knows_loader)
+        check = Verification(self.served, held, self.knows_loader, layers=self.layers)
         check.expected, check.unmatched = self.expected, self.unmatched | (self.expected.keys() - check.by_key.keys())
         check._pair(self.expected)
         check.tied = {pair.key for pair in check.pairs if check._is_tied(pair, None)}
@@ -201,12 +208,12 @@ class Verification:
         return kinds
 
     def not_given(self) -> set[Key]:
-        return self.by_key.keys() - {pair.key for pair in self.pairs} - self.unmatched
+        return set(filter(self._covers, self.by_key)) - {pair.key for pair in self.pairs} - self.unmatched
 
     def not_read(self) -> set[Key]:
         """Given or served, with no digest that fits. A head that the engine does not hold is tied."""
         served = {key for key in self.served.slots if key.tower == "text"} - self.by_key.keys()
-        unread = (self.unmatched | served) - self._on_silent_ranks()
+        unread = filter(self._covers, (self.unmatched | served) - self._on_silent_ranks())
         return {key for key in unread if key.tower != "draft" and (key != HEAD or self._holds_head)}
 
     def _on_silent_ranks(self) -> set[Key]:
@@ -214,7 +221,8 @@ class Verification:
         if not self.held.silent_ranks:
             return set()
         with_experts = {key.layer for key in self.by_key if key.expert is not None}
-        absent = self.served.catalog.layers.keys() - {key.layer for key in self.by_key}
+        absent = {key.layer for key in filter(self._covers, self.served.slots) if key.tower == "text"}
+        absent -= {key.layer for key in self.by_key}
         return {
             key
             for key in self.served.slots.keys() - self.by_key.keys()

@@ -68,6 +68,12 @@ class Vllm(Engine):
         return held_weights(live)
 
     @classmethod
+    def held_layers(cls, live: Any, layers: range) -> HeldWeights | None:
+        from workbench.engines.vllm.live import held_weights
+
+        return held_weights(live, layers=layers)
+
+    @classmethod
     def held_layout(cls, live: Any) -> HeldWeights | None:
         from workbench.engines.vllm.live import held_weights
 

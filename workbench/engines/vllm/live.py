@@ -9,7 +9,7 @@ from typing import Any
 from workbench.checkpoint.names import FUSED_PARTS
 from workbench.checkpoint.parsing import Json
 from workbench.engines.deployment import Deployment
-from workbench.engines.held import HeldWeights, read_digests
+from workbench.engines.held import EVERY_LAYER, HeldWeights, read_digests
 from workbench.engines.tracing.recorded import recorded_trace
 from workbench.engines.tracing.trace import LiveEngine, Request, Trace, TracedEngine
 from workbench.engines.vllm import PACKAGE
@@ -26,15 +26,16 @@ _SAME_PROCESS = f"VLLM_ENABLE_V1_MULTIPROCESSING=0, or with {_SWITCH}=1"
 _ASLEEP = 'the engine is asleep, so its weights cannot be read. Call `wake_up(tags=["weights"])` first'
 
 
-def held_weights(live: Any, layout_only: bool = False) -> HeldWeights | None:
+def held_weights(live: Any, layout_only: bool = False, layers: range = EVERY_LAYER) -> HeldWeights | None:
     if (workers := workers_of(live)) is None:
         return None
+    question = {"fused": FUSED, "layout": layout_only, "layers": [layers.start, layers.stop, layers.step]}
     try:
-        answers = list(map(json.loads, workers.ask(json.dumps({"fused": FUSED, "layout": layout_only}))))
+        answers = list(map(json.loads, workers.ask(json.dumps(question))))
         if failure := next((one["error"] for one in answers if "error" in one), None if answers else "none answered"):
             raise WorkbenchError(f"vLLM's workers could not read their weights ({failure}).")
         if any(one.get("asleep") for one in answers):
-            return HeldWeights(workers.model, workers.version, [], {}, obstacle=_ASLEEP)
+            return HeldWeights(workers.model, workers.version, [], {}, obstacle=_ASLEEP, asleep=True)
         held = read_digests(workers.model, workers.version, answers)
     except WorkbenchError:
         raise

@@ -13,7 +13,7 @@ import torch
 
 from workbench.engines.server import Server, version_in
 from workbench.engines.vllm import PACKAGE
-from workbench.engines.vllm.worker.extension import WorkerExtension, answer
+from workbench.engines.vllm.worker.extension import MARK, WorkerExtension, answer
 from workbench.errors import WorkbenchError
 
 Made = TypeVar("Made")
@@ -38,7 +38,7 @@ def workers_of(live: Any) -> Workers | None:
         return None
     config = (live.llm_engine if is_llm(live) else live).vllm_config
     parallel = config.parallel_config
-    named = parallel.worker_extension_cls
+    named, apart = parallel.worker_extension_cls, parallel.distributed_executor_backend == "external_launcher"
     # Calling a method that is absent would put an engine of several ranks out of step.
     if named and hasattr(pkgutil.resolve_name(named), _METHOD):
         ask = partial(_ask_llm if is_llm(live) else _ask_async, live)
@@ -46,7 +46,13 @@ def workers_of(live: Any) -> Workers | None:
         ask = partial(_pass_function, live, named)
     else:
         raise _lacks_extension(named)
-    return _workers(vars(config.model_config), vars(parallel), sys.modules["vllm"].__version__, ask)
+    return Workers(
+        model=model_name(config.model_config.model, config.model_config.revision),
+        version=sys.modules["vllm"].__version__,
+        count=parallel.world_size if apart else parallel.world_size * parallel.data_parallel_size,
+        launched_apart=apart,
+        ask=ask,
+    )
 
 
 def is_llm(live: Any) -> bool:
@@ -77,17 +83,10 @@ def awaitable(live: Any, work: Callable[[], Made]) -> Awaitable[Made] | None:
     return run() if _is_async(live) else None
 
 
-def _workers(model: Any, parallel: Any, version: str, ask: Callable[[str], list[str]]) -> Workers:
-    count = 1
-    for kind in ("tensor", "pipeline", "prefill_context", "data"):
-        count *= int(parallel.get(f"{kind}_parallel_size", 1))
-    apart = parallel.get("distributed_executor_backend") == "external_launcher"
-    return Workers(model_name(model["model"], model.get("revision")), version, count, apart, ask)
-
-
-def _lacks_extension(named: str, more: str = "") -> WorkbenchError:
-    wanted = f"a subclass of both `{named}` and `{_EXTENSION}`" if named else f"`{_EXTENSION}`"
-    return WorkbenchError(f"This engine's workers cannot be asked. Set its `worker_extension_cls` to {wanted}{more}.")
+def _lacks_extension(named: str) -> WorkbenchError:
+    both = f"a subclass of both `{named}` and `{_EXTENSION}`"
+    wanted = both if named else f"`{_EXTENSION}`, or to a subclass of that and any class that it has already"
+    return WorkbenchError(f"This engine's workers cannot be asked. Set its `worker_extension_cls` to {wanted}.")
 
 
 def _ask_llm(llm: Any, question: str) -> list[str]:
@@ -149,22 +148,21 @@ def _in_own_loop(client: Any, call: Coroutine[Any, Any, list[str]]) -> list[str]
 def _of_server(server: Server) -> Workers | None:
     if server.engine != PACKAGE.name:
         return None
-    info = server.ask("server_info?config_format=json")
-    if info is None:
+    size = server.ask("get_world_size")
+    if size is None:
         raise WorkbenchError(
             f"The server at {server.url} gives no way to its workers. On a private address, start it with "
             f"VLLM_SERVER_DEV_MODE=1 and `--worker-extension-cls {_EXTENSION}`."
         )
 
-    def ask(question: str) -> list[str]:
-        return (server.ask("collective_rpc", {"method": _METHOD, "args": [question]}) or {}).get("results", [])
+    def call(method: str, *args: str) -> list[str]:
+        return (server.ask("collective_rpc", {"method": method, "args": args}) or {}).get("results", [])
 
     try:
-        model, parallel = (info["vllm_config"][part] for part in ("model_config", "parallel_config"))
-        workers = _workers(model, parallel, version_in(server.document("version")), ask)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise WorkbenchError(f"The server at {server.url} gives no config of vLLM's at /server_info.") from None
-    # A class that a server names is not imported, and a call that fails would harm it. So the name has to tell.
-    if "workbench" not in (named := str(parallel.get("worker_extension_cls") or "")).lower():
-        raise _lacks_extension(named, ", with `Workbench` in its name" if named else "")
-    return workers
+        if set(call("__getattr__", "__doc__")) != {MARK}:  # every worker has this, so the call cannot fail
+            raise _lacks_extension("")
+        name = model_name(**json.loads(call(WorkerExtension.workbench_model.__name__)[0]))
+        count = int(size["world_size"])
+    except (LookupError, TypeError, ValueError):
+        raise WorkbenchError(f"The server at {server.url} does not answer as vLLM does.") from None
+    return Workers(name, version_in(server.document("version")), count, False, partial(call, _METHOD))

@@ -6,6 +6,7 @@ Letters: E experts, N outputs, K inputs.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,15 +20,18 @@ from .kernel_choice import kernel_of
 from .layouts import as_stored, expert_matrices, own_parameters, unpermuted
 
 _DERIVED = ("scale", "scale_inv", "scale_ub", "zero_point", "workspace")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _layouts: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
-def digests(model: Any, fused: dict[str, tuple[str, ...]]) -> str:
-    """As JSON. `fused` gives the parts of each fused module."""
+def digests(model: Any, fused: dict[str, tuple[str, ...]], layers: range | None = None) -> str:
+    """As JSON. `fused` gives the parts of each fused module. What is outside all layers is always read."""
     entries, sketches, unread = [], [], {}
     seen: set[int] = set()
     with torch.no_grad():
         for path, layer in model.named_modules():
+            if layers is not None and (number := _LAYER.search(path)) and int(number[1]) not in layers:
+                continue
             requantized = "deepgemm" in kernel_of(layer).lower()
             try:
                 for entry, values in _pieces(path, layer, model.get_submodule(path.rpartition(".")[0]), fused, seen):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+MARK = "This worker has workbench.WorkerExtension."
+
 
 class WorkerExtension:
     """Give it as `worker_extension_cls`. An engine takes one class, so to keep another, give a subclass of both."""
@@ -16,6 +18,8 @@ class WorkerExtension:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         make: Any = super().__new__
         worker = make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
+        # A server's client must know that we are here before it calls, and can safely ask only for what all have.
+        worker.__doc__ = MARK
         # A worker does not note that its weights are unmapped, and reading them then kills it. vLLM lets no extension
         # override a method, so these are wrapped on the instance.
         for name, asleep in (("sleep", True), ("discard", True), ("wake_up", False)):
@@ -23,11 +27,14 @@ class WorkerExtension:
                 setattr(worker, name, _noting(worker, getattr(worker, name), asleep, takes_tags=name != "sleep"))
         return worker
 
-    def workbench_digests(self, question: str) -> str:
+    def workbench_model(self: Any) -> str:
+        return json.dumps({"model": self.model_config.model, "revision": self.model_config.revision})
+
+    def workbench_digests(self: Any, question: str) -> str:
         """Both are JSON, as a server passes only strings."""
         if self._workbench_asleep:
             return json.dumps({"asleep": True})
-        return answer(self.get_model(), question)  # type: ignore[attr-defined]
+        return answer(self.get_model(), question)
 
 
 def answer(model: Any, question: str) -> str:
@@ -36,7 +43,9 @@ def answer(model: Any, question: str) -> str:
         from .digests import digests, layout
 
         asked = json.loads(question)
-        return (layout if asked["layout"] else digests)(model, asked["fused"])
+        if asked["layout"]:
+            return layout(model, asked["fused"])
+        return digests(model, asked["fused"], range(*asked["layers"]))
     except Exception as error:
         return json.dumps({"error": f"{type(error).__name__}: {str(error)[:200]}"})
 
