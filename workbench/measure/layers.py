@@ -20,9 +20,12 @@ def judge_layer(
     def error(tensors: Tensors | None, name: str) -> Metric:
         return median_error(tensors[name], wanted[name]) if tensors and name in tensors and name in wanted else None
 
-    parts = {
-        part: PartMetrics(error(replayed, f"{part}.output"), error(got, f"{part}.output")) for part in parts_in(wanted)
-    }
+    def judge_part(part: str) -> PartMetrics:
+        isolated, given = error(replayed, f"{part}.output"), f"{part}.input"
+        nan_input = isolated is None and given in wanted and not wanted[given].isfinite().all()
+        return PartMetrics(isolated, error(got, f"{part}.output"), nan_input)
+
+    parts = {part: judge_part(part) for part in parts_in(wanted)}
     changed = None
     if routes(got) and routes(wanted):
         same = wanted[TOPK_IDS][:, :, None] == got[TOPK_IDS][:, None, :]  # top-k may differ

@@ -10,10 +10,25 @@ from workbench.measure.records import LayerMetrics, Metric
 from workbench.result import JobResult
 from workbench.thresholds import MATRIX_MARGIN
 from workbench.views.figures import style
-from workbench.views.figures.style import BLUE, MARKERS, ORANGE, PURPLE, RED, Plot, Spec, axis, figure, scatter
+from workbench.views.figures.experts import has_nan_input
+from workbench.views.figures.style import (
+    BEFORE,
+    BLUE,
+    GREY,
+    MARKERS,
+    ORANGE,
+    PURPLE,
+    RED,
+    Plot,
+    Spec,
+    axis,
+    figure,
+    scatter,
+)
 from workbench.views.words import percent
 
 _ROW = 0.09  # of a plot's height
+_UNMEASURED = "not measured"
 Series = dict[int, Metric]  # by layer; None is a NaN, and a layer that lacks the figure is left out
 
 
@@ -22,8 +37,10 @@ def layer_plots(result: JobResult) -> list[Plot]:
     worst = {one.index: one.experts.worst_output for one in result.layers if one.experts}
     experts = _line({layer: error for layer, (_, error) in worst.items()}, "worst expert", PURPLE, "triangle-up", "dot")
     experts["text"] = [f"expert {expert}, {percent(error)}" for expert, error in worst.values()]
+    experts["customdata"] = [expert for expert, _ in worst.values()]  # a click opens the one that is named
     plots = []
-    if drawn := _measured(result, "moe_error", lambda layer: layer.experts, "error of the experts' output", experts):
+    title = "error of the experts' output"
+    if drawn := _measured(result, "moe_error", lambda layer: layer.experts, title, experts, unmeasured=has_nan_input):
         caption = "The experts' median, given an exact input. A spike is the layer's own."
         plots.append(Plot("Isolated error", caption, drawn, "layer"))
     if drawn := _measured(result, "hidden_error", lambda layer: layer.parts, "error of the layer's output"):
@@ -38,9 +55,15 @@ def layer_plots(result: JobResult) -> list[Plot]:
 
 
 def _measured(
-    result: JobResult, name: str, has: Callable[[LayerMetrics], object], y_title: str, *more: Spec, nan: str = "NaN"
+    result: JobResult,
+    name: str,
+    has: Callable[[LayerMetrics], object],
+    y_title: str,
+    *more: Spec,
+    nan: str = "NaN",
+    unmeasured: Callable[[LayerMetrics], bool] = lambda _: False,
 ) -> Spec:
-    """The field `name` of each layer that `has` it. Empty if none does."""
+    """The field `name` of each layer that `has` it. Empty if none does. An `unmeasured` layer's NaN is not its own."""
 
     def read(stage: JobResult | None, field: str) -> Series:
         return {one.index: getattr(one, field, None) for one in (stage.layers if stage else []) if has(one)}
@@ -52,10 +75,28 @@ def _measured(
     if result.weights_compared:
         traces += _expected_range(read(result, f"{stem}_expected"), read(result, f"{stem}_limit"))
     if before:
-        traces.append(_line(before, "before", ORANGE, "diamond", "dash"))
+        traces.append(_line(before, "before", ORANGE, "diamond", "dash") | BEFORE)
     traces += [_line(now, "after" if before else "measured", BLUE, "circle"), *more]
-    nans = {f"{nan} before": before, f"{nan} after": now} if before else {nan: now}
-    return _by_layer(result, traces, nans, y_title)
+    marks = []
+    for stage, series, when in ((result.before, before, " before"), (result, now, " after" if before else "")):
+        excused = {one.index for one in stage.layers if unmeasured(one)} if stage else set()
+        nans = {index for index, value in series.items() if value is None}
+        marks += [
+            mark if stage is result else mark | BEFORE for mark in _marks(nans - excused, nans & excused, nan, when)
+        ]
+    return _by_layer(result, traces, marks, y_title)
+
+
+def _marks(own: set[int], excused: set[int], nan: str = "NaN", when: str = "") -> list[Spec]:
+    """For layers with no figure: those with a NaN of their own, and those that were given one."""
+    kinds = (own, nan, {"symbol": "x", "color": RED}), (excused, _UNMEASURED, {"symbol": "circle-open", "color": GREY})
+    return [
+        scatter(
+            name + when, x=sorted(layers), marker=marker, hovertemplate=f"layer %{{x}}: {name}{when}<extra></extra>"
+        )
+        for layers, name, marker in kinds
+        if layers
+    ]
 
 
 def part_plots(result: JobResult) -> list[Plot]:
@@ -70,8 +111,11 @@ def part_plots(result: JobResult) -> list[Plot]:
         _line(series, style.text(name.replace("_", " ")), *marker)
         for (name, series), marker in zip(parts.items(), cycle(MARKERS))
     ]
-    nans: Series = {index: None for series in parts.values() for index, value in series.items() if value is None}
-    drawn = _by_layer(result, lines, {"NaN": nans}, "error of the part's output")
+    nans = [
+        (one.index, part.nan_input) for one in result.layers for part in one.parts.values() if part.isolated is None
+    ]
+    own = {index for index, nan_input in nans if not nan_input}
+    drawn = _by_layer(result, lines, _marks(own, {index for index, _ in nans} - own), "error of the part's output")
     plots = [Plot("Isolated error by part", "Each part, given an exact input.", drawn, "layer")]
     costs = {layer.index: layer.cost for layer in result.layers if layer.cost is not None}
     if costs and result.weights_compared:
@@ -113,7 +157,7 @@ def _layer_axis(result: JobResult) -> Spec:
     return style.counting_axis("layer", len(indices), range=[min(indices) - 0.5, max(indices) + 0.5])
 
 
-def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_title: str) -> Spec:
+def _by_layer(result: JobResult, traces: list[Spec], marks: list[Spec], y_title: str) -> Spec:
     values = [value for trace in traces for value in trace["y"] if value and value > 0]
     least, most = min(values, default=0.01), max(values, default=0.01)
     y = axis(y_title, tickformat=".3~%", range=[0, most * 1.1])
@@ -123,27 +167,19 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
             y_title, least / 1.6, most * 1.6, lambda share: percent(share) if share >= 1e-3 else f"{100 * share:g}%"
         )
         y["range"] = [low - 0.2, high + 0.05 * (high - low) + 0.2]
-    broken = {name: [index for index, value in series.items() if value is None] for name, series in nans.items()}
-    broken = {name: layers for name, layers in broken.items() if layers}
-    marks = [
-        scatter(
-            name,
-            x=layers,
-            y=[row] * len(layers),
-            yaxis="y2",
-            showlegend=False,
-            cliponaxis=False,
-            marker={"symbol": "x", "size": 9 if len(result.layers) < 30 else 7, "color": RED},
-            hovertemplate=f"layer %{{x}}: {name}<extra></extra>",
-        )
-        for row, (name, layers) in enumerate(broken.items())
-    ]
+    for row, mark in enumerate(marks):
+        mark |= {"y": [row] * len(mark["x"]), "yaxis": "y2", "showlegend": False, "cliponaxis": False}
+        mark["marker"]["size"] = 9 if len(result.layers) < 30 else 7
     # NaNs have rows of their own above the scale, under a row for the label of the bad layers.
     marked = _bad_layers(result)
     top = 1 - _ROW if marked else 1
     y["domain"] = [0, top - _ROW * len(marks) - (0.03 if marks else 0)]
     if marks:
-        rows = {"tickvals": list(range(len(marks))), "ticktext": list(broken), "range": [len(marks) - 0.5, -0.5]}
+        rows = {
+            "tickvals": list(range(len(marks))),
+            "ticktext": [mark["name"] for mark in marks],
+            "range": [len(marks) - 0.5, -0.5],
+        }
         marked["yaxis2"] = axis("", domain=[top - _ROW * len(marks), top], fixedrange=True, **rows)
     return figure(traces + marks, _layer_axis(result), y, 280, **marked)
 
@@ -151,7 +187,7 @@ def _by_layer(result: JobResult, traces: list[Spec], nans: dict[str, Series], y_
 def _bad_layers(result: JobResult) -> Spec:
     """Each layer with a fault of its own. Of those that only pass a NaN on, the first."""
     for stage, when in ((result, ""), (result.before, ", before")):
-        layers = stage.layers if stage else []
+        layers = stage.layers if stage and not stage.wrong_reference else []
         first = [layer.index for layer in layers if layer.status != "ok"][:1]
         if bad := sorted({*first, *(layer.index for layer in layers if layer.status == "faulty")}):
             band = {"type": "rect", "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}

@@ -3,7 +3,7 @@
 import base64
 import html
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,8 @@ MARKERS = ((BLUE, "circle"), (ORANGE, "diamond"), (GREEN, "square"), (PURPLE, "t
 _RULE = "rgba(136,136,136,0.22)"
 MOST_CROSSES = 300
 MOST_WORDED_CELLS = 4096  # larger maps are sent as numbers
-NAN = "NaN or infinite"
+NAN, UNMEASURED = "NaN or infinite", "not measured, after a NaN"
+BEFORE = {"meta": {"before": True}}  # on a trace, so that a click on it opens the model from before the fixes
 MOST_LABELLED_CELLS = 100, 12  # in all, and across
 
 
@@ -112,9 +113,17 @@ def _log_ticks(low: float, high: float, words: Callable[[float], str]) -> dict[f
     return {value: words(value).replace(".0%", "%") for value in values if 0.999 * low <= value <= 1.001 * high}
 
 
-def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover: str, blank: str = NAN) -> list[Spec]:
-    """A NaN is drawn in red and crossed, never left empty. `blank` says what it stands for."""
+def is_labelled(values: Grid) -> bool:
+    return bool(values.size <= MOST_LABELLED_CELLS[0] and values.shape[1] <= MOST_LABELLED_CELLS[1])
+
+
+def heatmap(
+    values: Grid, rows: list[int], title: str, scale: ColourScale, hover: str, unmeasured: Collection[int] = ()
+) -> list[Spec]:
+    """A NaN is drawn in red and crossed, never left empty. In the `unmeasured` rows it is no fault, and is grey."""
     finite = np.isfinite(values)
+    unknown = ~finite & np.isin(rows, list(unmeasured))[:, None]
+    broken = ~finite & ~unknown
     cells = {"type": "heatmap", "y": rows, "hoverongaps": False}
     if max(values.shape) <= 64:
         cells |= {"xgap": 1, "ygap": 1}
@@ -124,19 +133,23 @@ def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover
         trace = cells | {"z": _packed(scale.place(known), "f4"), "colorscale": "Viridis"}
         trace |= {"zmin": float(ends[0]), "zmax": float(ends[1]), "colorbar": _colour_bar(title, scale, values[finite])}
         if values.size <= MOST_WORDED_CELLS:
-            trace["text"] = [[scale.words(value) for value in row] for row in np.nan_to_num(known).tolist()]
+            trace["text"] = [["" if math.isnan(one) else scale.words(one) for one in row] for row in known.tolist()]
             trace["hovertemplate"] = f"{hover}<br>{title}: %{{text}}<extra></extra>"
         else:
             trace["customdata"] = _packed(known, "f4")
             trace["hovertemplate"] = f"{hover}<br>{title}: %{{customdata:.3~g}}<extra></extra>"
-        if values.size <= MOST_LABELLED_CELLS[0] and values.shape[1] <= MOST_LABELLED_CELLS[1] and finite.all():
+        if is_labelled(values):
             trace |= {"texttemplate": "%{text}", "textfont": {"size": 11}}
         traces.append(trace)
-    if not finite.all():
-        where = np.argwhere(~finite)
+    if unknown.any():
+        grey: Spec = {"z": _packed(np.where(unknown, 1, np.nan), "f4"), "colorscale": [[0, _RULE], [1, _RULE]]}
+        grey |= {"name": UNMEASURED, "hovertemplate": f"{hover}<br>{UNMEASURED}<extra></extra>"}
+        traces.append(cells | grey | {"zmin": 0, "zmax": 1, "showscale": False, "showlegend": True})
+    if broken.any():
+        where = np.argwhere(broken)
         crossed = where[np.random.default_rng(0).permutation(len(where))[:MOST_CROSSES]]
         mask = cells | {
-            "z": _packed(~finite, "u1"),
+            "z": _packed(broken, "u1"),
             "zmin": 0,
             "zmax": 1,
             "colorscale": [[0, "rgba(0,0,0,0)"], [1, RED]],
@@ -144,12 +157,12 @@ def heatmap(values: Grid, rows: list[int], title: str, scale: ColourScale, hover
             "hoverinfo": "skip",
         }
         crosses = scatter(
-            f"{blank} ({len(where):,})",
+            f"{NAN} ({len(where):,})",
             showlegend=True,
             x=crossed[:, 1].tolist(),
             y=[rows[row] for row in crossed[:, 0]],
             marker={"symbol": "x", "size": 9, "color": "white", "line": {"color": RED, "width": 1}},
-            hovertemplate=f"{hover}<br>{blank}<extra></extra>",
+            hovertemplate=f"{hover}<br>{NAN}<extra></extra>",
         )
         traces += [mask, crosses]
     return traces
