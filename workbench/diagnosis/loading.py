@@ -28,6 +28,7 @@ def unsliceable_modules(table: ModuleTable, blamed: set[str]) -> Iterator[Findin
             else "",
             of_deployment=True,
             working_sizes=list(misalignment.working_sizes),
+            refused=misalignment.refused,
         )
 
 

@@ -6,7 +6,7 @@ The map is HTML, not a plot: every cell is a button with a sign in it, and a cli
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from workbench.checkpoint.names import EXPERT_NAMES, PROJECTIONS, Place, abbreviate, locate, natural_key, split_label
@@ -17,7 +17,8 @@ from workbench.result import DIFFERENCES, JobResult
 
 MOST_LINKS = 6
 MOST_COLUMNS = 48  # more layers than this go on in a second grid, so that a cell stays legible on a laptop
-STATUSES = ("error", "warning", "changed", "differs", "unchecked", "ok")  # worst first
+_TROUBLES = ("error", "refused", "warning", "changed")
+STATUSES = (*_TROUBLES, "disputed", "differs", "unchecked", "ok")  # worst first
 _ROLES = ("embedding", "attention", "router", "expert", "shared_expert", "mlp", "other", "head")
 
 
@@ -25,6 +26,7 @@ _ROLES = ("embedding", "attention", "router", "expert", "shared_expert", "mlp", 
 class Cell:
     rows: list[ModuleRow]  # worst first; more than one where a layer's experts disagree
     number: int  # of its first row among the result's modules
+    refused: bool  # by a finding that names it
 
     @property
     def status(self) -> str:
@@ -39,13 +41,31 @@ class Cell:
 
     @property
     def disputed(self) -> bool:
-        return any(len(set(row.held_by) - {"unknown"}) > 1 for row in self.rows)
+        return any(map(_is_disputed, self.rows))
+
+    @property
+    def searched(self) -> dict[str, str]:
+        """What the filter reads, beside its names."""
+        first, place = self.rows[0], self._place
+        words = {
+            "layer": ["" if first.layer is None else str(first.layer)],
+            "expert": [_experts_of(row.name) for row in self.rows if row.role == "expert"],
+            "words": [first.role.replace("_", " "), place.projection, "refused" if self.refused else ""],
+            "intent-words": [row.intent for row in self.rows],
+            "stored-words": [row.stored for row in self.rows],
+            "engine-words": [label for row in self.rows for label in (row.engine, *row.held_by)],
+        }
+        return {name: text for name, own in words.items() if (text := " ".join(filter(None, dict.fromkeys(own))))}
+
+    @property
+    def _place(self) -> Place:
+        return locate(re.sub(r"\{(\d+)[\d,-]*\}", r"\1", self.rows[0].name), 0)[0]
 
     @property
     def names(self) -> str:
         """All that it is called, by the checkpoint and by engines, which join gate and up as `w13`."""
         names = [name for row in self.rows for name in (row.name, row.engine_module)]
-        place = locate(re.sub(r"\{(\d+)[\d,-]*\}", r"\1", names[0]), 0)[0]
+        place = self._place
         if place.projection:
             fused = ("w2", "down_proj") if place.projection == "down" else ("w13", "gate_up_proj")
             parts = [f"*.{EXPERT_NAMES['gate_proj'][PROJECTIONS.index(one)]}" for one in place.projection.split("_")]
@@ -53,10 +73,32 @@ class Cell:
         return " ".join(filter(None, dict.fromkeys([*names, place.group])))
 
 
+def _experts_of(name: str) -> str:
+    """Their numbers, or `*` for a fused tensor, which holds them all."""
+    numbers = re.search(r"(?:\.experts\.|\[)\{?(\d[\d,-]*)", name)
+    return numbers[1] if numbers else "*"
+
+
+def _is_disputed(row: ModuleRow) -> bool:
+    return len(set(row.held_by) - {"unknown"}) > 1
+
+
+def _by_every_engine(row: ModuleRow) -> ModuleRow:
+    """Where no finding names it, a row's own status is by the first engine alone."""
+    if row.status not in _TROUBLES and any("refused" in held for held in row.held_by):
+        return replace(row, status="refused")
+    return replace(row, status="disputed") if row.status not in _TROUBLES and _is_disputed(row) else row
+
+
 def _sign(labels: Iterable[str]) -> str:
-    absent = ("not ", "refused", "dropped")
-    signs = {"–" if one.startswith(absent) else "±" if " or " in one else str(bits_of(one) or "?") for one in labels}
+    signs = set(map(_sign_of, labels))
     return "±" if len(signs) > 1 else next(iter(signs), "?")
+
+
+def _sign_of(label: str) -> str:
+    if " or " in label:
+        return "±"
+    return "⊘" if label == "refused" else "–" if label.startswith(("not ", "dropped")) else str(bits_of(label) or "?")
 
 
 @dataclass(frozen=True)
@@ -86,11 +128,17 @@ class Tower:
 
 class ModuleMap:
     def __init__(self, result: JobResult) -> None:
-        modules = [*result.modules, *_other_rows(result)]
+        modules = [*map(_by_every_engine, result.modules), *_other_rows(result)]
         together: dict[tuple[str, int | None, str], list[tuple[int, ModuleRow]]] = defaultdict(list)
         for number, row in sorted(enumerate(modules), key=lambda pair: _rank(STATUSES, pair[1].status)):
             together[row.tower, row.layer, row.part].append((number, row))
-        self._cells = {key: Cell([row for _, row in pairs], pairs[0][0]) for key, pairs in together.items()}
+        refusals = {
+            found.code for found in result.findings if found.details.get("refusal") or found.details.get("refused")
+        }
+        self._cells = {
+            key: Cell([row for _, row in pairs], pairs[0][0], any(refusals & set(row.codes) for _, row in pairs))
+            for key, pairs in together.items()
+        }
         self.cells = list(self._cells.values())
 
     @property
@@ -126,7 +174,7 @@ class ModuleMap:
                     last = roles[part]
             grids.append(Grid(shown, lines))
         loose = [cells[None, part] for part in parts if (None, part) in cells]
-        return Tower(name, grids, loose, any(cell.status in STATUSES[:3] for cell in cells.values()))
+        return Tower(name, grids, loose, any(cell.status in _TROUBLES for cell in cells.values()))
 
 
 def _other_rows(result: JobResult) -> Iterator[ModuleRow]:
@@ -135,7 +183,7 @@ def _other_rows(result: JobResult) -> Iterator[ModuleRow]:
     marked = {(row.layer, row.part, code) for row in result.modules for code in row.codes}
     for found in result.findings if not result.sync else ():  # a sync's findings have the trainer's names
         status = "changed" if found.code in DIFFERENCES else found.severity
-        if status == "info" or found.code in ("scheme-changed", "layout-changed"):
+        if status == "info":
             continue
         named: dict[Place, list[str]] = defaultdict(list)
         for label in found.modules:

@@ -36,9 +36,10 @@ function draw(Plotly, plot, tell) {
   if (plot.layout) return Plotly.relayout(plot, { width });
   const { data, layout } = JSON.parse(plot.querySelector("script").textContent);
   Plotly.newPlot(plot, data, { ...layout, width }, PLOT_CONFIG);
-  plot.on("plotly_click", ({ points: [{ x, y, customdata }] }) => {
-    const picks = { layer: { layer: x }, weight: { layer: x, weight: true }, expert: { layer: y, expert: x }, plan: { plan: customdata } };
-    if (plot.dataset.click) tell(picks[plot.dataset.click]);
+  plot.on("plotly_click", ({ points: [{ x, y, customdata, data }] }) => {
+    const picks = { layer: { layer: x, expert: customdata }, weight: { layer: x, weight: true }, expert: { layer: y, expert: x }, plan: { plan: customdata } };
+    // `meta` says if a trace is from before the fixes.
+    if (plot.dataset.click) tell({ ...picks[plot.dataset.click], ...data.meta });
   });
 }
 
@@ -49,51 +50,71 @@ function onClick(clicked, tell) {
   if (cell) showCell(target);
   if (goto) goToCell(target);
   if (step !== undefined) showStep(target);
-  if (inspect) tell({ label: inspect });
+  if (inspect) tell({ label: inspect, before: target.matches("[data-before] *") });
   if (deployment) tell({ deployment: Number(deployment) });
   if (plan) tell({ plan: Number(plan) });
-  if (column || pane) {
-    for (const button of target.closest(".choices, table").querySelectorAll("button")) {
-      button.setAttribute("aria-pressed", button === target);
-    }
-  }
-  if (column) {
-    target.closest(".map").dataset.column = column;
-    filterMap(target.closest(".map").querySelector("input"));
-  }
-  if (pane) {
-    const panes = target.closest(".switch").querySelectorAll(":scope > .pane");
-    panes.forEach((one, number) => (one.hidden = number !== Number(pane)));
-  }
+  if (column || pane) pickChoice(target);
   if (copy !== undefined) copyText(target);
 }
 
-function chooseCell(cell) {
+function pickChoice(choice) {
+  const { show: column, pane } = choice.dataset;
+  choice.dataset.picked = "";
+  for (const button of choice.closest(".choices, table").querySelectorAll("button")) {
+    button.setAttribute("aria-pressed", button === choice);
+  }
+  if (column) {
+    choice.closest(".map").dataset.column = column;
+    applyFilter(choice.closest(".map").querySelector("input"));
+  } else {
+    const panes = choice.closest(".switch").querySelectorAll(":scope > .pane");
+    panes.forEach((one, number) => (one.hidden = number !== Number(pane)));
+  }
+}
+
+function pickCell(cell) {
   const map = cell.closest(".map");
+  cell.dataset.picked = "";
+  cell.closest(".towers details")?.setAttribute("open", "");
   map.querySelector(".cell[aria-pressed]")?.removeAttribute("aria-pressed");
   cell.setAttribute("aria-pressed", true);
   map.querySelector(".module-details > :not([hidden])").hidden = true;
   map.querySelector(`[data-of="${cell.dataset.cell}"]`).hidden = false;
 }
 
-function showCell(cell) {
-  cell.closest(".towers details")?.setAttribute("open", "");
-  chooseCell(cell);
-  cell.closest(".map").querySelector(".module-details").scrollIntoView({ block: "nearest" });
+// The dashboard's status bar sticks to the top, over whatever is scrolled there.
+function reveal(element) {
+  const bar = element.closest(".fp8-dashboard")?.querySelector(".fp8-news");
+  element.style.scrollMarginTop = `${(bar?.offsetHeight ?? 0) + 6}px`;
+  element.scrollIntoView({ block: "nearest" });
 }
 
-function onFilter(input) {
+function showCell(cell) {
+  pickCell(cell);
+  reveal(cell.closest(".map").querySelector(".module-details"));
+}
+
+// The details are of the first match, and with no match there are none.
+function applyFilter(input) {
   const found = filterMap(input);
+  input.closest(".map").querySelector(".module-details").hidden = !found.length;
   if (!input.value.trim() || !found.length) return;
   for (const cell of found) cell.closest(".towers details")?.setAttribute("open", "");
-  showCell(found[0]);
+  pickCell(found[0]);
+}
+
+// Where the two do not fit on the screen, the box wins.
+function onFilter(input) {
+  applyFilter(input);
+  if (input.value.trim()) reveal(input.closest(".map").querySelector(".module-details"));
+  reveal(input);
 }
 
 function goToCell(link) {
   const map = link.closest(".diagnosis").querySelector(".map");
   const filter = map.querySelector("input");
   filter.value = "";
-  filterMap(filter);
+  applyFilter(filter);
   const cell = map.querySelector(`[data-cell="${link.dataset.goto}"]`);
   showCell(cell);
   cell.focus();

@@ -1,4 +1,4 @@
-// The dashboard's one custom widget: HTML from our templates, brought to life by page.js, which is prepended.
+// The dashboard's one custom widget: HTML from our templates, brought to life by page.js and redraw.js, which are prepended.
 
 // Plotly is 5 MB, so the first pane that needs it asks the kernel, and the whole page shares that copy.
 function loadPlotly(model) {
@@ -37,9 +37,11 @@ export default {
       model.send(picked);
     }
     function show() {
+      const restore = rememberControls(el);
       cleanUp?.();
       el.innerHTML = model.get("html");
       cleanUp = activate(el, () => (library ??= loadPlotly(model)), tell);
+      restore();
     }
     show();
     model.on("change:html", show);
