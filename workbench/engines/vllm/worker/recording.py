@@ -48,7 +48,7 @@ def record(
             raise
         ranks = [json.loads(answer) for answer in llm.collective_rpc(hooks.stop)]
         _require([rank["failure"] for rank in ranks])
-        requests = [
+        requests: list[dict[str, Any]] = [
             {"prompt": at, "ids": [*prompts[at], *answer.outputs[0].token_ids]}
             for at, answer in zip(group, answers)  # noqa: B905
         ]
