@@ -55,6 +55,9 @@ REGRESSION_DEVIATIONS = 3.0  # standard errors, for about one false alarm in 300
 RUN_TOKENS, FEWEST_RUNS = 64, 8  # a run is about a prompt, and fewer runs give no standard error
 LEAST_REGRESSION = 0.02  # a smaller rise matters to nobody, however sure
 
+# A launch line that is offered.
+MOST_WEIGHT_SHARE = 0.8  # of a card's memory: engines take about 90%, and the KV cache and activations need room
+
 # Task accuracy.
 TASK_CONFIDENCE = 0.95  # that all of a run's intervals hold, so one run in 40 at most warns of a drop by chance
 GROSS_ACCURACY_DROP = 0.05  # a sure loss of more is an error; a usable quantization loses a point or two

@@ -49,10 +49,25 @@ class Deployment:
     def flag(self, name: str) -> str:
         return dict(self.flags).get(name, "auto")
 
+    @property
+    def cards(self) -> int:
+        return self.expert_ranks * self.pp
+
     def with_smaller_tp(self) -> Iterator[Deployment]:
-        """On as many cards, where the sizes allow it."""
         for tp in (size for size in (16, 8, 4, 2, 1) if size < self.tp):
-            yield replace(self, tp=tp, pp=self.pp * (self.tp // tp if self.tp % tp == 0 else 1))
+            yield replace(self, tp=tp, expert_parallel=self.expert_parallel and tp * self.dp > 1)
+
+    def with_more_cards(self) -> Iterator[Deployment]:
+        """Tensor parallelism up to one machine's eight cards, and pipeline stages."""
+        for tp in (self.tp, *(size for size in (2, 4, 8) if size > self.tp)):
+            for pp in (self.pp, *(size for size in (2, 4, 8, 16) if size > self.pp)):
+                yield replace(self, tp=tp, pp=pp)
+                if tp > 1 and not self.expert_parallel:
+                    yield replace(self, tp=tp, pp=pp, expert_parallel=True)
+
+    def within_layers(self, count: int) -> Deployment:
+        """With no pipeline stage that would be empty. A count of 0 is not known."""
+        return replace(self, pp=min(self.pp, count or self.pp))
 
     def with_flag(self, name: str, value: str) -> Deployment:
         return replace(self, flags=tuple((dict(self.flags) | {name: value}).items()))

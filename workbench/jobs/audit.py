@@ -51,7 +51,8 @@ class Audit:
         audits = [Audit.by(engine, checkpoint, progress) for engine in options.engines]
         audit = Audit.joined([replace(a, findings=with_launch_lines(a.table, a.findings, progress)) for a in audits])
         sized = options.launch or (options.gpu and options.tp > 1)  # otherwise the number of cards is not known
-        return replace(audit, findings=[*audit.findings, *(weights_too_large(audit.table) if sized else ())])
+        too_large = with_launch_lines(audit.table, list(weights_too_large(audit.table)), progress) if sized else []
+        return replace(audit, findings=[*audit.findings, *too_large])
 
     @staticmethod
     def joined(audits: list[Audit]) -> Audit:

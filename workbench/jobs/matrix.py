@@ -11,7 +11,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import DEPLOYMENTS, Check, not_run, ran
 from workbench.diagnosis.finding import claim, counted, finding
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.engines import ENGINES
+from workbench.engines import ENGINES, title_of
 from workbench.engines.deployment import Deployment
 from workbench.engines.engine import Engine
 from workbench.engines.gpus import GPUS, H100, Gpu, parse_gpu
@@ -52,7 +52,9 @@ def check_matrix(
 
     def fill(deployments: list[Deployment]) -> None:
         for deployment in deployments:
-            cells[deployment] = _cell(*wanted[deployment], deployment, tick)
+            cells[deployment] = cell = _cell(*wanted[deployment], deployment, tick)
+            if cell.status == "broken":
+                cells[deployment] = _with_nearest(cell, *wanted[deployment], deployment, tick)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROBES)) as pool:
         list(pool.map(fill, groups.values()))
@@ -64,7 +66,7 @@ def check_matrix(
     every = Audit.joined(audits)
     return replace(
         own.result("matrix", *_checks(own, own_cells), needs=[DEPLOYMENTS], scope=scope),
-        matrix=[cells[deployment] for deployment in wanted],
+        matrix=_with_other_cards([cells[deployment] for deployment in wanted]),
         engines=every.verdicts,
         disagreements=every.disagreements,
         deployment=None,
@@ -107,7 +109,7 @@ def _grid(engine: Engine, checkpoint: Checkpoint, cards: list[Gpu], sizes: Seque
 
 
 def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Deployment, tick: Progress) -> MatrixCell:
-    gpu, size = deployment.gpu, type(table.engine)(deployment).weight_bytes(table.checkpoint, table.report)
+    gpu, size = deployment.gpu, starter.weight_bytes(deployment)
     line = table.engine.launch_line(deployment, table.checkpoint.name)
     cell = MatrixCell(gpu.name, deployment.tp, deployment.expert_parallel, base.status, size)
     cell = replace(cell, engine=deployment.engine, version=table.report.version, launch=line)
@@ -124,9 +126,39 @@ def _cell(table: ModuleTable, base: JobResult, starter: Starter, deployment: Dep
     refusals = [*start.refusals, *(found.summary for found in base.errors)]
     if size > gpu.memory > 0:
         refusals.append(f"The weights do not fit in {gpu.memory >> 30} GiB.")
-    reason = next(iter([*refusals, *(f"Blocks are cut: {risk}." for risk in start.risks)]), "")
     basis = "predicted" if gpu.amd and table.engine.has_rules else start.report.basis
-    followed = start.report.knows_architecture and not (start.report.unfollowed or start.report.failed)
-    status = "broken" if refusals else base.status if followed else "undecided"
-    reason = reason or start.report.why_unknown or next((why for _, why in start.report.failed), "")
+    status = "broken" if refusals else base.status if start.is_followed and not start.report.unfollowed else "undecided"
+    reasons = [*refusals, *start.risks, start.report.why_unknown, *(why for _, why in start.report.failed)]
+    if status == "sound" and not starter.has_room(deployment):
+        reasons.append(f"Only {(gpu.memory - size) / 2**30:.0f} GiB are left, which may be too few for the KV cache.")
+    reason = next(filter(None, reasons), "")
     return replace(cell, status=status, kernel=experts or linears, linear_kernel=linears, reason=reason, basis=basis)
+
+
+def _with_nearest(
+    cell: MatrixCell, table: ModuleTable, base: JobResult, starter: Starter, deployment: Deployment, tick: Progress
+) -> MatrixCell:
+    if base.errors:
+        return replace(cell, why_no_launch=f"No launch line mends `{base.errors[0].code}`. Fix the checkpoint first.")
+    if not base.ok:
+        return replace(cell, why_no_launch="No line is known to work, since not everything could be checked.")
+    if not table.engine.is_parallel or not (working := starter.nearest_working(deployment, tick)):
+        return replace(cell, why_no_launch="None of the lines that were tried starts and fits.")
+    line = table.engine.launch_line(working, table.checkpoint.name)
+    return replace(cell, working_launch=line, working_on=_hardware(cell, working.cards))
+
+
+def _with_other_cards(cells: list[MatrixCell]) -> list[MatrixCell]:
+    """A broken cell with no line near it gets that of a sound one, on another card or engine."""
+    sound = [cell for cell in cells if cell.status == "sound" and cell.launch and not cell.reason]
+
+    def answered(cell: MatrixCell) -> MatrixCell:
+        other = min(sound, key=lambda one: (one.gpu != cell.gpu, one.engine != cell.engine, one.tp))
+        return replace(cell, working_launch=other.launch, working_on=_hardware(other, other.tp), why_no_launch="")
+
+    return [answered(cell) if cell.why_no_launch and sound else cell for cell in cells]
+
+
+def _hardware(cell: MatrixCell, cards: int) -> str:
+    card = cell.gpu.upper() if cell.gpu in GPUS else f"capability {cell.gpu} (its memory is not known)"
+    return f"{cards} × {card} with {title_of(cell.engine)} {cell.version}"

@@ -176,7 +176,7 @@ class _ServerCheck:
         if self.server.engine != engine.name:
             return NextSteps([], "")
         safer = engine.safer_deployments(checkpoint, self.table.report, self.server.serving, wrong)
-        lines = [engine.launch_line(deployment, checkpoint.name) for deployment in safer]
+        lines = [engine.launch_line(one.within_layers(checkpoint.layer_count), checkpoint.name) for one in safer]
         return NextSteps(lines, engine.launch_line(engine.deployment, checkpoint.name), checkpoint.name)
 
 
