@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from workbench.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDE_CONFIG, 
 from workbench.checkpoint.inventory import model_files, same_file
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import DERIVED_SUFFIXES, Module
+from workbench.checkpoint.names import abbreviate
 from workbench.checkpoint.tensors import LazyTensor, read_bytes
 from workbench.diagnosis.causes import percent
 from workbench.diagnosis.coverage import FILES, WEIGHTS, Check, not_run
@@ -24,6 +26,7 @@ from workbench.thresholds import MATRIX_MARGIN
 _OF_THE_SAVE = ("transformers_version", "_name_or_path")
 _QUANTIZATION = ("quantization_config", "compression_config", SIDE_CONFIG)
 _MOST_SHOWN = 12
+_MOST_CHARACTERS = 80  # of one value
 _SERVING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "max_position_embeddings")
 _READ_ELSEWHERE = (CONFIG, SIDE_CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, OLD_TEMPLATE)
 
@@ -37,6 +40,7 @@ class Differences:
         self._equal: dict[str, bool] = {}
         self.errors: dict[Key, float] = {}  # of the weights that changed
         self.requantized: set[Key] = set()
+        self._other_inputs: set[Key] = set()  # which are rounded in another way
         self.moved: set[Key] = set()  # the same values, stored in another way
         self._faulty: set[Key] = set()  # further apart than rounding leaves them
 
@@ -72,6 +76,8 @@ class Differences:
             names = {name for side in (old, new) for name in _weight_tensors(side.slots[key].module)}
             before, after = old.scheme(key), new.scheme(key)
             alike = before.block == after.block and before.format is after.format
+            if (before.activations, before.inputs) != (after.activations, after.inputs):
+                self._other_inputs.add(key)
             if alike and all(map(self._is_equal, names)):
                 continue
             error, faulty = math.inf, True
@@ -111,7 +117,11 @@ class Differences:
         gone = [*old.catalog.labels(old.slots.keys() - new.slots), *before - after]
         tell("tensor-dropped", gone, "is", "are", "gone")
         tell("layout-changed", labels(self.moved), "has", "have", "the same values under another name, dtype or layout")
-        tell("scheme-changed", labels(self.requantized), "is", "are", "the same but for another scheme")
+        keys = self.requantized | (self._other_inputs - self.errors.keys())
+        changes = sorted({f"from {old.scheme(key)} to {new.scheme(key)}" for key in keys & self.requantized})
+        changes += ["in how inputs are rounded"] if keys - self.requantized else []
+        how = f"It changed {', and '.join(changes)}."
+        tell("scheme-changed", labels(keys), "is", "are", "the same but for another scheme", how)
         if files := list(self._files):
             opening = claim(f"{counted(len(files), 'other file')} changed", f": `{'`, `'.join(files)}`.")
             found.append(finding("file-changed", "info", [], opening, files=files))
@@ -172,7 +182,7 @@ def _changed_fields(old: Checkpoint, new: Checkpoint) -> dict[str, str]:
     """Of all the configs, each with its change in words."""
     before, after = _fields(old), _fields(new)
     changed = sorted(name for name in before | after if before.get(name) != after.get(name))
-    return {name: f"from {_shown(before.get(name))} to {_shown(after.get(name))}" for name in changed}
+    return {name: _change(before.get(name), after.get(name)) for name in changed}
 
 
 def _fields(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -188,5 +198,23 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
-def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value)[:80]
+def _change(before: Any, after: Any) -> str:
+    """Long values are cut where they are alike, so that old and new never read the same."""
+    if _is_set_of_names(before) and _is_set_of_names(after) and (before or after):
+        old, new = set(before or ()), set(after or ())
+        moves = (("gained", new - old), ("lost", old - new))
+        said = [f"{verb} {abbreviate(names, _MOST_SHOWN)}" for verb, names in moves if names]
+        return ", and ".join(said) or "has the same entries, repeated or in another order"
+    texts = ["unset" if value is None else json.dumps(value) for value in (before, after)]
+    alike = len(os.path.commonprefix(texts)) if max(map(len, texts)) > _MOST_CHARACTERS else 0
+    start = max(alike - _MOST_CHARACTERS // 4, 0)
+    stop = start + _MOST_CHARACTERS
+    cut = (("…" if start else "") + text[start:stop] + ("…" if text[stop:] else "") for text in texts)
+    return "from {} to {}".format(*cut)
+
+
+def _is_set_of_names(value: object) -> bool:
+    """Or unset. A list that repeats most entries, as `layer_types` does, means something by their places."""
+    if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+        return value is None
+    return 2 * len(set(value)) > len(value) or not value

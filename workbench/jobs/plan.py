@@ -8,6 +8,8 @@ from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import total_bytes
@@ -28,8 +30,9 @@ from workbench.jobs.compare_setup import naming
 from workbench.jobs.session import Session
 from workbench.measure.comparison import Comparison
 from workbench.measure.kl import judge_outputs
-from workbench.measure.records import OutputMetrics
+from workbench.measure.records import Metric, OutputMetrics, as_metric
 from workbench.measure.regression import change_between
+from workbench.measure.rollouts.gap import estimate
 from workbench.measure.sensitivity import kl_shares
 from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
@@ -38,7 +41,7 @@ from workbench.runners.emulation.runner import Emulation
 from workbench.runners.runner import run_through
 from workbench.runners.runtime import Runtime, make_runtime
 from workbench.sizes import parse_size
-from workbench.thresholds import KL_CEILING
+from workbench.thresholds import GAP_CONFIDENCE, KL_CEILING
 
 CHOOSING_TOKENS = 512  # at the most, since every layer's probe runs through all later layers
 BUDGET_SHARES = (0.25, 0.5, 1)  # the points of the curve
@@ -80,6 +83,10 @@ def plan_precision(
         added = total_bytes(other.checkpoint.tensors) - total_bytes(model.tensors)
         alternatives.append(TradeOff([], added, outputs[label].kl, label, outputs[label].kl_standard_error))
     planned = outputs[next(label for label, units in picks.items() if units == chosen)]
+    curve, alternatives = (
+        [replace(point, kl_margin=_margin(outputs[point.label], planned)) for point in points]
+        for points in (curve, alternatives)
+    )
     notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
     session.apply([planner.fix(chosen)] if chosen else [])
     notes += [] if out is None else session.export(out, progress)
@@ -235,11 +242,28 @@ def _measure(
     return outputs
 
 
+def _margin(other: OutputMetrics, planned: OutputMetrics) -> Metric:
+    """Each token is held against itself, so this is far narrower than either mean's own error."""
+    differences = np.array(other.token_kl, dtype=np.float64) - np.array(planned.token_kl, dtype=np.float64)
+    positions = np.arange(len(differences))
+    return as_metric(estimate(differences, np.zeros_like(positions), positions).margin)
+
+
 def _gain(other: OutputMetrics, planned: OutputMetrics, label: str) -> str:
-    change = change_between(other.token_kl, planned.token_kl)
-    verdict = "That is within noise." if change.is_noise else f"That is {abs(change.deviations):.1f} standard errors."
+    """By the interval that the plot draws."""
     versus = "The model as it is" if label == "as it is" else label.capitalize().replace("bf16", "BF16")
-    return f"{versus} gives a KL of {other.kl:.3g}, and the plan {planned.kl:.3g} ({change.mean:+.0%}). {verdict}"
+    if other.kl is None or planned.kl is None or (margin := _margin(other, planned)) is None:
+        return f"{versus} cannot be held against the plan, since one of them gives NaN."
+    saved, change = other.kl - planned.kl, change_between(other.token_kl, planned.token_kl)
+    words = f"{versus} gives a KL of {other.kl:.3g}, and the plan {planned.kl:.3g}."
+    if not saved:
+        return words
+    words += f" The plan's is {'lower' if saved > 0 else 'higher'} by {abs(saved):.2g} ± {margin:.2g}"
+    words += f" (a paired {GAP_CONFIDENCE:.0%} interval)"
+    if abs(saved) > margin:
+        return f"{words}."
+    typical = f" A few tokens sway the mean: a typical token's KL changes by {change.typical:+.0%}, beyond noise."
+    return f"{words}, which is within noise.{'' if change.is_noise else typical}"
 
 
 def _ignore_list(checkpoint: Checkpoint) -> list[str]:

@@ -1,13 +1,13 @@
 """The tables of an outline. One that is added to `summary_tables` appears in every view."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from workbench.engines import title_of
 from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
-from workbench.result import JobResult, MatrixCell, ServerFigures
+from workbench.result import JobResult, MatrixCell, ServerFigures, TradeOff
 from workbench.views import mismatch_outline
 from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
 from workbench.views.words import number, percent, small_share
@@ -48,7 +48,7 @@ class Table(NamedTuple):
 
 
 def summary_tables(result: JobResult) -> list[Table]:
-    makers = server_table, _tasks, _matrix, _kernels, _sync, _codes, _engines, _disagreements, _trade_offs
+    makers = server_table, _tasks, _matrix, _working, _kernels, _sync, _codes, _engines, _disagreements, _trade_offs
     return [table for table in (*_mismatch(result), *(make(result) for make in makers)) if table.rows]
 
 
@@ -106,13 +106,27 @@ def _tasks(result: JobResult) -> Table:
 
 def _matrix(result: JobResult) -> Table:
     rows, engines = [], _engine_names(result.matrix)
+    has_experts = any(cell.expert_kernel for cell in result.matrix)
     for engine, cell in zip(engines, result.matrix, strict=True):
-        kernels = " / ".join(map(_kernel, filter(None, dict.fromkeys((cell.kernel, cell.linear_kernel)))))
+        names = (cell.expert_kernel, cell.linear_kernel) if has_experts else (cell.linear_kernel,)
+        kernels = " / ".join(_kernel(name) or "-" for name in names) if cell.status != "broken" and any(names) else ""
         cells = cell.gpu, cell.parallel, cell.status, kernels, f"{cell.weight_bytes / 2**30:,.1f}", cell.reason
         rows.append(Row((engine, *cells) if engine else cells, STATUS_TONES.get(cell.status, "")))
-    columns = Column("GPU"), Column("parallel"), Column("status", "status"), Column("experts' / linears' kernel")
+    kernel = Column("experts' / linears' kernel" if has_experts else "linears' kernel")
+    columns = Column("GPU"), Column("parallel"), Column("status", "status"), kernel
     first, last = [Column("engine")] if any(engines) else [], (Column("GiB a card", "number"), Column("reason"))
     return Table("matrix", "Deployments", (*first, *columns, *last), rows)
+
+
+def _working(result: JobResult) -> Table:
+    """Each line once, with the cells that it stands in for."""
+    sizes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for (card, size), cell in zip(DeploymentGrid(result.matrix).places, result.matrix, strict=True):
+        if cell.working_launch:
+            sizes[card, cell.working_on, cell.working_launch].append(size)
+    rows = [Row((f"{card}: {'; '.join(own)}", on, line)) for (card, on, line), own in sizes.items()]
+    columns = Column("in place of"), Column("works on"), Column("launch line", "code")
+    return Table("matrix_lines", "Lines that start and fit", columns, rows)
 
 
 def _engine_names(cells: list[MatrixCell]) -> list[str]:
@@ -187,12 +201,24 @@ def _disagreements(result: JobResult) -> Table:
 
 
 def _trade_offs(result: JobResult) -> Table:
-    rows = []
-    for point in (*result.trade_offs, *result.alternatives):
+    rows, points = [], (*result.trade_offs, *result.alternatives)
+    paired = any(point.kl_margin is not None for point in points)
+    for point in points:
         choice = point.label or ", ".join(map(str, point.layers)) or "none"
-        rows.append(Row((choice, f"{point.added_bytes / 1e6:,.1f} MB", number(point.kl))))
+        cells = choice, f"{point.added_bytes / 1e6:,.1f} MB", number(point.kl)
+        rows.append(Row((*cells, _against_plan(point, result.trade_offs[-1])) if paired else cells))
     first = Column("choice" if result.command == "plan" else "layers in BF16")
-    return Table("trade_offs", "Kept in BF16", (first, Column("added size", "number"), Column("KL", "number")), rows)
+    last = [Column("against the plan (95%)", "number")] if paired else []
+    columns = first, Column("added size", "number"), Column("KL", "number"), *last
+    return Table("trade_offs", "Kept in BF16", columns, rows)
+
+
+def _against_plan(point: TradeOff, plan: TradeOff) -> str:
+    if point is plan or (point.kl == plan.kl and point.kl_margin == 0):
+        return "the plan" if point is plan else "the same"
+    if point.kl is None or plan.kl is None or point.kl_margin is None:
+        return ""
+    return f"{point.kl - plan.kl:+.2g} ± {point.kl_margin:.2g}"
 
 
 def kl_tables(result: JobResult) -> list[Table]:
