@@ -12,6 +12,7 @@ from workbench.jobs.command import COMMANDS
 from workbench.options import Options
 from workbench.paths import located
 from workbench.progress import Progress
+from workbench.result import JobResult, TradeOff
 from workbench.views.dashboard.snippets import script
 from workbench.views.dashboard.state import MODEL, REFERENCE, Check, DashboardState
 from workbench.views.dashboard.subject import Subject
@@ -30,7 +31,7 @@ from workbench.views.dashboard.worker import Worker
 from workbench.views.lab import as_on_the_command_line
 from workbench.weight_sync.senders import SENDERS
 
-_CELL = "deployment"
+_CELL, _APPLYING = "deployment", "Applying the plan"
 
 
 class CheckPanel(Panel):
@@ -75,10 +76,18 @@ class CheckPanel(Panel):
 
     def checked(self, name: str, options: Options, progress: Progress, asked: object, **given: object) -> Check:
         state, command = self.state, COMMANDS[name]
-        shown = {key: command.flags[key].without_secrets(one) for key, one in given.items() if isinstance(one, str)}
-        code = script(state, f"result = {command.python(options, **given | shown)}", "result")
         result = state.run(command, options, progress, **given)
+        code = script(state, f"result = {command.python(options, **self.in_python(name, result, given))}", "result")
         return Check(result, asked, code, state.session.revisions[-1] if state.session else None)
+
+    def in_python(self, name: str, result: JobResult, given: dict[str, object]) -> dict[str, object]:
+        """The arguments as the page may show them."""
+        flags = COMMANDS[name].flags
+        return {key: flags[key].without_secrets(one) if isinstance(one, str) else one for key, one in given.items()}
+
+    def about(self, check: Check) -> tuple[object, ...]:
+        """What its macro takes beside the result."""
+        return ()
 
     def refresh(self) -> None:
         stage = self.state.stage
@@ -87,7 +96,7 @@ class CheckPanel(Panel):
         set_visible(self._controls, live)
         self.check.disabled = self.worker.busy
         if check:
-            self._pane.show(self.name, check.result, live)
+            self._pane.show(self.name, check.result, live, *self.about(check))
         else:
             self._pane.show(*(() if live else ("empty", self.why_no_weights)))
         self._outcome.mark(check and live and check.asked != self._typed)
@@ -101,17 +110,31 @@ class Deployments(CheckPanel):
     question = "Where does it start, and on which kernels? This reads only headers."
     needs_weights = False
 
+    def __init__(self, state: DashboardState, worker: Worker) -> None:
+        """Its jobs have a thread of their own, since measuring the weights may take hours."""
+        worker.beside = Worker(state.changed, state.changed)
+        super().__init__(state, worker.beside)
+        self._news, self.cancel = Pane(), button("Stop", self.worker.cancel)
+        self._controls.children += (row(self._news, self.cancel).add_class("fp8-progress"),)
+
+    def _run(self, asked: object, progress: Progress) -> None:
+        with self.state.alone(progress):
+            super()._run(asked, progress)
+
+    def about(self, check: Check) -> tuple[object, ...]:
+        return (bool(check.result.fixes and self.state.stage and not self.state.stage.out),)
+
     def arguments(self, subject: Subject) -> dict[str, object]:
         if self.state.stage:
             self.state.stage.checks.pop(_CELL, None)
         return super().arguments(subject)
 
-    def pick(self, picked: Picked) -> None:
-        def job(progress: Progress) -> None:
+    def _audit(self, number: int, progress: Progress) -> None:
+        with self.state.alone(progress):
             stage, subject = self.state.stage, self.state.subject
             if stage is None or subject is None or self.name not in stage.checks:
                 return
-            cell, own = stage.checks[self.name].result.matrix[picked[_CELL]], stage.checks[self.name].result.engine
+            cell, own = stage.checks[self.name].result.matrix[number], stage.checks[self.name].result.engine
             is_own = own and (cell.engine, cell.version) == (own.name, own.version)
             engine = subject.options.engine_choices[0] if is_own else ENGINES[cell.engine].package.choice(cell.version)
             launch = cell.launch if ENGINES[cell.engine].is_parallel else None
@@ -120,11 +143,20 @@ class Deployments(CheckPanel):
             options = Options(engine=engine, gpu=cell.gpu, launch=launch)
             stage.checks[_CELL] = self.checked("audit", options, progress, None, model=MODEL)
 
+    def pick(self, picked: Picked) -> None:
         if self.state.subject:
-            self.worker.submit("Auditing that deployment", job)
+            self.worker.submit("Auditing that deployment", partial(self._audit, picked[_CELL]))
 
     def refresh(self) -> None:
+        worker = self.worker
+        if self.state.stage is None and worker.busy and not worker.cancelled:  # another model is being opened
+            worker.cancel()
         super().refresh()
+        if worker.busy:
+            self._news.show("working", *(("Stopping", 0, 0) if worker.cancelled else worker.step))
+        else:
+            self._news.show(*(("failure", worker.failure.message, worker.failure.trace) if worker.failure else ()))
+        set_visible(self.cancel, worker.busy)
         cell = self.state.stage and self.state.stage.checks.get(_CELL)
         self._detail.show(*((_CELL, cell.result, True) if cell else ()))
         if cell:
@@ -155,6 +187,7 @@ class Plan(CheckPanel):
 
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         self.extra = labelled(ipywidgets.Text, "Extra size, such as 10% or 2GB", value="10%")
+        self._clicked: TradeOff | None = None
         super().__init__(state, worker, self.extra)
 
     def arguments(self, subject: Subject) -> dict[str, object]:
@@ -163,8 +196,13 @@ class Plan(CheckPanel):
         return {"model": MODEL, "reference": REFERENCE, "extra": self.extra.value.strip()}
 
     def pick(self, picked: Picked) -> None:
-        if self.state.session:
-            self.worker.start("Applying the plan", partial(self.state.apply_plan, picked["plan"]))
+        """While other work runs, the last click waits for it."""
+        if self.state.session and self.state.stage and (check := self.state.stage.checks.get(self.name)):
+            self._clicked = [*check.result.trade_offs, *check.result.alternatives][picked["plan"]]
+            self.worker.submit(_APPLYING, partial(self.state.apply_plan, self._clicked))
+
+    def about(self, check: Check) -> tuple[object, ...]:
+        return check.applied, self._clicked if self.worker.is_waiting(_APPLYING) else None
 
 
 class Sync(CheckPanel):

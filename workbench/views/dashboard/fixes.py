@@ -59,6 +59,7 @@ class Fixes(Panel):
         above = self._hint, self._applied, self._choosing, self._asking, self._answered.widget
         self.widget = ipywidgets.VBox([*above, self._outcome, self._exporting, self._python])
         self.watch(self.prompt, self.length, on_enter=self._ask)
+        self.watch(self.folder, on_enter=self._export)
 
     def _apply(self) -> None:
         fixes = [choice.applied.fix for choice in self.choices if choice.tick.value]

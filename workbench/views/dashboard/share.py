@@ -5,7 +5,7 @@ import ipywidgets
 from workbench.paths import located
 from workbench.progress import Progress
 from workbench.views.dashboard.files import unused_name, write_report
-from workbench.views.dashboard.snippets import diagnosing, script
+from workbench.views.dashboard.snippets import reporting
 from workbench.views.dashboard.state import Check, DashboardState
 from workbench.views.dashboard.widgets import Pane, Panel, button, labelled, row, set_visible
 from workbench.views.dashboard.worker import Worker
@@ -19,14 +19,17 @@ class Share(Panel):
         super().__init__(state, worker)
         self.about = labelled(ipywidgets.Dropdown, "About", options=[_DIAGNOSIS])
         self.folder = labelled(ipywidgets.Text, "New folder", wide=True, value=unused_name("fp8-report"))
-        self.save = button("Save report", lambda: worker.start("Saving the report", self._save), primary=True)
+        self.save = button("Save report", self._start_saving, primary=True)
         self.download = button("Download HTML", lambda: worker.start("Drawing the report", self._download))
         heading = Pane("heading", "Report", "One HTML file that opens offline, with no access token or home path.")
         self._written, self._summary = Pane(), Pane()
         self._summed: Result | None = None
         controls = row(self.about, self.folder, self.save, self.download)
         self.widget = ipywidgets.VBox([heading, controls, self._written, self._summary, self._python])
-        self.watch(self.about)
+        self.watch(self.about, self.folder, on_enter=self._start_saving)
+
+    def _start_saving(self) -> None:
+        self.worker.start("Saving the report", self._save)
 
     def _chosen(self) -> Result | None:
         check = self._checks.get(self.about.value)
@@ -43,7 +46,7 @@ class Share(Panel):
         self._written.show()
         if result := self._chosen():
             write_report(result, out, *((session.original, session.reference) if session else ()))
-            self._written.show("done", f"Wrote `report.html`, `summary.md` and `result.json` in `{out}`.")
+            self._written.show("saved", result, out)
             self.folder.value = unused_name(folder)
 
     def _download(self, progress: Progress) -> None:
@@ -56,8 +59,7 @@ class Share(Panel):
             self.about.value = chosen if chosen in subjects else _DIAGNOSIS
         result, check = self._chosen(), self._checks.get(self.about.value)
         set_visible(self.about, subjects[1:])
-        code = check.code.removesuffix("\nresult") if check else script(self.state, diagnosing(self.state))
-        self.show_python(code and f"{code}\nhtml, summary = result.to_html(), result.to_markdown()")
+        self.show_python(reporting(self.state, check))
         self.save.disabled = self.download.disabled = self.worker.busy
         if result and result != self._summed:
             self._summed = result

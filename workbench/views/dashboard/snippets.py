@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from workbench.jobs.command import COMMANDS
 from workbench.options import RUNNING, Options
-from workbench.views.dashboard.state import MODEL, REFERENCE, DashboardState, Variable
+from workbench.views.dashboard.state import MODEL, REFERENCE, Check, DashboardState, Variable
 
 if TYPE_CHECKING:
     from workbench.jobs.loaded.inspecting import ModuleInspection
@@ -47,6 +47,48 @@ def diagnosing(state: DashboardState) -> str:
         return f"result = {COMMANDS['audit'].python(options, model=MODEL)}"
     call = COMMANDS["compare"].python(options, model=MODEL, reference=REFERENCE, server=server and server.url)
     return f"result = {call}"
+
+
+def reporting(state: DashboardState, check: Check | None) -> str:
+    """The whole script for the page's report: of a tab's own check, or of the diagnosis with its fixes and answers."""
+    if state.subject is None or state.stage is None:
+        return ""
+    more = {}
+    if check:
+        code = check.code.removesuffix("\nresult")
+        if check.revision and check.revision.applied:
+            more["fixes"] = "[*fixed.fixes, *result.fixes]"
+    else:
+        code, more = script(state, _with_fixes(state) if state.stage.plan_file else diagnosing(state)), _as_shown(state)
+    if more:
+        fields = "".join(f"    {name}={value},\n" for name, value in more.items())
+        code = f"import dataclasses\n{code}\nresult = dataclasses.replace(\n    result,\n{fields})"
+    return f"{code}\nhtml, summary = result.to_html(), result.to_markdown()"
+
+
+def _with_fixes(state: DashboardState) -> str:
+    """`fix` takes no recording, so the comparison with one is made apart."""
+    if not (state.measures and state.session and state.session.recording):
+        return "result = fixed"
+    return f"{diagnosing(state)}\nresult = dataclasses.replace(result, command='fix', fixes=fixed.fixes)"
+
+
+def _as_shown(state: DashboardState) -> dict[str, str]:
+    """The fields of the page's result that one command does not fill in, each as Python."""
+    subject, stage, session, more = state.subject, state.stage, state.session, {}
+    if subject is None or stage is None or session is None:
+        return {}
+    options = subject.options
+    if stage.plan_file and state.measures and session.reference is None:  # `fix` then runs no layer of the original
+        more["before"] = COMMANDS["compare"].python(options, model=OPENED, reference=REFERENCE)
+    # No command dequantizes a model, which is what speaks for a reference that was not given.
+    speakers = {"reference": session.reference and REFERENCE, "broken": OPENED if stage.plan_file else MODEL}
+    speakers |= {"fixed": MODEL}
+    if state.question and (asked := {m.label: one for m in stage.answers if (one := speakers[m.label])}):
+        prompt, length = state.question
+        call = COMMANDS["generate"].python(options, model=Variable("one"), prompt=prompt, max_tokens=length)
+        more["generations"] = f"[dataclasses.replace({call}, label=label) for label, one in {asked}.items()]"
+    return more
 
 
 def inspecting(state: DashboardState, seen: ModuleInspection, before: bool = False) -> list[str]:

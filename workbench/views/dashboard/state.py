@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import secrets
 import shlex
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,12 +23,12 @@ from workbench.jobs.command import COMMANDS, Command
 from workbench.jobs.connect import connect
 from workbench.options import Options
 from workbench.paths import user_path
-from workbench.progress import Progress
+from workbench.progress import Progress, silent
 from workbench.resources import DEMO_PROMPT
-from workbench.result import Generation, JobResult, read_result
+from workbench.result import Generation, JobResult, TradeOff, read_result
 from workbench.views.dashboard.files import saved_plan
 from workbench.views.dashboard.subject import Subject, by_rules, demo_subject
-from workbench.views.dashboard.worker import abandonable
+from workbench.views.dashboard.worker import TICK_SECONDS, abandonable
 from workbench.views.privacy import with_strings
 from workbench.views.result import Result, as_result
 
@@ -58,6 +60,7 @@ class Check:
     asked: object = None  # what its controls said
     code: str = ""  # the Python that gives it
     revision: Revision | None = None  # what it was run on
+    applied: int = 0  # of a plan's points, where the first is the model as it is
 
 
 @dataclass
@@ -86,6 +89,17 @@ class DashboardState:
         self.question: tuple[str, int] | None = None  # the last prompt, and its most tokens
         self._headers: Checkpoint | None = None
         self._server: Server | None = None
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def alone(self, progress: Progress) -> Iterator[None]:
+        """Held while the model is changed or renamed, and by a job that reads it from the second thread."""
+        while not self._changing.acquire(timeout=TICK_SECONDS):
+            progress("Waiting for other work on the model", 0, 0)
+        try:
+            yield
+        finally:
+            self._changing.release()
 
     @property
     def measures(self) -> bool:
@@ -191,6 +205,15 @@ class DashboardState:
 
     def apply(self, fixes: list[Fix], progress: Progress, plan: Check | None = None) -> None:
         """The `plan` that they come from stays on the page, so that another of its points can be tried."""
+        with self.alone(progress):
+            self._add_stage(fixes, progress, plan)
+        self.changed()
+        if self.measures:
+            self.finish(progress)
+        else:
+            self._find_suggestions(progress)
+
+    def _add_stage(self, fixes: list[Fix], progress: Progress, plan: Check | None) -> None:
         session = self.need_session()
         session.apply(fixes)
         try:
@@ -203,16 +226,12 @@ class DashboardState:
         except BaseException:
             session.undo()
             raise
-        self.changed()
-        if self.measures:
-            self.finish(progress)
-        else:
-            self._find_suggestions(progress)
 
     def undo(self, progress: Progress) -> None:
         session = self.need_session()
-        session.undo()
-        self.stage = self._stages[session.revisions[-1]]
+        with self.alone(progress):
+            session.undo()
+            self.stage = self._stages[session.revisions[-1]]
         self.changed()
         if self.question and session.applied and not self.stage.answers:
             self.ask(*self.question, progress)
@@ -248,13 +267,14 @@ class DashboardState:
         known = {MODEL: self._as_written() if session else self._headers, REFERENCE: session and session.reference}
         for name in given.keys() & command.checkpoints:
             given[name] = known.get(given[name]) or self._open_other(given[name], progress)
+        writing = self._writing() if session and session.applied else ""  # first: another model may be opened meanwhile
         result: JobResult = command.run(options, progress, **given)
         if session and session.applied:
             result = replace(
                 result,
                 model=f"{session.original.name} with {counted(len(session.applied), 'fix', 'fixes')} in memory",
                 fixes=[*session.applied, *result.fixes],
-                reproduce=self._writing() + result.reproduce,
+                reproduce=writing + result.reproduce,
             )
         return self._reproducible(result)
 
@@ -264,29 +284,34 @@ class DashboardState:
         names = {subject.trainer: "demo-trainer", subject.reference: "demo-bf16"} if subject and subject.demo else {}
         return replace(opened, name=names.get(source, opened.name))
 
-    def apply_plan(self, point: int, progress: Progress) -> None:
+    def apply_plan(self, chosen: TradeOff, progress: Progress) -> None:
         """In place of any point that was applied before."""
         from workbench.jobs.plan import engines_of, keeping_in_bf16
 
-        session, check = self.need_session(), self._need_stage().checks["plan"]
-        chosen, result = [*check.result.trade_offs, *check.result.alternatives][point], check.result
+        session, check = self.need_session(), self._need_stage().checks.get("plan")
+        if check is None or chosen not in (points := [*check.result.trade_offs, *check.result.alternatives]):
+            raise WorkbenchError("The model or the plan has changed since that click, so the point was not applied.")
         if chosen.added_bytes and not chosen.modules:
             raise WorkbenchError(f"That point is another checkpoint. Write it with `quantize`: {chosen.label}.")
+        if points.index(chosen) == check.applied:
+            return
         while session.revisions[-1] is not check.revision and len(session.revisions) > 1:
             self.undo(progress)
         if chosen.modules:
-            self.apply([keeping_in_bf16(session.checkpoint, chosen.modules, engines_of(result))], progress, check)
+            fix = keeping_in_bf16(session.checkpoint, chosen.modules, engines_of(check.result))
+            self.apply([fix], progress, replace(check, applied=points.index(chosen)))
 
     def export(self, folder: str, progress: Progress) -> None:
         """From then on, every line names the folder."""
         session, stage = self.need_session(), self._need_stage()
         writing = self._reproducible(replace(stage.result, reproduce=self._writing())).reproduce
-        stage.left_out = session.export(out := user_path(folder), progress)
-        stage.out = str(out)
-        stage.result = self._named(stage.result, stage.out)
-        for name, check in list(stage.checks.items()):
-            result = replace(check.result, reproduce=check.result.reproduce.removeprefix(writing))
-            stage.checks[name] = replace(check, result=self._named(result, stage.out))
+        left_out = session.export(out := user_path(folder), progress)
+        with self.alone(silent):  # it is written, so this is not cancelled
+            stage.out, stage.left_out = str(out), left_out
+            stage.result = self._named(stage.result, stage.out)
+            for name, check in list(stage.checks.items()):
+                result = replace(check.result, reproduce=check.result.reproduce.removeprefix(writing))
+                stage.checks[name] = replace(check, result=self._named(result, stage.out))
 
     def _named(self, result: JobResult, out: str | None = None) -> JobResult:
         """With the model under its own name, and launch lines that start its export."""

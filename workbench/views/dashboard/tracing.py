@@ -8,6 +8,7 @@ from workbench.errors import WorkbenchError
 from workbench.jobs.command import COMMANDS
 from workbench.options import Options
 from workbench.paths import located
+from workbench.result import JobResult
 from workbench.views.dashboard.checking import CheckPanel
 from workbench.views.dashboard.state import MODEL, DashboardState
 from workbench.views.dashboard.subject import Subject
@@ -43,6 +44,11 @@ class Trace(CheckPanel):
                 raise WorkbenchError("An engine cannot load fixes that are only in memory. Export them, or undo them.")
             model = stage.out
         return {"model": model} | ({"launch": line} if line else {"dump": located(dump)})
+
+    def in_python(self, name: str, result: JobResult, given: dict[str, object]) -> dict[str, object]:
+        """With the line as the engine was started, which has every flag that reached it and no secret."""
+        started = "launch" in given and result.traced and result.traced.launch
+        return super().in_python(name, result, given) | ({"launch": started} if started else {})
 
     def options(self, subject: Subject) -> Options:
         """The rules start no engine, and a dump has its own prompts."""

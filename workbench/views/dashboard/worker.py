@@ -19,6 +19,7 @@ TICK_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Failure:
+    task: str  # the title of the job
     message: str
     trace: str = ""  # only for a bug of ours
 
@@ -29,6 +30,7 @@ class Worker:
         self.failure: Failure | None = None
         self.busy = False
         self.cancelled = False
+        self.beside: Worker | None = None  # for jobs that need not wait. It is cancelled and awaited with this one
         self._on_progress, self._on_change = on_progress, on_change
         self._waiting: dict[str, Job] = {}
         self._reported = 0.0
@@ -57,6 +59,8 @@ class Worker:
         with self._lock:
             self._waiting.clear()
             self.cancelled = self.busy
+        if self.beside:
+            self.beside.cancel()
         self._on_progress()
 
     def wait(self, timeout: float | None) -> bool:
@@ -65,7 +69,7 @@ class Worker:
             thread.join(None if deadline is None else deadline - time.monotonic())
             if deadline is not None and time.monotonic() >= deadline:
                 return not self.busy
-        return True
+        return not self.beside or self.beside.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
 
     def _work(self) -> None:
         while True:
@@ -75,20 +79,20 @@ class Worker:
                     self.busy = False
                     break
                 job, self.cancelled, self.step = self._waiting.pop(title), False, (title, 0, 0)
-            self._guarded(job)
-        self._guarded(lambda progress: None)  # draws the idle state
+            self._guarded(title, job)
+        self._guarded("", lambda progress: None)  # draws the idle state
 
-    def _guarded(self, job: Job) -> None:
+    def _guarded(self, title: str, job: Job) -> None:
         try:
             self._on_change()
             isolated(job)(self._progress)
         except Cancelled:
             pass
         except (WorkbenchError, OSError) as error:
-            self.failure = Failure(str(error))
+            self.failure = Failure(title, str(error))
         except Exception as error:
             blame = "This is a bug in fp8-workbench, not a finding about the checkpoint"
-            self.failure = Failure(f"{blame}: {type(error).__name__}: {error}", traceback.format_exc())
+            self.failure = Failure(title, f"{blame}: {type(error).__name__}: {error}", traceback.format_exc())
         self._on_progress()
 
     def _progress(self, task: str, done: int, total: int) -> None:
