@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+import workbench
 from tests import needs
 from tests.faults import FAULTS, OUT, Q, S, expert
 from tests.hub import serving
@@ -296,3 +297,37 @@ def test_a_server_is_shown_token_by_token(screen):
         screen.open(healthy, Server=server.url, Tokens="32", GPU="h100", **{"Launch line": TRITON})
     expect(screen.tab("Findings")).to_contain_text("computes this checkpoint")
     expect(screen.shown.get_by_label("The server, token by token").locator(".point").nth(60)).to_be_attached()
+
+
+def test_typing_in_a_tall_maps_filter_keeps_the_box_in_sight(screen):
+    model = needs.sparse_checkpoint("deepseek-ai--DeepSeek-V3.2", screen.root / "deepseek")
+    (screen.root / "deepseek.json").write_text(workbench.audit(model, engine="rules").to_json())
+    screen.board.page.set_viewport_size({"width": 1280, "height": 800})
+    screen.enter("deepseek.json")
+    expect(screen.board).to_contain_text("This is a saved result")
+    box = screen.tab("Findings").get_by_label("Filter the map")
+    box.click()
+    for key in "model.layers.6":
+        box.page.keyboard.type(key)
+        top, bar = box.bounding_box()["y"], screen.board.locator(".fp8-news").bounding_box()
+        assert bar["y"] + bar["height"] <= top < 750, key
+
+
+def test_running_the_cell_again_stops_the_old_work(screen):
+    """The last here, since it starts the page afresh."""
+    page = screen.board.page
+
+    def run_below(code):
+        page.locator(".jp-Notebook-footer").click()
+        page.locator(".jp-Cell.jp-mod-active .cm-content").fill(code)
+        page.keyboard.press("Control+Enter")
+        return page.locator(".jp-Cell.jp-mod-active .jp-OutputArea")
+
+    endless = "lambda progress: [(progress('Endless', 0, 0), time.sleep(0.05)) for _ in range(10**4)]"
+    started = run_below(f"import time; old = dashboard._worker; old.submit('Endless', {endless}); old.busy")
+    expect(started).to_contain_text("True")
+    expect(run_below("old.cancelled")).to_contain_text("False")
+    page.locator(".jp-Cell").first.locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    expect(screen.board).to_contain_text("The Fixes tab has a repair")
+    expect(run_below("old.cancelled, old.busy")).to_contain_text("(True, False)")

@@ -3,7 +3,7 @@
 All are put together from the same templates, by Jinja with autoescape.
 """
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -13,6 +13,7 @@ from workbench.checkpoint.names import abbreviate
 from workbench.result import JobResult
 from workbench.thresholds import MATRIX_MARGIN
 from workbench.views import words
+from workbench.views.fields import FIELDS, with_fields
 from workbench.views.figures.channels import input_plots
 from workbench.views.figures.experts import expert_plots
 from workbench.views.figures.layers import layer_plots, part_plots
@@ -60,9 +61,10 @@ def _render(template: str, **values: object) -> str:
     return words.printable(_environment().get_template(template).render(values))
 
 
-def fragment(macro: str, *arguments: object) -> str:
-    """One of the dashboard's pieces."""
-    return words.printable(str(getattr(_environment().get_template("dashboard.html").module, macro)(*arguments)))
+def fragment(macro: str, *arguments: object, command: str = "") -> str:
+    """One of the dashboard's pieces. It names the fields of the tab that runs `command`, or the macro's own."""
+    environment = _environment(next((name for name in (command, macro) if name and name in FIELDS), ""))
+    return words.printable(str(getattr(environment.get_template("dashboard.html").module, macro)(*arguments)))
 
 
 def static(*names: str) -> str:
@@ -75,12 +77,14 @@ def plotly_script() -> str:
     return get_plotlyjs()
 
 
-def _prose(text: str) -> Markup:
-    return Markup(words.CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
+def _prose(fields_of: str | None, text: str) -> Markup:
+    html = str(escape(text))
+    return Markup(words.CODE_SPAN.sub(r"<code>\1</code>", html if fields_of is None else with_fields(html, fields_of)))
 
 
 @cache
-def _environment() -> Environment:
+def _environment(fields_of: str | None = None) -> Environment:
+    """A report has no fields, so its messages keep their flags."""
     environment = Environment(
         loader=FileSystemLoader(_HERE / "templates"),
         autoescape=True,
@@ -89,7 +93,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {"prose": _prose, "percent": words.percent, "number": words.number}
+    environment.filters |= {"prose": partial(_prose, fields_of), "percent": words.percent, "number": words.number}
     environment.filters |= {"thousands": "{:,}".format, "share": words.small_share}
     plots = layer_plots, part_plots, trade_off_plot, expert_plots, matrix_plots, input_plots, server_plot
     helpers = (

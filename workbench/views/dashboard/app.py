@@ -11,6 +11,7 @@ import ipywidgets
 from workbench.errors import WorkbenchError
 from workbench.options import MEASURING, Options, declared, taking
 from workbench.result import JobResult
+from workbench.views.dashboard.cells import keep_for_this_cell, stop_replaced
 from workbench.views.dashboard.checking import Deployments, Diff, Plan, Sync
 from workbench.views.dashboard.diagnosis import Findings, Layers
 from workbench.views.dashboard.fixes import Fixes
@@ -47,6 +48,8 @@ class Workbench:
         self._drawing = threading.RLock()
         self._state = state = DashboardState(self._refresh)
         self._worker = worker = Worker(self._show_progress, self._refresh)
+        stop_replaced()
+        keep_for_this_cell(worker)
         self._shown: JobResult | None = None
         self._inspector = Inspector(state, worker)
         self._panels = {
@@ -98,6 +101,7 @@ class Workbench:
         return "<Workbench: run this cell in JupyterLab to see the dashboard>"
 
     def _repr_mimebundle_(self, **settings: Any) -> dict[str, Any]:
+        keep_for_this_cell(self._worker)
         return self._widget._repr_mimebundle_(**settings) | {"text/plain": repr(self)}
 
     def _refresh(self) -> None:

@@ -23,6 +23,8 @@ class Findings(Panel):
             self._diagnosis.show("diagnosis", stage.result, self.state.subject is not None)
             self._coverage.show("coverage", stage.result)
             self.show_python(script(self.state, diagnosing(self.state), "result"))
+        else:
+            self._diagnosis.show()  # so that the next model's map starts with no filter
 
 
 class Layers(Panel):

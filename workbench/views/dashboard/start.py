@@ -12,6 +12,7 @@ from workbench.engines.server import base_url
 from workbench.errors import WorkbenchError
 from workbench.options import Options
 from workbench.progress import Progress
+from workbench.views.dashboard.checking import CheckPanel
 from workbench.views.dashboard.state import DashboardState
 from workbench.views.dashboard.subject import Subject
 from workbench.views.dashboard.widgets import (
@@ -154,8 +155,11 @@ class Start(Panel):
         self.cancel.disabled = worker.cancelled
         set_visible(self.cancel, worker.busy)
         set_visible(self.resume, unfinished and not worker.busy)
-        failure = worker.failure
-        self._failure.show(*(("failure", failure.message, failure.trace) if failure else ()))
+        if failure := worker.failure:
+            commands = {panel.title: panel.name for panel in CheckPanel.__subclasses__()}
+            self._failure.show("failure", failure.message, failure.trace, command=commands.get(failure.task, ""))
+        else:
+            self._failure.show()
 
     def _next_step(self) -> str:
         stage, subject = self.state.stage, self.state.subject
@@ -165,6 +169,8 @@ class Start(Panel):
             return "This is a trace of an engine. Enter the model above to check the checkpoint itself."
         if subject is None:
             return "This is a saved result. Enter the model above to inspect or fix it."
+        if stage.result.wrong_reference:
+            return "Correct or clear the BF16 reference under More options."
         if any(suggestion.fixes for suggestion in stage.suggestions or ()):
             demo = "This is the demo, a tiny trained MoE whose routers are broken. " if subject.demo else ""
             return f"{demo}The Fixes tab has a repair to try."

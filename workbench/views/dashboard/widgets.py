@@ -20,7 +20,7 @@ Picked = dict[str, Any]  # what was clicked, as page.js words it
 class Pane(AnyWidget):  # type: ignore[misc]
     """HTML with live maps and plots. A FigureWidget would send its own 5 MB of plotly for every plot."""
 
-    _esm = static("filter.js", "trace.js", "page.js", "pane.js")
+    _esm = static("filter.js", "trace.js", "page.js", "redraw.js", "pane.js")
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, macro: str = "", *arguments: object, on_pick: Callable[[Picked], None] | None = None) -> None:
@@ -30,11 +30,11 @@ class Pane(AnyWidget):  # type: ignore[misc]
         self.on_msg(self._hear)
         self.show(macro, *arguments)
 
-    def show(self, macro: str = "", *arguments: object) -> None:
+    def show(self, macro: str = "", *arguments: object, command: str = "") -> None:
         """Draws only what has changed, so that a selection or a zoom outlives other work. No macro empties it."""
         if (macro, *arguments) != self._shown:
             self._shown = (macro, *arguments)
-            self.html = fragment(macro, *arguments) if macro else ""
+            self.html = fragment(macro, *arguments, command=command) if macro else ""
 
     def download(self, name: str, text: str) -> None:
         self.send({"download": name}, [text.encode()])

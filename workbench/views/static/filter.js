@@ -13,7 +13,7 @@ function filterMap(input) {
   const found = words.reduce((left, word) => matching(left, word, map), placed);
   const kept = new Set(found);
   for (const cell of cells) cell.classList.toggle("dim", !kept.has(cell));
-  for (const line of map.querySelectorAll(".grid, .line:not(.axis), .loose label")) {
+  for (const line of map.querySelectorAll(".towers details, .grid, .line:not(.axis), .loose label")) {
     line.hidden = line.matches(".under") ? line.previousElementSibling.hidden : !line.querySelector("button.cell:not(.dim)");
   }
   map.querySelector(".no-match").hidden = found.length > 0;
