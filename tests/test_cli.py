@@ -91,7 +91,7 @@ def test_the_reported_command_reproduces_the_result(run, broken, tmp_path, words
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_keyword_is_a_flag_with_help(name):
-    keywords = inspect.signature(getattr(workbench, name)).parameters.keys() - {"progress", "on_finding"}
+    keywords = inspect.signature(getattr(workbench, name)).parameters.keys() - {"progress", "on_finding", "llm"}
     flags = {flag.name: flag for flag in typer.main.get_command(cli.app).commands[name].params}
     assert keywords <= flags.keys() and all(flag.help for flag in flags.values())
 

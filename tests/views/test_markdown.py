@@ -26,6 +26,7 @@ def test_the_summary_is_short_and_says_what_was_found_and_done(mended):
 
 def test_text_stays_text(mended):
     one_kernel = [row for row in mended.modules if row.role == "expert"]  # markup in a role would regroup the rows
+    one_kernel = [replace(row, stored="FP8, and so on") for row in one_kernel]  # with markup, still a known format
     plain = replace(mended, modules=one_kernel, generations=[Generation("asked", "said")])
     page = rendered(with_markup(plain, ()))
 

@@ -30,9 +30,9 @@ from workbench.jobs.compare_setup import naming
 from workbench.jobs.session import Session
 from workbench.measure.comparison import Comparison
 from workbench.measure.kl import judge_outputs
+from workbench.measure.paired import estimate
 from workbench.measure.records import Metric, OutputMetrics, as_metric
 from workbench.measure.regression import change_between
-from workbench.measure.rollouts.gap import estimate
 from workbench.measure.sensitivity import kl_shares
 from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from workbench.inputs.tokens import Tokens
 from workbench.measure.metrics import worst_tokens
+from workbench.measure.paired import estimate
 from workbench.measure.records import Interval, Metric, OutputMetrics, PositionKl, PromptKl, as_metric
-from workbench.measure.rollouts.gap import estimate
 from workbench.runners.logits import Logits, Picker
 from workbench.runners.runner import Runner, Tensors
 from workbench.thresholds import LEAST_RECORDED_REST, LEAST_SERVED_REST

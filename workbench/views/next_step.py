@@ -26,7 +26,7 @@ def next_step(result: JobResult) -> NextStep:
         return NextStep("try the fixes, on a copy:", command)
     if result.traced and result.traced.reproducer:
         return NextStep("attach the reproducer to a bug report for the engine.")
-    if result.traced:
+    if result.traced and not any(line.has("--reproducer") for line in command_lines(result.reproduce)):
         return NextStep("add `--reproducer DIR` for what the engine's maintainers need.")
     return NextStep("mend the first error and run this again. `--html FILE` writes a report.")
 
