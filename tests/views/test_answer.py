@@ -119,7 +119,7 @@ def test_fix_is_not_offered_where_no_edit_helps(demo_fp8, shown):
 def test_an_undecided_run_leads_with_what_is_open(demo_fp8, shown):
     lines, text = shown(replace(workbench.compare(demo_fp8, demo_fp8, **QUICK), model="my-fp8"))
     assert lines[1].startswith("Open: The weights") and "the same folder" in text and "--no-strict" in text
-    assert "What FP8 costs is not known" in text and "A correct" not in text
+    assert "What FP8 costs is not known" in text and "correct FP8" not in text
 
 
 def test_every_view_says_what_a_correct_quantization_gives_and_costs(healthy, demo_fp8, demo_bf16, shown, tmp_path):
@@ -134,7 +134,10 @@ def test_every_view_says_what_a_correct_quantization_gives_and_costs(healthy, de
     banners = [BeautifulSoup(page, "html.parser").select_one(".verdict").get_text() for page in pages]
     for text in (shown(faulty)[1], shown(faulty, verbose=True)[1], faulty.to_markdown(), faulty.to_card(), *banners):
         assert said in text
-    assert "gives this KL" in Outline(healthy).format_cost
+    assert (
+        f"These weights are a correct FP8 quantization, which gives KL {sound.kl:.3g} ± "
+        in Outline(healthy).format_cost
+    )
 
 
 def test_a_cost_is_not_claimed_without_a_correct_run(healthy, alone):

@@ -38,10 +38,10 @@ def format_cost(result: JobResult) -> str:
         return _against_recording(output, formats)
     if not _has_correct_run(result, output):
         return f"What a correct {formats} quantization gives was not measured."
+    kl = with_error_bar(output.kl_expected, output.kl_expected_standard_error)
     if output.kl_expected == output.kl:  # the control is the model itself
-        words = f"A correct {formats} quantization gives this KL: every weight is within rounding."
+        words = f"These weights are a correct {formats} quantization, which gives KL {kl}."
     else:
-        kl = with_error_bar(output.kl_expected, output.kl_expected_standard_error)
         words = f"A correct {formats} quantization gives KL {kl}."
     if cost := output.perplexity_change_expected:
         cache = " with its KV cache" if result.deployment and result.deployment.kv_cache else ""

@@ -103,7 +103,7 @@ def _measures(output: OutputMetrics, result: JobResult) -> Iterator[Measure]:
     if result.outputs_compared:
         yield Measure(f"KL from {other}", number(output.kl), "nats per token; lower is better", _error_bar(output))
         yield Measure("Same top token", percent(output.top1_agreement), f"of {output.tokens:,} tokens")
-        change = f": {change_words(output.perplexity_change)}" if output.perplexity_change else ""
+        change = f"; change {change_words(output.perplexity_change)}" if output.perplexity_change else ""
         hint = f"{other} has {number(output.reference_perplexity)}{change}"
         yield Measure("Perplexity", number(output.perplexity), hint)
     else:
