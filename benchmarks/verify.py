@@ -4,10 +4,9 @@ Run by vLLM's Python, from the repository's root: `python -m benchmarks.verify G
 """
 
 import os
-import statistics
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -55,14 +54,14 @@ def main(served: Path) -> None:
         "Both, on every second layer": lambda: workbench.verify(llm, digested(slice(0, None, 2))).status,
         "`verify`, given BF16": lambda: workbench.verify(llm, weights).status,
     }
-    for name, step in steps.items():
-        times = []
-        for _ in range(3):
-            start = time.process_time()
-            answer = step()
-            times.append(time.process_time() - start)
-        status = answer if isinstance(answer, str) else ""
-        print(f"| {name} | {statistics.median(times):.1f} s | {status} |", flush=True)
+    times, statuses = defaultdict(list), {}
+    for name, step in [*steps.items()] * 3:  # in turn, so that a busy spell of the machine falls on all alike
+        start = time.process_time()
+        answer = step()
+        times[name].append(time.process_time() - start)
+        statuses[name] = answer if isinstance(answer, str) else ""
+    for name, taken_times in times.items():
+        print(f"| {name} | {min(taken_times):.1f} to {max(taken_times):.1f} s | {statuses[name]} |")
 
 
 if __name__ == "__main__":

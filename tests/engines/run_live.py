@@ -122,8 +122,9 @@ def check_notebook():
     llm = notebook["llm"]
     said["another process"] = llm.collective_rpc(lambda worker: os.getpid()) != [os.getpid()]
     check_update("another process", llm, notebook["served"], notebook["policy"])
+    with mock.patch.object(llm, "apply_model", None):
+        note("by the extension", workbench.verify(llm, notebook["policy"].state_dict()))
     del os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"]
-    note("by the extension", workbench.verify(llm, notebook["policy"].state_dict()))
     note_refusal("no extension", llm, llm.llm_engine.vllm_config)
     llm.llm_engine.engine_core.shutdown()
 

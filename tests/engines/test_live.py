@@ -101,7 +101,7 @@ def test_an_engine_in_another_process_with_no_extension_gets_one_message(said):
     assert said["another process"] and "workbench.WorkerExtension" in said["no extension"]
 
 
-def test_the_extension_needs_no_insecure_serialization(said):
+def test_an_llm_with_the_extension_is_passed_no_function(said):
     assert said["by the extension"] == SOUND
 
 

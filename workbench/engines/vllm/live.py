@@ -41,7 +41,7 @@ def held_weights(live: Any, layout_only: bool = False, layers: range = EVERY_LAY
         raise
     except Exception as error:  # an engine may fail in any way
         raise WorkbenchError(f"vLLM failed while it was asked for its weights ({summary(error)}).") from error
-    return held._replace(silent_ranks=max(workers.count - len(answers), 0), launched_apart=workers.launched_apart)
+    return held._replace(silent_ranks=max(workers.ranks - len(answers), 0), launched_apart=workers.launched_apart)
 
 
 def live_engine(llm: Any) -> LiveEngine | None:

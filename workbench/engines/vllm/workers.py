@@ -25,7 +25,7 @@ _SWITCH = "VLLM_ALLOW_INSECURE_SERIALIZATION"
 class Workers(NamedTuple):
     model: str  # the folder or hub id that the engine was started from
     version: str
-    count: int  # in the whole engine; fewer may answer
+    ranks: int  # in the whole engine; fewer may answer
     launched_apart: bool  # under `external_launcher`, where each process reaches its own
     ask: Callable[[str], list[str]]  # what `WorkerExtension` answers on each
 
@@ -49,7 +49,7 @@ def workers_of(live: Any) -> Workers | None:
     return Workers(
         model=model_name(config.model_config.model, config.model_config.revision),
         version=sys.modules["vllm"].__version__,
-        count=parallel.world_size if apart else parallel.world_size * parallel.data_parallel_size,
+        ranks=parallel.world_size if apart else parallel.world_size * parallel.data_parallel_size,
         launched_apart=apart,
         ask=ask,
     )
