@@ -179,6 +179,7 @@ def test_only_the_culprit_is_drawn_as_nan_and_its_frame_leaves_it_clear(pane, pa
 
     for plot in (layer_plots(result)[0], part_plots(result)[0]):
         assert [marked(plot, name)[0]["x"] for name in ("NaN", "not measured")] == [[1], [2]]
+    assert marked(routing := layer_plots(result)[-1], "not measured") and not marked(routing, "undefined")
     crossed = {title: marked(plots[""], "NaN") for title, plots in expert_plots(result).items()}
     assert [(trace["x"], trace["y"]) for trace in crossed.pop("Output error")] == [([4], [1])]
     assert not any(crossed.values())

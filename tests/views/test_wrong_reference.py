@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import workbench
-from tests.faults import FAULTS, expert
+from tests.faults import FAULTS, S, expert
 from tests.models import edited, problems
 from tests.views.board import Board
 
@@ -34,9 +34,15 @@ def test_a_limit_on_kl_and_a_sample_are_undecided_too(demo_fp8, tuned):
     assert workbench.compare(demo_fp8, tuned, sample="30%", engine="rules").status == "undecided"
 
 
-def test_the_models_own_errors_still_count(broken, tuned):
-    result = workbench.compare(broken, tuned, **QUICK)
-    assert [found.code for found in result.errors] == ["unquantized-in-fp8-module"] and result.wrong_reference
+def test_the_models_own_errors_and_nans_still_count(broken, demo_fp8, tuned, tmp_path):
+    def overflow(tensors, _):
+        for name in ("gate", "up"):
+            tensors[expert(4, name) + S] *= 1e22
+
+    overflowing = edited(demo_fp8, tmp_path / "model", overflow)
+    for model, code in ((broken, "unquantized-in-fp8-module"), (overflowing, "kl-out-of-range")):
+        result = workbench.compare(model, tuned, **QUICK)
+        assert [found.code for found in result.errors] == [code] and result.wrong_reference
 
 
 def test_swapped_inputs_are_a_finding_and_the_original_is_not_blamed(demo_fp8, demo_bf16, tmp_path):

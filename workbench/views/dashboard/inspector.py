@@ -158,7 +158,7 @@ def _picked_key(picked: Picked, result: JobResult, catalog: Catalog) -> Key:
             raise WorkbenchError(f"The checkpoint has no matrix or norm `{split_label(label)[0]}` to inspect.")
         return next(filter(set(blamed).__contains__, keys), keys[0])
     layer, expert = next(one for one in result.layers if one.index == picked["layer"]), picked.get("expert")
-    worst = layer.worst_weight and Key(layer.index, layer.worst_weight.part, layer.worst_weight.expert)
+    worst = Key(layer.index, layer.worst_weight.part, layer.worst_weight.expert) if layer.worst_weight else None
     if expert is None and "weight" not in picked and (own := [key for key in blamed if key.layer == layer.index]):
         return worst if worst and worst in own else own[0]
     if "weight" in picked or layer.experts is None:

@@ -48,7 +48,8 @@ def layer_plots(result: JobResult) -> list[Plot]:
     if drawn := _measured(result, "weight_error", lambda _: result.weights_compared, "error of the weights"):
         caption = "Each layer's worst matrix or norm. A fault in one block may stay inside the band."
         plots.append(Plot("Worst weight", caption, drawn, "weight"))
-    if drawn := _measured(result, "routing_changed", lambda layer: layer.experts, "share of tokens", nan="undefined"):
+    routing = "routing_changed", lambda layer: layer.experts, "share of tokens"
+    if drawn := _measured(result, *routing, nan="undefined", unmeasured=has_nan_input):
         caption = "Tokens whose set of experts changes. Some change is normal."
         plots.append(Plot("Routing change", caption, drawn, "layer"))
     return plots
