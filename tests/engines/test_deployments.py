@@ -183,6 +183,7 @@ def test_the_matrix_of_qwen3_30b(newest, tmp_path):
     for at, cell in cells[1].items():
         assert (cell.status, cell.kernel) == (cells[0][at].status, cells[0][at].kernel) or cell.status == "broken", at
         assert cell.status == cells[0][at].status and bool(cell.reason) >= (cell.status == "broken"), at
+        assert bool(cell.working_launch) == (cell.status == "broken") and "Error:" not in cell.reason, at
     assert (cells[1]["a100", 8, False].status, cells[1]["a100", 8, True].status) == ("broken", "sound")
     assert cells[1]["h100", 1, False].weight_bytes == pytest.approx(31.2e9, rel=0.01)
     assert {"gpu", "tp", "status"} <= json.loads(observed.to_json())["matrix"][0].keys()

@@ -10,7 +10,7 @@ from tests import needs
 from tests.faults import FAULTS, OUT, Q, S, expert
 from tests.hub import serving
 from tests.models import edited
-from tests.views.conftest import watched_page
+from tests.views.conftest import LAPTOP, watched_page
 from tests.views.lab_server import run_first_cell, running_lab
 
 pytestmark = pytest.mark.slow
@@ -258,9 +258,49 @@ def test_a_point_of_the_curve_applies_its_plan_in_place_of_the_last(screen):
     screen.click_point("Mixed precision", 0, -1)
     expect(screen.board).to_contain_text("The fixes are in memory only")
     screen.press("Apply all attention in BF16")
-    expect(plan.locator(".plot")).to_be_visible()
+    expect(plan.locator(".links .badge")).to_have_text("✓ applied: all attention in BF16")
+    expect(plan.locator(".plot .annotation")).to_have_text("applied")
     expect(screen.tab("Fixes").locator(".finding[data-tone=ok]")).to_have_text(re.compile("Keep 12 modules in BF16"))
     screen.settle()
+
+
+def test_a_narrow_page_needs_no_sideways_scrolling_and_enter_writes(screen):
+    page = screen.board.page
+    page.set_viewport_size({"width": 900, "height": 600})
+    screen.open("list_hidden", reference=False)
+    edge = page.locator(".jp-WindowedPanel-outer").bounding_box()
+    screen.tab("Deployments")
+    screen.press("Try them all")
+    names = "Diagnose", "More options", "H100, TP 8, EP"
+    for one in (*(screen.board.get_by_role("button", name=n) for n in names), *screen.board.get_by_role("tab").all()):
+        assert (box := one.bounding_box())["x"] + box["width"] <= edge["x"] + edge["width"], one
+
+    screen.tab("Fixes")
+    screen.press("Apply and measure")
+    expect(screen.verdict).to_contain_text("Cleared 1 error")
+    screen.settle()
+    for tab, folder in (("Fixes", "entered"), ("Report", "reported")):
+        field = screen.tab(tab).get_by_label("New folder")
+        field.fill(folder)
+        field.press("Enter")
+        expect(screen.shown).to_contain_text(re.compile(rf"Wrote .*/{folder}\."))
+        screen.settle()
+
+    field.fill("reported")
+    field.press("Enter")
+    expect(screen.alert).to_contain_text("already exists")
+    covered = screen.alert.evaluate(
+        """alert => {
+          const tab = [...alert.closest(".fp8-dashboard").querySelectorAll("[role=tab]")][1];
+          const page = alert.closest(".jp-WindowedPanel-outer");
+          tab.scrollIntoView({block: "start"});
+          page.scrollTop += tab.getBoundingClientRect().top - alert.getBoundingClientRect().top;
+          const {x, y, width, height} = tab.getBoundingClientRect();
+          return alert.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        }"""
+    )
+    assert covered
+    page.set_viewport_size(LAPTOP)
 
 
 def test_a_hub_id_gives_a_verdict_before_any_download(screen):
@@ -280,8 +320,13 @@ def test_the_real_vllm_can_be_cancelled_and_stands_beside_another_engine(screen,
     screen.press("Cancel")
     expect(screen.board).to_contain_text("Cancelled.")
     expect(screen.verdict).to_contain_text("predicted")
+    box = screen.tab("Findings").get_by_label("Filter the map")
+    box.fill("router")
     screen.press("Measure")
+    box.focus()
     expect(screen.verdict).to_contain_text(f"vLLM {needs.NEWEST_VLLM}, observed")
+    expect(box).to_have_value("router")
+    expect(box).to_be_focused()
     lines = screen.tab("Findings").locator(".line.under")
     expect(lines).to_contain_text(["vLLM", "transformers"])
     assert lines.evaluate_all("all => all.map(line => line.querySelector('.cell').dataset.sign)") == ["8", "16"]

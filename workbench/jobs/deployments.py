@@ -104,7 +104,8 @@ class Starter:
 
     def _nearby(self, given: Deployment) -> Iterator[Deployment]:
         """More cards only for those that need them, and then as few as will do."""
-        others = [given, *type(self._table.engine)(given).other_deployments()]
+        engine, plain = type(self._table.engine), replace(given, flags=(), variables=())  # a flag may be a second cause
+        others = list(dict.fromkeys([given, *engine(given).other_deployments(), *engine(plain).other_deployments()]))
         yield from others
         larger = (more for other in others if not self.has_room(other) for more in other.with_more_cards())
         yield from sorted(larger, key=lambda other: (other.cards, other.pp))

@@ -161,4 +161,4 @@ def _with_other_cards(cells: list[MatrixCell]) -> list[MatrixCell]:
 
 def _hardware(cell: MatrixCell, cards: int) -> str:
     card = cell.gpu.upper() if cell.gpu in GPUS else f"capability {cell.gpu} (its memory is not known)"
-    return f"{cards} × {card} with {title_of(cell.engine)} {cell.version}"
+    return f"{cards} × {card} with {title_of(cell.engine)} {cell.version}, {cell.basis}"

@@ -16,7 +16,7 @@ from workbench.views.outline_tables import Table
 from workbench.views.words import number
 
 # These answer what was asked. The others are detail.
-_ANSWERS = {"matrix", "trade_offs", "gap_parts", "tasks", "engines", "disagreements"}
+_ANSWERS = {"matrix", "matrix_lines", "trade_offs", "gap_parts", "tasks", "engines", "disagreements"}
 _FIRST_SENTENCE = re.compile(r"(?:`[^`]*`|[^`])*?\.(?=\s)")
 _WHOLE, _SUMMARIES, _CODES = range(3)
 

@@ -214,7 +214,9 @@ class Sync(CheckPanel):
     def __init__(self, state: DashboardState, worker: Worker) -> None:
         self.trainer = labelled(ipywidgets.Text, "Trainer's BF16 checkpoint", wide=True)
         self.sender = labelled(ipywidgets.Dropdown, "Sender", options=list(SENDERS))
-        self.trainer_fp8 = labelled(ipywidgets.Text, "Its own FP8 codes, if it trains in FP8", wide=True)
+        self.trainer_fp8 = labelled(
+            ipywidgets.Text, "Its own FP8 codes, if it trains in FP8", wide=True, placeholder="Optional"
+        )
         super().__init__(state, worker, self.trainer, self.sender, self.trainer_fp8)
         self.mismatch = Mismatch(state, worker, self)
         self.widget = ipywidgets.VBox([self.widget, self.mismatch.widget])
@@ -251,7 +253,7 @@ class Mismatch(CheckPanel):
     def __init__(self, state: DashboardState, worker: Worker, sync: Sync) -> None:
         self._sync, defaults = sync, COMMANDS[self.name].parameters
         self.rollouts = labelled(ipywidgets.Text, "Rollouts", wide=True, placeholder="JSON Lines, or tensors")
-        self.previous = labelled(ipywidgets.Text, "An earlier step, to try as stale", wide=True)
+        self.previous = labelled(ipywidgets.Text, "An earlier step, to try as stale", wide=True, placeholder="Optional")
         self.temperature = labelled(ipywidgets.Text, "Temperature", value=str(defaults["temperature"].default))
         self.tokens = labelled(ipywidgets.Text, "Tokens to run", value=str(defaults["tokens"].default))
         super().__init__(state, worker, self.rollouts, self.previous, self.temperature, self.tokens)
@@ -265,9 +267,10 @@ class Mismatch(CheckPanel):
         if not (rollouts := self.rollouts.value.strip()):
             raise WorkbenchError("Enter the file of rollouts.")
         given = {"model": MODEL, "trainer": self._sync.trainer_of(subject), "rollouts": located(rollouts)}
-        previous = as_on_the_command_line(self.previous.value.strip()) or None
+        if previous := as_on_the_command_line(self.previous.value.strip()):
+            given["previous"] = previous
         try:
-            return given | {"previous": previous, "temperature": float(self.temperature.value)}
+            return given | {"temperature": float(self.temperature.value)}
         except ValueError:
             raise WorkbenchError(f"Temperature must be a number, not {self.temperature.value!r}.") from None
 

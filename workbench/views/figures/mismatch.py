@@ -34,10 +34,13 @@ def drift_plot(mismatch: Mismatch) -> Plot:
             y=values,
             marker={"color": colour, "symbol": symbol, "size": 8},
             line={"color": colour},
+            cliponaxis=False,
         )
         for name, colour, symbol, values in series
     ]
     axes = axis("position in the response", type="category"), axis("k3 (nats)", rangemode="tozero", exponentformat="e")
     return Plot(
-        "Drift", "A gap that grows faster than rounding's points at the KV cache or at decoding.", figure(traces, *axes)
+        "Drift",
+        "If the logged gap grows faster than that of rounding alone, suspect the KV cache or decoding.",
+        figure(traces, *axes),
     )
