@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import workbench
-from workbench.inputs.tokens import tokenize
+from workbench.inputs.tokens import random_ids
 
 MOE_TYPES = [
     "afmoe",
@@ -114,7 +114,7 @@ def tiny_architecture(model_type, folder, **changes):
 
 @torch.no_grad()
 def perplexity_of(whole):
-    ids = torch.tensor(tokenize([], 96, None, 320, 0).sequences)
+    ids = torch.tensor(random_ids(96, 320))
     return torch.nn.functional.cross_entropy(whole(input_ids=ids).logits[0, :-1].float(), ids[0, 1:]).exp().item()
 
 

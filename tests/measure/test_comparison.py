@@ -7,7 +7,7 @@ import workbench
 from tests.faults import FAULTS, OUT, S, expert
 from tests.models import edited, problems, tensors_of, tiny_model
 from workbench.checkpoint.tensors import Stored
-from workbench.inputs.tokens import tokenize
+from workbench.inputs.tokens import random_ids
 from workbench.jobs import compare
 from workbench.jobs.session import Session
 from workbench.options import Options
@@ -35,7 +35,7 @@ def test_output_metrics_equal_those_of_two_whole_models(tmp_path, monkeypatch):
     name = "model.layers.1.mlp.down_proj.weight"
     second = type(first).from_pretrained(edited(tmp_path / "first", tmp_path / "second", lambda t, _: t[name].mul_(2)))
     output = workbench.compare(tmp_path / "second", tmp_path / "first", **QUICK).output
-    ids = torch.tensor(tokenize([], 128, None, 320, 0).sequences)
+    ids = torch.tensor(random_ids(128, 320))
     wanted, got = (model(ids).logits[0].float().log_softmax(-1) for model in (first, second))
     assert output.kl == pytest.approx((wanted.exp() * (wanted - got)).sum(-1).mean().item(), rel=2e-3)
     assert output.top1_agreement == pytest.approx((wanted.argmax(-1) == got.argmax(-1)).float().mean().item(), abs=1e-3)

@@ -3,7 +3,7 @@ import torch
 
 import workbench
 from tests.models import FAMILIES, decoder, edited, problems, reconfigured, tensors_of, tiny_model
-from workbench.inputs.tokens import tokenize
+from workbench.inputs.tokens import random_ids
 
 QUICK = {"engine": "rules", "tokens": 96, "device": "cpu"}
 
@@ -38,7 +38,7 @@ def test_fp8_form_is_healthy_and_its_reference_stream_is_the_whole_model(family)
     assert problems(result) == {}
     assert all(0.01 < layer.moe_error < 0.07 for layer in result.layers if layer.experts)
     assert 0 < result.output.kl < 0.02
-    ids = torch.tensor(tokenize([], QUICK["tokens"], None, 320, 0).sequences)
+    ids = torch.tensor(random_ids(QUICK["tokens"], 320))
     loss = torch.nn.functional.cross_entropy(whole(ids).logits[0, :-1].float(), ids[0, 1:])
     assert result.output.reference_perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
 

@@ -56,8 +56,7 @@ def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, voc
     if tokenizer is None and not all(isinstance(prompt, list) for prompt in prompts):
         if not builtin:
             raise WorkbenchError("The model has no tokenizer.json, so each prompt must be given as token ids.")
-        draw = random.Random(0)
-        encoded = [[draw.randrange(vocabulary) for _ in range(min(256, limit - at))] for at in range(0, limit, 256)]
+        encoded = random_ids(limit, vocabulary)
         notes = ["There is no tokenizer.json, so seeded random ids were used. KL and perplexity mean less on those."]
     else:
         encoded, notes = _encode(prompts, limit, tokenizer)
@@ -76,6 +75,11 @@ def tokenize(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None, voc
     ]
     numbers, sequences = zip(*sorted(pieces, key=lambda piece: -len(piece[1])), strict=True)
     return Tokens(list(sequences), tokenizer, tuple(notes), numbers, builtin)
+
+
+def random_ids(count: int, vocabulary: int) -> list[list[int]]:
+    draw = random.Random(0)
+    return [[draw.randrange(vocabulary) for _ in range(min(256, count - at))] for at in range(0, count, 256)]
 
 
 def _encode(prompts: list[Prompt], limit: int, tokenizer: Tokenizer | None) -> tuple[list[list[int]], list[str]]:

@@ -6,7 +6,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompt_rows import Chat
 from workbench.inputs.tokenizer import Tokenizer, stop_tokens
-from workbench.inputs.tokens import tokenize
+from workbench.inputs.tokens import random_ids
 from workbench.intent.weights import Weights
 from workbench.jobs.audit import Audit
 from workbench.jobs.compare_setup import naming, size_obstacle
@@ -45,7 +45,7 @@ def generate_text(
         meta_model = runnable(weights, runtime)
     tokenizer, vocabulary = Tokenizer.find(checkpoint, *others), meta_model.config.vocab_size
     if tokenizer is None:
-        ids = tokenize([], 8, None, vocabulary, 0).sequences[0]
+        ids = random_ids(8, vocabulary)[0]
         notes = ["There is no tokenizer.json: seeded ids in, ids out."]
     else:
         chat = tokenizer.chat_template and not raw
