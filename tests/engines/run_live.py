@@ -125,7 +125,9 @@ def check_notebook():
     with mock.patch.object(llm, "apply_model", None):
         note("by the extension", workbench.verify(llm, notebook["policy"].state_dict()))
     del os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"]
-    note_refusal("no extension", llm, llm.llm_engine.vllm_config)
+    # The engine still has the variable, so from here on this process could read none of its answers.
+    with mock.patch.object(llm.llm_engine, "is_sleeping", return_value=False):
+        note_refusal("no extension", llm, llm.llm_engine.vllm_config)
     llm.llm_engine.engine_core.shutdown()
 
 
