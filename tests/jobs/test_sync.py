@@ -149,3 +149,11 @@ def test_a_users_own_sender_may_be_a_function_of_the_named_tensors(demo_fp8, dem
 
     results = [workbench.sync(demo_fp8, demo_bf16, own, measure=False, engine="rules") for own in (quantize, forgetful)]
     assert [[found.modules for found in result.errors] for result in results] == [[], [[lost]]]
+
+
+def test_the_quantizer_takes_a_state_dict_and_refuses_nan_that_four_bits_would_hide(demo_bf16, tmp_path):
+    workbench.quantize(demo_bf16, tmp_path / "served", scheme="mxfp4")
+    name, quantize = "model.layers.0.self_attn.o_proj.weight", workbench.SyncQuantizer(tmp_path / "served")
+    assert len(list(quantize({name: torch.ones(256, 256)}))) == 2
+    with pytest.raises(workbench.WorkbenchError, match="holds NaN"):
+        list(quantize({name: torch.full((256, 256), torch.nan)}))

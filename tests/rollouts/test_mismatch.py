@@ -111,6 +111,16 @@ FAULTS = {
     ),
     "no known cause": (sharper, None, "`trace`"),
     "one token in 16": (lambda run: changed(run.rows, "rollout_logprobs", spiked), None, "far beyond"),
+    "one impossible token": (
+        lambda run: [*run.rows[1:], *changed(run.rows[:1], "rollout_logprobs", lambda x: [*x[:-1], -9999])],
+        None,
+        "(row 12, token 32)",
+    ),
+    "three rows' last token": (
+        lambda run: run.rows[3:] + changed(run.rows[:3], "rollout_logprobs", lambda x: [*x[:-1], x[-1] - 8]),
+        None,
+        "row 10, token 32",
+    ),
     "another step's trainer": (lambda run: scored(run.old, run.rows), None, "The trainer's log-probabilities"),
 }
 
@@ -161,6 +171,21 @@ def test_an_fp8_cache_is_a_part_and_has_its_remedy_and_named_layers_are_tried(ru
     remedies = {one.name: one for one in gap.remedies}
     assert gap.parts["kv_cache"] > 0 and remedies["bf16-layers"].layers == [0, 1, 2]
     assert remedies.keys() == {"routing-replay", "bf16-cache", "weights-only", "bf16-layers"}
+
+
+@pytest.mark.slow
+def test_a_bad_row_that_is_not_drawn_is_run_too(run):
+    rows = scored(run.new, run.rows) * 30
+    (rows[200],) = changed(rows[200:201], "rollout_logprobs", lambda values: [value - 8 for value in values])
+    result = run.mismatch(rows, tokens=200)
+    assert result.errors[0].details["rows"] == [201] and "stands out: rows 201" in result.notes[-1]
+    assert "Rows 201: their gap stands out" in " ".join(run.mismatch(rows, tokens=36).not_checked)
+
+
+def test_another_model_is_no_previous_step(run, tmp_path):
+    tiny_architecture("llama", tmp_path)
+    with pytest.raises(workbench.WorkbenchError, match="is no earlier step of"):
+        run.mismatch(run.rows, previous=tmp_path)
 
 
 def test_too_few_tokens_are_undecided(run):

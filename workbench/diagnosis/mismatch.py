@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from workbench.diagnosis.finding import Finding, claim, counted, finding
+from workbench.inputs.rollouts.sample import Sample
 from workbench.measure.records import as_metric
 from workbench.measure.rollouts.judging import Verdict
 from workbench.runners.sampling import Sampling
@@ -47,10 +48,9 @@ class Cause(NamedTuple):
     rows: int  # where it fits only so many
 
 
-def wrong_side(
-    side: str, verdict: Verdict, cause: Cause | None, rows: Sequence[int], untried: Sequence[str]
-) -> Finding:
-    """`rows` are the numbers of all that were run, and `untried` has sentences on causes that were not."""
+def wrong_side(side: str, verdict: Verdict, cause: Cause | None, sample: Sample, untried: Sequence[str]) -> Finding:
+    """`untried` has sentences on causes that were not tried."""
+    rows = [row.number for row in sample.rows]
     wrong = sorted(rows[at] for at in verdict.rows)
     details = {"side": side, "ratio": as_metric(verdict.ratio), "limit": as_metric(verdict.limit), "rows": wrong}
     if cause is not None:
@@ -60,18 +60,20 @@ def wrong_side(
         opening = claim(f"{lead} are those of {WORDS[cause.kind].format(cause.source)}{where}")
         if side == TRAINER and cause.kind == STALE:
             fix = "give as --trainer the weights that computed them: those from before that step's update."
-        return finding(CODE, "error", cause.modules, opening, _evidence(verdict, wrong), fix=fix, cause=name, **details)
+        return finding(
+            CODE, "error", cause.modules, opening, _evidence(verdict, wrong, sample), fix=fix, cause=name, **details
+        )
     opening = claim(f"{_WHOSE[side]} are further from the emulation's than rounding allows")
     fix = (
         "`workbench.verify` checks the engine's weights, and `trace` its arithmetic."
         if side == ROLLOUT
         else "see that --trainer is the step that computed them, and check the trainer's packing, masks and positions."
     )
-    sentences = _evidence(verdict, wrong), "No known cause fits.", *untried
+    sentences = _evidence(verdict, wrong, sample), "No known cause fits.", *untried
     return finding(CODE, "error", [], opening, *sentences, fix=fix, cause=None, **details)
 
 
-def _evidence(verdict: Verdict, rows: Sequence[int]) -> str:
+def _evidence(verdict: Verdict, rows: Sequence[int], sample: Sample) -> str:
     typical = f"A typical token is off by {verdict.ratio:.2g} times the rounding noise"
     if not verdict.ratio <= verdict.limit:
         return f"{typical}, and the limit is {verdict.limit:.2g}."
@@ -81,7 +83,9 @@ def _evidence(verdict: Verdict, rows: Sequence[int]) -> str:
     parts = [
         f"{counted(len(rows), 'row is', 'rows are')} wrong ({listed})" if rows else "",
         f"responses are wrong from about token {verdict.spans[0]:,} on" if verdict.spans else "",
-        f"{counted(verdict.outliers, 'token')} are far beyond it" if verdict.outliers else "",
+        f"{counted(len(verdict.outliers), 'token is', 'tokens are')} far beyond it ({sample.places(verdict.outliers)})"
+        if verdict.outliers
+        else "",
     ]
     return f"{typical}, which passes, but {' and '.join(filter(None, parts))}."
 
@@ -135,10 +139,10 @@ def wrong_routing(changed: float, limit: float, is_followed: bool) -> Finding:
     return finding(CODE, "error", [], opening, allowed, why, fix=fix, cause=cause, changed=as_metric(changed))
 
 
-def beyond_rounding(unexplained: float, allowed: float) -> Finding:
+def beyond_rounding(unexplained: float, allowed: float, places: str) -> Finding:
     opening = claim(f"Of k3, {unexplained:.3g} is unexplained, and rounding allows {allowed:.3g}")
     fix = "`workbench.verify` checks the engine's weights, and `trace` its arithmetic."
-    return finding(CODE, "error", [], opening, "Typical tokens agree, so it is in a few.", fix=fix, cause=None)
+    return finding(CODE, "error", [], opening, f"Typical tokens agree, and most is at {places}.", fix=fix, cause=None)
 
 
 def large_gap(k3: float, least: float) -> Finding:

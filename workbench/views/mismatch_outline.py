@@ -58,17 +58,26 @@ def part_cells(mismatch: Mismatch) -> Iterator[Cells]:
             yield PARTS[name], "none", "", ""
         else:
             allowed = f" (rounding allows ±{number(mismatch.allowed)})" if name == records.UNEXPLAINED else ""
-            yield PARTS[name] + allowed, number(value), _span(*mismatch.intervals[name]), _share(value, mismatch)
+            yield (
+                PARTS[name] + allowed,
+                number(value),
+                _span(*mismatch.intervals[name]),
+                _share(value, *mismatch.intervals[name], mismatch),
+            )
 
 
 def remedy_cells(mismatch: Mismatch) -> Iterator[Cells]:
-    for remedy in sorted(mismatch.remedies, key=lambda one: -(one.saves or 0)):
+    for remedy in sorted(mismatch.remedies, key=lambda one: -(one.low or 0)):
         layers = (
             f" layer{'s' if remedy.layers[1:] else ''} {number_ranges(remedy.layers).strip('{}')}"
             if remedy.layers
             else ""
         )
-        figures = number(remedy.saves), _span(remedy.low, remedy.high), _share(remedy.saves, mismatch)
+        figures = (
+            number(remedy.saves),
+            _span(remedy.low, remedy.high),
+            _share(remedy.saves, remedy.low, remedy.high, mismatch),
+        )
         yield _REMEDIES.get(remedy.name, remedy.name) + layers, *figures, remedy.basis
 
 
@@ -83,5 +92,8 @@ def _span(low: Metric, high: Metric) -> str:
     return f"{number(low)} to {number(high)}"
 
 
-def _share(value: Metric, mismatch: Mismatch) -> str:
-    return f"{value / mismatch.k3:.0%}" if value is not None and mismatch.k3 else ""
+def _share(value: Metric, low: Metric, high: Metric, mismatch: Mismatch) -> str:
+    """An interval that is wider than twice the whole says nothing of a share."""
+    if value is None or low is None or high is None or not mismatch.k3:
+        return ""
+    return f"{value / mismatch.k3:.0%}" if high - low < 2 * mismatch.k3 else "unclear"

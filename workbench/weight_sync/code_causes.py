@@ -130,7 +130,9 @@ def _scale_causes(first: _Side, second: _Side, sources_differ: bool = False) -> 
         return
     near = bool((gaps <= BF16_STEP).all())
     marked = [
-        side for side in (first, second) if (_are_narrow(side.blocks) if near else side.exact_division[used].all())
+        side
+        for side in (first, second)
+        if (_are_narrow(side.blocks) and not side.exact_division.all() if near else side.exact_division[used].all())
     ]
     if len(marked) == 1:
         yield Cause(named.SCALE_DTYPE if near else named.POWER_OF_TWO, marked[0].name)

@@ -71,6 +71,7 @@ class CodeComparison:
             equal = f"{sum(not one.causes for one in compared):,} of {counted(len(compared), 'matrix', 'matrices')}"
             what = f"The trainer's own codes and scales against the {theirs}: {equal} are equal."
             yield ran(CODES, what, code_findings(self._served.catalog, compared))
+        yield not_asked(CODES, "only quantized matrices are compared", "the trainer's routers, norms and activations")
         keys = (one.key for one in compared if held.readable(one.key) and not held.scheme(one.key).power_of_two)
         if again := sum(held.read(key, (0, 1)).is_rounded_again for key in keys):
             why = f"{self._table.release} rounds them again, so it multiplies by other codes than are stored or sent"
@@ -118,6 +119,8 @@ class CodeComparison:
         for rows in row_tiles(shape):
             rollout, trainer = (side.stored(key, rows).to(device) for side in self._sides.values())
             first, second = rollout.values(), trainer.values()
+            if not first.isfinite().all():
+                return "the rollout's hold NaN or infinity (`audit --values`)"
             size += first.square().sum().item()
             if are_equal(first, second):
                 continue

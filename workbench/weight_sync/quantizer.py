@@ -1,7 +1,7 @@
 """Our own sender: quantizes a trainer's tensors as the engine holds them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -33,7 +33,7 @@ class StreamQuantizer:
 
     def __call__(self, named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[tuple[Module, ...], dict[Key, Tensor]] = {}  # parts that arrive one by one
-        for name, tensor in named_tensors:
+        for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
             matrices = self._matrices(name, require_whole(name, tensor).detach())
             if not matrices:
                 yield name, tensor
@@ -99,6 +99,9 @@ class StreamQuantizer:
         }
 
     def _quantized(self, modules: tuple[Module, ...], matrices: dict[Key, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        # Four bits have no code for NaN, so a trainer that has diverged would send a valid update.
+        if modules[0].packing and not all(matrix.isfinite().all() for matrix in matrices.values()):
+            raise WorkbenchError(f"The trainer's `{modules[0].name}` holds NaN or infinity.")
         sources = {key: partial(Weight, matrix) for key, matrix in matrices.items()}
         scales, served = GlobalScales(self._weights, sources), self._weights.checkpoint.tensors
         device = next(iter(matrices.values())).device

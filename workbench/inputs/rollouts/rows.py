@@ -138,7 +138,7 @@ class _Columns:
         except (ValueError, TypeError, OverflowError):
             array = None
         if array is None or array.dtype.kind not in "biuf":
-            raise WorkbenchError(f"{self.where}: `{name}` must hold numbers, in lists of equal length.")
+            raise WorkbenchError(f"{self.where}: `{name}` must hold numbers, not text or uneven lists.")
         return array
 
     def by_token(self, name: str, count: int) -> Array:

@@ -107,6 +107,11 @@ class Sample:
             own[(own < 0).any(2) | ((own == 0).all(2) & (k > 1))] = -1  # engines leave zeros where they record none
         return dict(zip(layers, torch.from_numpy(np.concatenate(by_row)).unbind(1), strict=True))
 
+    def places(self, scored: Sequence[int]) -> str:
+        """Of the first few of these tokens, in words."""
+        first = (f"row {self.rows[self.row[at]].number:,}, token {int(self.offsets[at]) + 1:,}" for at in scored[:4])
+        return "; ".join(first) + ("; …" if scored[4:] else "")
+
     def part(self, order: Sequence[int], scored: int) -> Sample:
         """The first `scored` tokens of the rows at these places."""
         rows: list[Rollout] = []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from workbench.diagnosis import mismatch as words
 from workbench.diagnosis.coverage import GAP, ROLLOUTS, TRAINER, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding, counted
+from workbench.inputs.rollouts.sample import Sample
 from workbench.jobs.mismatch.explaining import Explanation
 from workbench.jobs.mismatch.splitting import Split
 from workbench.measure.rollouts.records import UNEXPLAINED
@@ -37,7 +38,7 @@ class Judged:
     def checks(self, split: Split) -> Iterator[Check]:
         rollout, trainer = self.rollout, self.trainer
         found = [*self._faults(words.ROLLOUT, rollout), *self._sampling()]
-        if rollout.expected.run.candidate.kind == words.UNQUANTIZED:
+        if rollout.is_right and rollout.expected.run.candidate.kind == words.UNQUANTIZED:
             found.append(words.unquantized_rollouts())
         yield from self._side(ROLLOUTS, "The rollouts'", rollout, found)
         if rollout.expected.run.candidate.kind == words.OWN_OR_STALE:
@@ -54,11 +55,11 @@ class Judged:
             yield not_asked(ROLLOUTS, why, "whether the engine still holds the previous step")
         if is_right and self.recorded:
             yield self.recorded.check()
-        yield from _gap(split, is_right)
+        yield from _gap(split, rollout.expected.run.sample, is_right)
 
     def notes(self) -> Iterator[str]:
         for whose, side in (("rollouts'", self.rollout), ("trainer's", self.trainer)):
-            if side and (one := side.expected.run.candidate).kind not in ("", words.UNQUANTIZED):
+            if side and side.is_right and (one := side.expected.run.candidate).kind not in ("", words.UNQUANTIZED):
                 yield f"The {whose} log-probabilities are those of {words.WORDS[one.kind].format(one.source)}."
         if self.trainer and self.rollout.sampling != Sampling() and not any(self._sampling()):
             both = words.sampling_words(self.rollout.sampling, self._stated)
@@ -90,7 +91,7 @@ class Judged:
             "" if self.has_previous else "With `--previous DIR`, stale weights are tried.",
             "" if side.tried_layers else "Single layers were not tried, since the rows are too long.",
         ]
-        yield words.wrong_side(name, side.verdict, cause, [row.number for row in run.sample.rows], untried)
+        yield words.wrong_side(name, side.verdict, cause, run.sample, untried)
 
     @property
     def _stated(self) -> str:
@@ -109,13 +110,13 @@ class Judged:
             yield words.other_sampling(own, theirs, self._stated, self.trainer is not None)
 
 
-def _gap(split: Split, is_right: bool) -> Iterator[Check]:
+def _gap(split: Split, sample: Sample, is_right: bool) -> Iterator[Check]:
     unexplained = split.parts[UNEXPLAINED].mean
     rounding = sum(part.mean for part in split.parts.values()) - unexplained
     least = rounding - sum(part.margin for name, part in split.parts.items() if name != UNEXPLAINED)
     found = [words.large_gap(rounding, least)] if is_right and least > GROSS_KL else []
     if is_right and unexplained > split.allowed:
-        found.append(words.beyond_rounding(unexplained, split.allowed))
+        found.append(words.beyond_rounding(unexplained, split.allowed, sample.places(split.largest)))
     yield ran(GAP, "What each rounding adds to k3, and what each remedy saves: emulated, on the same tokens.", found)
     if is_right and unexplained < -split.allowed:
         yield not_run(

@@ -55,6 +55,10 @@ class Explanation:
     tried_layers: bool = True
 
     @property
+    def is_right(self) -> bool:
+        return self.cause is None and self.verdict.holds
+
+    @property
     def sampling(self) -> Sampling:
         return (self.cause or self.expected).sampling
 
@@ -78,8 +82,10 @@ class Explainer:
             if tried_layers := len(listed) * part.sample.tokens.count <= MOST_BY_LAYER:
                 best = self._best(fits := fits + self._nearest(listed, fails))
         if not self._fits(best):  # then a sampling or a fault only took up some of another fault
+            nearest = sorted([*fits, self._resampled(base)], key=lambda fit: self._judge.distance(fit.logprobs))
             honest = [fit for fit in fits if fit.is_honest]
-            best = next(filter(self._fits, honest), None) or self._best(honest, resampled=False)
+            tried = (fit for fit in dict.fromkeys([*honest, *nearest[:1]]) if self._verdict(fit).holds)
+            best = next(filter(self._fits, tried), None) or self._best(honest, resampled=False)
         expected, cause, rows = (best, None, 0) if best.is_honest else (Fit(base), best, 0)
         if cause is None:
             cause, rows = self._in_some_rows(expected, fits)
@@ -141,7 +147,8 @@ class Explainer:
         def take(others: Iterable[Fit]) -> None:
             nonlocal best
             for other in others:
-                best = other if self._judge.is_closer(other.logprobs, best.logprobs) else best
+                is_closer = self._judge.is_closer(other.logprobs, best.logprobs, one_run=other.run is best.run)
+                best = other if is_closer else best
 
         take(fits)
         if resampled:

@@ -55,6 +55,12 @@ class Asked:
         for checkpoint in filter(None, (self.trainer, self.previous)):
             if is_quantized(checkpoint):
                 raise WorkbenchError(f"{checkpoint.name} is quantized. Give the BF16 weights that the trainer holds.")
+        if self.previous:
+            own, theirs = (Weights.of(one).slots for one in (self.trainer, self.previous))
+            for key, slot in own.items():
+                if key.tower == "text" and (key not in theirs or theirs[key].shape != slot.shape):
+                    names = f"{self.previous.name} is no earlier step of {self.trainer.name}"
+                    raise WorkbenchError(f"{names}: it has no `{slot.label}` of that shape.")
         if not (isinstance(self.temperature, int | float) and 0 <= self.temperature < math.inf):
             raise WorkbenchError(f"--temperature must be a number, 0 or more, not {self.temperature!r}.")
         if not (isinstance(self.cap, int | float) and 1 < self.cap < math.inf):
@@ -94,6 +100,9 @@ def explain_mismatch(asked: Asked, options: Options, progress: Progress) -> JobR
         except NotRunnable as error:
             obstacle = cannot_be_run(asked.served.name, error)
     checks += [not_run(ROLLOUTS, obstacle), not_run(GAP, "that takes the emulation")] if obstacle else []
+    if read.unjudged:
+        why = "their gap stands out, and they are too long for --tokens"
+        checks.append(not_run(ROLLOUTS, why, f"rows {', '.join(map(str, sorted(read.unjudged)))}"))
     if (cache := table.report.kv_cache) and not KvCache.supports(cache):
         checks.append(not_run(GAP, f"{cache} is not emulated", "the rounding of the KV cache"))
     scored, rows = counted(len(read.sample.ids), "response token"), f"{len(read.sample.rows):,} of {read.rows:,} rows"

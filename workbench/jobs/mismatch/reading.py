@@ -15,6 +15,7 @@ from workbench.inputs.rollouts.rows import Rollout
 from workbench.inputs.rollouts.sample import Reservoir, Sample
 from workbench.measure.rollouts.gap import GapMeter
 from workbench.measure.rollouts.records import RolloutGap
+from workbench.measure.rollouts.standouts import Standouts
 from workbench.progress import Progress
 
 _COPIED = "The trainer's log-probabilities are a copy of the rollouts', so the trainer's were emulated."
@@ -27,11 +28,12 @@ class Read:
     rows: int
     all_rows: RolloutGap | None  # if they have the trainer's log-probabilities, and the sample is only a part
     notes: list[str]
+    unjudged: list[int]  # rows that stand out, and did not fit beside the sample
 
 
 def read_rollouts(source: Any, model: Checkpoint, tokens: int, cap: float, progress: Progress) -> Read:
     reader = RolloutReader(source, model.size("vocab_size"), set(_padding(model)))
-    reservoir, meter, first = Reservoir(tokens), GapMeter(cap), None
+    reservoir, meter, standouts, first = Reservoir(tokens), GapMeter(cap), Standouts(), None
     count = empty = scored = 0
     differs = has_values = False
     for count, row in enumerate(reader, 1):
@@ -49,21 +51,36 @@ def read_rollouts(source: Any, model: Checkpoint, tokens: int, cap: float, progr
             differs |= not np.array_equal(row.trainer, row.rollout)
         has_values, scored = has_values or bool(row.rollout.any()), scored + len(row.offsets)
         reservoir.add(row)
+        standouts.add(row)
     if first is None:
         raise WorkbenchError(f"{reader.name}: there is no response token to score, in {counted(count, 'row')}.")
     if not has_values:
         raise WorkbenchError(f"{reader.name}: every log-probability of the rollouts is 0, so none was recorded.")
     if not (rows := reservoir.rows()):
         raise WorkbenchError(f"{reader.name}: every prompt is longer than --tokens {tokens}. Raise that.")
-    sample = Sample.of(rows if differs else [replace(row, trainer=None) for row in rows])
+    added, unjudged = _beside(rows, standouts.rows(), tokens)
+    every = list(({row.number: row for row in rows} | added).values())
+    sample = Sample.of(every if differs else [replace(row, trainer=None) for row in every])
     notes = [
-        *_sampling_notes(sample.rows, count - empty, scored, tokens, reservoir.too_long),
+        *_sampling_notes(rows, count - empty, scored, tokens, reservoir.too_long),
+        f"Also run, since their gap stands out: rows {', '.join(map(str, sorted(added)))}." if added else "",
         f"{counted(empty, 'row')} had no token to score." if empty else "",
         f"Not read, as no known column: `{'`, `'.join(sorted(reader.unread))[:200]}`." if reader.unread else "",
         _COPIED if first.trainer is not None and not differs else "",
     ]
     all_rows = meter.gap() if differs and len(sample.ids) < scored else None
-    return Read(reader.name, sample, count, all_rows, list(filter(None, notes)))
+    return Read(reader.name, sample, count, all_rows, list(filter(None, notes)), unjudged)
+
+
+def _beside(drawn: list[Rollout], standouts: list[Rollout], tokens: int) -> tuple[dict[int, Rollout], list[int]]:
+    """By number, those that are added to the sample, for as many tokens again; and those that do not fit."""
+    lengths, added, left = {row.number: len(row.ids) for row in drawn}, {}, []
+    for row in (row for row in standouts if lengths.get(row.number) != len(row.ids)):
+        if len(row.ids) <= tokens:
+            added[row.number], tokens = row, tokens - len(row.ids)
+        else:
+            left.append(row.number)
+    return added, left
 
 
 def _sampling_notes(rows: list[Rollout], count: int, scored: int, tokens: int, too_long: int) -> Iterator[str]:

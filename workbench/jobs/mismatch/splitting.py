@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,17 @@ from workbench.intent.weights import Weights
 from workbench.jobs.mismatch.emulating import Candidate, Emulator, Run
 from workbench.jobs.mismatch.explaining import Explanation, Fit
 from workbench.measure.metrics import relative_error
+from workbench.measure.paired import Estimate, estimate
 from workbench.measure.records import Metric, as_metric
 from workbench.measure.rollouts import records
-from workbench.measure.rollouts.gap import STARTS, Estimate, estimate, k3, span_of, weighted_k3
+from workbench.measure.rollouts.gap import (
+    STARTS,
+    flipped_tokens,
+    impossible_gap,
+    k3,
+    span_of,
+    weighted_k3,
+)
 from workbench.measure.weights.engine_faults import with_fault
 from workbench.runners.emulation.routing import changed_share
 from workbench.thresholds import ROLLOUT_MARGIN
@@ -34,6 +43,7 @@ _SHARE_OF_LAYERS = 8  # one in so many is tried in BF16, unless some are named
 class Split:
     parts: dict[str, Estimate]
     allowed: float
+    largest: list[int]  # the tokens with the most that is unexplained
     drift: dict[int, Metric]  # of rounding alone
     remedies: list[records.Remedy]
     holds_routing: bool  # otherwise changed routing is inside the other parts
@@ -51,11 +61,15 @@ class Splitter:
     bf16_layers: Collection[int] | None
 
     def split(self) -> Split:
-        stages, remedies = dict(self._stages()), dict(self._remedies())
+        stages, remedies = dict(self._stages()), dict(self._remedies() if self._is_right else ())
         held = [Candidate(weights, routing=self.trainer.run.routing) for weights in stages.values()]
         changed = [Candidate(weights, routing=self._replays) for weights in remedies.values()]
         # A remedy would change the routing too, so it is held against a model that also chooses its own.
-        again = [Candidate(self._model, routing=self._replays)] if self.follows_recorded or self._replays else []
+        again = (
+            [Candidate(self._model, routing=self._replays)]
+            if self._replays or (remedies and self.follows_recorded)
+            else []
+        )
         runs, last = self.emulator.run([*held, *changed, *again], "Splitting the gap"), self.rollout.expected.run
         steps, unchanged = dict(zip(stages, runs, strict=False)), runs[-1] if again else last
         last = unchanged if self._replays else last
@@ -66,16 +80,21 @@ class Splitter:
             parts[name], before = self._estimate(after - before), after
         sample = self.emulator.sample
         trainer = self.trainer.logprobs if sample.trainer is None or not self.trainer_noise else sample.trainer
-        parts[records.UNEXPLAINED] = self._estimate(k3((trainer - sample.rollout).numpy()) - before)
+        parts[records.UNEXPLAINED] = self._estimate(left := k3((trainer - sample.rollout).numpy()) - before)
         holds = all(changed_share(run.routing, self.trainer.run.routing) == 0 for run in steps.values())
-        made = [*self._replay(parts[records.ROUTING])] if holds else []
+        made = [*self._replay(parts[records.ROUTING])] if holds and self._is_right else []
         for name, run in zip(remedies, runs[len(held) :], strict=False):
             remedy = _remedy(name, self._estimate(self._k3(unchanged) - self._k3(run)), "emulated")
             made.append(replace(remedy, layers=self._layers) if name == records.BF16_LAYERS else remedy)
-        allowed = ROLLOUT_MARGIN * self._noise() + parts[records.UNEXPLAINED].margin
         starts = STARTS[span_of(sample.offsets.numpy())]
         drift = {int(start): as_metric(float(before[starts == start].mean())) for start in sorted(set(starts))}
-        return Split(parts, allowed, drift, made, holds)
+        largest = np.argsort(-left)[: flipped_tokens(len(left)) + 1].tolist()
+        return Split(parts, self._allowed(left, trainer), largest, drift, made, holds)
+
+    @property
+    def _is_right(self) -> bool:
+        """Otherwise the fault is what to mend, and no remedy is measured."""
+        return self.rollout.is_right and self.rollout.sampling == self.trainer.sampling
 
     @property
     def _model(self) -> Weights:
@@ -91,21 +110,29 @@ class Splitter:
 
     def _between(self, trainer: Tensor, other: Tensor) -> Array:
         drawn = self.emulator.sample.rollout
-        if self.rollout.cause or not self.rollout.verdict.holds or self.rollout.sampling != self.trainer.sampling:
-            drawn = self.rollout.expected.run.logprobs(self.trainer.sampling)  # or the fault would enter every part
+        if not self._is_right:  # or the fault would enter every part
+            drawn = torch.maximum(drawn, self.rollout.expected.run.logprobs(self.trainer.sampling))
         return weighted_k3(trainer.numpy(), other.numpy(), drawn.numpy())
 
     def _estimate(self, values: Array) -> Estimate:
         return estimate(values, self.emulator.sample.row.numpy(), self.emulator.sample.offsets.numpy())
 
-    def _noise(self) -> float:
-        """The k3 that rounding in another order gives, on the sides that were observed."""
+    def _allowed(self, unexplained: Array, trainer: Tensor) -> float:
+        """From what jitter does to each observed side, and not from the values that are judged.
+
+        Only a few tokens count as they are, since a flipped routing is too rare for two jitters to show.
+        """
         sides = (self.rollout.expected, self.rollout.noise), (self.trainer, self.trainer_noise)
         sampling = self.trainer.sampling
         each = [
             self._between(fit.run.logprobs(sampling), run.logprobs(sampling)) for fit, runs in sides for run in runs
         ]
-        return float(sum(values.mean() for values in each)) / len(self.rollout.noise)
+        noise = float(sum(values.mean() for values in each)) / len(self.rollout.noise)
+        expected = self._k3(self.rollout.expected.run)
+        margin = max(self._estimate(self._k3(run) - expected).margin for run in self.rollout.noise)
+        possible = ((trainer - self.emulator.sample.rollout).abs() < impossible_gap(len(unexplained))).numpy()
+        flips = np.sort(abs(unexplained) * possible)[-flipped_tokens(len(unexplained)) :]
+        return ROLLOUT_MARGIN * noise + margin + float(flips.sum()) / len(unexplained)
 
     @cached_property
     def _rounded(self) -> set[str]:

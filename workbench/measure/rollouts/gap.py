@@ -1,15 +1,13 @@
 """k1, k3 and the importance ratios, from each token's trainer's log-probability less its rollout's."""
 
 import math
-from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
 from workbench.inputs.rollouts.rows import Array
 from workbench.measure.records import as_metric
 from workbench.measure.rollouts.records import Drift, Ratios, RolloutGap
-from workbench.thresholds import FEWEST_RUNS, GAP_CONFIDENCE, RUN_TOKENS
+from workbench.thresholds import FALSE_ALARM_RATE, FLIPPED_TOKENS
 
 STARTS = np.array([0, *(2**power for power in range(3, 32))])  # of the spans of a response
 _LARGEST = 60  # log-ratio, so that sums of ratios stay finite
@@ -22,6 +20,15 @@ def k3(log_ratios: Array) -> Array:
 def weighted_k3(trainer: Array, other: Array, rollout: Array) -> Array:
     """Another policy's k3, on tokens that the rollout drew. Unweighted, one that it would never draw outweighs all."""
     return np.exp((other - rollout).clip(-_LARGEST, _LARGEST)) * k3((trainer - other).clip(max=_LARGEST))
+
+
+def impossible_gap(tokens: int) -> float:
+    """By Markov's inequality, no other policy makes one of so many drawn tokens likelier by more than this."""
+    return math.log(tokens / FALSE_ALARM_RATE)
+
+
+def flipped_tokens(tokens: int) -> int:
+    return FLIPPED_TOKENS + tokens // 2048
 
 
 def span_of(offsets: Array) -> Array:
@@ -71,22 +78,3 @@ class GapMeter:
 def _exact(value: float) -> float | None:
     """Not rounded, so that it can be held against a trainer's log."""
     return value if math.isfinite(value) else None
-
-
-class Estimate(NamedTuple):
-    mean: float
-    margin: float  # half of its interval
-
-    @property
-    def interval(self) -> tuple[float | None, float | None]:
-        return as_metric(self.mean - self.margin), as_metric(self.mean + self.margin)
-
-
-def estimate(values: Array, rows: Array, offsets: Array) -> Estimate:
-    """The mean of paired differences. Neighbours share their context, so errors are summed over runs of them."""
-    errors = values - values.mean()
-    runs = np.unique(np.stack([rows, offsets // RUN_TOKENS]), axis=1, return_inverse=True)[1].reshape(-1)
-    by_run = np.bincount(runs, errors)
-    squares = np.square(by_run).sum() * len(by_run) / (len(by_run) - 1) if len(by_run) >= FEWEST_RUNS else 0
-    error = math.sqrt(max(squares, np.square(errors).sum())) / len(values)
-    return Estimate(float(values.mean()), NormalDist().inv_cdf((1 + GAP_CONFIDENCE) / 2) * error)

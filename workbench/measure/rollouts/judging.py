@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.measure.agreement import over_noise
-from workbench.measure.rollouts.gap import STARTS, span_of
+from workbench.measure.rollouts.gap import STARTS, flipped_tokens, impossible_gap, span_of
 from workbench.thresholds import (
     CERTAIN_LOGPROB,
     CLEAR_IMPROVEMENT,
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
     limit: float
     rows: list[int]  # those that are past limits of their own, by their places in the sample
     spans: list[int]  # and the starts of such spans of the responses
-    outliers: int  # tokens far beyond the noise, if there are more than rounding gives
+    outliers: list[int]  # tokens far beyond the noise, if there are more than rounding gives
 
     @property
     def holds(self) -> bool:
@@ -74,18 +74,23 @@ class Judge:
         tested = (halves[0] & chosen[1]) | (halves[1] & chosen[0])
         return (self.by_row(one) < self.by_row(other)) & self.is_closer(one, other, tested)
 
-    def is_closer(self, one: Tensor, other: Tensor, tokens: Tensor | bool = True) -> bool:
-        """Paired, so it can tell two emulations apart that are both within the noise."""
+    def is_closer(self, one: Tensor, other: Tensor, tokens: Tensor | bool = True, one_run: bool = False) -> bool:
+        """Paired, so it can tell two emulations apart that are both within the noise.
+
+        Two runs may differ all along a row, by one flipped routing. Two samplings of `one_run` cannot.
+        """
         gains = (self.distances(other) - self.distances(one))[self.telling & tokens]
         if len(gains) < FEWEST_TOKENS:
             return False
-        error = TOKEN_DEPENDENCE * gains.std().item() / math.sqrt(len(gains))
+        error = (
+            (math.sqrt(TOKEN_DEPENDENCE) if one_run else TOKEN_DEPENDENCE) * gains.std().item() / math.sqrt(len(gains))
+        )
         return gains.mean().item() > max(_DEVIATIONS * error, -2 * math.log(CLEAR_IMPROVEMENT))
 
     def verdict(self, emulated: Tensor, jittered: Sequence[Tensor]) -> Verdict:
         """Of all tokens, and of each row and span apart: one worker may be stale, or only long responses wrong."""
         if not self.telling.any():
-            return Verdict(1, math.inf, [], [], 0)
+            return Verdict(1, math.inf, [], [], [])
         squares, noise = (self.observed - emulated).square(), (torch.stack(list(jittered)) - emulated).square()
 
         def wrong(groups: Tensor) -> list[int]:
@@ -95,8 +100,19 @@ class Judge:
             return [group for group, (ratio, limit) in judged.items() if not ratio <= limit]
 
         ((ratio, limit),) = over_noise(squares, noise, {"": self.telling}, LOGPROB_FLOOR**2, ROLLOUT_MARGIN).values()
-        far = OUTLIER_MARGIN**2 * noise[:, self.telling].quantile(1 - OUTLIER_SHARE) + LOGPROB_FLOOR**2
-        outliers, usual = int((squares > far).sum()), 1 + OUTLIER_SHARE * int(self.telling.sum())
-        too_many = outliers > usual + _DEVIATIONS * math.sqrt(TOKEN_DEPENDENCE * usual)
         spans = wrong(torch.from_numpy(STARTS[span_of(self.offsets.numpy())]))
-        return Verdict(math.sqrt(ratio), math.sqrt(limit), wrong(self.row), spans, outliers if too_many else 0)
+        outliers = self._outliers(squares.sqrt(), noise[:, self.telling].sqrt())
+        return Verdict(math.sqrt(ratio), math.sqrt(limit), wrong(self.row), spans, outliers)
+
+    def _outliers(self, gaps: Tensor, noise: Tensor) -> list[int]:
+        """Many beyond the noise's tail, a few beyond all of it, or one that no rounding can give. The worst first."""
+        count, usual = noise.shape[1], 1 + OUTLIER_SHARE * noise.shape[1]
+        tail, largest = noise.quantile(1 - OUTLIER_SHARE).item(), noise.max().item()
+        for least, most in (
+            (OUTLIER_MARGIN * tail + LOGPROB_FLOOR, usual + _DEVIATIONS * math.sqrt(TOKEN_DEPENDENCE * usual)),
+            (max(OUTLIER_MARGIN * largest, 1), flipped_tokens(count)),
+            (max(impossible_gap(count), largest + 1), 0),
+        ):
+            if (found := int((gaps > least).sum())) > most:
+                return gaps.topk(found).indices.tolist()
+        return []

@@ -61,7 +61,8 @@ class _Fitter:
             left, right = (round(at, 6) for at in (high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)))
             low, high = (low, right) if loss(left) < loss(right) else (left, high)
         found, unfitted = math.exp((low + high) / 2), sampling._replace(temperature=None)
-        if ((self.stated / found).log().abs() < SAME_TEMPERATURE).all():
+        # With one id left, no temperature shows.
+        if sampling.top_k == 1 or ((self.stated / found).log().abs() < SAME_TEMPERATURE).all():
             return unfitted
         usual = round(20 * found) / 20  # people choose round ones
         fitted = sampling._replace(temperature=usual if abs(usual / found - 1) < SAME_TEMPERATURE else round(found, 2))
