@@ -78,6 +78,7 @@ LOGPROB_FLOOR = 1e-4  # files often keep no more digits
 CERTAIN_LOGPROB = -1e-3  # above this, a difference is lost in that floor
 FEWEST_TELLING_TOKENS = 32  # that are not certain; with fewer, only a gross fault would show
 OUTLIER_SHARE, OUTLIER_MARGIN = 0.005, 3  # no more tokens than this are so many times beyond that tail of the noise
+LESS_ROUNDING_GAIN = 3  # in squares. Not rounding at all is twice as near to a rounding as another rounding is
 FLIPPED_TOKENS = 2  # and one more in 2,048, may be off by any possible amount: a flipped routing can do that
 STANDOUT_RATIO, ROW_SPREAD = 5, 12  # a row's typical gap over the file's; and in its logarithm, over the tokens' root
 LEAST_DOUBT = 0.05  # 1 less a token's probability, which its gap is measured against

@@ -29,18 +29,18 @@ def trained(model, tokenizer, rate=1e-4, steps=3):
     return model.bfloat16()
 
 
-def by_row(x):
-    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+def by_row(x, largest=448):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / largest
     return ((x.float() / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
 @torch.no_grad()
-def as_engine(model, inputs=True):
+def as_engine(model, inputs=True, largest=448):
     """A copy in FP8, with a scale for each output channel and each token."""
     model = copy.deepcopy(model)
     for name, weight in model.model.layers.named_parameters():
         if "_proj" in name:
-            weight.copy_(by_row(weight))
+            weight.copy_(by_row(weight, largest))
     for name, module in model.model.layers.named_modules() if inputs else ():
         if name.endswith(("_proj", ".experts")):
             module.register_forward_pre_hook(lambda _, args: (by_row(args[0]), *args[1:]))

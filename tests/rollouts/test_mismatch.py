@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import workbench
 from tests import needs
 from tests.architectures import tiny_architecture
-from tests.rollouts.making import as_engine, causes, sampled, scored, without
+from tests.rollouts.making import as_engine, by_row, causes, sampled, scored, without
 from workbench import cli
 
 
@@ -139,7 +139,7 @@ def test_the_previous_step_is_named_even_if_the_engine_was_started_on_another(ru
     workbench.quantize(run.folder / "trainer", tmp_path / "served", scheme="channel")
     given = tmp_path / "served", run.folder / "trainer", without(of(run, run.old), "routed_experts")
     blind, told = (workbench.mismatch(*given, engine="rules", previous=one) for one in (None, demo_bf16))
-    assert causes(blind) == [None] and "--previous" in blind.errors[0].message
+    assert not blind.ok and "--previous" in blind.to_markdown()
     assert causes(told) == ["stale-weights"] and str(demo_bf16) in told.errors[0].message
 
 
@@ -180,6 +180,26 @@ def test_a_bad_row_that_is_not_drawn_is_run_too(run):
     result = run.mismatch(rows, tokens=200)
     assert result.errors[0].details["rows"] == [201] and "stands out: rows 201" in result.notes[-1]
     assert "Rows 201: their gap stands out" in " ".join(run.mismatch(rows, tokens=36).not_checked)
+
+
+@pytest.mark.slow
+def test_a_quantizer_that_is_not_known_raises_no_alarm(run):
+    rows = sampled(as_engine(run.new, inputs=False, largest=300), run.prompts * 4, 32)
+    result = run.mismatch(rows, gpu="a100")
+    assert (result.status, causes(result)) == ("undecided", []) and "another quantizer" in result.not_checked[0]
+
+
+@pytest.mark.slow
+def test_a_sender_may_use_plain_scales_where_the_served_ones_are_powers_of_two(run, demo_bf16, tmp_path):
+    workbench.quantize(demo_bf16, tmp_path / "served", pow2_scales=True)
+    engine = copy.deepcopy(run.new)
+    for name, weight in engine.model.layers.named_parameters():
+        if "_proj" in name:
+            blocks = weight.data.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128)).transpose(-2, -3)
+            blocks.copy_(by_row(blocks.flatten(-2)).view(blocks.shape))
+    rows = sampled(engine, run.prompts, 32)
+    result = workbench.mismatch(tmp_path / "served", run.folder / "trainer", rows, engine="rules", gpu="a100")
+    assert result.ok and "sent with plain scales" in result.notes[-1]
 
 
 def test_another_model_is_no_previous_step(run, tmp_path):

@@ -15,7 +15,9 @@ ROLLOUT, TRAINER = "rollout", "trainer"
 STALE, EXPERTS_SILENT, EXPERTS_STALE, SHIFTED = "stale", "experts-silent", "experts-stale", "shifted"
 OWN_ROUNDING, ARITHMETIC, UNQUANTIZED = "own-rounding", "arithmetic", "unquantized"
 OWN_OR_STALE, QUANTIZED, REPLAYS = "own-or-stale", "quantized", "replays"
-HONEST = ("", OWN_ROUNDING, OWN_OR_STALE, ARITHMETIC, UNQUANTIZED, QUANTIZED, REPLAYS)
+OTHER_SCALES = "other-scales"
+HONEST = ("", OTHER_SCALES, OWN_ROUNDING, OWN_OR_STALE, ARITHMETIC, UNQUANTIZED, QUANTIZED, REPLAYS)
+MAY_ROUND_LESS = (ARITHMETIC, UNQUANTIZED)
 
 _WHOSE = {ROLLOUT: "The rollouts' log-probabilities", TRAINER: "The trainer's log-probabilities"}
 # Each completes "they are those of", and takes the candidate's source.
@@ -26,6 +28,7 @@ WORDS = {
     SHIFTED: "the token {}",
     OWN_ROUNDING: "{}, which another quantizer made of the same weights",
     OWN_OR_STALE: "{}",
+    OTHER_SCALES: "weights that were sent with {}, unlike the served checkpoint's",
     ARITHMETIC: "{}",
     UNQUANTIZED: "unquantized weights",
     QUANTIZED: "the quantized model",

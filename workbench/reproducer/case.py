@@ -19,7 +19,9 @@ from workbench.runners.emulation import points
 from workbench.runners.traced import tensor_name
 
 _TRIES = 3  # sets of tokens, since each may read other experts
-_ONE_ROW = "The reproducer has one row that was computed from your prompts, with no id or text. It may tell that one token."
+_ONE_ROW = (
+    "The reproducer has one row that was computed from your prompts, with no id or text. It may tell that one token."
+)
 _NO_CONTEXT = "It lacks that token's context, which only `--quote-prompts` lets in."
 _TOO_PRIVATE = (
     "No reproducer was written: the fault shows only over several tokens that are not known to be built in, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -12,14 +12,18 @@ from workbench.diagnosis.mismatch import (
     ARITHMETIC,
     EXPERTS_SILENT,
     EXPERTS_STALE,
+    OTHER_SCALES,
     OWN_OR_STALE,
     OWN_ROUNDING,
     STALE,
     UNQUANTIZED,
 )
 from workbench.diagnosis.module_table import ModuleTable
-from workbench.formats import format_of
-from workbench.formats.weight import Weight
+from workbench.engines.loader import Loader
+from workbench.formats import DEFAULT_SCHEME, format_of
+from workbench.formats.quantize import quantize
+from workbench.formats.scheme import Scheme
+from workbench.formats.weight import Weight, as_blocks, from_blocks
 from workbench.intent.reader import Rows
 from workbench.intent.weights import Weights
 from workbench.jobs.mismatch.emulating import Candidate
@@ -28,6 +32,8 @@ from workbench.measure.weights.engine_faults import with_fault
 from workbench.thresholds import GPTQ_MARGINS, GPTQ_MOST_ERROR, OTHER_ROUNDING
 from workbench.weight_sync.senders import choose_sender
 from workbench.weight_sync.update import Update
+
+_SCALE_FACTORS = 1.04, 1.07  # about half of FP8's step
 
 
 def synced(served: ModuleTable, trainer: Checkpoint) -> ModuleTable:
@@ -59,7 +65,33 @@ class RolloutCandidates:
         yield from (Candidate(weights, ARITHMETIC, words) for weights, words in other_arithmetic(self.table))
         if any(self.weights.scheme(key).format.quantized for key in self.weights.slots):
             yield Candidate(self.trainer.dequantized(), UNQUANTIZED)
+        if any(_may_be_power_of_two(self.weights.scheme(key)) for key in self.weights.slots):
+            how = "plain scales" if self.weights.intent.default.power_of_two else "scales that are powers of two"
+            yield Candidate(
+                with_fault(self.weights, partial(self._other_scales, self.table.loader())), OTHER_SCALES, how
+            )
         yield from self._in_experts()
+
+    def rounded_anew(self) -> Iterator[Candidate]:
+        """As other quantizers might have, for a wider noise. Larger scales put every weight between other codes."""
+        if any(self.weights.scheme(key).format.quantized for key in self.weights.slots):
+            for seed, factor in enumerate(_SCALE_FACTORS, 1):
+                yield Candidate(with_fault(self.weights, partial(self._rescaled, factor)), jitter_seed=seed)
+
+    def _other_scales(self, loader: Loader, model: Weights, key: Key, rows: Rows) -> Weight:
+        if not _may_be_power_of_two(own := model.scheme(key)) or key not in self.trainer.slots:
+            return model.read(key, rows)
+        scheme = replace(own, power_of_two=not own.power_of_two)
+        weight = replace(quantize(self.trainer.read(key).values(), scheme), scheme=loader.kernel_scheme(key, scheme))
+        return weight.rows(*rows) if rows else weight
+
+    def _rescaled(self, factor: float, model: Weights, key: Key, rows: Rows) -> Weight:
+        weight = model.read(key, rows).served()
+        if weight.scale is None or not weight.scheme.symmetric or key not in self.trainer.slots:
+            return weight
+        scale, values = weight.scale * factor, self.trainer.read(key, rows).values()
+        blocks = as_blocks(values, weight.block) / scale[..., :, None, :, None]
+        return replace(weight, data=weight.scheme.format.encode(from_blocks(blocks, values.shape)), scale=scale)
 
     def in_one_layer(self) -> Iterator[Candidate]:
         layers = [key.layer for key in self.weights.slots if (key.part, key.expert, key.tower) == ("down", 0, "text")]
@@ -89,6 +121,11 @@ class RolloutCandidates:
                 return STALE
             kind = kind if theirs <= OTHER_ROUNDING * nearest else OWN_OR_STALE
         return kind
+
+
+def _may_be_power_of_two(scheme: Scheme) -> bool:
+    """Senders differ on that for the scheme whose scales kernels round, and on no other."""
+    return (scheme.format, scheme.block) == (DEFAULT_SCHEME.format, DEFAULT_SCHEME.block)
 
 
 def _silent_experts(model: Weights, key: Key, rows: Rows) -> Weight:

@@ -44,6 +44,10 @@ class Judged:
         if rollout.expected.run.candidate.kind == words.OWN_OR_STALE:
             why = "only its quantized matrices are off the trainer's, as after GPTQ or LoRA. `--previous` decides it"
             yield not_run(ROLLOUTS, why, "whether the stored checkpoint, which the engine serves, is stale")
+        if rollout.needs_wider_noise:
+            why = "they are off by as much as another quantizer or kernel would leave them, and so would a small fault"
+            what = "why the rollouts differ from the emulation (give --gpu, --launch and --previous, or run `verify`)"
+            yield not_run(ROLLOUTS, why, what)
         if trainer is None:
             yield not_asked(TRAINER, "the rows have none, so they were emulated from its weights")
         else:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.diagnosis.mismatch import HONEST
+from workbench.diagnosis.mismatch import HONEST, MAY_ROUND_LESS
 from workbench.errors import NotRunnable
 from workbench.inputs.rollouts.sample import Sample
 from workbench.jobs.mismatch.emulating import Candidate, Emulator, Run, spread_over
@@ -22,7 +22,7 @@ from workbench.measure.rollouts.judging import Judge, Verdict
 from workbench.measure.rollouts.sampler import fitted_sampling
 from workbench.runners.emulation.routing import changed_share
 from workbench.runners.sampling import Sampling
-from workbench.thresholds import CAUSE_SHARE, CLEAR_IMPROVEMENT, ROLLOUT_MARGIN
+from workbench.thresholds import CAUSE_SHARE, CLEAR_IMPROVEMENT, LESS_ROUNDING_GAIN, ROLLOUT_MARGIN
 
 RANKING_TOKENS, MOST_CONFIRMED = 256, 3
 MOST_BY_LAYER = 131_072  # tokens run, over all the candidates that differ in one layer
@@ -53,6 +53,7 @@ class Explanation:
     cause_rows: int = 0  # where the cause fits only some
     asked_differs: bool = True  # whether the tokens tell the first that was asked for from the expected one
     tried_layers: bool = True
+    needs_wider_noise: bool = False  # to hold
 
     @property
     def is_right(self) -> bool:
@@ -70,7 +71,10 @@ class Explainer:
     task: str
     asked: Sequence[Candidate] = ()  # these are always run on every token
 
-    def explain(self, others: Iterable[Candidate], by_layer: Iterable[Candidate] = ()) -> Explanation:
+    def explain(
+        self, others: Iterable[Candidate], by_layer: Iterable[Candidate] = (), wider: Iterable[Candidate] = ()
+    ) -> Explanation:
+        """Those `by_layer` are tried if no other fits. Two `wider` ones then stand in for the jitters."""
         base, asked = self._first[0], self.asked_runs
         if not Fit(base).logprobs.isfinite().all():
             raise NotRunnable(f"with the weights of {base.end.weights.checkpoint.name} it gives NaN")
@@ -92,8 +96,14 @@ class Explainer:
         differs = all(
             self._judge.is_closer(expected.logprobs, Fit(run, expected.sampling).logprobs) for run in asked[:1]
         )
-        found = self._verdict(expected), int(self._judge.telling.sum()), cause, rows, differs, tried_layers
-        return Explanation(expected, self._noise(expected.run), *found)
+        verdict, noise, telling = self._verdict(expected), self._noise(expected.run), int(self._judge.telling.sum())
+        made = Explanation(expected, noise, verdict, telling, cause, rows, differs, tried_layers)
+        if cause or verdict.holds or expected.sampling != Sampling():
+            return made
+        noise = self.emulator.run(list(wider), "Trying other roundings")
+        if noise and (verdict := self._judge.verdict(expected.logprobs, [Fit(run).logprobs for run in noise])).holds:
+            return replace(made, noise=noise, verdict=verdict, needs_wider_noise=True)
+        return made
 
     def is_closer(self, other: Explainer) -> bool:
         """Whether what this one expects is clearly closer than what the other does."""
@@ -177,7 +187,8 @@ class Explainer:
         base, *runs = self._part(fails).run([self._first[0].candidate, *candidates], "Trying causes")
         judge = self._judge_of(base)
         own, *others = (judge.distance(Fit(run).logprobs) for run in (base, *runs))
-        nearer = [at for at, distance in enumerate(others) if distance < own + 2 * math.log(CLEAR_IMPROVEMENT)]
+        gains = [LESS_ROUNDING_GAIN if one.kind in MAY_ROUND_LESS else CLEAR_IMPROVEMENT**-2 for one in candidates]
+        nearer = [at for at, distance in enumerate(others) if distance < own - math.log(gains[at])]
         chosen = sorted(sorted(nearer, key=others.__getitem__)[:MOST_CONFIRMED])
         return list(map(Fit, self.emulator.run([candidates[at] for at in chosen], "Confirming a cause")))
 

@@ -120,7 +120,8 @@ def _measured(
     # On the engine's own routing, near ties are no noise, so far smaller faults show. The routing is judged apart.
     following = replace(explainer, emulator=replace(rollout, recorded=recorded_in))
     follows = bool(recorded := recorded_in(read.sample)) and not explainer.is_closer(following)
-    served = (following if follows else explainer).explain(candidates.in_every_layer(), candidates.in_one_layer())
+    tried = candidates.in_every_layer(), candidates.in_one_layer(), candidates.rounded_anew()
+    served = (following if follows else explainer).explain(*tried)
     trained, expected, replayed = _trainer_side(trainer, candidates, recorded)
     noise = trained.noise if trained else []
     split = Splitter(rollout, served, follows, expected, noise, candidates.trainer, replayed, layers).split()
