@@ -10,7 +10,7 @@ import torch
 import workbench
 from tests import needs
 from tests.faults import FAULTS, OUT, S, expert
-from tests.models import edited, reconfigured, with_json
+from tests.models import edited, problems, reconfigured, with_json
 from workbench.diagnosis.coverage import Coverage, not_asked, ran
 from workbench.jobs.session import Session
 from workbench.options import Options
@@ -247,3 +247,43 @@ def test_an_error_is_fixed_only_when_its_check_has_run_again(demo_fp8, demo_bf16
     session.apply(session.choose()[:1])
     assert session.audit().status == "undecided" and "Fixed" not in session.result.verdict
     assert len(session.compare().errors) == 2
+
+
+def with_lora(tensors, config):
+    draw = torch.Generator().manual_seed(0)
+    for name, weight in tensors.items():
+        if name.endswith(("q_proj.weight", "v_proj.weight")):
+            change = torch.randn(len(weight), 8, generator=draw) @ torch.randn(8, weight.shape[1], generator=draw)
+            weight += (0.1 * weight.float().norm() / change.norm() * change).to(weight.dtype)
+
+
+def test_a_merged_lora_is_not_taken_for_damage_and_undone(demo_bf16, tmp_path):
+    workbench.quantize(edited(demo_bf16, tmp_path / "tuned", with_lora), tmp_path / "fp8")
+    result = workbench.fix(tmp_path / "fp8", reference=demo_bf16, dry_run=True, **QUICK)
+    assert (result.status, result.fixes, list(problems(result))) == ("undecided", [], ["wrong-reference"])
+    assert "LoRA" in result.findings[0].message and "The config against" in " ".join(result.not_checked)
+
+
+def test_nothing_is_taken_from_a_wrong_reference(demo_bf16, tmp_path):
+    workbench.quantize(edited(demo_bf16, tmp_path / "tuned", with_lora), tmp_path / "fp8")
+    scale = "model.layers.1.self_attn.o_proj.weight_scale_inv"
+    broken = edited(tmp_path / "fp8", tmp_path / "broken", lambda tensors, _: tensors[scale].fill_(torch.nan))
+    result = workbench.fix(broken, reference=demo_bf16, dry_run=True, **QUICK)
+    assert (result.status, result.fixes) == ("broken", [])
+
+
+def test_a_copy_of_the_model_is_no_original(demo_fp8, tmp_path):
+    model = workbench.load_model(demo_fp8, engine="rules")
+    model.keep_bf16("*").save(tmp_path / "dequantized")
+    copy, dequantized = (
+        workbench.compare(demo_fp8, one, **QUICK)
+        for one in (shutil.copytree(demo_fp8, tmp_path / "copy"), tmp_path / "dequantized")
+    )
+    assert (copy.status, dequantized.status) == ("undecided", "sound")
+    assert "same rounded values" in dequantized.verdict and "is not known from this reference" in dequantized.to_card()
+
+
+def test_changed_serving_defaults_are_told(demo_fp8, demo_bf16, tmp_path):
+    with_json(shutil.copytree(demo_fp8, tmp_path / "hot") / "generation_config.json", temperature=2, top_p=1.0)
+    result = workbench.compare(tmp_path / "hot", demo_bf16, **QUICK)
+    assert "Serving defaults differ from the reference's: `temperature` 2 against 1." in result.notes

@@ -28,6 +28,7 @@ from workbench.weight_sync.code_checks import CodesRow
 
 SCHEMA_VERSION = 1
 RECORDING, STORED_WEIGHTS = "a recording", "the stored weights"
+SAME_VALUES = "a copy of the same rounded values"
 DIFFERENCES = {f"{what}-changed" for what in ("tensor", "layout", "config", "scheme", "tokenizer", "file")}
 DIFFERENCES |= {"tensor-added", "tensor-dropped"}
 
@@ -237,7 +238,7 @@ class JobResult:
     identical: bool | None = None  # from `diff`
     alternatives: list[TradeOff] = field(default_factory=list)  # from `plan`: simpler choices, and other schemes
     ignore: list[str] = field(default_factory=list)  # from `plan`, for llm-compressor
-    against: str = ""  # where that is not the weights of `reference`: a recording, or the stored weights
+    against: str = ""  # where that is no original: a recording, the stored weights, or a copy of them
     trace: list[TraceRow] = field(default_factory=list)  # in the order of running
     traced: TraceInfo | None = None
     tasks: list[TaskAccuracy] = field(default_factory=list)  # groups first

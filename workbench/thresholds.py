@@ -13,6 +13,7 @@ CLEAR_IMPROVEMENT = 0.8  # a cause or a transform must leave less than this of t
 SAME_GAIN = 0.02  # fitted gains that are closer than this are one
 GPTQ_MARGINS = 1.15, 5  # GPTQ leaves weights between these margins, to gain accuracy in the output
 GPTQ_MOST_ERROR = 0.35  # in any format
+MOST_LORA_RANK = 256
 SAME_MODEL_AGREEMENT = 0.9  # of top tokens: weights that differ and agree so often were changed on purpose
 
 # Stored values, with no reference.

@@ -12,7 +12,7 @@ import torch
 
 import workbench
 from tests.engines.stand_in_llm import llm_holding
-from tests.models import edited, tensors_of
+from tests.models import edited, tensors_of, tiny_model
 from workbench import WorkbenchError
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines.worker.sketches import SIDE, sketch
@@ -227,3 +227,13 @@ def test_a_sketch_is_the_same_by_either_path_and_in_any_tiles(seed, monkeypatch)
     monkeypatch.setattr("workbench.engines.worker.sketches._VALUES_AT_ONCE", {True: draw.choice([1, 5000])})
     for layout in (matrix, matrix.T.contiguous().T):
         torch.testing.assert_close(sketch(layout), expected, atol=1e-4, rtol=0)
+
+
+def test_a_head_that_the_engine_ties_and_the_trainer_does_not_is_not_passed(tmp_path):
+    tiny_model("llama", tmp_path, tie_word_embeddings=True)
+    held = tensors_of(tmp_path)
+    given = held | {"lm_head.weight": held[EMBEDDING], "model.layers.2.input_layernorm.weight": torch.ones(256)}
+    with llm_holding(module_of(held), tmp_path) as llm:
+        tied, untied = (workbench.verify(llm, one) for one in (given, given | {"lm_head.weight": -held[EMBEDDING]}))
+    assert (tied.status, untied.status) == ("sound", "undecided") and "The head" in untied.not_checked[0]
+    assert "past the model's last layer" in " ".join(tied.not_checked)

@@ -1,10 +1,12 @@
 """Turns a measurement into findings."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
+
+import torch
 
 from workbench.checkpoint.catalog import EMBEDDING, Key
 from workbench.checkpoint.model import Checkpoint
@@ -29,9 +31,11 @@ from workbench.thresholds import (
     GPTQ_MARGINS,
     GPTQ_MOST_ERROR,
     LONE_RATIO,
+    MOST_LORA_RANK,
     SAME_MODEL_AGREEMENT,
     SIBLING_RATIO,
     SIBLING_SPREADS,
+    SUSPECT_MARGIN,
     UNRELATED_ERROR,
 )
 
@@ -158,9 +162,33 @@ def _wrong_reference(pair: ModelPair, measured: Measurement, faulty: dict[Key, f
             f"{len(faulty):,} of {len(checks):,} weights differ by more than {pair.model.format_name} explains, "
             "for no known cause"
         )
+    elif adapted := _low_rank_parts(pair, faulty):
+        evidence = f"in most layers `{adapted[0]}` differs by a matrix of low rank, as after merging a LoRA"
     else:
         return None
     return different_model(pair, evidence)
+
+
+def _low_rank_parts(pair: ModelPair, faulty: dict[Key, float]) -> list[str]:
+    """A LoRA leaves all other weights as they were. `fix` would take its changes for damage, and undo them."""
+    by_part = defaultdict(list)
+    for key in (key for key in faulty if not key.expert and len(pair.model.slots[key].shape) == 2):
+        by_part[key.part].append(key)
+    explainer, layers = Explainer(pair), Counter(key.part for key in pair.model.slots if not key.expert)
+
+    def is_low_rank(key: Key) -> bool:
+        weight, wanted = pair.read(key)
+        change, size = weight.values() - wanted.values(), wanted.values().norm()
+        rounding = max(weight.scheme.rounding_error, DRIFT) * size
+        if not faulty[key] < 1 or explainer.explain(key, faulty[key]).code != UNEXPLAINED:
+            return False
+        # Damage to some rows, columns or blocks has a low rank too, but leaves most of them as they were.
+        typical = [change.norm(dim=side).median() * change.shape[1 - side] ** 0.5 for side in (0, 1)]
+        rest = torch.linalg.svdvals(change)[min(min(change.shape) // 4, MOST_LORA_RANK) :].norm()
+        return bool(min(typical) > SUSPECT_MARGIN * rounding >= rest)
+
+    most = (keys for part, keys in by_part.items() if 2 * len(keys) > layers[part] > 1)
+    return [keys[0].part.removesuffix(".weight") for keys in most if all(map(is_low_rank, keys[:2]))]
 
 
 def _ruined(measured: Measurement, faulty: dict[Key, float]) -> bool:

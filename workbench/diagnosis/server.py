@@ -33,7 +33,9 @@ class NextSteps(NamedTuple):
 
     @property
     def trace(self) -> str:
-        return shlex.join(["fp8-workbench", "trace", self.model, "--launch", self.launch or "LINE"])
+        return shlex.join(
+            ["fp8-workbench", "trace", self.model, "--launch", self.launch or "LINE", "--reproducer", "bug"]
+        )
 
     @property
     def restarts(self) -> str:
@@ -102,7 +104,7 @@ def wrong_traffic(wrong: Sequence[WrongTraffic], steps: NextSteps) -> Finding:
         [],
         claim(f"The server is wrong {where}", ", though it computes this checkpoint on other requests."),
         *sentences,
-        fix=(steps.restarts if blamed else "") or steps.with_trace,
+        fix=(steps.restarts if any(one.right_alone for one in wrong) else "") or steps.with_trace,
         phases=[],
         cause=None,
         next=list(steps.lines),

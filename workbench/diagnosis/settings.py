@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from workbench.checkpoint.architecture import architecture_settings, family_of
 from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.checkpoint.folder import GENERATION_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.diagnosis.coverage import CONFIG, Check, not_run, ran
 from workbench.diagnosis.finding import Finding, claim, finding
@@ -12,7 +13,15 @@ from workbench.measure.metrics import relative_error
 from workbench.measure.weights.pair import ModelPair
 from workbench.thresholds import DRIFT
 
-TIED = "tie_word_embeddings"
+TIED, _LENGTH = "tie_word_embeddings", "max_position_embeddings"
+_SAMPLING = {
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": None,
+    "min_p": None,
+    "repetition_penalty": 1,
+    "max_new_tokens": None,
+}
 
 
 def check_config(model: Checkpoint, reference: Checkpoint, changes: list[FieldChange] | None = None) -> Check:
@@ -47,6 +56,19 @@ def _changed_config(changes: list[FieldChange]) -> Iterator[Finding]:
             fields=[change.name for change in changes],
             keys=sorted({key for change in changes for key in change.keys}),
         )
+
+
+def changed_defaults(model: Checkpoint, reference: Checkpoint) -> Iterator[str]:
+    """A note on what engines serve by, though it changes no logit."""
+    own, theirs = (
+        {name: side.read_settings(GENERATION_CONFIG).get(name) or usual for name, usual in _SAMPLING.items()}
+        | {_LENGTH: side.size(_LENGTH) or None}
+        for side in (model, reference)
+    )
+    if changed := [
+        f"`{name}` {_shown(own[name])} against {_shown(theirs[name])}" for name in own if own[name] != theirs[name]
+    ]:
+        yield f"Serving defaults differ from the reference's: {', '.join(changed)}."
 
 
 def wrongly_tied(pair: ModelPair, tied: bool) -> list[FieldChange]:

@@ -9,7 +9,18 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.diagnosis.causes import UNEXPLAINED, Explainer, findings_of
-from workbench.diagnosis.coverage import ACTIVATIONS, CONFIG, OUTPUTS, TOKENIZER, VALUES, WEIGHTS, Check, not_run, ran
+from workbench.diagnosis.coverage import (
+    ACTIVATIONS,
+    CONFIG,
+    OUTPUTS,
+    TOKENIZER,
+    VALUES,
+    WEIGHTS,
+    Check,
+    not_asked,
+    not_run,
+    ran,
+)
 from workbench.diagnosis.divergence import kl_out_of_range
 from workbench.diagnosis.finding import Finding, OnFinding, ignore_finding
 from workbench.diagnosis.kv_cache import clipped_cache
@@ -178,7 +189,7 @@ class _Comparer:
         known += [found for own in findings.values() for found in own]
         divergence: list[Finding] = []
         if any(found.code == "wrong-reference" for found in known):
-            settings = []
+            settings = [not_asked(name, "that takes the right reference") for name in (CONFIG, TOKENIZER)]
             if measured.output and measured.output.first_non_finite and all(one.severity != "error" for one in known):
                 divergence = list(kl_out_of_range(pair, replace(measured, suspects=set())))  # whatever the reference
         else:

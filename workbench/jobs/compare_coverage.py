@@ -19,15 +19,16 @@ from workbench.diagnosis.coverage import (
 )
 from workbench.diagnosis.finding import Finding, counted
 from workbench.diagnosis.measured import is_quantized, looks_like_gptq
+from workbench.diagnosis.settings import changed_defaults
 from workbench.formats.kv_cache import KvCache
 from workbench.jobs.audit import OTHER_LAYERS, layer_words
 from workbench.jobs.compare_setup import Setup
 from workbench.measure.comparison import Comparison
 from workbench.measure.measurement import Measurement
 from workbench.measure.weights.pair import ModelPair
-from workbench.result import RECORDING, STORED_WEIGHTS
+from workbench.result import RECORDING, SAME_VALUES, STORED_WEIGHTS
 from workbench.runners.recording import Recording
-from workbench.thresholds import FEWEST_TOKENS
+from workbench.thresholds import DRIFT, EXACT_SHARE, FEWEST_TOKENS
 
 _NO_REFERENCE = (
     "There was no reference, so the model's own weights stood in, dequantized. That shows loading faults and the cost "
@@ -66,7 +67,16 @@ class Run:
         return any(found.code == WRONG_REFERENCE for found in self.findings[WEIGHTS])
 
     @property
+    def _same_values(self) -> bool:
+        """Whether the reference is the model's copy, or was dequantized from it. An original differs by rounding."""
+        schemes = ((self.pair.model.scheme(key), check.error) for key, check in self.measured.checks.items())
+        same = [error < min(DRIFT, one.rounding_error / 3) for one, error in schemes if one.format.quantized]
+        return not self.pair.self_referenced and sum(same) > EXACT_SHARE * len(same)
+
+    @property
     def against(self) -> str:
+        if self._same_values:
+            return SAME_VALUES
         return RECORDING if self.recording else STORED_WEIGHTS if self.pair.self_referenced and self._at_load else ""
 
     @property
@@ -90,7 +100,7 @@ class Run:
             return f"loading, and {outputs} against a recording"
         if self.pair.self_referenced and not self._at_load:
             return f"loading, and {outputs} with no reference"
-        return f"loading, weights, and {outputs} against the reference"
+        return f"loading, weights, and {outputs} against {SAME_VALUES if self._same_values else 'the reference'}"
 
     def checks(self) -> Iterator[Check]:
         where = f" of {layer_words(self._partial)}" if self._partial else ""
@@ -119,7 +129,14 @@ class Run:
         yield ran(
             WEIGHTS, f"{count} against the reference, each against what {rounding} explains.", self.findings[WEIGHTS]
         )
-        yield from () if self._wrong_reference else unfit_reference(pair, self._at_load)
+        yield from (unfit := [] if self._wrong_reference else list(unfit_reference(pair, self._at_load)))
+        if self._same_values and not unfit:
+            gap = (
+                not_run
+                if len(set(measured.digests)) == 1 and measured.output and not pair.model.checkpoint.in_memory
+                else not_asked
+            )
+            yield gap(WEIGHTS, f"the reference is {SAME_VALUES}", "the weights against an unquantized original")
         if (left := sum(key not in measured.checks for key in pair.model.slots)) and not self._partial:
             why = "the text model does not run them" if self.comparison else "they have no match"
             yield not_asked(WEIGHTS, why, f"{counted(left, 'tensor')} against the reference")
@@ -159,6 +176,7 @@ class Run:
             yield _NO_REFERENCE.format(pair.model.format_name)
         elif not self._wrong_reference:
             yield from _reference_notes(pair, self.measured)
+            yield from changed_defaults(*pair.checkpoints)
         if self._partial:
             return
         if self.comparison is None:

@@ -12,6 +12,7 @@ from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination, write_checkpoint
 from workbench.diagnosis.coverage import ENGINE, FAILED, FIXES, NOT_ASKED, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import Finding
+from workbench.diagnosis.measured import WRONG_REFERENCE
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.loader import Loader
 from workbench.engines.server import Server
@@ -154,7 +155,9 @@ class Session:
         return notes
 
     def _search(self, progress: Progress) -> Search:
-        return Search(self.options.engines, self.reference, progress)
+        findings = (found for one in self.revisions if one.result for found in one.result.findings)
+        is_wrong = any(found.code == WRONG_REFERENCE for found in findings)  # then nothing may be taken from it
+        return Search(self.options.engines, None if is_wrong else self.reference, progress)
 
     def apply(self, fixes: list[Fix]) -> None:
         """As one step, which `undo` takes back whole. Audit or compare next."""

@@ -162,11 +162,12 @@ def _findings(check: Verification, faults: dict[str, dict[Key, float]]) -> Itera
     for kind, (what, fix) in _WORDS.items():
         if errors := faults.get(kind):
             names, error = check.served.catalog.labels(set(errors)), as_metric(median(errors.values()))
-            size = "" if error is None else f"The difference is about {100 * error:.3g}%."
+            size = "" if error is None or error > 1e6 else f"The difference is about {100 * error:.3g}%."
             yield finding(f"weight-{kind}", "error", names, about(names, "is", "are", what), size, fix=fix, error=error)
     if lacking := check.served.catalog.labels(check.not_given()):
         fault = about(lacking, "is", "are", "in the engine and absent from these weights")
-        yield finding("weight-absent", "warning", lacking, fault, fix="give `state_dict()`, which has the buffers too.")
+        fix = "see that the sender sends them, and give `state_dict()`, which has the buffers too."
+        yield finding("weight-absent", "warning", lacking, fault, fix=fix)
 
 
 def _gaps(check: Verification, unfollowed: set[Key], tied: set[Key]) -> Iterator[Check]:
@@ -182,6 +183,13 @@ def _gaps(check: Verification, unfollowed: set[Key], tied: set[Key]) -> Iterator
             yield not_run(ENGINE, "the engine passes on the answers of one data-parallel replica only", others)
     if lacking := check.not_given():
         yield not_run(ENGINE, "they are not among those given", f"{counted(len(lacking), 'weight')} of the engine's")
+    if check.ties_another_head:
+        yield not_run(
+            ENGINE, "the engine uses the embedding in its place, and the one given differs from that", "the head"
+        )
+    if drafts := [key for key in check.unmatched if key.tower == "draft"]:
+        why = "they are past the model's last layer, as draft layers are"
+        yield not_asked(ENGINE, why, f"{counted(len(drafts), 'weight')} of those given")
     kernels = ", ".join(sorted(set(check.held.unread.values())))
     why = f"the layout of {kernels} is not known" if kernels else "the engine holds nothing of that name and shape"
     if unread := check.not_read():

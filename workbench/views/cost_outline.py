@@ -4,7 +4,7 @@ from workbench.diagnosis.coverage import NOT_RUN, WEIGHTS
 from workbench.diagnosis.module_table import ModuleRow
 from workbench.formats import bits_of, format_of_dtype
 from workbench.measure.records import Interval, Metric, OutputMetrics
-from workbench.result import RECORDING, STORED_WEIGHTS, JobResult
+from workbench.result import RECORDING, SAME_VALUES, STORED_WEIGHTS, JobResult
 from workbench.thresholds import GAP_CONFIDENCE
 from workbench.views.words import number
 
@@ -32,7 +32,9 @@ def format_cost(result: JobResult) -> str:
         return ""
     if not result.outputs_compared:
         return "" if result.server else f"What {formats} costs is not known without a reference."
-    if any((check.name, check.outcome) == (WEIGHTS, NOT_RUN) for check in result.coverage.checks):
+    if result.against == SAME_VALUES or any(
+        (check.name, check.outcome) == (WEIGHTS, NOT_RUN) for check in result.coverage.checks
+    ):
         return f"What {formats} costs is not known from this reference."
     if result.against == RECORDING:
         return _against_recording(output, formats)

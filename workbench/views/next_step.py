@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from workbench.diagnosis.coverage import ACTIVATIONS, CONFIG, FAILED, LOADING, TOKENIZER, VALUES, WEIGHTS
-from workbench.result import JobResult
+from workbench.result import RECORDING, JobResult
 from workbench.views.command_line import CommandLine, command_lines
 
 _OF_THE_CHECKPOINT = {LOADING, VALUES, CONFIG, TOKENIZER, WEIGHTS, ACTIVATIONS}
@@ -20,6 +20,8 @@ class NextStep(NamedTuple):
 def next_step(result: JobResult) -> NextStep:
     if result.status == "sound":
         return NextStep(_after_sound(result))
+    if not result.errors and _has_wrong_reference(result):
+        return NextStep("give the model that this one was made from as `--reference`, or give none.")
     if result.status == "undecided":
         return NextStep("settle what is open, or accept it with `--no-strict`.")
     if command := _fix_command(result):
@@ -28,7 +30,13 @@ def next_step(result: JobResult) -> NextStep:
         return NextStep("attach the reproducer to a bug report for the engine.")
     if result.traced and not any(line.has("--reproducer") for line in command_lines(result.reproduce)):
         return NextStep("add `--reproducer DIR` for what the engine's maintainers need.")
+    if result.errors[0].code.startswith("server-"):
+        return NextStep("run what its fix names. `--html FILE` writes a report.")
     return NextStep("mend the first error and run this again. `--html FILE` writes a report.")
+
+
+def _has_wrong_reference(result: JobResult) -> bool:
+    return any(found.code == "wrong-reference" for found in result.findings)
 
 
 def _fix_command(result: JobResult) -> str:
@@ -38,7 +46,8 @@ def _fix_command(result: JobResult) -> str:
     editable = failed & _OF_THE_CHECKPOINT and any(found.code not in _NO_EDIT_HELPS for found in result.errors)
     if not (editable and len(lines) == 1 and result.command in ("audit", "compare")):
         return ""
-    reference = [("--reference", result.reference)] if result.reference and not result.against else []
+    reference = [("--reference", result.reference)] if result.reference and result.against != RECORDING else []
+    reference = [] if _has_wrong_reference(result) else reference
     deployment = [pair for pair in lines[0].flags if pair[0] in _ALSO_OF_FIX]
     return str(CommandLine("fix", [result.model], [*reference, *deployment, ("--out", "fixed")]))
 

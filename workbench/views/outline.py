@@ -48,7 +48,7 @@ class Answer(NamedTuple):
 
 
 class Outline:
-    """`brief`, for a terminal, omits repeated info findings, and the coverage when there are errors."""
+    """`brief`, for a terminal, omits repeated info findings."""
 
     def __init__(self, result: JobResult, brief: bool = False) -> None:
         self.command, self.model, self.reference = result.command, result.model, result.reference
@@ -86,7 +86,7 @@ class Outline:
         # In a few words each, and first what the run set out to check.
         self.unchecked = result.coverage.unchecked
         coverage, notes = [("Checked", result.checked), ("Not checked", result.not_checked)], ("Notes", result.notes)
-        lists = [notes, *([] if result.errors else coverage)] if brief else [*coverage, notes]
+        lists = [notes, *coverage] if brief else [*coverage, notes]
         self.lists = {title: lines for title, lines in lists if lines}
 
 

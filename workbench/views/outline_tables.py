@@ -14,6 +14,7 @@ from workbench.views.words import number, percent, small_share
 from workbench.weight_sync.code_checks import TIES
 
 WORST_PROMPTS = 5
+_MOST_AGREEING_RATIO = 50  # times the noise. Only the limit of a handful of tokens lets more pass
 STATUS_TONES = {"broken": "error", "undecided": "warning", "sound": "ok"}
 _SERVER_ANSWERS = {
     True: ("computes this checkpoint: look there for any fault", "ok"),
@@ -77,8 +78,11 @@ def server_table(result: JobResult) -> Table:
         saved = ServerFigures(PREFILL, bool(server.agrees), server.tokens, server.kl, server.ratio, server.limit)
         for one in server.requests or ([saved] if server.tokens else []):
             noise = f"{number(one.ratio)} (limit {number(one.limit)})"
-            cells = _REQUESTS.get(one.kind, one.kind), "agrees" if one.agrees else "WRONG", f"{one.tokens:,}"
-            rows.append(Row((*cells, number(one.kl), noise), "ok" if one.agrees else "error"))
+            answer, tone = ("agrees", "ok") if one.agrees else ("WRONG", "error")
+            if one.agrees and (one.ratio or 0) > _MOST_AGREEING_RATIO:
+                answer, tone = "too few tokens to tell", "warning"
+            cells = _REQUESTS.get(one.kind, one.kind), answer, f"{one.tokens:,}"
+            rows.append(Row((*cells, number(one.kl), noise), tone))
     return Table("server", "Server", (*columns, *figures), rows)
 
 

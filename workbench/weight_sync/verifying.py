@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.catalog import HEAD, Key
+from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key
 from workbench.engines.held import EVERY_LAYER, Digest, HeldWeights
 from workbench.engines.worker.sketches import sketch
 from workbench.formats import format_of
@@ -65,6 +65,7 @@ class Verification:
         self.pairs: list[Pair] = []
         self.unmatched: set[Key] = set()  # given, with nothing in the engine to hold it against
         self.tied: set[Key] = set()  # off by no more than another quantizer's ties would be
+        self.first_rows: dict[Key, Tensor] = {}  # of the embedding and the head, as they were given
         self.by_key: dict[Key, list[Digest]] = defaultdict(list)
         for digest in self.held.digests:
             key = next((key for key in digest.keys if key in self.served.slots), None)
@@ -79,6 +80,8 @@ class Verification:
             self.by_key |= self.held.recognise(given, self.served)
         for key in filter(self._covers, given.slots if only is None else only):
             slot = given.slots[key]
+            if key in (EMBEDDING, HEAD) and not self._holds_head and given.readable(key):
+                self.first_rows[key] = given.stored(key, (0, min(slot.shape[0], 256))).bf16().cpu()
             if not (
                 key in self.by_key and format_of(slot.module).supported and can_be_rounded(given, self.served, key)
             ):
@@ -114,6 +117,7 @@ class Verification:
         """What was added, against the engine as it is now."""
         check = Verification(self.served, held, self.knows_loader, layers=self.layers)
         check.expected, check.unmatched = self.expected, self.unmatched | (self.expected.keys() - check.by_key.keys())
+        check.first_rows = self.first_rows
         check._pair(self.expected)
         check.tied = {pair.key for pair in check.pairs if check._is_tied(pair, None)}
         return check
@@ -206,6 +210,11 @@ class Verification:
             certain = self.knows_loader or kind == "non-finite" or (key.tower, key.part) in followed
             kinds[kind if certain else UNFOLLOWED][key] = error
         return kinds
+
+    @property
+    def ties_another_head(self) -> bool:
+        """Whether the engine takes the embedding for its head, and the head that was given is not that."""
+        return len(self.first_rows) == 2 and not torch.equal(*self.first_rows.values())
 
     def not_given(self) -> set[Key]:
         return set(filter(self._covers, self.by_key)) - {pair.key for pair in self.pairs} - self.unmatched
