@@ -59,6 +59,15 @@ def test_a_recording_opens_whole(path, demo_fp8, demo_bf16):
     assert recorded.output.kl == pytest.approx(direct.output.kl, abs=0.005, rel=0.3)  # CPUs round BF16 sums differently
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/trace")), ids=lambda folder: folder.parent.name)
+def test_a_trace_is_judged_as_it_was(folder, demo_bf16):
+    saved, again = workbench.load_result(folder.parent / "results/trace.json"), workbench.trace(demo_bf16, dump=folder)
+    assert [(row.module, row.step, row.is_wrong) for row in again.trace] == [
+        (row.module, row.step, row.is_wrong) for row in saved.trace
+    ]
+    assert [found.details["cause"] for found in again.errors] == [found.details["cause"] for found in saved.errors]
+
+
 def test_the_stored_plans_hold_every_action_of_release_1():
     paths = [*STORED.glob("1/plans/*.json"), STORED / "1/export/fixed/fp8-workbench-plan.json"]
     stored = {fix["action"] for path in paths for fix in json.loads(path.read_text())["fixes"]}
