@@ -10,9 +10,12 @@ from tests.leftovers import nothing_left_behind  # noqa: F401 (every test uses i
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers
 
+PASSED_QUICK = "workbench/passed-quick"
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Leave out slow tests, and all that need something outside.")
+    parser.addoption("--after-quick", action="store_true", help="Leave out those that passed the last --quick run.")
 
 
 def pytest_configure(config):
@@ -21,6 +24,17 @@ def pytest_configure(config):
         config.add_cleanup(home.cleanup)
         os.environ.update({needs.QUICK: "1", "FP8_WORKBENCH_HOME": home.name})
         config.option.markexpr = config.option.markexpr or "not slow"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("quick") and not hasattr(config, "workerinput"):
+        config.cache.set(PASSED_QUICK, [report.nodeid for report in terminalreporter.stats.get("passed", [])])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("after_quick"):
+        passed = set(config.cache.get(PASSED_QUICK, []))
+        items[:] = [item for item in items if item.nodeid not in passed]
 
 
 @pytest.hookimpl(wrapper=True)

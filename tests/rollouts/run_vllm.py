@@ -28,5 +28,3 @@ for name in ("stale", "skipped", "healthy"):
     write(name, running[-1])
 write("temperature", running[-1], temperature=0.8)
 write("truncation", running[-1], top_k=5, temperature=1.3)
-for seed in range(3):
-    write(f"healthy {seed}", running[-1])

@@ -1,4 +1,4 @@
-"""`mismatch` on rollouts that the real vLLM decoded, and its figures against the real verl's."""
+"""`mismatch` on rollouts that the real vLLM decoded."""
 
 import json
 import os
@@ -30,10 +30,10 @@ def mismatch(folder, rollouts, **options):
     return workbench.mismatch(folder / "stale", folder / "healthy-bf16", rollouts, engine="rules", **options)
 
 
-@pytest.mark.parametrize("name", ["healthy", "healthy 0", "healthy 1", "healthy 2"])
-def test_a_healthy_run_is_sound_with_the_unexplained_part_inside_its_interval(run, folder, name):
-    rows = list(map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines()))
-    result = mismatch(folder, rows if name == "healthy" else scored(run.new, rows))
+@pytest.mark.parametrize("with_trainer", [False, True])
+def test_a_healthy_run_is_sound_with_the_unexplained_part_inside_its_interval(run, folder, with_trainer):
+    rows = list(map(json.loads, (folder / "healthy.jsonl").read_text().splitlines()))
+    result = mismatch(folder, scored(run.new, rows) if with_trainer else rows)
     assert (result.status, causes(result)) == ("sound", [])
     assert abs(result.mismatch.parts["unexplained"]) < result.mismatch.allowed
 

@@ -56,7 +56,7 @@ def test_each_step_has_one_cell_and_only_the_planted_ones_are_wrong(faulty):
     grid = TraceGrid(faulty)
     cells = [*(cell for line in grid.lines.values() for cell in line), *(cell for _, cell in grid.apart)]
     assert sorted(cell.number for cell in cells) == list(range(len(faulty.trace)))
-    assert [name for name, _ in grid.apart] == ["model.embed_tokens", "model.norm", "lm_head"]
+    assert [name for name, _ in grid.apart] == ["model.embed_tokens", "model.norm", "lm_head", "sampler"]
     assert statuses(grid, "mlp.gate", "routing") == ["ok", "error", "ok"]
     assert statuses(grid, "mlp.gate", "router") == ["ok"] * 3
     assert [faulty.trace[grid.number_of(found)].module for found in faulty.errors] == [ROUTER, PROJECTION]
