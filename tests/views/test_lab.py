@@ -26,7 +26,7 @@ def first_cell(path):
 
 def test_the_users_copy_of_a_notebook_is_never_overwritten(tmp_path):
     notebook = prepare_notebooks(None, None, tmp_path)
-    assert notebook.name == FIRST_NOTEBOOK and len(list(tmp_path.glob("*.ipynb"))) == 5
+    assert notebook.name == FIRST_NOTEBOOK and len(list(tmp_path.glob("*.ipynb"))) == 6
     notebook.write_text("mine")
     assert prepare_notebooks(None, None, tmp_path).read_text() == "mine"
 

@@ -10,9 +10,18 @@ from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination, write_checkpoint
-from workbench.diagnosis.coverage import ENGINE, FAILED, FIXES, NOT_ASKED, Check, not_asked, not_run, ran
+from workbench.diagnosis.coverage import (
+    ENGINE,
+    FAILED,
+    FIXES,
+    NOT_ASKED,
+    WRONG_REFERENCE,
+    Check,
+    not_asked,
+    not_run,
+    ran,
+)
 from workbench.diagnosis.finding import Finding
-from workbench.diagnosis.measured import WRONG_REFERENCE
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.loader import Loader
 from workbench.engines.server import Server
