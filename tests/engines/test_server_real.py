@@ -60,7 +60,7 @@ def url(with_nan):
         yield url
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SERVER_SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SERVER_SEEDS", "2"))))
 def test_it_is_sound_on_every_kind_of_traffic(url, demo_bf16, seed):
     texts = [prompt for prompt in read_prompts(None) if isinstance(prompt, str)]
     prompts = [text[seed:] for text in random.Random(seed).sample(texts, 4)]

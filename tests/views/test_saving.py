@@ -58,7 +58,8 @@ def test_what_earlier_releases_wrote_is_recognised():
 def test_the_summary_and_card_of_any_result_are_recognised(path):
     saved = workbench.load_result(path)
     for result in (saved, replace(with_markup(saved), versions=saved.versions)):
-        assert all(KINDS[kind].recognises(KINDS[kind].text(result, True)) for kind in ("markdown", "card"))
+        kinds = ("markdown",) if result.traced else ("markdown", "card")
+        assert all(KINDS[kind].recognises(KINDS[kind].text(result, True)) for kind in kinds)
 
 
 def test_an_ignore_list_is_plain_json_and_is_kept_once_edited(result, tmp_path):

@@ -55,11 +55,11 @@ def _ratios(ratios: Ratios) -> Cells:
 def part_cells(mismatch: Mismatch) -> Iterator[Cells]:
     for name, value in mismatch.parts.items():
         if value == 0 and name != records.UNEXPLAINED:
-            yield PARTS[name], "none", "", ""
+            yield PARTS.get(name, name), "none", "", ""
         else:
             allowed = f" (rounding allows ±{number(mismatch.allowed)})" if name == records.UNEXPLAINED else ""
             yield (
-                PARTS[name] + allowed,
+                PARTS.get(name, name) + allowed,
                 number(value),
                 _span(*mismatch.intervals[name]),
                 _share(value, *mismatch.intervals[name], mismatch),

@@ -214,7 +214,8 @@ class Verification:
     @property
     def ties_another_head(self) -> bool:
         """Whether the engine takes the embedding for its head, and the head that was given is not that."""
-        return len(self.first_rows) == 2 and not torch.equal(*self.first_rows.values())
+        elsewhere = self.held.silent_ranks and HEAD in self.served.slots  # another stage may hold it
+        return len(self.first_rows) == 2 and not elsewhere and not torch.equal(*self.first_rows.values())
 
     def not_given(self) -> set[Key]:
         return set(filter(self._covers, self.by_key)) - {pair.key for pair in self.pairs} - self.unmatched

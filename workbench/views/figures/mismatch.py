@@ -1,7 +1,7 @@
 """The gap between rollout and trainer: its parts, and its course along the response."""
 
 from workbench.measure.rollouts.records import UNEXPLAINED, Mismatch
-from workbench.views.figures.style import BLUE, GREY, ORANGE, Plot, axis, figure, scatter
+from workbench.views.figures.style import BLUE, GREY, ORANGE, Plot, axis, figure, scatter, text
 from workbench.views.mismatch_outline import HOW_PARTS_ADD, INTERVAL, PARTS
 
 
@@ -11,7 +11,7 @@ def parts_plot(mismatch: Mismatch) -> Plot:
     bars = {
         "type": "bar",
         "orientation": "h",
-        "y": [PARTS[name] for name in names],
+        "y": [text(PARTS.get(name, name)) for name in names],
         "x": list(mismatch.parts.values()),
         "error_x": {"array": margins, "thickness": 1, "color": GREY},
         "marker": {"color": [ORANGE if name == UNEXPLAINED else BLUE for name in names]},
