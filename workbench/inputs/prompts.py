@@ -53,7 +53,7 @@ def _read_text(path: Path) -> str:
 
 
 def _from_text(text: str, path: Path) -> list[Prompt]:
-    whole = _json_or_none(text)
+    whole = json_or_none(text)
     if isinstance(whole, list) and not (is_chat(whole) or is_ids(whole)):
         return [read_row(record, f"{path}, item {number}") for number, record in enumerate(whole, 1)]
     if _is_record(whole) or is_chat(whole) or is_ids(whole):
@@ -61,9 +61,9 @@ def _from_text(text: str, path: Path) -> list[Prompt]:
     split = text.split("\n")  # splitlines would also cut at U+2028
     lines = {number: line.strip() for number, line in enumerate(split, 1) if line.strip()}
     first = next(iter(lines.values()), "")
-    if path.suffix.lower() == ".json" and first.startswith("[") and _json_or_none(first) is None:
+    if path.suffix.lower() == ".json" and first.startswith("[") and json_or_none(first) is None:
         parse_json(text, str(path))  # a broken array, so that the message has the right line
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(_json_or_none(first)):
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(json_or_none(first)):
         places = {f"{path}, line {number}": line for number, line in lines.items()}
         return [read_row(parse_json(line, where), where) for where, line in places.items()]
     named_log = path.suffix.lower() == ".log"
@@ -109,7 +109,7 @@ def _from_cells(header: list[str], cells: list[str], where: str) -> Prompt:
     return prompt.strip() if isinstance(prompt, str) else prompt
 
 
-def _json_or_none(text: str) -> Any:
+def json_or_none(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -16,6 +16,7 @@ from workbench.diagnosis.coverage import (
     TOKENIZER,
     VALUES,
     WEIGHTS,
+    WRONG_REFERENCE,
     Check,
     not_asked,
     not_run,
@@ -188,7 +189,7 @@ class _Comparer:
         findings = {VALUES: values, WEIGHTS: weights, ACTIVATIONS: activations}
         known += [found for own in findings.values() for found in own]
         divergence: list[Finding] = []
-        if any(found.code == "wrong-reference" for found in known):
+        if any(found.code == WRONG_REFERENCE for found in known):
             settings = [not_asked(name, "that takes the right reference") for name in (CONFIG, TOKENIZER)]
             if measured.output and measured.output.first_non_finite and all(one.severity != "error" for one in known):
                 divergence = list(kl_out_of_range(pair, replace(measured, suspects=set())))  # whatever the reference

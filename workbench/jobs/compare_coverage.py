@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from workbench.checkpoint.catalog import Key
 from workbench.diagnosis.coverage import (
@@ -66,7 +67,7 @@ class Run:
     def _wrong_reference(self) -> bool:
         return any(found.code == WRONG_REFERENCE for found in self.findings[WEIGHTS])
 
-    @property
+    @cached_property
     def _same_values(self) -> bool:
         """Whether the reference is the model's copy, or was dequantized from it. An original differs by rounding."""
         schemes = ((self.pair.model.scheme(key), check.error) for key, check in self.measured.checks.items())

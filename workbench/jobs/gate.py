@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from workbench.diagnosis.coverage import KL_LIMIT, not_run, ran
+from workbench.diagnosis.coverage import KL_LIMIT, WRONG_REFERENCE, not_run, ran
 from workbench.diagnosis.finding import Finding, claim, finding
 from workbench.errors import WorkbenchError
 from workbench.measure.records import OutputMetrics, as_metric
@@ -56,7 +56,7 @@ def _why_unfit(baseline: JobResult) -> str:
     """Any model would pass against a bad one."""
     output = baseline.output
     for found in baseline.findings:
-        if found.severity == "error" or found.code in ("kl-out-of-range", "wrong-reference"):
+        if found.severity == "error" or found.code in ("kl-out-of-range", WRONG_REFERENCE):
             return f"it is the result of a model with the finding `{found.code}`"
     if not (output and output.token_kl and output.kl is not None and baseline.digests):
         return "it holds no KL by token"

@@ -14,7 +14,7 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.checkpoint.writer import check_destination
-from workbench.diagnosis.coverage import OUTPUTS, ran
+from workbench.diagnosis.coverage import OUTPUTS, WRONG_REFERENCE, ran
 from workbench.diagnosis.finding import Finding, counted
 from workbench.errors import WorkbenchError
 from workbench.fixes.actions import apply_fix
@@ -113,7 +113,7 @@ def plan_precision(
 
 def _require_sound(model: Checkpoint, findings: list[Finding]) -> None:
     for found in findings:
-        if found.severity == "error" or found.code == "wrong-reference":
+        if found.severity == "error" or found.code == WRONG_REFERENCE:
             raise WorkbenchError(f"{model.name} cannot be planned for. {found.summary} `compare` has the details.")
 
 

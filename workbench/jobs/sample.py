@@ -8,7 +8,17 @@ from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.ranges import prefetched
 from workbench.checkpoint.tensors import LazyTensor, Stored, total_bytes
-from workbench.diagnosis.coverage import CONFIG, TOKENIZER, VALUES, WEIGHTS, Check, not_asked, not_run, ran
+from workbench.diagnosis.coverage import (
+    CONFIG,
+    TOKENIZER,
+    VALUES,
+    WEIGHTS,
+    WRONG_REFERENCE,
+    Check,
+    not_asked,
+    not_run,
+    ran,
+)
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import check_measurement
 from workbench.diagnosis.settings import check_config
@@ -112,7 +122,7 @@ def sample_checkpoint(
         made += [_CHANGED if changed else ran(WEIGHTS, weights, findings.weights), *unfit_reference(pair, False)]
         made += _unmatched(pair, layers)
         needs.append(WEIGHTS)
-        if all(found.code != "wrong-reference" for found in findings.weights):
+        if all(found.code != WRONG_REFERENCE for found in findings.weights):
             made += [check_config(model, reference), *check_tokenizer(model, reference)]
             needs += CONFIG, TOKENIZER
     return replace(

@@ -2,12 +2,21 @@
 
 from typing import NamedTuple
 
-from workbench.diagnosis.coverage import ACTIVATIONS, CONFIG, FAILED, LOADING, TOKENIZER, VALUES, WEIGHTS
+from workbench.diagnosis.coverage import (
+    ACTIVATIONS,
+    CONFIG,
+    FAILED,
+    LOADING,
+    TOKENIZER,
+    VALUES,
+    WEIGHTS,
+    WRONG_REFERENCE,
+)
 from workbench.result import RECORDING, JobResult
 from workbench.views.command_line import CommandLine, command_lines
 
 _OF_THE_CHECKPOINT = {LOADING, VALUES, CONFIG, TOKENIZER, WEIGHTS, ACTIVATIONS}
-_NO_EDIT_HELPS = {"block-vs-tp", "out-of-memory", "wrong-reference"}
+_NO_EDIT_HELPS = {"block-vs-tp", "out-of-memory", WRONG_REFERENCE}
 _ALSO_OF_FIX = {"--engine", "--gpu", "--launch", "--tp", "--hide-modules-to-not-convert", "--prompts", "--tokens"}
 _ALSO_OF_FIX |= {"--device", "--memory"}
 
@@ -36,7 +45,7 @@ def next_step(result: JobResult) -> NextStep:
 
 
 def _has_wrong_reference(result: JobResult) -> bool:
-    return any(found.code == "wrong-reference" for found in result.findings)
+    return any(found.code == WRONG_REFERENCE for found in result.findings)
 
 
 def _fix_command(result: JobResult) -> str:

@@ -1,6 +1,5 @@
 """Rollouts from a file or from Python, a row at a time."""
 
-import json
 import os
 import pickle
 import re
@@ -12,6 +11,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompt_rows import parse_json
+from workbench.inputs.prompts import json_or_none
 from workbench.inputs.rollouts.rows import LOGPROBS, PROMPT, SEQUENCE, Rollout, read_rollout
 from workbench.paths import user_path
 
@@ -64,19 +64,13 @@ def _json_records(path: Path) -> Iterator[tuple[int | None, Any]]:
 
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_JSON_CHARACTERS + 1), ""), 1):
-            if line.strip() in ("[", "{") or (number == 1 and line.lstrip().startswith("[") and not _is_json(line)):
+            if line.strip() in ("[", "{") or (
+                number == 1 and line.lstrip().startswith("[") and json_or_none(line) is None
+            ):
                 yield None, parse_json(limited("\n" * (number - 1) + line + file.read(MAX_JSON_CHARACTERS)), str(path))
             elif line.strip():
                 record = parse_json(limited(line).strip(), f"{path}, line {number}")
                 yield None if isinstance(record, list) else number, record
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _tensors(path: Path) -> Any:

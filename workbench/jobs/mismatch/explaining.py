@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -70,6 +70,7 @@ class Explainer:
     observed: Callable[[Sample], Tensor]
     task: str
     asked: Sequence[Candidate] = ()  # these are always run on every token
+    _samplings: dict[Run, Sampling] = field(default_factory=dict, init=False)
 
     def explain(
         self, others: Iterable[Candidate], by_layer: Iterable[Candidate] = (), wider: Iterable[Candidate] = ()
@@ -170,8 +171,10 @@ class Explainer:
     def _resampled(self, run: Run) -> Fit:
         if not len(scored := spread_over(self._judge.telling.nonzero()[:, 0], RANKING_TOKENS)):
             return Fit(run)
-        given = run.sample.ids[scored], run.temperatures[scored], self._judge.observed[scored]
-        return Fit(run, fitted_sampling(run.logits(scored), *given))
+        if run not in self._samplings:
+            given = run.sample.ids[scored], run.temperatures[scored], self._judge.observed[scored]
+            self._samplings[run] = fitted_sampling(run.logits(scored), *given)
+        return Fit(run, self._samplings[run])
 
     def _part(self, fails: bool) -> Emulator:
         """On the worst rows; or, where none is wrong, on those that are quickest to run."""

@@ -26,7 +26,7 @@ from workbench.jobs.mismatch.checks import Judged, RecordedRouting
 from workbench.jobs.mismatch.emulating import Candidate, Emulator, Run
 from workbench.jobs.mismatch.explaining import Explainer, Explanation, Fit
 from workbench.jobs.mismatch.reading import Read, read_rollouts
-from workbench.jobs.mismatch.splitting import Splitter
+from workbench.jobs.mismatch.splitting import Splitter, with_bf16_cache
 from workbench.measure.records import as_metric
 from workbench.measure.rollouts.gap import GapMeter
 from workbench.measure.rollouts.records import Mismatch
@@ -155,7 +155,7 @@ def _trainer_side(
         if not own.logprobs(Sampling()).isfinite().all():
             raise NotRunnable("the trainer's weights give NaN")
         return None, Fit(own), next(iter(replayed), None)
-    others = [Candidate(replace(candidates.weights, kv_cache=lambda layer: None), QUANTIZED)]
+    others = [Candidate(with_bf16_cache(candidates.weights), QUANTIZED)]
     if previous := candidates.previous:
         others.append(Candidate(Weights.of(previous).dequantized(), STALE, previous.name))
     explainer = Explainer(trainer, attrgetter("trainer"), task, replays)

@@ -23,7 +23,6 @@ _COPIED = "The trainer's log-probabilities are a copy of the rollouts', so the t
 
 @dataclass(frozen=True)
 class Read:
-    name: str
     sample: Sample
     rows: int
     all_rows: RolloutGap | None  # if they have the trainer's log-probabilities, and the sample is only a part
@@ -69,7 +68,7 @@ def read_rollouts(source: Any, model: Checkpoint, tokens: int, cap: float, progr
         _COPIED if first.trainer is not None and not differs else "",
     ]
     all_rows = meter.gap() if differs and len(sample.ids) < scored else None
-    return Read(reader.name, sample, count, all_rows, list(filter(None, notes)), unjudged)
+    return Read(sample, count, all_rows, list(filter(None, notes)), unjudged)
 
 
 def _beside(drawn: list[Rollout], standouts: list[Rollout], tokens: int) -> tuple[dict[int, Rollout], list[int]]:

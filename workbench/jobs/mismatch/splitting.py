@@ -149,12 +149,12 @@ class Splitter:
 
     def _stages(self) -> Iterator[tuple[str, Weights]]:
         model = self._model
-        stages = {records.WEIGHTS: _bf16_cache(_weights_only(model)), records.INPUTS: _bf16_cache(model)}
+        stages = {records.WEIGHTS: with_bf16_cache(_weights_only(model)), records.INPUTS: with_bf16_cache(model)}
         return (stage for stage in (stages | {records.KV_CACHE: model}).items() if stage[0] in self._rounded)
 
     def _remedies(self) -> Iterator[tuple[str, Weights]]:
         if records.KV_CACHE in self._rounded:
-            yield records.BF16_CACHE, _bf16_cache(self._model)
+            yield records.BF16_CACHE, with_bf16_cache(self._model)
         if records.INPUTS in self._rounded:
             yield records.WEIGHTS_ONLY, _weights_only(self._model)
         if records.WEIGHTS in self._rounded:
@@ -194,5 +194,5 @@ def _weights_only(weights: Weights) -> Weights:
     return with_fault(weights, read)
 
 
-def _bf16_cache(weights: Weights) -> Weights:
+def with_bf16_cache(weights: Weights) -> Weights:
     return replace(weights, kv_cache=lambda layer: None)
