@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 # Linux starts a child's peak at its parent's size, so a small Python stands between.
@@ -26,11 +27,13 @@ class Usage(NamedTuple):
         return f"{self.seconds:.2f} s, {self.peak / 2**30:.2f} GiB"
 
 
-def measure(*command: object) -> Usage:
-    with tempfile.TemporaryFile("w+") as log:
+def measure(*command: object, cache: Path | None = None) -> Usage:
+    """It starts with an empty cache, unless it is given the folder of one."""
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as empty:
+        variables = os.environ | _SETTINGS | {"XDG_CACHE_HOME": str(cache or empty)}
         start = time.perf_counter()
         launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-        done = subprocess.run(launch, stdout=subprocess.PIPE, stderr=log, env=os.environ | _SETTINGS)
+        done = subprocess.run(launch, stdout=subprocess.PIPE, stderr=log, env=variables)
         seconds = time.perf_counter() - start
         if done.returncode:
             log.seek(0)

@@ -9,6 +9,7 @@ from tests.leftovers import nothing_left_behind  # noqa: F401 (every test uses i
 # Before anything can import vLLM or the hub client.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share their cores with probes and browsers
+os.environ["FP8_WORKBENCH_CACHE_SIZE"] = "0"  # no test sees another's answers, or the developer's
 
 PASSED_QUICK = "workbench/passed-quick"
 
@@ -47,6 +48,16 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") and not excused:
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Switches the cache on, empty."""
+    from workbench import cache
+
+    monkeypatch.delenv(cache.SIZE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return cache.folder()
 
 
 @pytest.fixture
