@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.intent.weights import Weights
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.generation import Decoder
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.runtime import make_runtime
 
 TEXT = {
     "vocab_size": 320,

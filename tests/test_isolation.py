@@ -18,7 +18,7 @@ from tests.leftovers import torch_settings
 from tests.models import edited, tensors_of, tiny_model
 from tests.needs import ROOT
 from workbench.isolation import isolated
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 from workbench.torch_state import DefaultDtype, Settings, ieee_float32
 
 QUICK = {"engine": "rules", "tokens": 48, "device": "cpu", "memory": "1GB"}

@@ -4,6 +4,7 @@ With no `owner` it answers as a gateway might, with tokens as text and no ids, u
 """
 
 import copy
+import itertools
 import json
 import threading
 import time
@@ -20,9 +21,9 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.engines import choose_engine, read_launch
 from workbench.inputs.tokenizer import Tokenizer
 from workbench.runners import traffic
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.generation import Decoder
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.runtime import make_runtime
 
 BLOCK = 16
 
@@ -66,16 +67,23 @@ class Handler(BaseHTTPRequestHandler):
             asked.prompt, asked.count, asked.echo = body["prompt"], body["max_tokens"], body["echo"]
         if len(asked.prompt) + asked.count > server.length:
             return self.answer(400, {"message": f"This model's maximum context length is {server.length} tokens."})
-        server.waiting.append(self)
+        asked.others = self.batched_with(asked)
         time.sleep(server.delay)
         with server.computing:
-            asked.others, asked.cached = len(server.waiting) - 1, self.cached(asked)
+            asked.cached = self.cached(asked)
             server.asked.append(asked)
             if not (refusal := server.refusal(asked)):
                 ids, logits = continued(server.folder(asked), tuple(asked.prompt), asked.count)
                 rows = server.values(logits.clone(), ids, asked)
-            server.waiting.remove(self)
         return self.answer(*refusal or (200, (self.native if native else self.openai)(asked, ids, rows)))
+
+    def batched_with(self, asked):
+        """The first requests of a load wait for each other, so that the luck of threads leaves none of them alone."""
+        server = self.server
+        if not server.batch or asked.count != traffic.AT_ONCE_DECODED or next(server.arrived) >= server.batch.parties:
+            return 0
+        server.batch.wait(timeout=120)
+        return server.batch.parties - 1
 
     def cached(self, asked):
         """As in both engines, a prompt that is scored reuses nothing."""
@@ -128,7 +136,8 @@ class Mock(ThreadingHTTPServer):
         self.values = lambda rows, *_: rows.log_softmax(-1)
         self.owner, self.listing, self.pages = None, None, {}
         self.length, self.delay, self.alternatives, self.salts = 48, 0, False, True
-        self.keys, self.blocks, self.asked, self.waiting, self.computing = set(), set(), [], [], threading.Lock()
+        self.keys, self.blocks, self.asked, self.computing = set(), set(), [], threading.Lock()
+        self.batch, self.arrived = None, itertools.count()
 
     def wrong_if(self, condition, folder):
         right = self.folder

@@ -19,9 +19,9 @@ from workbench.engines.gpus import parse_gpu
 from workbench.formats import SCHEMES
 from workbench.formats.quantize import quantize
 from workbench.inputs.tokenizer import Tokenizer
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.generation import Decoder
 from workbench.runners.emulation.meta_model import MetaModel
-from workbench.runners.runtime import make_runtime
 
 TRITON = "--linear-backend triton --moe-backend triton"  # as that tool asks for them
 TEXT = "The capital of France is Paris. What is the capital of Italy?"

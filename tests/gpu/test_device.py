@@ -21,7 +21,7 @@ from workbench.formats.quantize import convert, quantize, quantize_activations, 
 from workbench.formats.weight import Weight
 from workbench.jobs.session import Session
 from workbench.options import Options
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 
 pytestmark = pytest.mark.slow
 

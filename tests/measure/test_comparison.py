@@ -12,7 +12,7 @@ from workbench.jobs import compare
 from workbench.jobs.session import Session
 from workbench.options import Options
 from workbench.progress import Cancelled
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 
 QUICK = {"engine": "rules", "tokens": 128, "device": "cpu"}
 

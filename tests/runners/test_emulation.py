@@ -6,9 +6,9 @@ from workbench.checkpoint.sources import open_checkpoint
 from workbench.inputs.tokens import Tokens
 from workbench.intent.weights import Weights
 from workbench.progress import silent
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import Emulation, runnable
 from workbench.runners.runner import run_layers
-from workbench.runners.runtime import make_runtime
 
 TOKENS = Tokens([list(range(5, 17)), list(range(40, 50)), [7, 8, 9]], None)  # two batches, one with padding
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 
 # In a process of its own, since torch cannot unset these. Each setting is made in a fork.
 PRECISIONS = """
 import json, os, sys, torch
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 
 def settings():
     try:

@@ -17,9 +17,9 @@ from workbench.cli import app
 from workbench.inputs.requests import Requests
 from workbench.intent.weights import Weights
 from workbench.progress import silent
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.loglikelihood import budget_for, score_requests
 from workbench.runners.emulation.runner import runnable
-from workbench.runners.runtime import make_runtime
 
 QUICKLY = {"engine": "rules", "tokens": 128, "device": "cpu"}
 # At 1 no sequence is padded, which changes how attention rounds in BF16.

@@ -44,9 +44,9 @@ from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import Digests, JobResult
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.meta_model import needs_remote_code
 from workbench.runners.recording import Recording
-from workbench.runners.runtime import make_runtime
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,10 @@ from workbench.measure.records import OutputMetrics
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import Emulation, runnable
 from workbench.runners.runner import run_layers
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime
 from workbench.thresholds import KL_CEILING
 
 

@@ -13,10 +13,10 @@ from workbench.jobs.compare_setup import naming, size_obstacle
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import Generation
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.generation import Decoder
 from workbench.runners.emulation.meta_model import why_not_runnable
 from workbench.runners.emulation.runner import runnable
-from workbench.runners.runtime import make_runtime
 
 
 def generate_as_loaded(

@@ -37,9 +37,10 @@ from workbench.measure.sensitivity import kl_shares
 from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
 from workbench.result import JobResult, TradeOff
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import Emulation
 from workbench.runners.runner import run_through
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime
 from workbench.sizes import parse_size
 from workbench.thresholds import GAP_CONFIDENCE, KL_CEILING
 

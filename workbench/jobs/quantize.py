@@ -20,7 +20,8 @@ from workbench.jobs.audit import Audit
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
-from workbench.runners.runtime import MOST_WORKERS, make_runtime
+from workbench.runners.devices import make_runtime
+from workbench.runners.runtime import MOST_WORKERS
 
 
 def quantize_checkpoint(

@@ -32,11 +32,11 @@ from workbench.options import Options
 from workbench.paths import write_file
 from workbench.progress import Progress
 from workbench.result import Digests, JobResult, new_result, with_checks
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import Emulation, runnable
 from workbench.runners.recording import RECORDED_SCHEMES, Recording, sample_vocabulary
 from workbench.runners.recording_file import recording_bytes
 from workbench.runners.runner import run_layers
-from workbench.runners.runtime import make_runtime
 from workbench.thresholds import FEWEST_TOKENS
 
 

@@ -47,9 +47,9 @@ from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import runnable
 from workbench.runners.recording import Recording
-from workbench.runners.runtime import make_runtime
 from workbench.thresholds import BF16_KL, KL_DEVIATIONS
 
 

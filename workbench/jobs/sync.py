@@ -16,7 +16,7 @@ from workbench.jobs.compare import compare_checkpoint
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
-from workbench.runners.runtime import make_runtime
+from workbench.runners.devices import make_runtime
 from workbench.weight_sync.checks import sync_findings, sync_rows, unplaced_finding
 from workbench.weight_sync.code_checks import CodesRow
 from workbench.weight_sync.codes import CodeComparison

@@ -23,10 +23,11 @@ from workbench.measure.accuracy import TaskAccuracy, flips, paired_interval
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult, with_checks
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.loglikelihood import Budget, budget_for, score_requests
 from workbench.runners.emulation.meta_model import MetaModel, why_not_runnable
 from workbench.runners.recording import Recording
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime
 from workbench.thresholds import TASK_CONFIDENCE
 
 if TYPE_CHECKING:

@@ -32,8 +32,9 @@ from workbench.measure.trace.naming import Names
 from workbench.measure.trace.rounding import roundings
 from workbench.reproducer.inputs import Model
 from workbench.result import EngineInfo, JobResult, new_result, with_checks
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.runner import runnable
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """The device, the memory budget, and reading ahead of the arithmetic."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,13 +14,11 @@ import torch
 from workbench.engines.moe_kernel import MoeKernel
 from workbench.errors import WorkbenchError
 from workbench.formats.weight import Weight
-from workbench.sizes import parse_size
 from workbench.torch_state import Settings, ieee_float32, use_cores
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 MOST_WORKERS = 4  # more would wait for the interpreter's lock
-GPU_READERS = 4  # a card outruns one thread's reads, and a fast disk needs several in flight
 
 
 @dataclass(frozen=True)
@@ -105,29 +102,9 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
-    chosen = _device(device)
-    budget = int(0.8 * _free_memory(chosen)) if memory is None else parse_size(memory)
-    if chosen.type == "cuda":
-        return Runtime(chosen, budget, batch_experts=True, readers=GPU_READERS)
-    return Runtime(chosen, budget)
-
-
-def _free_memory(device: torch.device) -> int:
+def usable_memory(device: torch.device) -> int:
+    """The default budget: most of what is free."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or what torch has kept from an earlier run counts as used
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
-
-
-def _device(name: str | None) -> torch.device:
-    if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    match = re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", str(name))
-    if not match:
-        raise WorkbenchError(f"--device {name!r} is not supported. Use cpu, cuda or cuda:N.")
-    if name == "cpu":
-        return torch.device("cpu")
-    if int(match[1] or 0) >= torch.cuda.device_count():
-        raise WorkbenchError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices. Use --device cpu.")
-    return torch.device("cuda", int(match[1] or 0))
+        return int(0.8 * torch.cuda.mem_get_info(device)[0])
+    return int(0.8 * psutil.virtual_memory().available)

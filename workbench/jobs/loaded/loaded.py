@@ -45,9 +45,10 @@ from workbench.measure.weights.pair import ModelPair
 from workbench.options import MAX_TOKENS, SCORING, Options
 from workbench.progress import Progress, silent
 from workbench.result import JobResult, with_checks
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.emulation.runner import runnable
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime
 
 _NOT_LOADABLE = (
     "The engine cannot load this variant, as the findings say. Its figures are of the weights as they are stored."

@@ -34,9 +34,9 @@ from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
 from workbench.progress import Progress
 from workbench.result import JobResult
+from workbench.runners.devices import make_runtime
 from workbench.runners.emulation.requirements import least_memory, needed_shapes
 from workbench.runners.emulation.routing import changed_share
-from workbench.runners.runtime import make_runtime
 from workbench.runners.sampling import Sampling
 from workbench.sizes import parse_layers
 

@@ -32,7 +32,7 @@ from workbench.runners.emulation.runner import Emulation
 from workbench.runners.emulation.streaming import BatchedModel, State
 from workbench.runners.logits import Logits
 from workbench.runners.runner import Runner, Tick, run_layers
-from workbench.runners.runtime import Runtime, make_runtime
+from workbench.runners.runtime import Runtime, usable_memory
 
 HARNESS_BYTES, REQUEST_BYTES = 250_000_000, 4_000  # lm-eval with its libraries, and its record of one request
 _TEXT_BYTES = 12  # a token's id, and its text in lm-eval
@@ -78,7 +78,9 @@ def budget_for(requests: Requests, meta_model: MetaModel, runtime: Runtime) -> B
             f"--tasks needs {disk / 1e9:,.1f} GB for hidden states, and {folder} has {free / 1e9:,.1f} GB free. "
             "Set TMPDIR to a folder with room, or lower --limit."
         )
-    return Budget(chunks, third if on_cpu else make_runtime("cpu").memory // 2, replace(runtime, memory=3 * third))
+    return Budget(
+        chunks, third if on_cpu else usable_memory(torch.device("cpu")) // 2, replace(runtime, memory=3 * third)
+    )
 
 
 def score_requests(
