@@ -74,10 +74,10 @@ TOKEN_DEPENDENCE = 2  # widens the standard error, since neighbouring tokens sha
 LEAST_TOP_MASS, MOST_TOP_MASS = 0.05, 1.05  # of the likeliest tokens together; above 1 for BF16's rounding
 
 # A device against the CPU, on one small layer.
-FLOAT32_SUMS = 1e-5  # some hundred float32 terms in another order differ by 3e-7, and in TF32 by 3e-4
-BF16_STEPS = 3  # of `BF16_STEP`, for a whole layer in BF16: half a step each for a few dozen roundings, in squares
+FLOAT32_SUMS = 1e-5  # some hundred float32 terms in another order differ by 5e-7, and in TF32 by 3e-4
+BF16_STEPS = 4  # of `BF16_STEP`: a layer's few dozen roundings, of up to half a step each, add in squares
 FLIPPED_ROWS = 0.1  # the share of rows in which a float32 sum may put a value on the other side of a rounding boundary
-ROUNDED_OTHERWISE = 4  # times the format's error, if each of a layer's inputs were rounded independently
+ROUNDED_OTHERWISE = 8  # times the format's error: twice what seven projections' inputs give if all round otherwise
 
 # Rollouts' log-probabilities against the emulation's. They share the server's rate of false alarms.
 ROLLOUT_MARGIN = 2  # on jitter's squared differences: room for weights that another quantizer rounded

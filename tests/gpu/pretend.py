@@ -5,7 +5,7 @@ with its reciprocal. It says nothing else of a real card's kernels, streams or s
 import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.engines.process import process_for
 from workbench.engines.vllm import fused_moe
-from workbench.runners import runtime
+from workbench.runners import devices, runtime
 
 CARD = torch.device("cuda", 0)
 WAITS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__", "equal", "bincount"}
@@ -22,6 +22,7 @@ DIVISIONS = {"div": torch.mul, "__truediv__": torch.mul, "true_divide": torch.mu
 DIVISIONS |= dict.fromkeys(("div_", "__idiv__", "__itruediv__", "true_divide_", "divide_"), torch.Tensor.mul_)
 MEMORY = 8 << 30
 calls = Counter()
+kernels = {}  # by a torch function's name: what the card runs instead, given that function and its arguments
 _counting = threading.Lock()  # several readers copy at once
 _to = torch.Tensor.to
 
@@ -52,6 +53,8 @@ class OnCard(torch.Tensor):
         if name in DIVISIONS and not isinstance(args[1], OnCard) and not (kwargs or {}).get("rounding_mode"):
             exact = torch.promote_types(args[0].dtype, torch.float32)
             func, args = DIVISIONS[name], (args[0], torch.as_tensor(args[1], dtype=exact).reciprocal().item())
+        if name in kernels:
+            func = partial(kernels[name], func)
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -87,13 +90,18 @@ class _Factories(TorchFunctionMode):
 
 
 @contextmanager
-def pretend_card(cached=0):
-    """`cached`: the bytes that torch's allocator has kept from earlier work."""
+def pretend_card(cached=0, own_kernels=None):
+    """`cached`: the bytes that torch's allocator has kept from earlier work.
+
+    Only a card with `own_kernels`, even none, is yet to be checked against the CPU.
+    """
+    check = (lambda device: None) if own_kernels is None else cache(devices._difference_from_cpu.__wrapped__)
     kept = [cached]
     cuda = {
         "device_count": lambda: 1,
         "mem_get_info": lambda device: (MEMORY - sum(kept), MEMORY),
         "empty_cache": kept.clear,
+        "get_device_name": lambda device: "Pretend 100",
         "is_available": lambda: True,
         "Stream": mock.MagicMock(),  # modules that are imported meanwhile evaluate `Stream | None`
         "stream": lambda stream: nullcontext(),
@@ -104,6 +112,8 @@ def pretend_card(cached=0):
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch.Tensor, to=_move, pin_memory=lambda tensor: tensor),
+        mock.patch.dict(kernels, own_kernels or {}),
+        mock.patch.object(devices, "_difference_from_cpu", check),
         mock.patch.object(runtime, "_copy_stream", cache(runtime._copy_stream.__wrapped__)),
         # The worker has no GPU, so it runs under Triton's interpreter.
         mock.patch.object(fused_moe, "process_for", lambda *given: process_for(*given[:-1], "cpu")),

@@ -1,6 +1,7 @@
-"""Chooses the device that a job computes on."""
+"""Chooses the device that a job computes on, and refuses one that does not compute what the CPU does."""
 
 import re
+from functools import cache
 
 import torch
 
@@ -14,9 +15,25 @@ GPU_READERS = 4  # a card outruns one thread's reads, and a fast disk needs seve
 def make_runtime(device: str | None = None, memory: str | int | None = None) -> Runtime:
     chosen = _device(device)
     budget = usable_memory(chosen) if memory is None else parse_size(memory)
-    if chosen.type == "cuda":
-        return Runtime(chosen, budget, batch_experts=True, readers=GPU_READERS)
-    return Runtime(chosen, budget)
+    if chosen.type == "cpu":
+        return Runtime(chosen, budget)
+    if difference := _difference_from_cpu(chosen):
+        raise WorkbenchError(
+            f"{chosen} ({torch.cuda.get_device_name(chosen)}) does not compute what the CPU does, so it is not used. "
+            f"On a small test layer, {difference}. This says nothing about the checkpoint. Use --device cpu."
+        )
+    return _on_card(chosen, budget)
+
+
+def _on_card(device: torch.device, budget: int) -> Runtime:
+    return Runtime(device, budget, batch_experts=True, readers=GPU_READERS)
+
+
+@cache
+def _difference_from_cpu(device: torch.device) -> str | None:
+    from workbench.runners.device_check import BUDGET, difference_from_cpu  # `quantize` needs no transformers
+
+    return difference_from_cpu(_on_card(device, BUDGET))
 
 
 def _device(name: str | None) -> torch.device:
