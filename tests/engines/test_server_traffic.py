@@ -1,5 +1,7 @@
 """`compare --server` against a mock that is wrong on one kind of traffic, and what it then suggests."""
 
+import threading
+
 import pytest
 import torch
 
@@ -36,6 +38,7 @@ def wrong(demo_fp8, tmp_path_factory):
 def mock(demo_fp8):
     with mocked(demo_fp8) as server:
         server.owner, server.alternatives, server.length = "vllm", True, 200
+        server.batch = threading.Barrier(traffic.AT_ONCE)
         server.pages = {"/version": {"version": "0.35.0"}, "/metrics": METRICS.format(True)}
         yield server
 
@@ -48,7 +51,7 @@ def test_a_healthy_server_is_sound_and_leads_the_summary(mock, demo_fp8, capsys)
     result = workbench.compare(demo_fp8, server=mock.url, **QUICK)
     assert result.status == "sound" and not gaps(result)
     assert [one.kind for one in result.server.requests] == ["prefill", "decoding", "load", "prefix", "long"]
-    assert 0 < max(asked.others for asked in mock.asked) < traffic.AT_ONCE
+    assert sum(bool(asked.others) for asked in mock.asked) == traffic.AT_ONCE
     assert not any(asked.echo for asked in mock.asked if len(asked.prompt) > CHUNK)
     show_result(result)
     short = capsys.readouterr().out
