@@ -92,7 +92,7 @@ def play_settings(healthy: Checkpoint, reference: Checkpoint) -> Iterator[Score]
 
 
 def main(seed: int, schemes: Collection[str]) -> None:
-    draw, reference = random.Random(seed), open_checkpoint(GRANITE)
+    draw, reference = random.Random(seed), open_checkpoint(GRANITE, access="download")
     scores: list[Score] = []
     stray: list[str] = []
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import Access
 from workbench.checkpoint.sources import HasCheckpoint, Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.diagnosis.module_table import ModuleTable
@@ -77,7 +78,7 @@ def audit(
 ) -> JobResult:
     """Compare what the config intends, what is stored, and what the engine builds. Reads headers only."""
     values = values or job.options.reads_part
-    return job.audit(job.open(model, values=values, stream=True), values)
+    return job.audit(job.open(model, values=values, access="once"), values)
 
 
 @command("engine", "launch")
@@ -125,8 +126,9 @@ def compare(
     if server is not None and job.options.reads_part:
         raise WorkbenchError("--server is held against the whole model, so it takes no --sample or --layers.")
     gate, running = Gate(job.options, reference is not None), None
-    checkpoint = job.open(model, stream=server is None)  # a server's check runs the layers several times
-    original = None if reference is None else job.open_reference(reference, checkpoint, stream=server is None)
+    access: Access = "once" if server is None and not job.options.tasks else "keep"  # these run the layers again
+    checkpoint = job.open(model, access=access)
+    original = None if reference is None else job.open_reference(reference, checkpoint, access=access)
     if job.options.sample is not None:
         return job.sample("compare", checkpoint, original if isinstance(original, Checkpoint) else None)
     if server is not None:  # first, so that a wrong URL costs no time
@@ -141,7 +143,7 @@ def diff(job: Job, old: Model, new: Model) -> JobResult:
     """Name what changed between two checkpoints of one model, and measure KL between them as they are served."""
     from workbench.jobs.diff import diff_checkpoints
 
-    return diff_checkpoints(job.open(old, stream=True), job.open(new, stream=True), job.options, job.progress)
+    return diff_checkpoints(job.open(old, access="once"), job.open(new, access="once"), job.options, job.progress)
 
 
 @command("prompts", "tokens", "device", "memory")
@@ -149,7 +151,7 @@ def record(job: Job, reference: Model, out: Annotated[Folder, Flag("A new file, 
     """Save a reference's token ids and log-probabilities, so that later comparisons need no BF16 weights."""
     from workbench.jobs.record import record_reference
 
-    return record_reference(job.open(reference, stream=True), user_path(out), job.options, job.progress)
+    return record_reference(job.open(reference, access="once"), user_path(out), job.options, job.progress)
 
 
 @command(*MEASURING, "tp")
@@ -224,7 +226,7 @@ def quantize(
     """Write a BF16 model as FP8 that the engine loads, and audit it. Routers and the head stay in BF16."""
     from workbench.jobs.quantize import quantize_checkpoint
 
-    source, folder = job.open(model), user_path(out)
+    source, folder = job.open(model, access="once"), user_path(out)
     return quantize_checkpoint(source, folder, scheme, _listed(ignore), pow2_scales, job.options, job.progress)
 
 
@@ -392,7 +394,7 @@ class SyncQuantizer:
 
         served = open_checkpoint(model, values=False)
         if needs_values(served):
-            served = open_checkpoint(model, values=True)
+            served = open_checkpoint(model, commit=served.commit)
         self._quantize = StreamQuantizer(served, ModuleTable.load(served, Options(engine=engine).engines[0]).report)
 
     @isolated

@@ -120,7 +120,7 @@ def test_a_shard_that_was_uploaded_in_part_is_named(hub):
 
 
 def test_offline_only_a_whole_cached_copy_is_used(hub):
-    assert finds_the_router("org/headers") and finds_the_router(open_checkpoint("org/whole"))
+    assert finds_the_router("org/headers") and finds_the_router(open_checkpoint("org/whole", access="download"))
     hub.shutdown()
     hub.server_close()
     assert finds_the_router("org/whole")

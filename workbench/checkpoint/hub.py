@@ -1,11 +1,10 @@
-"""Checkpoints on the Hugging Face hub: by range requests, or a full download."""
+"""Checkpoints on the Hugging Face hub: by range requests, or a full download where nothing else will do."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from threading import Lock
 from typing import TypeVar
@@ -32,12 +31,16 @@ from workbench.checkpoint.folder import (
 )
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import UNKNOWN_SIZE, Json, parse_header, read_header
-from workbench.checkpoint.ranges import RemoteShard
-from workbench.checkpoint.tensors import Stored, Traffic
+from workbench.checkpoint.ranges import Access, RemoteShard, Stream
+from workbench.checkpoint.tensors import Stored, Traffic, byte_size
 from workbench.errors import WorkbenchError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.md", "LICENSE*"]
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.*", "generation_config.json"]
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.*", "generation_config.json"),
+    *("vocab.json", "merges.txt", "vocab.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer.model", "spiece.model", "tiktoken.model", "qwen.tiktoken", "tekken.json"),
+]
 _TRIES = 3
 _FIRST_READ = 1 << 17  # most headers fit, and then take one request
 _TIMEOUT_SECONDS = 30
@@ -46,18 +49,19 @@ _CUTS = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # by name: the clie
 T = TypeVar("T")
 
 
-def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False) -> Checkpoint:
-    """`access` is headers, stream (values are fetched when they are read) or download."""
+def open_hub(repo: str, revision: str | None, access: Access, commit: str = "") -> Checkpoint:
+    """Every file comes from one commit: the one that is given, or else the one that `revision` names now."""
     name, traffic = f"{repo}@{revision}" if revision else repo, Traffic()
+    revision, streams = commit or revision, access not in ("headers", "download")
     try:
         with _explained(name):
             info = _retried(lambda: _model_info(repo, revision, traffic))
             files = {sibling["rfilename"] for sibling in info.get("siblings") or []}
-            folder = _fetch_configs(name, repo, revision, files, traffic)
+            folder = _fetch_configs(name, repo, info.get("sha") or revision, files, traffic)
             index = read_index(folder, files)
-            shards, version = choose_shards(name, files, index), info.get("sha") or revision
+            shards, version = choose_shards(name, files, index), folder.name
             links = {shard: _Link(name, hf_hub_url(repo, shard, revision=version), traffic) for shard in shards}
-            small = {"headers": [], "stream": _TOKENIZER_FILES, "download": _SMALL_FILES}[access]
+            small = {"headers": [], "download": _SMALL_FILES}.get(access, _TOKENIZER_FILES)
             with ThreadPoolExecutor(8) as pool:  # file by file, since only those requests are retried
 
                 def download(wanted: Iterable[str]) -> None:
@@ -66,29 +70,39 @@ def open_hub(repo: str, revision: str | None, access: str, in_part: bool = False
                 download(filter_repo_objects(files, allow_patterns=small) if small else ())
                 absent = [] if access == "download" else [s for s in shards if not (folder / s).exists()]
                 headers = dict(zip(absent, pool.map(lambda s: links[s].header(repo, s), absent), strict=True))
-                if access == "stream" and not all(link.serves_ranges for link in links.values()):
-                    if in_part:
+                if streams and not all(link.serves_ranges for link in links.values()):
+                    if access == "part":
                         raise WorkbenchError(f"{name}: this hub sends only whole files, so no part can be read alone.")
                     headers = {}
                 download(shard for shard in shards if shard not in headers)
+            if not headers:  # offline, the cache must know which commit the revision names
+                _download(repo, CONFIG, revision, Traffic())
     except _Unreachable as unreachable:
         return _from_cache(name, repo, revision, unreachable)
-    for shard, header in headers.items() if access == "stream" else ():
-        for tensor in islice(header.values(), 1):
-            tensor.shard.remote = RemoteShard(links[shard].fetch)
+    if streams:
+        stream = Stream(cache_folder(repo) if access == "keep" else None, reads_ahead=access != "part")
+        for shard, header in headers.items():
+            if last := max(header.values(), key=_end_of, default=None):
+                last.shard.remote = RemoteShard(shard, _end_of(last), links[shard].fetch, stream)
     every = {shard: headers[shard] if shard in headers else read_header(folder / shard) for shard in shards}
     hub_files = {file: partial(_download_later, name, repo, file, version, traffic) for file in files}
     checkpoint = assemble(name, folder, files, index, every, traffic)
     return replace(checkpoint, commit=info.get("sha") or "", hub_files=hub_files)
 
 
+def _end_of(tensor: Stored) -> int:
+    return tensor.shard.data_start + tensor.offset + byte_size(tensor.dtype, tensor.shape)
+
+
 def _fetch_configs(name: str, repo: str, revision: str | None, files: set[str], traffic: Traffic) -> Path:
-    """With the index. Gives their folder in the cache."""
+    """With the index. Gives their folder in the cache, whose name is their commit."""
     if CONFIG not in files:
         choose_shards(name, files, {})  # a GGUF or an adapter is the better explanation
         raise WorkbenchError(f"{name} has no {CONFIG}.")
-    fetched = [_download(repo, file, revision, traffic) for file in files & {CONFIG, SIDE_CONFIG, index_name(files)}]
-    return Path(fetched[0]).parent
+    folder = Path(_download(repo, CONFIG, revision, traffic)).parent
+    for file in files & {SIDE_CONFIG, index_name(files)}:
+        _download(repo, file, folder.name, traffic)
+    return folder
 
 
 def _download(repo: str, file: str, revision: str | None, traffic: Traffic) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from workbench.checkpoint.folder import CONFIG, open_folder
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import HUB_ID
+from workbench.checkpoint.ranges import Access
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -27,11 +28,10 @@ Source = str | os.PathLike[str] | Checkpoint | HasCheckpoint  # or a transformer
 RECORDING_FORMAT = "fp8-workbench recording"
 
 
-def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False, in_part: bool = False) -> Checkpoint:
+def open_checkpoint(source: Source, *, values: bool = True, access: Access = "keep", commit: str = "") -> Checkpoint:
     """Opens a folder, a file in one, or `org/model[@revision]`.
 
-    Without `values`, the hub gives headers only. With `stream`, values are fetched when they are read, and not kept.
-    `in_part` refuses a hub that can only send whole files.
+    Without `values`, the hub gives headers only. `commit` is that of an earlier opening, since a revision may move.
     """
     if not isinstance(source, str | os.PathLike):
         opened = source if isinstance(source, Checkpoint) else getattr(in_memory(source) or source, "checkpoint", None)
@@ -52,8 +52,7 @@ def open_checkpoint(source: Source, *, values: bool = True, stream: bool = False
     if isinstance(source, str) and (match := HUB_ID.fullmatch(text)):
         from workbench.checkpoint import hub
 
-        access = "headers" if not values else "stream" if stream else "download"
-        return hub.open_hub(match[1], match[2], access, in_part)
+        return hub.open_hub(match[1], match[2], access if values else "headers", commit)
     raise WorkbenchError(f"{text!r}: no such folder or file, and not a hub id of the form org/model.")
 
 

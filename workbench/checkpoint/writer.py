@@ -14,10 +14,12 @@ from filelock import FileLock, Timeout
 
 from workbench.checkpoint.companions import find_companions
 from workbench.checkpoint.copying import bytes_on_disk, copy_sparse, hard_link, reflink
+from workbench.checkpoint.fetched import make_room
 from workbench.checkpoint.folder import CONFIG, INDEX, SIDE_CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.modules import owner_of
 from workbench.checkpoint.parsing import Json
+from workbench.checkpoint.ranges import RemoteShard
 from workbench.checkpoint.tensors import DTYPES, LazyTensor, Shard, Stored, byte_size, total_bytes
 from workbench.errors import WorkbenchError
 from workbench.paths import check_writable, cleaning_up_on_termination, real_path
@@ -88,10 +90,12 @@ def _fill(
         names = ["model.safetensors"]
     written = {CONFIG, SIDE_CONFIG, INDEX, *extra_files, *checkpoint.files}
     companions, notes = find_companions(checkpoint, written, folder)
-    to_write, to_copy = {}, {}
+    to_write, to_copy, to_fetch = {}, {}, {}
     for name, (tensors, whole) in zip(names, shards, strict=True):
         if whole is None:
             to_write[name] = tensors
+        elif isinstance(whole, RemoteShard):
+            to_fetch[name] = whole
         elif not (hard_link if link else reflink)(whole, folder / name):
             to_copy[name] = whole
     for name, path in companions.items():
@@ -99,13 +103,15 @@ def _fill(
         if not reflink(path, folder / name):
             to_copy[name] = path
     needed = sum(map(total_bytes, to_write.values())) + sum(map(bytes_on_disk, to_copy.values()))
-    if needed > (free := shutil.disk_usage(folder).free):
+    needed += sum(whole.size for whole in to_fetch.values())
+    if needed > (free := make_room(folder, needed)):
         problem = f"{folder.parent} has {free / 1e9:.2f} GB of free space, and {needed / 1e9:.2f} GB is needed."
         if to_copy.keys() & names:
             problem += " With --link, on the source's file system, untouched shards would take none."
         raise WorkbenchError(problem)
     writes = [_write_shard(folder / name, tensors, map_work) for name, tensors in to_write.items()]
     copies = [copy_sparse(whole, folder / name) for name, whole in to_copy.items()]
+    copies += [whole.copy(folder / name) for name, whole in to_fetch.items()]
     done = 0
     for counts in writes + copies:
         with closing(counts):  # so that an interrupt stops all work
@@ -128,14 +134,14 @@ def _fill(
     return notes
 
 
-def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | None]]:
+def _plan_shards(checkpoint: Checkpoint) -> list[tuple[Tensors, Path | RemoteShard | None]]:
     """Each shard's tensors, and the file that already holds exactly those, if one does."""
     by_shard: dict[Shard, Tensors] = defaultdict(dict)
     for name, tensor in checkpoint.tensors.items():
         if isinstance(tensor, Stored) and tensor.name == name:
             by_shard[tensor.shard][name] = tensor
-    shards: list[tuple[Tensors, Path | None]] = [
-        (tensors, shard.path)
+    shards: list[tuple[Tensors, Path | RemoteShard | None]] = [
+        (tensors, shard.remote if isinstance(shard.remote, RemoteShard) else shard.path)
         for shard, tensors in by_shard.items()
         if len(tensors) == shard.tensor_count and not shard.defect
     ]

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from typing import Any, get_args, get_origin
@@ -30,7 +31,8 @@ class Command:
     def run(self, options: Options, progress: Progress, on_finding: OnFinding = ignore_finding, **own: Any) -> Any:
         """Of `options`, only those that this command takes count."""
         job = Job(Options(**self._shared(options)), progress, on_finding)
-        made = self.function(job, **own)
+        with closing(job):
+            made = self.function(job, **own)
         if not self.gives_result:
             return made
         line = job.reproduce or self.line(job.options, **own)

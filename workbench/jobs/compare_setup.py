@@ -127,6 +127,12 @@ def saved_run(
     shards = [{t.shard for t in side.tensors.values() if isinstance(t, Stored)} for side in pair.checkpoints]
     if not any(shard.remote for own in shards for shard in own):
         return None
+    for side in pair.checkpoints:  # a name and a commit do not stand for weights that a fix or an update has made
+        if not all(
+            isinstance(tensor, Stored) and tensor.name == name and tensor.shard.traffic is side.traffic
+            for name, tensor in side.tensors.items()
+        ):
+            return None
     states = [
         (side.name, side.commit, side.config, sorted((s.name, s.path.stat().st_mtime_ns) for s in own if s.path))
         for side, own in zip(pair.checkpoints, shards, strict=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import Access, free_disk
 from workbench.checkpoint.sources import Source, open_checkpoint
 from workbench.diagnosis.finding import OnFinding, ignore_finding
 from workbench.engines.server import Server
@@ -44,18 +45,23 @@ class Job:
     def commits(self) -> dict[str, str]:
         return {checkpoint.name: checkpoint.commit for checkpoint in self._opened if checkpoint.commit}
 
-    def open(self, source: Source, *, values: bool = True, stream: bool = False) -> Checkpoint:
-        checkpoint = open_checkpoint(source, values=values, stream=stream, in_part=self.options.reads_part)
+    def open(self, source: Source, *, values: bool = True, access: Access = "keep") -> Checkpoint:
+        if self.options.reads_part and access != "download":
+            access = "part"
+        checkpoint = open_checkpoint(source, values=values, access=access)
         if checkpoint is not source:
             self._opened.append(checkpoint)
         return checkpoint
 
-    def open_reference(self, source: Source, model: Checkpoint, *, stream: bool = False) -> Checkpoint | Recording:
+    def close(self) -> None:
+        free_disk(*self._opened)
+
+    def open_reference(self, source: Source, model: Checkpoint, *, access: Access = "keep") -> Checkpoint | Recording:
         from workbench.inputs.tokenizer import Tokenizer
         from workbench.runners.recording_file import is_recording, read_recording
 
         if not isinstance(source, str | os.PathLike) or not is_recording(path := Path(os.path.expanduser(source))):  # noqa: PTH111
-            return self.open(source, stream=stream)
+            return self.open(source, access=access)
         if self.options.prompts is not None or self.options.reads_part:
             raise WorkbenchError(f"{path} is a recording, so it takes no --prompts, --sample or --layers.")
         return read_recording(path, Tokenizer.find(model))

@@ -56,7 +56,8 @@ def trace_engine(job: Job, asked: Tracing) -> JobResult:
     options, live = job.options, None if asked.live is None else live_engine(asked.live)
     if not (source := asked.model or (live and live.model)):
         raise WorkbenchError("Say which checkpoint the engine was loaded from, with `model=`.")
-    checkpoint = job.open(source, stream=asked.dump is not None and asked.server is None)
+    starts_engine = not (live or asked.dump)  # which loads whole files
+    checkpoint = job.open(source, access="download" if starts_engine else "keep")
     for folder in filter(None, (asked.save, asked.reproducer)):
         check_destination(folder, checkpoint)
     # An engine has taken most of its card, so the judge stays off that unless it is told otherwise.

@@ -49,7 +49,8 @@ class _Probes(Runner[None]):
 
 def kl_shares(pair: ModelPair, units: Mapping[str, set[Key]], model: Emulation, progress: Progress) -> dict[str, float]:
     """`model` is before its first layer. A unit's keys lie in one layer."""
-    run_through([probes := _Probes(pair, units, model)], len(model.model.meta_model), progress, "Ranking")
+    probes = _Probes(pair, units, model)
+    run_through([probes], len(model.model.meta_model), progress, "Ranking", pair.checkpoints)
     ends = [replace(probes.base, state=state).logits() for state in probes.states.values()]
     scores = score(probes.base.logits(), ends, model.tokens)[1:]
     slopes = {layer: one.kl.mean().item() / PROBE_SIZE**2 for layer, one in zip(probes.states, scores, strict=True)}

@@ -65,9 +65,11 @@ def run_layers(
     progress(task, len(layers), len(layers) + 1)
 
 
-def run_through(runners: Sequence[Runner[Step]], count: int, progress: Progress, task: str) -> None:
+def run_through(
+    runners: Sequence[Runner[Step]], count: int, progress: Progress, task: str, checkpoints: Sequence[Checkpoint] = ()
+) -> None:
     """For a caller that wants only the logits."""
-    for _ in run_layers(runners, range(count), progress, task):
+    for _ in run_layers(runners, range(count), progress, task, checkpoints):
         pass
 
 

@@ -26,7 +26,7 @@ def in_parts(
 ) -> Iterator[Weights]:
     """At most a layer of a stream is held. Quantized tensors in memory are read by the served model's config."""
     if isinstance(given, str | os.PathLike | Checkpoint | HasCheckpoint):
-        yield Weights.of(open_checkpoint(given))
+        yield Weights.of(open_checkpoint(given, access="once"))
         return
     # An iterator may reuse its buffers, and a collection cannot.
     parts = Parts(served, streamed=not isinstance(given, Collection), whole_layers=whole_layers, layers=layers)

@@ -81,8 +81,7 @@ class Loaded:
     def open(model: Any, reference: Any, options: Options) -> Loaded:
         memories = {id(one): memory for one in (model, reference) if (memory := in_memory(one))}
         own, other = (
-            None if one is None else open_checkpoint(memories.get(id(one), one), stream=True)
-            for one in (model, reference)
+            None if one is None else open_checkpoint(memories.get(id(one), one)) for one in (model, reference)
         )
         if own is None:
             raise WorkbenchError("`load_model` takes a folder, a hub id or a transformers model, and not None.")

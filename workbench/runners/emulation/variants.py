@@ -61,7 +61,8 @@ class Variants(Runner[None]):
 
     def logprobs(self, ids: Tensor, progress: Progress, rows: Tensor | None = None) -> list[Tensor]:
         """Runs every layer. For each variant, what each token, or each of `rows`, gives the next one's ids [T, K]."""
-        run_through([self], len(self._model.model.meta_model), progress, "Emulating the server")
+        checkpoints = [*dict.fromkeys(one.weights.checkpoint for one in (self._plain, *self._variants))]
+        run_through([self], len(self._model.model.meta_model), progress, "Emulating the server", checkpoints)
         return [log_probabilities(self.runner(one).logits(rows), ids) for one in self._variants]
 
     def runner(self, variant: Variant) -> Emulation:
