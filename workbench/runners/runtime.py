@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -19,6 +20,7 @@ from workbench.torch_state import Settings, ieee_float32, use_cores
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 MOST_WORKERS = 4  # more would wait for the interpreter's lock
+FAST_BF16 = ContextVar("FAST_BF16", default=False)  # as in the runtime that is computing
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Runtime:
     kernel: MoeKernel | None = None
     batch_experts: bool = False  # a GPU wants few large products; a CPU wants matrices that stay in its cache
     readers: int = 1  # threads in `read_ahead`
+    fast_bf16: bool = True  # BF16 products may be summed in another order than transformers' are
 
     def experts_at_once(self, matrix: tuple[int, ...], rows: int) -> int:
         # Both sides, float32 copies, each reader's group in flight, and padded inputs and outputs.
@@ -45,7 +48,12 @@ class Runtime:
         """On a CPU, threads that each read and multiply one small matrix beat threads that share each product."""
         cores = torch.get_num_threads()
         workers = min(cores, most, MOST_WORKERS)
-        with ThreadPoolExecutor(workers, initializer=use_cores, initargs=(cores // workers,)) as pool:
+
+        def start(fast_bf16: bool) -> None:
+            use_cores(cores // workers)
+            FAST_BF16.set(fast_bf16)
+
+        with ThreadPoolExecutor(workers, initializer=start, initargs=(FAST_BF16.get(),)) as pool:
             yield from pool.map(Settings().applied()(work), items)
 
     def read_ahead(
@@ -80,6 +88,7 @@ class Runtime:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
+        before = FAST_BF16.set(self.fast_bf16)
         try:
             with Settings().applied(), ieee_float32():
                 yield
@@ -90,6 +99,8 @@ class Runtime:
                     "Lower --memory or --tokens, or choose another --device."
                 ) from None
             raise
+        finally:
+            FAST_BF16.reset(before)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -7,7 +7,9 @@ import torch
 
 from workbench.errors import LibraryChanged
 
-HAS_AMX: bool = getattr(torch.cpu, "_is_amx_tile_supported", bool)()  # it only chooses the faster product
+# These only choose the faster product.
+HAS_AMX: bool = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+HAS_BF16: bool = HAS_AMX or getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 _PYTREE_NAMES = ("tree_flatten", "tree_unflatten", "tree_leaves", "tree_map_only", "treespec_dumps", "treespec_loads")
 
 

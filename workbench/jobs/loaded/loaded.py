@@ -122,7 +122,8 @@ class Loaded:
 
     @cached_property
     def runtime(self) -> Runtime:
-        return make_runtime(self.options.device, self.options.memory)
+        """Tensors that users are handed equal those of hooks on transformers."""
+        return replace(make_runtime(self.options.device, self.options.memory), fast_bf16=False)
 
     @cached_property
     def meta_model(self) -> MetaModel:

@@ -88,6 +88,11 @@ class _QuantizedLinear(nn.Module):
         return linear(x, self.quantized, self.bias)
 
 
+class _PlainLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, Weight(self.weight), self.bias)
+
+
 class Layer:
     def __init__(self, meta_model: MetaModel, index: int, weights: Mapping[Key, Weight], source: Weights) -> None:
         self.module, self.index, self.config = meta_model.empty_layer(index), index, meta_model.config
@@ -98,6 +103,9 @@ class Layer:
         rotations = {names.name(key): source.rotations(key) for key in weights}
         for name, weight in names.filled(index, weights).items():
             self._place(name.removeprefix(prefix), weight, rotations.get(name, []))
+        for module in self.module.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = _PlainLinear  # in place, so that its hooks and names stay
         self.experts = ExpertsModule(self.parts["experts"]) if "experts" in self.parts else None
 
     def _owner(self, name: str) -> tuple[nn.Module, str, str]:

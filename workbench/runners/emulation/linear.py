@@ -6,29 +6,56 @@ from torch import Tensor
 
 from workbench.formats.quantize import quantize_activations
 from workbench.formats.weight import Weight
-from workbench.runners.torch_private import HAS_AMX
+from workbench.runners.runtime import FAST_BF16
+from workbench.runners.torch_private import HAS_AMX, HAS_BF16
+
+_FEWEST_WIDENED = 8  # rows. With fewer, converting the matrix takes longer than the product
+# Torch's default for float32 is the faster one with AVX2 and on recent Xeons, and up to twice as slow elsewhere.
+_ONEDNN_FOR_FLOAT32 = not HAS_AMX and torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """As the engine's kernels compute it: both sides quantized, summed in float32, rounded to BF16."""
+    rows = x.reshape(-1, x.shape[-1])
     if weight.scale is None:
-        return F.linear(x, weight.data.to(x.dtype), bias)
-    rounded = quantize_activations(x.flatten(0, -2), weight.scheme, weight.input_scale)
-    product = torch.cat([multiply(rounded, tile.served().values()) for tile in weight.tiles()], -1)
+        matrix = weight.data.to(x.dtype)
+        if not _widens(rows):
+            return F.linear(x, matrix, bias)
+        product = _in_float32(rows, matrix)
+    else:
+        rounded = quantize_activations(rows, weight.scheme, weight.input_scale)
+        product = torch.cat([multiply(rounded, tile.served().values()) for tile in weight.tiles()], -1)
     return (product if bias is None else product + bias).to(x.dtype).view(*x.shape[:-1], -1)
 
 
 def multiply(x: Tensor, matrix: Tensor) -> Tensor:
     """[T, K] by [N, K], giving [T, N]."""
+    if _widens(x):
+        return _in_float32(x, matrix).to(x.dtype)
     # oneDNN compiles code for each shape, which outlasts an expert's product. So rows are padded to few shapes.
-    if not x.is_cpu or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+    if not _may_reorder(x):
         return F.linear(x, matrix)
-    if HAS_AMX:
-        return F.linear(x if x.dtype == torch.float32 else _padded(x, 32), matrix)[: len(x)]
-    if x.dtype != torch.float32 or len(x) < 32:
+    if x.dtype != torch.float32:
+        return F.linear(_padded(x, 32) if HAS_AMX else x, matrix)[: len(x)]
+    if not _ONEDNN_FOR_FLOAT32 or len(x) < 32:
         return F.linear(x, matrix)
-    # Torch's default for float32 is the faster one on recent Xeons, and up to twice as slow elsewhere.
     return F.linear(_padded(x, 16).to_mkldnn(), matrix.contiguous()).to_dense()[: len(x)]
+
+
+def _may_reorder(x: Tensor) -> bool:
+    return x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+
+
+def _widens(x: Tensor) -> bool:
+    """With no BF16 instructions, torch's product takes eight times as long as the same sums in float32."""
+    slow = x.dtype == torch.bfloat16 and not HAS_BF16 and len(x) >= _FEWEST_WIDENED
+    return slow and FAST_BF16.get() and _may_reorder(x)
+
+
+def _in_float32(x: Tensor, matrix: Tensor) -> Tensor:
+    rows = x.float()
+    columns = [multiply(rows, tile.values()) for tile in Weight(matrix).tiles()]
+    return torch.cat(columns, -1) if columns[1:] else columns[0]
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:
