@@ -1,15 +1,22 @@
 """A stand-in for the hub on this machine, which the real client talks to."""
 
+import errno
 import json
+import os
 import re
+import shutil
 import threading
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 COMMIT, TOKEN = "1" * 40, "hf_" + "t" * 34
+NEXT_COMMIT = "2" * 40
 REFUSALS = {
     "org/gated": (401, "GatedRepo"),
     "org/absent": (404, "RepoNotFound"),
@@ -29,17 +36,21 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(self.server.hiccup, b"{}")
         if repo in REFUSALS and self.headers.get("authorization") != f"Bearer {TOKEN}":
             return self.answer(REFUSALS[repo][0], b"{}", {"X-Error-Code": REFUSALS[repo][1]})
-        if revision not in (None, "main", "v2", COMMIT):
+        if revision not in (None, "main", "v2", COMMIT, NEXT_COMMIT):
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        commit = revision if revision in (COMMIT, NEXT_COMMIT) else self.server.head
+        folder = self.server.pushed if commit == NEXT_COMMIT else folder
+        if self.server.pushed:
+            self.server.head = NEXT_COMMIT
         files = sorted(folder.iterdir())
         if "/tree/" in self.path:
             tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT} for f in files]
             return self.answer(200, json.dumps(tree).encode())
         if not file:
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": f.name} for f in files]}
             return self.answer(200, json.dumps(info).encode())
         stat = (folder / file).stat()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(f"{file} {stat.st_mtime_ns}".encode()).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{sha256(f"{file} {stat.st_mtime_ns}".encode()).hexdigest()}"'}
         if self.server.cdn and file.endswith(".safetensors"):
             self.server.signed += 1
             signature = urlencode({"range": self.headers.get("range", ""), "number": self.server.signed})
@@ -74,9 +85,9 @@ class Hub(BaseHTTPRequestHandler):
                     del headers["Content-Length"]
         for name, value in headers.items():
             self.send_header(name, str(value))
+        self.server.sent.append(len(body) * (self.command == "GET"))  # before the client can have it
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
-        self.server.sent.append(len(body) * (self.command == "GET"))
 
     def log_message(self, *arguments):
         pass
@@ -87,6 +98,7 @@ def serving(folder, **others):
     """`org/NAME` is one of the others, or else the folder. `sent` counts the bytes of all bodies."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.others, server.ranges, server.sent = folder, others, True, []
+        server.head, server.pushed = COMMIT, None  # a folder that becomes the next commit, after one more request
         server.hiccup, server.failed = None, set()  # a status that each request gets once
         server.cut, server.most_cuts, server.cuts = "", 1, Counter()  # responses to these paths stop half way
         server.states_length = True  # of a range that is cut
@@ -98,6 +110,42 @@ def serving(folder, **others):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+class Disk:
+    """Pretends that what is fetched goes to a disk of `size` bytes, and that `apart` is on another."""
+
+    def __init__(self, size, apart, monkeypatch):
+        from workbench.checkpoint.fetched import Scratch
+
+        self.size, self.peak, self._files, lock = size, 0, weakref.WeakSet(), threading.RLock()
+        usage, opened, pwrite = shutil.disk_usage, Scratch.__init__, os.pwrite
+
+        def open_file(file, folder):
+            opened(file, folder)
+            with lock:
+                self._files.add(file)
+
+        def write(descriptor, piece, position):
+            with lock:
+                if self.used + max(position + len(piece) - os.fstat(descriptor).st_size, 0) > self.size:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                written = pwrite(descriptor, piece, position)
+                self.peak = max(self.peak, self.used)
+                return written
+
+        def disk_usage(path):
+            with lock:
+                return usage(path) if Path(path).is_relative_to(apart) else SimpleNamespace(free=self.size - self.used)
+
+        monkeypatch.setattr("workbench.checkpoint.fetched._STORES", weakref.WeakSet())  # none of an earlier test's
+        monkeypatch.setattr(Scratch, "__init__", open_file)
+        monkeypatch.setattr(os, "pwrite", write)
+        monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+
+    @property
+    def used(self):
+        return sum(os.fstat(file.descriptor).st_size for file in self._files)
 
 
 def point_at(server, monkeypatch, scratch):

@@ -5,7 +5,7 @@ in any order. No library's hash allows that, and results, plans and recordings o
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -57,9 +57,10 @@ class Digester:
         names = checkpoint.layer_tensors.get(layer, ())
         return self.of(checkpoint, names) if all(isinstance(checkpoint.tensors[name], Stored) for name in names) else ""
 
-    def of(self, checkpoint: Checkpoint, names: Iterable[str]) -> str:
+    def of(self, checkpoint: Checkpoint, names: Iterable[str], tick: Callable[[], None] = lambda: None) -> str:
         digest = hashlib.sha256()
         for name in sorted(names):
+            tick()
             tensor, total, at = checkpoint.tensors[name], 0, 0
             for length, checksum in self._pieces_of(tensor):
                 total, at = total + checksum * pow(_BASE, at // 8, _MODULUS), at + length

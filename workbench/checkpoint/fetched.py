@@ -14,13 +14,15 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.errors import WorkbenchError
-
 KEPT_SHARE = 0.5  # of a disk's free space, for all that this process keeps there
 USABLE_SHARE = 0.9  # of the free space, for what is needed now
 _LOCK = threading.RLock()
 _STORES: weakref.WeakSet[Store] = weakref.WeakSet()
 _START = attrgetter("start")
+
+
+class DiskFull(Exception):
+    """Another thread or program took the room. The bytes are then fetched when they are read."""
 
 
 class Scratch:
@@ -29,14 +31,14 @@ class Scratch:
     def __init__(self, folder: Path) -> None:
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, file.close)
-        self.folder, self.descriptor, self.size = folder, file.fileno(), 0
+        self.descriptor, self.size = file.fileno(), 0
         self.device = os.fstat(self.descriptor).st_dev
 
     def write(self, piece: bytes, position: int) -> None:
         with suppress(OSError):
             if os.pwrite(self.descriptor, piece, position) == len(piece):
                 return
-        raise WorkbenchError(f"{self.folder} has become full, so what came from the hub could not be put there.")
+        raise DiskFull
 
 
 class Held(NamedTuple):
@@ -113,8 +115,10 @@ class Store:
 
 def place_for_now(size: int) -> tuple[Scratch, int] | None:
     """A file of its own in TMPDIR, if there is room."""
-    folder = Path(tempfile.gettempdir())
-    return (Scratch(folder), 0) if size <= USABLE_SHARE * shutil.disk_usage(folder).free else None
+    with suppress(OSError):
+        if size <= USABLE_SHARE * shutil.disk_usage(folder := Path(tempfile.gettempdir())).free:
+            return Scratch(folder), 0
+    return None
 
 
 def make_room(folder: Path, size: int) -> int:

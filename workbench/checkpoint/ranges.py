@@ -7,13 +7,13 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from workbench.checkpoint.fetched import Held, Scratch, Store, place_for_now
+from workbench.checkpoint.fetched import DiskFull, Held, Scratch, Store, place_for_now
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import LazyTensor, Stored, byte_size
 from workbench.progress import Progress, silent
@@ -122,8 +122,9 @@ class RemoteShard:
         def fetch_piece(start: int, stop: int) -> int:
             buffer[start - offset : stop - offset] = piece = self.fetch(start, stop - start)
             if place := keep and store.place_to_keep(len(piece)):
-                place[0].write(piece, place[1])
-                store.add(self.name, [Held(start, stop, *place)])
+                with suppress(DiskFull):
+                    place[0].write(piece, place[1])
+                    store.add(self.name, [Held(start, stop, *place)])
             return len(piece)
 
         store, requests = self.stream.store, []
@@ -195,9 +196,16 @@ def _hold(stream: Stream, wanted: Mapping[RemoteShard, list[Range]], progress: P
             planned[shard].append(held := Held(start, stop, file, position))
             requests += [partial(fetch_piece, shard, held, *piece) for piece in _pieces(start, stop)]
             position += stop - start
-    with closing(_in_parallel(requests)) as counts:  # so that Cancel stops the requests that wait
-        for count in counts:
-            progress(task, done := done + count, size)
+    try:
+        with closing(_in_parallel(requests)) as counts:  # so that Cancel stops the requests that wait
+            for count in counts:
+                progress(task, done := done + count, size)
+    except BaseException as error:
+        if not kept:  # the traceback would hold its room
+            os.ftruncate(file.descriptor, 0)
+        if isinstance(error, DiskFull):
+            return None
+        raise
     for shard, own in planned.items():
         stream.store.add(shard.name, own)
     return None if kept else file

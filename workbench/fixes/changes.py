@@ -9,6 +9,7 @@ from workbench.diagnosis.finding import counted
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix
 from workbench.intent import read_intent
+from workbench.progress import Progress, silent
 
 
 def describe_changes(before: Checkpoint, after: Checkpoint) -> list[str]:
@@ -53,10 +54,10 @@ def replaced_tensors(before: Checkpoint, after: Checkpoint) -> set[str]:
     return {name for name, tensor in after.tensors.items() if before.tensors.get(name, tensor) is not tensor}
 
 
-def bound_to_tensors(fix: Fix, before: Checkpoint, after: Checkpoint) -> Fix:
+def bound_to_tensors(fix: Fix, before: Checkpoint, after: Checkpoint, progress: Progress = silent) -> Fix:
     """Undoing a fault in tensors that do not have it would break them. Plans of release 1 carry no digest."""
     names = replaced_tensors(before, after)
-    digest = Digester().of(before, names)[:32] if names else ""
+    digest = Digester().of(before, names, lambda: progress("Reading what a fix replaces", 0, 0))[:32] if names else ""
     if names and fix.made_for not in ("", digest):
         raise WorkbenchError(
             f'"{fix.title}" was made for other values than {before.name} has in {abbreviate(names)}. '

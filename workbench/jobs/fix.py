@@ -6,7 +6,6 @@ from pathlib import Path
 
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
-from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import LOADING, ran
 from workbench.errors import WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
@@ -34,7 +33,7 @@ def fix_checkpoint(
 ) -> JobResult:
     """Writes nothing when `out` is None."""
     if out is not None:
-        check_destination(out, session.original, session.reference)
+        session.check_export(out)
     if keep_bf16 < 0 or (keep_bf16 and session.reference is None):
         raise WorkbenchError("--keep-bf16 takes a number of layers, and needs the BF16 original as --reference.")
     replayed = None if plan is None else read_plan(plan)
@@ -53,7 +52,7 @@ def fix_checkpoint(
     for _ in range(ROUNDS if replayed is None else 1):
         if not (fixes := session.choose(progress) if replayed is None else replayed):
             break
-        session.apply(fixes)
+        session.apply(fixes, progress)
         result = check()
     if session.applied and not result.layers and read_values and is_small and not why_not_runnable(session.checkpoint):
         result = session.compare(progress)  # NaN and scales that stand out show with no reference
@@ -114,7 +113,7 @@ def _keep_costliest(session: Session, start: JobResult, count: int, progress: Pr
         layers = sorted(list(ranked)[:size])
         fix = keeping_in_bf16(base, [unit for layer in layers for unit in ranked[layer]], engines_of(start))
         title = f"Keep {'layer' if size == 1 else 'layers'} {', '.join(map(str, layers))} in BF16"
-        session.apply([replace(fix, title=title)])
+        session.apply([replace(fix, title=title)], progress)
         result = session.compare(progress)
         added = total_bytes(session.checkpoint.tensors) - total_bytes(base.tensors)
         points.append(TradeOff(layers, added, result.output.kl if result.output else None))

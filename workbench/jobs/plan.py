@@ -12,8 +12,8 @@ import numpy as np
 
 from workbench.checkpoint.catalog import Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.checkpoint.tensors import total_bytes
-from workbench.checkpoint.writer import check_destination
 from workbench.diagnosis.coverage import OUTPUTS, WRONG_REFERENCE, ran
 from workbench.diagnosis.finding import Finding, counted
 from workbench.errors import WorkbenchError
@@ -56,7 +56,7 @@ def plan_precision(
     model, reference, options = session.original, session.reference, session.options
     assert reference is not None
     if out is not None:
-        check_destination(out, model, reference)
+        session.check_export(out)
     budget, audit = parse_size(extra, "--extra", total_bytes(model.tensors)), Audit.of(model, options, progress)
     _require_sound(model, audit.findings)
     compared = compare_checkpoint(audit, reference, options, progress)
@@ -67,7 +67,7 @@ def plan_precision(
     pair, meta_model, runtime = compared.pair, comparison.meta_model, make_runtime(options.device, options.memory)
     planner = _Planner(audit, pair, Search(options.engines, reference, progress))
     others = dict(_other_schemes(audit, reference, schemes))
-    with runtime.computing(), naming(model):
+    with prefetched(layer_of(None, *pair.checkpoints), progress), runtime.computing(), naming(model):
         choosing, unseen = _split(comparison.tokens)
         shares = kl_shares(pair, planner.units, Emulation.start(pair.model, meta_model, choosing, runtime), progress)
         picks: dict[str, list[str]] = {"as it is": []}
@@ -89,7 +89,7 @@ def plan_precision(
         for points in (curve, alternatives)
     )
     notes = [_gain(outputs[label], planned, label) for label in ("as it is", *plain)] if chosen else [_NOTHING_FITS]
-    session.apply([planner.fix(chosen)] if chosen else [])
+    session.apply([planner.fix(chosen)] if chosen else [], progress)
     notes += [] if out is None else session.export(out, progress)
     kl = ran(OUTPUTS, f"The plan's KL on {unseen.count:,} tokens. It was chosen on {choosing.count:,} others.")
     result = Audit.of(session.checkpoint, options, progress).result(
@@ -151,7 +151,7 @@ def costliest_layers(comparison: Comparison, progress: Progress) -> dict[int, li
         tokens, _ = _split(tokens)
     else:
         tokens = replace(tokens, sequences=[tokens.sequences[0][:CHOOSING_TOKENS]], prompts=tokens.prompts[:1])
-    with runtime.computing(), naming(pair.model.checkpoint):
+    with prefetched(layer_of(None, *pair.checkpoints), progress), runtime.computing(), naming(pair.model.checkpoint):
         shares = kl_shares(pair, units, Emulation.start(pair.model, comparison.meta_model, tokens, runtime), progress)
     return dict(sorted(layers.items(), key=lambda layer: -sum(shares[unit] for unit in layer[1])))
 
@@ -236,7 +236,8 @@ def _measure(
 ) -> dict[str, OutputMetrics]:
     reference = Emulation.start(comparison.pair.original.dequantized(), comparison.reference_model, tokens, runtime)
     runners = [Emulation.start(weights, comparison.meta_model, tokens, runtime) for weights in models.values()]
-    run_through([reference, *runners], len(comparison.meta_model), progress, "Measuring the plans")
+    count, checkpoints = len(comparison.meta_model), comparison.pair.checkpoints
+    run_through([reference, *runners], count, progress, "Measuring the plans", checkpoints)
     outputs = dict(zip(models, judge_outputs(reference, runners), strict=True))
     if (kl := next(iter(outputs.values())).kl) is None or kl > KL_CEILING:
         raise WorkbenchError("The model's output is too far from the reference's for a plan. Run `compare` to see why.")

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import torch
 
+from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.diagnosis.coverage import ENGINE, Check, not_asked, not_run, ran
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.module_table import ModuleTable
@@ -42,7 +43,8 @@ def check_server(
     """The `server` and the `options` come from `connect`."""
     info = ServerInfo(server.url, server.model, engine=server.engine, version=server.serving.version)
     check, engine, result = _ServerCheck(server, table, options, progress, info), table.engine, compared.result
-    check.run(compared)
+    with prefetched(layer_of(None, table.checkpoint), progress):
+        check.run(compared)
     checks, notes = check.checks, check.notes
     if server.engine != engine.name:
         why = f"it does not say which engine it is, so {engine.title}'s was assumed (`--engine`, `--launch`)"

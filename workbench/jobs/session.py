@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import remote_shards
 from workbench.checkpoint.sources import Source
 from workbench.checkpoint.writer import check_destination, write_checkpoint
 from workbench.diagnosis.coverage import (
@@ -45,6 +47,7 @@ from workbench.jobs.loaded.names import name_of
 from workbench.measure.layer_cache import LayerCache
 from workbench.measure.weights.pair import ModelPair
 from workbench.options import Options
+from workbench.paths import real_path
 from workbench.progress import Progress, silent
 from workbench.result import AppliedFix, Generation, JobResult, with_checks
 from workbench.runners.devices import make_runtime
@@ -168,24 +171,38 @@ class Session:
         is_wrong = any(found.code == WRONG_REFERENCE for found in findings)  # then nothing may be taken from it
         return Search(self.options.engines, None if is_wrong else self.reference, progress)
 
-    def apply(self, fixes: list[Fix]) -> None:
+    def apply(self, fixes: list[Fix], progress: Progress = silent) -> None:
         """As one step, which `undo` takes back whole. Audit or compare next."""
         checkpoint, applied = self.checkpoint, list(self.applied)
         for fix in fixes:
             checkpoint, before = apply_fix(checkpoint, fix, self.options.engines[0], self.reference), checkpoint
             if changes := describe_changes(before, checkpoint):
-                applied.append(AppliedFix(bound_to_tensors(fix, before, checkpoint), changes))
+                applied.append(AppliedFix(bound_to_tensors(fix, before, checkpoint, progress), changes))
         self.revisions.append(Revision(checkpoint, applied))
 
     def undo(self) -> None:
         if len(self.revisions) > 1:
             self.revisions.pop()
 
+    def check_export(self, out: Path) -> None:
+        """Before the work, which from the hub may take hours. The writer checks the exact size again."""
+        check_destination(out, self.original, self.reference)
+        folder = next(one for one in real_path(out).parents if one.exists())
+        if (size := sum(shard.size for shard in remote_shards(self.original))) > (
+            free := shutil.disk_usage(folder).free
+        ):
+            raise WorkbenchError(
+                f"{folder} has {free / 1e9:.2f} GB of free space, and an export of {self.original.name} takes about "
+                f"{size / 1e9:.2f} GB. Write to another disk, or save only the plan."
+            )
+
     def export(self, out: Path, progress: Progress = silent, link: bool = False) -> list[str]:
         """Gives notes on the files that were left out."""
         check_destination(out, self.original, self.reference)
         plan = {PLAN_FILE: plan_document([applied.fix for applied in self.applied])}
-        already_fixed = not self.applied and self.original.folder and (self.original.folder / PLAN_FILE).exists()
+        folder = self.original.folder
+        has_plan = PLAN_FILE in self.original.hub_files or (folder and (folder / PLAN_FILE).exists())
+        already_fixed = has_plan and not self.applied
         return write_checkpoint(self.checkpoint, out, {} if already_fixed else plan, progress, link)
 
     def generate(

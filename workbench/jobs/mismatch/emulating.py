@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.model import Checkpoint
 from workbench.inputs.rollouts.sample import Sample
 from workbench.intent.weights import Weights
 from workbench.progress import Progress
@@ -68,6 +69,7 @@ class Emulator:
     temperature: float  # of the rows that state none
     runtime: Runtime
     progress: Progress
+    trainer: Checkpoint  # which the updated weights are made from
     recorded: Callable[[Sample], Mapping[int, Tensor]] = lambda sample: {}  # a routing for those that have none
 
     def run(self, candidates: Sequence[Candidate], task: str) -> list[Run]:
@@ -86,7 +88,8 @@ class Emulator:
             [Run(one, sample, temperatures, start, {}, []) for one in candidates],
             Variants(start, variants),
         )
-        for index, _ in run_layers([together], range(len(self.meta_model)), self.progress, task):
+        checkpoints = [*dict.fromkeys([self.trainer, *(one.weights.checkpoint for one in candidates)])]
+        for index, _ in run_layers([together], range(len(self.meta_model)), self.progress, task, checkpoints):
             for run, variant in zip(runs, variants, strict=True):
                 run.end = together.runner(variant)
                 run.hidden.append(run.end.state.flat[kept.to(self.runtime.device)].cpu())

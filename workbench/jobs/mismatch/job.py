@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import layer_of, prefetched
 from workbench.diagnosis.coverage import CONFIG, GAP, ROLLOUTS, Check, not_run
 from workbench.diagnosis.finding import counted
 from workbench.diagnosis.measured import is_quantized
@@ -90,11 +91,11 @@ def explain_mismatch(asked: Asked, options: Options, progress: Progress) -> JobR
         own, theirs = setup.meta_models
         count = 3 * read.sample.tokens.count  # a model runs beside its two jitters
         runtime.require(least_memory(own, needed_shapes(own), count), f"One layer with {count:,} tokens")
-        rollout = Emulator(pair.model, own, read.sample, asked.temperature, runtime, progress)
+        rollout = Emulator(pair.model, own, read.sample, asked.temperature, runtime, progress, asked.trainer)
         trainer = replace(rollout, weights=pair.original.dequantized(), meta_model=theirs)
         candidates = RolloutCandidates(audit.table, table, pair.model, pair.original, asked.previous)
         try:
-            with runtime.computing():
+            with prefetched(layer_of(None, asked.trainer), progress), runtime.computing():
                 mismatch, made, said = _measured(read, rollout, trainer, candidates, layers, asked.cap)
             checks, notes = checks + made, notes + said
         except NotRunnable as error:

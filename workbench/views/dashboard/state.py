@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from workbench.checkpoint.catalog import Catalog, Key
 from workbench.checkpoint.model import Checkpoint
+from workbench.checkpoint.ranges import free_disk
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.diagnosis.finding import counted
 from workbench.engines.server import Server
@@ -215,7 +216,7 @@ class DashboardState:
 
     def _add_stage(self, fixes: list[Fix], progress: Progress, plan: Check | None) -> None:
         session = self.need_session()
-        session.apply(fixes)
+        session.apply(fixes, progress)
         try:
             if session.applied:  # launch lines name it, and must not start the original or an earlier export
                 session.revisions[-1].checkpoint = replace(session.checkpoint, name=f"unsaved-{secrets.token_hex(4)}")
@@ -265,10 +266,14 @@ class DashboardState:
         """`MODEL` among the arguments is the model as it stands."""
         session = self.session
         known = {MODEL: self._as_written() if session else self._headers, REFERENCE: session and session.reference}
-        for name in given.keys() & command.checkpoints:
-            given[name] = known.get(given[name]) or self._open_other(given[name], progress)
+        names = given.keys() & command.checkpoints
+        others = {name: self._open_other(given[name], progress) for name in names if not known.get(given[name])}
+        given |= {name: others.get(name) or known[given[name]] for name in names}
         writing = self._writing() if session and session.applied else ""  # first: another model may be opened meanwhile
-        result: JobResult = command.run(options, progress, **given)
+        try:
+            result: JobResult = command.run(options, progress, **given)
+        finally:
+            free_disk(*others.values())
         if session and session.applied:
             result = replace(
                 result,
@@ -323,6 +328,8 @@ class DashboardState:
         return result
 
     def reset(self, subject: Subject | None = None) -> None:
+        if self.session:
+            free_disk(self.session.original, self.session.reference)
         self.subject, self.session, self.stage, self.question, self._server = subject, None, None, None, None
         self.changed()
 
@@ -350,7 +357,8 @@ class DashboardState:
 
         subject, headers = self.subject, self._headers
         assert subject and headers
-        session = Session(subject.model if subject.is_on_hub else headers, subject.reference or None, subject.options)
+        model = open_checkpoint(subject.model, commit=headers.commit) if subject.is_on_hub else headers
+        session = Session(model, subject.reference or None, subject.options)
         if subject.demo and session.reference:
             session.reference = replace(session.reference, name="demo-bf16")
         return session
