@@ -18,6 +18,7 @@ from tests.views.board import Board
 from workbench.checkpoint import writer
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import read_bytes
+from workbench.progress import Cancelled
 from workbench.views.dashboard.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,37 @@ def test_quantize_generate_and_sync(hub, models, tmp_path):
         made = workbench.generate(fp8, "Hello", max_tokens=2, engine="rules", device="cpu")
         answers.append((files_of(tmp_path / "out" / name), made, figures(workbench.sync(fp8, bf16, **QUICK))))
     assert answers[0] == answers[1] and not hub.cached_shards()
+
+
+def test_generation_is_cancelled_within_its_first_token(hub, models):
+    steps = []
+
+    def cancel(task, done, total):
+        steps.extend([done] if task == "Generating" else [])
+        if len(steps) == 2:
+            raise Cancelled
+
+    with pytest.raises(Cancelled):
+        workbench.generate("org/fp8", "Hello", engine="rules", device="cpu", progress=cancel)
+    assert steps == [0, 0]
+
+
+def test_mismatch(hub, models):
+    ids = list(range(10, 34))
+    rows = [{"prompt_ids": ids[:8], "response_ids": ids[8:], "rollout_logprobs": [-1.0] * 16}]
+    hub.disk.size = size_of(models.bf16) * 3 // 4
+    local, streamed = (
+        workbench.mismatch(*pair, rows, engine="rules", device="cpu")
+        for pair in ((models.fp8, models.bf16), ("org/fp8", "org/bf16"))
+    )
+    assert local.mismatch and (streamed.mismatch, problems(streamed)) == (local.mismatch, problems(local))
+    assert not hub.cached_shards()
+
+
+def test_an_engine_that_trace_starts_gets_whole_files(hub, models):
+    with pytest.raises(workbench.WorkbenchError, match="starts a real engine"):
+        workbench.trace("org/fp8", launch="vllm serve org/fp8", engine="rules")
+    assert sum(shard.stat().st_size for shard in hub.cached_shards()) == size_of(models.fp8)
 
 
 def test_an_interrupted_sync_is_not_resumed_as_a_comparison_of_the_served_model(hub):

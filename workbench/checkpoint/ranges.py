@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -135,7 +135,7 @@ class RemoteShard:
                 else:
                     buffer[start - offset : stop - offset] = held.read(start, stop - start)
                     self.stream.used(held.file)
-        sum(_in_parallel(requests))
+        list(_in_parallel(requests))
 
 
 @contextmanager
@@ -211,7 +211,7 @@ def _hold(stream: Stream, wanted: Mapping[RemoteShard, list[Range]], progress: P
     return None if kept else file
 
 
-def _in_parallel(requests: list[Callable[[], int]]) -> Generator[int, None, None]:
+def _in_parallel(requests: Sequence[Callable[[], int]]) -> Generator[int, None, None]:
     if len(requests) < 2:
         yield from (request() for request in requests)
         return

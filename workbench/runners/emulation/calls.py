@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from workbench.errors import NotRunnable, WorkbenchError, summary
+from workbench.progress import Cancelled
 from workbench.runners.runtime import is_out_of_memory
 
 
@@ -46,7 +47,7 @@ def replaced(handlers: Mapping[nn.Module, Callable[[Arguments], Any]]) -> Iterat
     except Stop:
         pass
     except Exception as error:  # an architecture may fail in any way
-        if isinstance(error, WorkbenchError) or is_out_of_memory(error):
+        if isinstance(error, WorkbenchError | Cancelled) or is_out_of_memory(error):
             raise
         said = summary(error)
         raise NotRunnable(f"its code in transformers fails when it is run a layer at a time ({said})") from error

@@ -1,6 +1,7 @@
 """Greedy decoding with the same arithmetic as the comparison."""
 
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ class Decoder:
         self._resident: dict[Hashable, Any] = {}
         self._outer = meta_model.outer_weights(weights)
         self._cache: list[Any] = []
+        self._tick: Callable[[], None] = lambda: None  # for each layer, since from the hub one token may take long
 
     def logits(self, ids: list[int]) -> Tensor:
         """[tokens, vocabulary] for these tokens, following those given before."""
@@ -39,7 +41,7 @@ class Decoder:
     def generate(self, prompt: list[int], most: int, stops: Collection[int], progress: Progress = silent) -> list[int]:
         made: list[int] = []
         while len(made) < most:
-            progress("Generating", len(made), most)
+            self._tick = partial(progress, "Generating", len(made), most)
             # Of all-NaN logits argmax gives token 0, as the engine's sampler does.
             token = int(self._head(self._hidden(made[-1:] or prompt)[-1:]).argmax())
             if token in stops:
@@ -64,6 +66,7 @@ class Decoder:
             slots = (self._weights.slots[key] for key in self._weights.catalog.layers[index] if key.expert is None)
             return load_layer(self._weights, self._meta_model, index), sum(byte_size("BF16", s.shape) for s in slots)
 
+        self._tick()
         return self._kept(index, load).run_whole(arguments, lambda name, expert: self._weight(Key(index, name, expert)))
 
     def _weight(self, key: Key, rows: Rows = None) -> Weight:
