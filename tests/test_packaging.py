@@ -24,7 +24,9 @@ def command(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
 
     def run_uv(*words):
-        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True, cwd=folder)
+        # A new hard link to a file that an engine shares looks like a change, and restarts other tests' probes.
+        copying = os.environ | {"UV_LINK_MODE": "copy"}
+        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True, cwd=folder, env=copying)
 
     if request.param == "wheel":
         run_uv("build", "--out-dir", folder, "--python", sys.executable, ROOT)  # the source archive, then its wheel

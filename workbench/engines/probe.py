@@ -9,6 +9,7 @@ from typing import Any
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import Json
 from workbench.checkpoint.tensors import DTYPES
+from workbench.engines.answers import Answers
 from workbench.engines.deployment import Deployment
 from workbench.engines.gpus import H100, Gpu
 from workbench.engines.installs import Package
@@ -17,7 +18,6 @@ from workbench.engines.process import EngineProcess, process_for
 from workbench.intent import read_intent
 from workbench.progress import Progress
 
-REMEMBERED = 4  # a fix is tried, chosen and checked, and asking about a large model takes most of a minute
 _UNLOADED: Json = {"writes": {}, "refusals": []}
 
 
@@ -29,7 +29,7 @@ def probe_process(package: Package, python: Path, gpu: Gpu) -> EngineProcess:
 class Probe(ABC):
     def __init__(self, package: Package, python: Path, deployment: Deployment) -> None:
         self.process, self._deployment = probe_process(package, python, deployment.gpu), deployment
-        self._answers: dict[tuple[bytes, ...], Json] = {}
+        self._answers = Answers(self.process)
 
     def _arguments(self, deployment: Deployment) -> Any:
         """As the worker takes them, if it takes any."""
@@ -77,14 +77,7 @@ class Probe(ABC):
             "model/hf_quant_config.json": checkpoint.side_config,
         }
         files = {name: json.dumps(content).encode() for name, content in documents.items() if content is not None}
-        return self._ask(files | {"model/model.safetensors": _header(checkpoint)}, progress)
-
-    def _ask(self, files: dict[str, bytes], progress: Progress) -> Json:
-        question = tuple(files.values())
-        answer = self._answers.get(question) or self.process.ask(files, progress)
-        others = [pair for pair in self._answers.items() if pair[0] != question]
-        self._answers = dict([*others, (question, answer)][-REMEMBERED:])
-        return answer
+        return self._answers.to(files | {"model/model.safetensors": _header(checkpoint)}, progress)
 
 
 def _as_deployed(whole: LoadReport, deployed: LoadReport, answer: Json) -> LoadReport:

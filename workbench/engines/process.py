@@ -20,6 +20,7 @@ from typing import Any
 
 from workbench.checkpoint.parsing import Json
 from workbench.engines.installs import Package
+from workbench.engines.worker.dependencies import IMPORTED, unchanged
 from workbench.engines.worker.tensor_stream import receive_tensors, send_tensors
 from workbench.errors import WorkbenchError
 from workbench.progress import Progress
@@ -73,6 +74,7 @@ class EngineProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
         self._folder = Path()
+        self._variables: dict[str, str] = {}
         self._keep_log = False
         self._lock = threading.Lock()
         atexit.register(self.close)
@@ -81,12 +83,17 @@ class EngineProcess:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment that it has, or that it would be started with."""
+        return self._variables if self._runs_as_set_up() else dict(os.environ)
+
     def ask(self, files: dict[str, bytes], progress: Progress, tensors: dict[str, Any] | None = None) -> Json:
         """Hands over these files, and waits for the answer. With `tensors`, those that come back are its `received`."""
         while not self._lock.acquire(timeout=PROGRESS_SECONDS):
             progress(f"Waiting for {self.worker.title}", 0, 0)
         try:
-            if self._process is None or self._process.poll() is not None:
+            if not self._runs_as_set_up() or self._is_outdated():
                 self._start()
             with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as name:
                 for file, content in files.items():
@@ -151,6 +158,17 @@ class EngineProcess:
     def _log(self) -> Path:
         return self._folder / f"{self.job}.log"
 
+    def _runs_as_set_up(self) -> bool:
+        """Whether it is alive, and Python's own variables, such as PYTHONPATH, are still those that it was given."""
+        process, names = self._process, (name for name in {*os.environ, *self._variables} if name.startswith("PYTHON"))
+        is_alive = process is not None and process.poll() is None
+        return is_alive and all(os.environ.get(name) == self._variables.get(name) for name in names)
+
+    def _is_outdated(self) -> bool:
+        """It outlives a notebook's cell, and the engine may be edited or upgraded meanwhile."""
+        imported = self._folder / IMPORTED
+        return imported.exists() and not unchanged(json.loads(imported.read_bytes()))
+
     def _upload(self, tensors: dict[str, Any]) -> None:
         try:
             with contextlib.suppress(ConnectionError), self._stream() as stream:  # it died, and `_wait` says why
@@ -167,6 +185,7 @@ class EngineProcess:
         self._folder, self._keep_log = Path(tempfile.mkdtemp(prefix=f"fp8-workbench-{self.job}-")), False
         (self._folder / "workbench.py").write_text(_PACKAGES.format(root=str(_ROOT), engine=self.worker.name))
         command = [str(self.python), "-u", "-c", _BOOTSTRAP, self.worker.name, self.job, *self.arguments]
+        self._variables = dict(os.environ)
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(self.silence_seconds)
         far_end.setblocking(True)  # whatever default timeout the caller has set
@@ -179,7 +198,7 @@ class EngineProcess:
                     stdout=log,
                     stderr=log,
                     cwd=self._folder,
-                    env=os.environ | {"FP8_WORKBENCH_SOCKET": str(far_end.fileno())},
+                    env=self._variables | {"FP8_WORKBENCH_SOCKET": str(far_end.fileno())},
                     pass_fds=[far_end.fileno()],
                     start_new_session=True,  # so that Ctrl-C cancels the question and keeps the imported engine
                 )

@@ -16,12 +16,14 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .dependencies import IMPORTED, Dependencies
 from .exchange import publish, questions, reporter, summary
 from .offline import go_offline
 
@@ -40,24 +42,34 @@ Answerer = Callable[[Question], dict[str, Any]]
 
 def serve(package: str, prepare: Callable[[list[int]], Answerer], capability: str) -> None:
     """`prepare` imports the engine, as on a card of that capability."""
+    read = Dependencies()
     version = metadata.version(package)  # a Python that lacks it ends here
     publish(Path("version.json"), version)
     for name in [name for name in os.environ if name.startswith(f"{package.upper()}_")]:
         del os.environ[name]  # only the launch line's count
     # A real card stays untouched, and a pool of threads would not survive the fork.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=Path.cwd())  # torch writes code, and imports it
     go_offline()
     try:
         answerer = prepare(json.loads(capability))
     except Exception as error:
         traceback.print_exc()
+        publish(Path(IMPORTED), read.stamps())
         for folder in questions():
             publish(folder / "answer.json", {"failure": summary(error)})
         return
+
+    def answer(folder: Path) -> dict[str, Any]:
+        return {"version": version, **_answer(folder, answerer), "python": sys.executable, "read": read.stamps()}
+
+    publish(Path(IMPORTED), read.stamps())
     imported_by_child: list[str] = []
     for folder in questions():
         _preload(imported_by_child)
-        imported_by_child = _answer_in_child(folder, lambda folder: {"version": version, **_answer(folder, answerer)})
+        if imported_by_child:
+            publish(Path(IMPORTED), read.stamps())
+        imported_by_child = _answer_in_child(folder.resolve(), answer)
 
 
 def _preload(modules: list[str]) -> None:
