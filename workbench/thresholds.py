@@ -42,6 +42,10 @@ HARMFUL_OVERSHOOT = 4  # and never by so much
 LEAST_RANGE_USED = 0.01  # below this, small activations may be flushed to zero
 LEAST_INTEGER_RANGE_USED = 1 / 8  # integers lose a bit to every halving, and 5 bits are too few
 
+# A layer's experts on the reference's input. These choose how many tokens are replayed, and decide no verdict.
+ISOLATED_TOKENS = 128  # their median is within a few percent of that of all
+WIDENING_MARGIN = 4  # times the format's rounding error. Six roundings in a row give about 2
+
 # The output.
 FEWEST_TOKENS = 16  # fewer cannot show a fault
 KL_MARGIN = 2  # times the expected KL, which one model's own rounding stays well below

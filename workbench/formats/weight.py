@@ -46,17 +46,19 @@ class Weight:
     def is_rounded_again(self) -> bool:
         return self.shared_scale is not None or self.scheme.requantized
 
-    def served(self) -> Weight:
-        """As it is multiplied: rounded again to a `shared_scale`, or to powers of two."""
+    def served(self, values: Tensor | None = None) -> Weight:
+        """As it is multiplied: rounded again to a `shared_scale`, or to powers of two. It uses up its `values`."""
+        if not self.is_rounded_again:
+            return self
+        values = self.values() if values is None else values
         if self.scheme.requantized:
-            blocks, format = as_blocks(self.values(), self.block), self.scheme.format
+            blocks, format = as_blocks(values, self.block), self.scheme.format
             amax = torch.maximum(blocks.amax(-1), -blocks.amin(-1)).amax(-2).clamp(min=_REQUANTIZING_FLOOR)
             scale = next_power_of_two(divide(amax, format.max_value))
             codes = format.encode(from_blocks(blocks.div_(scale[..., :, None, :, None]), self.data.shape))
             return replace(self, data=codes, scale=scale, scheme=replace(self.scheme, requantized=False))
-        if self.shared_scale is None:
-            return self
-        codes = self.scheme.format.encode(divide(self.values(), self.shared_scale))
+        assert self.shared_scale is not None
+        codes = self.scheme.format.encode(divide(values, self.shared_scale))
         return replace(self, data=codes, scale=self.shared_scale, shared_scale=None)
 
     def values(self) -> Tensor:

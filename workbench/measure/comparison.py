@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from workbench.checkpoint.architecture import architecture_settings
-from workbench.checkpoint.catalog import EMBEDDING, HEAD
+from workbench.checkpoint.catalog import EMBEDDING, HEAD, Key
 from workbench.checkpoint.digest import Digester, joined
 from workbench.inputs.tokens import Tokens
 from workbench.measure.kl import output_metrics, score, score_against_sample
@@ -18,8 +20,9 @@ from workbench.measure.layer_cache import LayerCache
 from workbench.measure.layers import first_non_finite, gap_between, judge_layer, shift_by_token
 from workbench.measure.measurement import AfterLayer, LayerOutcome, Measurement, weight_metrics
 from workbench.measure.meters import LayerMeters
-from workbench.measure.metrics import worst_tokens
+from workbench.measure.metrics import relative_error, worst_tokens
 from workbench.measure.records import Metric, OutputMetrics, TokenError, as_metric
+from workbench.measure.reference_cache import ReferenceCache
 from workbench.measure.weights.expected_error import WeightErrors, is_suspect
 from workbench.measure.weights.pair import ModelPair
 from workbench.progress import Progress
@@ -28,8 +31,9 @@ from workbench.runners.emulation.side_by_side import PairedTensors, SideBySide, 
 from workbench.runners.emulation.streaming import BatchedModel, State
 from workbench.runners.logits import Picker
 from workbench.runners.recording import Recording
-from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, Tick, run_layers
+from workbench.runners.runner import LAYER_OUTPUT, TOPK_IDS, Tensors, Tick, rows_of, run_layers
 from workbench.runners.runtime import Runtime
+from workbench.thresholds import BF16_STEP, ISOLATED_TOKENS, WIDENING_MARGIN
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,17 @@ class Comparison:
         count, task = len(self.meta_model) if first_layers is None else first_layers, "Comparing layers"
         outcomes = self.layer_cache.outcomes(self._fingerprint) if self.layer_cache else []
         meters, checkpoints = LayerMeters(self.pair), self.pair.checkpoints
-        runner = self._runner(len(outcomes), meters)
+        runner, cache = self._runner(len(outcomes), meters), ReferenceCache(self.pair, self.reference_model)
+        runner.recall = cache.recall
         with Digester().listening(*checkpoints) as digester:
-            for index, steps in run_layers([runner], range(count), progress, task, checkpoints, len(outcomes)):
-                outcome = self._judge(index, runner, meters, steps[0], partial(progress, task, index, count + 1))
-                outcomes.append(replace(outcome, digests=self._digests(digester, index)))
-                after_layer(index, outcome.checks)
+            for index, _ in run_layers([], range(count), progress, task, checkpoints, len(outcomes)):
+                # Faults come in runs of layers, and one that looks wrong on a sample is run twice.
+                runner.sample = None if outcomes and outcomes[-1].looks_wrong else self._sample()
+                outcomes.append(self._layer(index, runner, cache, digester, partial(progress, task, index, count + 1)))
+                after_layer(index, outcomes[-1].checks)
                 if self.layer_cache is not None:
                     self.layer_cache.record(index, self._fingerprint(index), outcomes[-1], runner.streams)
-                runner.meters = meters = LayerMeters(self.pair)
+            runner.meters = meters
             measured = _joined(outcomes)
             if first_layers is not None:
                 return measured
@@ -94,22 +100,47 @@ class Comparison:
         at = min(layer, len(self.layer_cache.outcomes(self._fingerprint))) if self.layer_cache else 0
         return at, self._runner(at, LayerMeters(self.pair)).streams.model if at else None
 
+    def _sample(self) -> Tensor | None:
+        """The tokens that the isolated figures are taken on. A verdict on the engine's kernel takes them all."""
+        count = self.tokens.count
+        if count < 2 * ISOLATED_TOKENS or self.runtime.kernel or self.meta_model is not self.reference_model:
+            return None
+        return torch.tensor(sorted(random.Random(0).sample(range(count), ISOLATED_TOKENS)), device=self.runtime.device)
+
+    def _layer(
+        self, index: int, runner: SideBySide, cache: ReferenceCache, digester: Digester, tick: Tick
+    ) -> LayerOutcome:
+        """It runs again if the cache was outdated, and on every token if it looks wrong on a sample."""
+        while True:
+            runner.meters = meters = LayerMeters(self.pair)
+            step, digests = runner.step(index, tick), self._digests(digester, index)
+            if cache.confirm(digests[1], step.reference_experts):
+                if outcome := self._judge(index, runner, meters, step, tick):
+                    return replace(outcome, digests=digests)
+                runner.sample = None
+            runner.step_back()
+            del step  # or both runs' tensors would be in memory
+
     def _judge(
         self, index: int, runner: SideBySide, meters: LayerMeters, step: PairedTensors, tick: Tick
-    ) -> LayerOutcome:
-        pair, (got, wanted, replayed, emulated) = self.pair, step
+    ) -> LayerOutcome | None:
+        """None if it looks wrong on a sample."""
+        pair, (got, wanted, replayed, emulated, sample, _) = self.pair, step
         model, checks = pair.model, pair.confirmed(meters.weight_errors())
         clipping, cached = meters.activations.clipping(), meters.cache.clipping()
         suspects = {key for key in checks if is_suspect(checks[key], model.scheme(key), model.slots[key].shape)}
         suspects |= {key for key in clipping if clipping[key].suspect}
         fit_cache, control = any(clip.suspect for clip in cached.values()), replayed
+        looks_wrong = bool(suspects) or fit_cache or self._stands_out(index, replayed, rows_of(wanted, sample))
+        if looks_wrong and sample is not None:
+            return None
         if suspects or fit_cache or self.meta_model is not self.reference_model:
             control = runner.step_control(index, pair.corrected(suspects, fit_cache), wanted, tick)
         runner.step_original(index, bool(pair.equivalent.recognised(checks)), tick)
 
         control = {**control, LAYER_OUTPUT: (runner.streams.control or runner.streams.model).flat}
-        metrics = judge_layer(index, got, wanted, replayed, control)
-        shift = shift_by_token(replayed, wanted, runner.streams.model.embedded.shape[1])
+        metrics = judge_layer(index, got, wanted, replayed, control, sample)
+        shift = shift_by_token(replayed, rows_of(wanted, sample), runner.streams.model.embedded.shape[1])
         shift *= getattr(self.meta_model.config, "residual_multiplier", 1)
         faulty = any(check.faulty for check in checks.values())
         faulty |= any(clip.harmful for clip in (*clipping.values(), *cached.values()))
@@ -119,7 +150,7 @@ class Comparison:
             status="faulty" if faulty else metrics.status,
             clipped=clipped,
             underflowed=underflowed,
-            worst_tokens=worst_tokens(shift, self.tokens),
+            worst_tokens=worst_tokens(shift, self.tokens, sample),
             **weight_metrics(pair, checks),
         )
         if TOPK_IDS in wanted:
@@ -136,7 +167,16 @@ class Comparison:
             suspects=suspects,
             cache_clipping=cached,
             peaks=meters.peaks.peaks(),
+            looks_wrong=looks_wrong,
         )
+
+    def _stands_out(self, index: int, replayed: Tensors, wanted: Tensors) -> bool:
+        """Whether the routed experts' error is far above their rounding, as when their inputs are at fault."""
+        if (name := "experts.output") not in replayed:
+            return False
+        rounding = max(self.pair.model.scheme(Key(index, "up", 0)).rounding_error, BF16_STEP)
+        errors = relative_error(replayed[name], wanted[name])
+        return not (errors.isfinite().all() and errors.median() <= WIDENING_MARGIN * rounding)
 
     def _judge_output(self, runner: SideBySide) -> tuple[OutputMetrics, Metric]:
         """KL is from the untouched reference. Also gives that of the reference as smoothed or rotated."""

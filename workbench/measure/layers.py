@@ -8,20 +8,29 @@ from torch import Tensor
 from workbench.formats.format import Format
 from workbench.measure.metrics import median_error, relative_error
 from workbench.measure.records import LayerMetrics, Metric, PartMetrics, as_metric
-from workbench.runners.runner import LAYER_OUTPUT, PARTS, TOPK_IDS, TOPK_WEIGHTS, Tensors
+from workbench.runners.runner import LAYER_OUTPUT, PARTS, TOPK_IDS, TOPK_WEIGHTS, Tensors, rows_of
 from workbench.thresholds import BF16_STEP, FEWEST_KERNEL_TOKENS
 
 
 def judge_layer(
-    index: int, got: Tensors, wanted: Tensors, replayed: Tensors | None = None, control: Tensors | None = None
+    index: int,
+    got: Tensors,
+    wanted: Tensors,
+    replayed: Tensors | None = None,
+    control: Tensors | None = None,
+    sample: Tensor | None = None,
 ) -> LayerMetrics:
-    """`replayed` has parts on the inputs in `wanted`. `control` has what `got` and `replayed` should be at best."""
+    """`replayed` has parts on the inputs in `wanted`. `control` has what `got` and `replayed` should be at best.
 
-    def error(tensors: Tensors | None, name: str) -> Metric:
-        return median_error(tensors[name], wanted[name]) if tensors and name in tensors and name in wanted else None
+    With a `sample` of tokens, the replayed parts hold only those.
+    """
+    sampled = rows_of(wanted, sample)
+
+    def error(tensors: Tensors | None, name: str, right: Tensors = wanted) -> Metric:
+        return median_error(tensors[name], right[name]) if tensors and name in tensors and name in right else None
 
     def judge_part(part: str) -> PartMetrics:
-        isolated, given = error(replayed, f"{part}.output"), f"{part}.input"
+        isolated, given = error(replayed, f"{part}.output", sampled), f"{part}.input"
         nan_input = isolated is None and given in wanted and not wanted[given].isfinite().all()
         return PartMetrics(isolated, error(got, f"{part}.output"), nan_input)
 
@@ -36,9 +45,10 @@ def judge_layer(
         hidden_error=error(got, LAYER_OUTPUT),
         hidden_expected=error(control, LAYER_OUTPUT),
         moe_error=parts["experts"].isolated if "experts" in parts else None,
-        moe_expected=error(control, "experts.output"),
+        moe_expected=error(control, "experts.output", sampled),
         routing_changed=changed,
         parts=parts,
+        isolated_tokens=None if sample is None else len(sample),
     )
 
 

@@ -30,6 +30,7 @@ class LayerOutcome:
     suspects: set[Key]
     cache_clipping: dict[str, Clipping]  # of `k` and `v`
     peaks: dict[str, float]
+    looks_wrong: bool  # so that a sample of tokens will not do
     digests: tuple[str, str] = "", ""
 
 

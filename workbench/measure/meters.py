@@ -19,7 +19,7 @@ from workbench.measure.records import ExpertMetrics, Metric, TokenError, as_metr
 from workbench.measure.weights.expected_error import WeightCheck, WeightErrors, screen
 from workbench.measure.weights.pair import ModelPair
 from workbench.runners.emulation.experts import TokenExpertPairs
-from workbench.runners.emulation.paired_experts import SAMPLE
+from workbench.runners.emulation.paired_experts import FEWEST_ROWS
 from workbench.runners.emulation.peaks import PeakMeter
 from workbench.runners.runner import TOPK_IDS, Tensors
 
@@ -64,7 +64,7 @@ class LayerMeters:
 
     def weight_share(self) -> float:
         """Of the experts' squared error."""
-        both = self._rows("output")[self._pairs["output"].rank < SAMPLE]
+        both = self._rows("output")[self._pairs["output"].rank < FEWEST_ROWS]
         return (self._rows("weights_only").median() / both.median()).square().clamp(max=1).item()
 
     def experts(self, index: int, checks: dict[Key, WeightCheck], got: Tensors, wanted: Tensors) -> ExpertMetrics:

@@ -73,6 +73,7 @@ class LayerMetrics:
     worst_tokens: list[TokenError] = field(default_factory=list)
     experts: ExpertMetrics | None = None
     worst_weight: WorstWeight | None = None
+    isolated_tokens: int | None = None  # the size of the sample that figures on the reference's input are of, if any
 
 
 @dataclass(frozen=True)

@@ -90,3 +90,10 @@ class LazyTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._makers)
+
+
+def rows_of(tensors: Tensors, tokens: Tensor | None) -> Tensors:
+    """Of these tokens, or of all."""
+    if tokens is None:
+        return tensors
+    return LazyTensors({name: partial(lambda name: tensors[name][tokens], name) for name in tensors})

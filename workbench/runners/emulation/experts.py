@@ -155,9 +155,10 @@ def project(
     else:
         rows, columns = torch.cat(inputs, 1), []
         for tile in weight.tiles():
-            columns.append(_multiply(rows, values := tile.served().values()))
+            values = tile.values()
             if watch:
-                watch(tile.values() if tile.is_rounded_again else values)
+                watch(values)
+            columns.append(_multiply(rows, tile.served(values).values() if tile.is_rounded_again else values))
         product = torch.cat(columns, -1) if columns[1:] else columns[0]
         products = list(product.split([rows.shape[1] for rows in inputs], 1))
     return [batch.store(group, product) for batch, product in zip(batches, products, strict=True)]

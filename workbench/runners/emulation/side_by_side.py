@@ -8,6 +8,7 @@ rotated to match the model, a fourth stream goes through the original.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from workbench.runners.emulation.peaks import PeakMeter
 from workbench.runners.emulation.runner import Emulation, head_logits
 from workbench.runners.emulation.streaming import BatchedModel, State
 from workbench.runners.logits import Logits
-from workbench.runners.runner import LAYERS, TOPK_IDS, TOPK_WEIGHTS, Runner, Tensors, Tick
+from workbench.runners.runner import LAYERS, TOPK_IDS, TOPK_WEIGHTS, Runner, Tensors, Tick, rows_of
 from workbench.runners.runtime import Runtime
 
 
@@ -42,6 +43,8 @@ class PairedTensors(NamedTuple):
     reference: Tensors
     replayed: Tensors  # the model's parts on the reference's inputs
     emulated_experts: Tensor | None  # where `replayed` has the engine's own kernel in their place
+    sample: Tensor | None = None  # the tokens that `replayed` holds, if not all
+    reference_experts: dict[str, Tensor] = {}  # for `recall` to give in another run
 
 
 @dataclass(eq=False)
@@ -52,6 +55,8 @@ class SideBySide(Runner[PairedTensors]):
     streams: Streams
     runtime: Runtime
     meters: Meters
+    sample: Tensor | None = None  # the tokens on which routed experts are replayed, if not all
+    recall: Callable[[int, Sequence[Tensor]], Tensors | None] = lambda layer, inputs: None  # the reference's experts
     gives = (LAYERS,)
 
     def __post_init__(self) -> None:
@@ -77,16 +82,18 @@ class SideBySide(Runner[PairedTensors]):
         control = model.begin(self.model, streams.control) if self.model is self.reference and streams.control else None
         # Before the experts' rows are in memory, since attention needs much of its own.
         replayed, emulated = {role: model.replay(role, wanted, got) for role in wanted.calls}, None
+        sample, computed = self.sample if wanted.routing else None, {}
         if wanted.routing:
-            experts = PairedExperts(self.weights, index, wanted.routing, model, reference, meters)
+            recalled = None if sample is None else self.recall(index, [*wanted.routing, sample])
+            experts = PairedExperts(self.weights, index, wanted.routing, model, reference, meters, sample, recalled)
             batches = [model.expert_batch(*one.routing) for one in (got, control) if one]
             batches[0].watch = partial(meters.peaks.add, weights.slots[Key(index, "down", 0)].module.place.group)
             experts.run(batches, self.runtime, tick)
             outputs = [batch.output() for batch in (experts.replayed, *batches)]
             if real := run_kernel(weights, index, [experts.replayed, *batches], self.runtime):
                 emulated, outputs = outputs[0], real
-            replayed["experts"] = outputs[0]
-            reference.finish(wanted, experts.reference.output())
+            replayed["experts"], computed = outputs[0], experts.reference_tensors()
+            reference.finish(wanted, experts.reference_output())
             with watching():
                 model.finish(got, outputs[1])
             if control:
@@ -95,8 +102,12 @@ class SideBySide(Runner[PairedTensors]):
             hook.remove()
         replayed |= {role: model.replay(role, wanted, got) for role in wanted.calls if role not in replayed}
         self._entered, self.streams = streams, Streams(wanted.state, got.state, control.state if control else None)
-        outputs_by_name = {f"{role}.output": output for role, output in replayed.items()}
-        return PairedTensors(got.tensors(), wanted.tensors(), outputs_by_name, emulated)
+        outputs_by_name = rows_of({f"{role}.output": output for role, output in replayed.items()}, sample)
+        return PairedTensors(got.tensors(), wanted.tensors(), outputs_by_name, emulated, sample, computed)
+
+    def step_back(self) -> None:
+        """So that the last layer can run again."""
+        self.streams = self._entered
 
     def step_control(self, index: int, corrected: Weights, reference: Tensors, tick: Tick) -> Tensors:
         """Runs the control's last step again with other weights, and their experts on the reference's input."""
