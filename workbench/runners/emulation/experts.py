@@ -84,13 +84,16 @@ class TokenExpertPairs:
 class ExpertBatch:
     """Tokens on their way through a layer's experts. Within one projection, threads may apply different experts."""
 
-    def __init__(self, x: Tensor, pairs: TokenExpertPairs, function: ExpertFunction, round_inputs: bool = True) -> None:
+    def __init__(
+        self, x: Tensor, pairs: TokenExpertPairs, function: ExpertFunction, round_inputs: bool = True, sums: bool = True
+    ) -> None:
+        """Without `sums` it has no `output`, and saves the memory for one."""
         self.x, self.pairs, self.function, self._round_inputs = x, pairs, function, round_inputs
         self._weighted = (x[pairs.token] * pairs.weight[:, None]).to(x.dtype) if function.weights_inputs else None
         self.intermediate: Tensor | None = None  # [R, I]: gate's output, then down's input. Preset it to run only down
         self.watch: Callable[[Tensor], object] = lambda values: None  # is shown each step's result
         self._rounded: dict[object, Tensor] = {}
-        self._total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)  # exact in any order of experts
+        self._total = torch.zeros_like(x, dtype=torch.float64) if sums else None  # exact in any order of experts
         self._lock = threading.Lock()
 
     def inputs(self, group: ExpertGroup, weight: Weight) -> Tensor:
@@ -115,6 +118,8 @@ class ExpertBatch:
         if group.projection in self.function.biases:
             product = product + self.function.biases[group.projection][pairs.expert[span]]
         if group.projection == "down":
+            if self._total is None:
+                return product
             weighted = product if self.function.weights_inputs else product * pairs.weight[span, None]
             # A quantized kernel rounds each expert's share; transformers' BF16 experts do not.
             weighted = (weighted if product.dtype == self.x.dtype else weighted.to(self.x.dtype)).double()
@@ -135,6 +140,7 @@ class ExpertBatch:
         return product
 
     def output(self) -> Tensor:
+        assert self._total is not None
         return self._total.float().to(self.x.dtype)
 
 

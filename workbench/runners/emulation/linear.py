@@ -43,7 +43,7 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _may_reorder(x: Tensor) -> bool:
-    return x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return x.is_cpu and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def _widens(x: Tensor) -> bool:

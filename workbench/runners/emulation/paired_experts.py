@@ -74,14 +74,14 @@ class PairedExperts:
         pairs = TokenExpertPairs.routed(topk_ids, topk_weights, model.expert_count, at_least=FEWEST_ROWS)
         tried = torch.isin(pairs.token, tokens) if tokens is not None else torch.ones_like(pairs.counted)
         self._tried = (tried | (pairs.rank < FEWEST_ROWS)).nonzero()[:, 0]  # among the reference's rows
-        self._reference = ExpertBatch(x, pairs, reference.function)
+        self._reference = ExpertBatch(x, pairs, reference.function, sums=not recalled)
         self._wanted: dict[tuple[str, int], Tensor] | None = None if tokens is None or recalled else {}
         self.replayed = ExpertBatch(x, pairs.subset(self._tried), model.function)
         # On a few rows of each expert: quantized weights with exact activations, and `down` on the reference's input.
         self._few = (self.replayed.pairs.rank < FEWEST_ROWS).nonzero()[:, 0]  # among the replayed rows
         few = self.replayed.pairs.subset(self._few)
-        self._weights_only = ExpertBatch(x, few, model.function, round_inputs=False)
-        self._down_alone = ExpertBatch(x, few, model.function)
+        self._weights_only = ExpertBatch(x, few, model.function, round_inputs=False, sums=False)
+        self._down_alone = ExpertBatch(x, few, model.function, sums=False)
         if recalled:
             self._reference.intermediate = recalled["intermediate"]
 
