@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from workbench.formats import FORMATS, SCHEMES
 from workbench.formats.fp8 import BLOCK, CHANNEL, FP8, TENSOR
 from workbench.formats.quantize import quantize, quantize_activations
 from workbench.formats.weight import Weight
@@ -64,3 +65,26 @@ def test_a_huge_activation_flushes_only_its_own_group():
 def test_products_keep_float32_precision(rows):
     x, matrix = noise(rows, 300), noise(70, 300)
     torch.testing.assert_close(multiply(x, matrix), (x.double() @ matrix.double().T).float(), rtol=1e-5, atol=1e-4)
+
+
+def edge_values():
+    """Every BF16 value, which has each code and each tie, with its neighbours in float32."""
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32) << 16
+    return torch.cat([bits, bits | 1, bits | 0x8000, bits | 0xFFFF]).view(torch.float32)
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.quantized], ids=str)
+def test_the_ways_that_overwrite_give_the_bits_of_encode_and_decode(format):
+    values = edge_values() if format is FP8 else edge_values().nan_to_num(0)  # the others have no code for NaN
+    codes = format.encode(values)
+    assert torch.equal(format.encode_(values.clone()).view(torch.uint8), codes.view(torch.uint8))
+    (decoded, factor), rounded, known = format.decode(codes), format.round_(values.clone()), ~values.isnan()
+    assert torch.equal(rounded[known].view(torch.int32), (decoded * factor)[known].view(torch.int32))
+    assert rounded[~known].isnan().all()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
+def test_rounding_leaves_its_input_alone(scheme):
+    x = noise(128, 256)
+    quantize(x, scheme), quantize_activations(x, scheme)
+    assert torch.equal(x, noise(128, 256))

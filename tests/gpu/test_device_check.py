@@ -117,13 +117,13 @@ def test_a_wrong_card_is_refused_with_the_step_that_differs(name):
 def test_a_value_that_falls_on_the_other_side_of_a_boundary_is_no_difference():
     def nudged(divide, values, scale):
         made = divide(values, scale)
-        if made.shape == (device_check.T, 1, 2, 128):  # inputs in groups: one of them gets its next code
+        if scale.shape == (device_check.T, 1, 2, 1):  # in groups of 128: one value gets its next code
             made[0, 0, 0, 0] *= 1.125
             seen.append(made)
         return made
 
     seen = []
-    with pretend.pretend_card(own_kernels=dict.fromkeys(("div", "__truediv__"), nudged)):
+    with pretend.pretend_card(own_kernels={"div_": nudged}):
         assert make_runtime("cuda").device == pretend.CARD and seen
 
 

@@ -64,6 +64,15 @@ class Format:
         """The nearest codes. Values out of range saturate."""
         raise NotImplementedError
 
+    def encode_(self, values: Tensor) -> Tensor:
+        """The same, and it may overwrite `values`."""
+        return self.encode(values)
+
+    def round_(self, values: Tensor) -> Tensor:
+        """The values of the nearest codes. It may overwrite `values`, which are float32."""
+        decoded, factor = self.decode(self.encode_(values))
+        return decoded.mul_(factor)
+
     def decode(self, codes: Tensor) -> tuple[Tensor, float]:
         """New float32 values, and a factor to multiply them by. Callers fold that into a scale, which saves a pass."""
         return codes.float(), 1.0

@@ -32,6 +32,19 @@ class E4M3(Format):
         # Not every release of torch saturates the cast.
         return values.clamp(-self.max_value, self.max_value).to(torch.float8_e4m3fn)
 
+    def encode_(self, values: Tensor) -> Tensor:
+        import torch
+
+        return values.clamp_(-self.max_value, self.max_value).to(torch.float8_e4m3fn)
+
+    def round_(self, values: Tensor) -> Tensor:
+        import torch
+
+        # Torch's CPU cast is slow. The step is an eighth of the power of two below a value. Ties go to the even code.
+        bits = values.clamp_(-self.max_value, self.max_value).view(torch.int32)
+        step = (bits & 0x7F800000).view(torch.float32).mul_(0.125).clamp_(min=SMALLEST_E4M3)
+        return values.div_(step).round_().mul_(step)
+
     def decode(self, codes: Tensor) -> tuple[Tensor, float]:
         import torch
 

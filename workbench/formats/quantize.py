@@ -43,7 +43,7 @@ def quantize(matrix: Tensor, scheme: Scheme, global_scale: Tensor | None = None)
         global_scale = global_scale_for(torch.stack([high, low]), scheme)
     if scheme.symmetric:
         scale = scale_for(torch.maximum(high, -low), scheme, global_scale=global_scale)
-        codes = scheme.format.encode(blocks.div_(scale[..., :, None, :, None]))
+        codes = scheme.format.encode_(blocks.div_(scale[..., :, None, :, None]))
     else:
         scale = scale_for((high.clamp(min=0) - low.clamp_(max=0)) / 2, scheme)
         shift = ((low / scale).round() - min(scheme.format.nibbles))[..., :, None, :, None]
@@ -105,13 +105,11 @@ def quantize_activations(
 
     Where `x` is part of a batch, a dynamic per-tensor scale needs the whole batch's largest magnitude, `batch_amax`.
     """
-    values = x.float()
     if scheme.activations == "none" or not x.numel():
-        return values
-    groups, scale = activation_groups(values, scheme, input_scale, batch_amax)
+        return x.float()
+    groups, scale = activation_groups(x.to(torch.float32, copy=True), scheme, input_scale, batch_amax)
     format = (scheme.inputs or scheme).format
-    decoded, factor = format.decode(format.encode(divide(groups, scale)))
-    return from_blocks(decoded.mul_(factor).mul_(scale), x.shape)
+    return from_blocks(format.round_(groups.div_(scale.to(x.device))).mul_(scale), x.shape)
 
 
 def activation_groups(
