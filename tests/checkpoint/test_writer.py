@@ -1,10 +1,12 @@
 import json
+import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -113,3 +115,15 @@ def test_linked_config_only_fix_of_deepseek_takes_next_to_no_disk(tmp_path):
     assert sum(path.stat().st_size for path in (tmp_path / "fixed").iterdir()) > 600e9
     assert sum(path.stat().st_size for path in (tmp_path / "fixed").iterdir() if path.stat().st_nlink == 1) < 20e6
     assert open_checkpoint(tmp_path / "fixed").tensors.keys() == open_checkpoint(source).tensors.keys()
+
+
+@pytest.mark.parametrize("failure", [None, OSError("not supported")])
+def test_flushing_on_the_way_changes_no_byte(demo_bf16, tmp_path, monkeypatch, failure):
+    workbench.quantize(demo_bf16, tmp_path / "at-once")
+    monkeypatch.setattr(writer, "FLUSH_BYTES", 100_000)
+    advise = mock.Mock(wraps=getattr(os, "posix_fadvise", None), side_effect=failure)
+    monkeypatch.setattr(os, "posix_fadvise", advise, raising=False)
+    workbench.quantize(demo_bf16, tmp_path / "flushed")
+    assert advise.call_count > 5
+    for path in (tmp_path / "at-once").iterdir():
+        assert path.read_bytes() == (tmp_path / "flushed" / path.name).read_bytes()

@@ -6,7 +6,7 @@ import shutil
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from workbench.paths import check_writable, cleaning_up_on_termination, real_pat
 from workbench.progress import Progress, silent
 
 SHARD_BYTES = 5 * 10**9
+FLUSH_BYTES = 32 << 20
 Tensors = dict[str, LazyTensor]
 MapWork = Callable[[Callable[[list[str]], int], Iterable[list[str]]], Iterable[int]]
 
@@ -112,12 +113,15 @@ def _fill(
     writes = [_write_shard(folder / name, tensors, map_work) for name, tensors in to_write.items()]
     copies = [copy_sparse(whole, folder / name) for name, whole in to_copy.items()]
     copies += [whole.copy(folder / name) for name, whole in to_fetch.items()]
-    done = 0
-    for counts in writes + copies:
+    done = flushed = 0
+    for name, counts in zip([*to_write, *to_copy, *to_fetch], writes + copies, strict=True):
         with closing(counts):  # so that an interrupt stops all work
             for count in counts:
                 done += count
                 progress("Writing", done, needed)
+                if done - flushed >= FLUSH_BYTES:
+                    _start_flush(folder / name)
+                    flushed = done
 
     weight_map = {tensor: name for name, (tensors, _) in zip(names, shards, strict=True) for tensor in tensors}
     index = {
@@ -180,3 +184,10 @@ def _write_shard(path: Path, tensors: Tensors, map_work: MapWork) -> Generator[i
     yield from map_work(write, [list(names) for _, names in groupby(tensors, owner_of)])
     with path.open("r+b") as whole:
         os.fsync(whole.fileno())
+
+
+def _start_flush(path: Path) -> None:
+    """So that the disk works meanwhile. Linux starts writing what is new, and frees the pages of what is written."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb") as file:  # only advice: `fsync` reports a failed write
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
