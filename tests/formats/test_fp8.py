@@ -7,7 +7,8 @@ from workbench.formats import FORMATS, SCHEMES
 from workbench.formats.fp8 import BLOCK, CHANNEL, FP8, TENSOR
 from workbench.formats.quantize import quantize, quantize_activations
 from workbench.formats.weight import Weight
-from workbench.runners.emulation.linear import multiply
+from workbench.runners.devices import make_runtime
+from workbench.runners.emulation.linear import linear, multiply
 
 E4M3 = torch.float8_e4m3fn
 
@@ -65,6 +66,18 @@ def test_a_huge_activation_flushes_only_its_own_group():
 def test_products_keep_float32_precision(rows):
     x, matrix = noise(rows, 300), noise(70, 300)
     torch.testing.assert_close(multiply(x, matrix), (x.double() @ matrix.double().T).float(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 33])
+def test_bf16_products_in_float32_differ_from_torchs_by_the_last_bit_at_most(rows, monkeypatch):
+    monkeypatch.setattr("workbench.runners.emulation.linear.HAS_BF16", False)
+    monkeypatch.setattr("workbench.formats.weight.TILE", 1)
+    x, matrix, bias = (noise(*shape).bfloat16() for shape in ((rows, 300), (270, 300), (1, 270)))
+    wanted = torch.nn.functional.linear(x.double(), matrix.double(), bias[0].double())
+    with make_runtime("cpu").computing():
+        got = linear(x[None], Weight(matrix), bias[0])[0]
+    assert got.dtype == torch.bfloat16 and (got == wanted.bfloat16()).float().mean() > 0.99
+    torch.testing.assert_close(got.double(), wanted, rtol=2**-7, atol=1e-4)
 
 
 def edge_values():

@@ -10,7 +10,7 @@ from workbench.engines.serving import DECODING, LOAD, LONG, PREFILL, PREFIX
 from workbench.result import JobResult, MatrixCell, ServerFigures, TradeOff
 from workbench.views import mismatch_outline
 from workbench.views.task_outline import HEADINGS, shown_tasks, task_cells
-from workbench.views.words import number, percent, small_share
+from workbench.views.words import isolated_sample, number, percent, small_share
 from workbench.weight_sync.code_checks import TIES
 
 WORST_PROMPTS = 5
@@ -267,4 +267,5 @@ def _layers(result: JobResult) -> Table:
         cells[3] = percent(layer.hidden_error) if layer.parts else "-"
         rows.append(Row((str(layer.index), *cells, "" if layer.status == "ok" else layer.status)))
     headings = "layer", "worst weight", "MoE error", "worst expert", "hidden error", "routing changed", ""
-    return Table("layers", "Layers", tuple(map(Column, headings)), rows)
+    title = f"Layers (MoE error{sample})" if (sample := isolated_sample(result.layers)) else "Layers"
+    return Table("layers", title, tuple(map(Column, headings)), rows)

@@ -30,6 +30,8 @@ from workbench.runners.logits import Logits
 from workbench.runners.runner import LAYERS, TOPK_IDS, TOPK_WEIGHTS, Runner, Tensors, Tick, rows_of
 from workbench.runners.runtime import Runtime
 
+Routing = tuple[Tensor, ...]  # the experts' input, topk_ids and topk_weights
+
 
 class Streams(NamedTuple):
     reference: State
@@ -82,22 +84,16 @@ class SideBySide(Runner[PairedTensors]):
         control = model.begin(self.model, streams.control) if self.model is self.reference and streams.control else None
         # Before the experts' rows are in memory, since attention needs much of its own.
         replayed, emulated = {role: model.replay(role, wanted, got) for role in wanted.calls}, None
-        sample, computed = self.sample if wanted.routing else None, {}
+        sample, computed = self.sample if wanted.routing else None, dict[str, Tensor]()
         if wanted.routing:
-            recalled = None if sample is None else self.recall(index, [*wanted.routing, sample])
-            experts = PairedExperts(self.weights, index, wanted.routing, model, reference, meters, sample, recalled)
-            batches = [model.expert_batch(*one.routing) for one in (got, control) if one]
-            batches[0].watch = partial(meters.peaks.add, weights.slots[Key(index, "down", 0)].module.place.group)
-            experts.run(batches, self.runtime, tick)
-            outputs = [batch.output() for batch in (experts.replayed, *batches)]
-            if real := run_kernel(weights, index, [experts.replayed, *batches], self.runtime):
-                emulated, outputs = outputs[0], real
-            replayed["experts"], computed = outputs[0], experts.reference_tensors()
-            reference.finish(wanted, experts.reference_output())
+            routings = [one.routing for one in (got, control) if one]
+            outputs, emulated, computed = self._experts(model, reference, wanted.routing, routings, tick)
+            reference.finish(wanted, outputs[0])
+            replayed["experts"] = outputs[1]
             with watching():
-                model.finish(got, outputs[1])
+                model.finish(got, outputs[2])
             if control:
-                model.finish(control, outputs[2])
+                model.finish(control, outputs[3])
         for hook in hooks:
             hook.remove()
         replayed |= {role: model.replay(role, wanted, got) for role in wanted.calls if role not in replayed}
@@ -164,6 +160,22 @@ class SideBySide(Runner[PairedTensors]):
             made["reference"] = logits("reference", self.reference, streams.reference)
         last = (streams.original or streams.reference)._replace(outer=theirs.outer_weights(weights.original))
         return made | {"original": logits("original", self.reference, last)}
+
+    def _experts(
+        self, model: Layer, reference: Layer, routing: Routing, others: list[Routing], tick: Tick
+    ) -> tuple[list[Tensor], Tensor | None, dict[str, Tensor]]:
+        """The outputs of the reference, the replay and the others; then `emulated_experts` and `reference_experts`."""
+        index, weights, sample = model.index, self.weights.model, self.sample
+        recalled = None if sample is None else self.recall(index, [*routing, sample])
+        experts = PairedExperts(self.weights, index, routing, model, reference, self.meters, sample, recalled)
+        batches = [model.expert_batch(*one) for one in others]
+        batches[0].watch = partial(self.meters.peaks.add, weights.slots[Key(index, "down", 0)].module.place.group)
+        experts.run(batches, self.runtime, tick)
+        outputs, emulated = [batch.output() for batch in (experts.replayed, *batches)], None
+        if real := run_kernel(weights, index, [experts.replayed, *batches], self.runtime):
+            emulated, outputs = outputs[0], real
+        computed = experts.reference_tensors()
+        return [computed["output"] if computed else experts.reference_output(), *outputs], emulated, computed
 
     def _load(self, index: int) -> tuple[Layer, Layer]:
         own, theirs, weights = self.model.meta_model, self.reference.meta_model, self.weights

@@ -25,7 +25,7 @@ from workbench.views.figures.style import (
     figure,
     scatter,
 )
-from workbench.views.words import percent
+from workbench.views.words import isolated_sample, percent
 
 _ROW = 0.09  # of a plot's height
 _UNMEASURED = "not measured"
@@ -41,7 +41,8 @@ def layer_plots(result: JobResult) -> list[Plot]:
     plots = []
     title = "error of the experts' output"
     if drawn := _measured(result, "moe_error", lambda layer: layer.experts, title, experts, unmeasured=has_nan_input):
-        caption = "The experts' median, given an exact input. A spike is the layer's own."
+        sample = isolated_sample(result.layers)
+        caption = f"The experts' median, given an exact input{sample}. A spike is the layer's own."
         plots.append(Plot("Isolated error", caption, drawn, "layer"))
     if drawn := _measured(result, "hidden_error", lambda layer: layer.parts, "error of the layer's output"):
         plots.append(Plot("Cumulative error", "The hidden state, quantized from the first layer on.", drawn, "layer"))
