@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.checkpoint.modules import Module, find_modules
+from workbench.checkpoint.modules import Module, are_stored_alike, find_modules
 from workbench.checkpoint.names import Place, locate
 from workbench.checkpoint.packing import declared_widths
 from workbench.checkpoint.parsing import Json, parse_config, read_limited
-from workbench.checkpoint.tensors import LazyTensor, Traffic
+from workbench.checkpoint.tensors import LazyTensor, Traffic, total_bytes
 from workbench.errors import WorkbenchError
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
@@ -56,6 +56,7 @@ class Checkpoint:
     # All that its repository on the hub holds. Calling one downloads it into `folder`.
     hub_files: Mapping[str, Callable[[], object]] = field(default_factory=dict, repr=False)
     in_memory: bool = False  # a variant or a live model, whose weights need not be its folder's
+    stored_names: bool = False  # its keys skip transformers' renaming, so they may match no other checkpoint's
     stamps: Mapping[Path, tuple[int, int] | None] = field(default_factory=dict, repr=False)  # when it was opened
 
     def require_unchanged(self) -> None:
@@ -137,6 +138,41 @@ class Checkpoint:
         for module in self.modules.values():
             places[module.place].append(module)
         return dict(places)
+
+    @cached_property
+    def alike(self) -> set[Place]:
+        """Where all modules are stored in one way, so that a check of the first is a check of each."""
+        return {place for place, modules in self.places.items() if are_stored_alike(modules, self.tensors)}
+
+    def distinct(self, place: Place) -> list[Module]:
+        """Enough of a place's modules to have each way in which they are stored."""
+        return self.places[place][:1] if place in self.alike else self.places[place]
+
+    @cached_property
+    def loose_tensors(self) -> set[str]:
+        """Those that are no module's, such as norms and biases."""
+        loose, owned = set(self.outside_experts), 0
+        for place, modules in self.places.items():
+            if place in self.alike and ".experts." in place.pattern:
+                owned += len(modules) * len(modules[0].tensor_names)
+            else:
+                loose.difference_update(names := [name for module in modules for name in module.tensor_names])
+                owned += len(names)
+        if owned + len(loose) == len(self.tensors):  # so none is among the experts
+            return loose
+        return set(self.tensors).difference(*(module.tensor_names for module in self.modules.values()))
+
+    @property
+    def stored_bytes(self) -> int:
+        def size(names: Iterable[str]) -> int:
+            return total_bytes({name: self.tensors[name] for name in names})
+
+        return size(self.loose_tensors) + sum(
+            len(modules) * size(modules[0].tensor_names)
+            if place in self.alike
+            else size(name for module in modules for name in module.tensor_names)
+            for place, modules in self.places.items()
+        )
 
     @cached_property
     def groups(self) -> dict[str, list[Module]]:

@@ -1,6 +1,8 @@
 """Groups tensors into modules: a weight matrix with its scales."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from workbench.checkpoint.names import Place, locate
@@ -26,6 +28,7 @@ _OWNED_SUFFIXES = (
 _OWNED_LEAVES = frozenset(suffix[1:] for suffix in _OWNED_SUFFIXES if suffix[0] == ".")
 _NOT_WEIGHTS = (*SCALE_SUFFIXES, "scale_2", "bias", "zeros", "zero_point")
 _WORD_DTYPES = frozenset(("U8", "I8", "I32"))
+_FORM = attrgetter("dtype", "shape")
 _NOT_PACKED: tuple[Packing | None, str | None, str | None, int] = None, None, None, 4
 
 
@@ -100,6 +103,23 @@ def find_modules(tensors: Mapping[str, LazyTensor], layer_count: int, widths: Wi
         # `make` is half the cost of calling the class.
         modules[name] = make(Module, (name, weight, scale, input_scale_of(name), dtype, place, expert) + packed)
     return modules
+
+
+def are_stored_alike(modules: Sequence[Module], tensors: Mapping[str, LazyTensor]) -> bool:
+    """Whether each has tensors of the same suffixes, dtypes and shapes, so that the first can stand for all."""
+    names, weights, scales, input_scales, _, _, _, _, global_scales, zero_points, _ = zip(*modules, strict=True)
+    for column in filter(any, (weights, scales, input_scales, global_scales, zero_points)):
+        if not all(column):
+            return False
+        suffixes, forms = map(str.removeprefix, column, names), map(_FORM, map(tensors.__getitem__, column))
+        if not (all_equal(suffixes) and all_equal(forms)):
+            return False
+    return True
+
+
+def all_equal(values: Iterable[object]) -> bool:
+    runs = groupby(values)
+    return next(runs, None) is None or next(runs, None) is None
 
 
 def owner_of(tensor_name: str) -> str:

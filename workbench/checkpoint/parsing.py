@@ -5,6 +5,7 @@ import stat
 import struct
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,10 @@ _LFS_POINTER = b"version https://git-lfs"
 def parse_json(raw: bytes, origin: object) -> Json:
     if raw.startswith(_LFS_POINTER):
         raise WorkbenchError(f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if not raw.strip():
+    if not raw or raw.isspace():
         raise WorkbenchError(f"{origin} is empty.")
     try:
-        parsed = json.loads(raw)
+        parsed = _loads(raw)
     except json.JSONDecodeError as error:
         raise WorkbenchError(
             f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
@@ -41,6 +42,15 @@ def parse_json(raw: bytes, origin: object) -> Json:
     if not isinstance(parsed, dict):
         raise WorkbenchError(f"{origin}: expected a JSON object, found {type(parsed).__name__}.")
     return parsed
+
+
+def _loads(raw: bytes) -> Any:
+    """pydantic's parser is faster and stricter. Python's reads what that one will not, or words the error."""
+    with suppress(ValueError, ImportError):  # the GPU tests run where there may be no pydantic
+        from pydantic_core import from_json
+
+        return from_json(raw)
+    return json.loads(raw)
 
 
 def read_json(path: Path) -> Json:

@@ -5,13 +5,16 @@ Experts that agree share a row, so a check runs once for thousands of modules.
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.catalog import is_transposed, weight_shape
 from workbench.checkpoint.model import Checkpoint
-from workbench.checkpoint.modules import Module, owner_of
+from workbench.checkpoint.modules import Module, all_equal, owner_of
 from workbench.checkpoint.names import Place, number_ranges
 from workbench.checkpoint.tensors import Shape
 from workbench.engines.engine import Engine
@@ -25,6 +28,8 @@ from workbench.progress import Progress, silent
 
 if TYPE_CHECKING:
     from workbench.engines.loader import Loader
+
+_NAME = attrgetter("name")
 
 
 @dataclass(frozen=True)
@@ -105,36 +110,42 @@ class ModuleTable:
 
     @cached_property
     def rows(self) -> list[Row]:
-        tensors, built_for, decide = self.checkpoint.tensors, self.report.built.get, self.intent.decide
+        return [self._row(modules) for place in self.checkpoint.places for modules in self._agreeing(place)]
+
+    def _agreeing(self, place: Place) -> Iterable[list[Module]]:
+        modules, tensors, built_for = self.checkpoint.places[place], self.checkpoint.tensors, self.report.built.get
         one_by_one = self.intent.tells_experts_apart
-        rows: list[Row] = []
-        for modules in self.checkpoint.places.values():
-            alike: dict[tuple[Any, ...], Row] = {}
-            for module in modules:
-                name, weight_name, scale, input_scale, _, _, _, packing, _, _, _ = module
-                weight, built = tensors[weight_name], built_for(name, UNKNOWN_MODULE)
-                scale_shape = tensors[scale].shape if scale else None
-                scheme = id(decide(module).scheme) if one_by_one else None
-                suffix_length = scale and len(scale) - len(name)
-                traits: tuple[Any, ...] = (
-                    weight.dtype,
-                    weight.shape,
-                    scale_shape,
-                    suffix_length,
-                    not input_scale,
-                    scheme,
-                    built,
+        if place in self.checkpoint.alike and not one_by_one and all_equal(map(built_for, map(_NAME, modules))):
+            return [list(modules)]
+        agreeing: dict[tuple[Any, ...], list[Module]] = defaultdict(list)
+        for module in modules:
+            name, weight, scale, input_scale, dtype, _, _, packing, _, _, _ = module
+            traits: tuple[Any, ...] = (
+                dtype,
+                tensors[weight].shape,
+                scale and (tensors[scale].shape, len(scale) - len(name)),
+                not input_scale,
+                id(self.intent.decide(module).scheme) if one_by_one else None,
+                built_for(name, UNKNOWN_MODULE),
+            )
+            if packing:
+                traits += tuple(
+                    (tensors[one].dtype, tensors[one].shape, len(one) - len(name)) for one in module.tensor_names
                 )
-                if packing:
-                    traits += tuple(
-                        (tensors[one].dtype, tensors[one].shape, len(one) - len(name)) for one in module.tensor_names
-                    )
-                if (row := alike.get(traits)) is None:
-                    format, shape = self.intent.stored_format(module), weight_shape(self.checkpoint, module)
-                    row = alike[traits] = Row([], decide(module), built, format, weight.dtype, shape, scale_shape)
-                row.modules.append(module)
-            rows += alike.values()
-        return rows
+            agreeing[traits].append(module)
+        return agreeing.values()
+
+    def _row(self, modules: list[Module]) -> Row:
+        first = modules[0]
+        return Row(
+            modules,
+            self.intent.decide(first),
+            self.report.built.get(first.name, UNKNOWN_MODULE),
+            format=self.intent.stored_format(first),
+            dtype=first.dtype,
+            shape=weight_shape(self.checkpoint, first),
+            scale_shape=self.checkpoint.tensors[first.scale].shape if first.scale else None,
+        )
 
     def stored_name(self, row: Row) -> str:
         return self.intent.quantized_scheme(row.first).format_name if row.first.packing else row.format.name

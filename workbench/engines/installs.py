@@ -14,7 +14,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from workbench.errors import WorkbenchError
@@ -102,6 +101,7 @@ class Package:
 
     def _steps(self, release: Version, folder: Path) -> Iterator[list[str]]:
         import uv
+        from packaging.requirements import Requirement
 
         program = uv.find_uv_bin()
         yield [program, "venv", "--no-project", "--python", sys.executable, str(folder)]

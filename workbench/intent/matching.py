@@ -78,7 +78,8 @@ class NameList:
                 yield name
         elif self._literal:
             parts = ["model", *name.split(".")]  # transformers adds that to the names of some towers
-            runs = (".".join(parts[a:b]) for b in range(len(parts), 0, -1) for a in range(b))
+            ends = [b for b in range(len(parts), 0, -1) if parts[b - 1] in self._last_parts]
+            runs = (".".join(parts[a:b]) for b in ends for a in range(b))
             yield from (run for run in runs if run in self._literal)
         for entry, matches in self._patterns:
             if matches(name):
@@ -106,6 +107,10 @@ class NameList:
     @cached_property
     def _literal(self) -> frozenset[str]:
         return frozenset(entry for entry in self.entries if self._expression(entry) is None)
+
+    @cached_property
+    def _last_parts(self) -> frozenset[str]:
+        return frozenset(entry.rpartition(".")[2] for entry in self._literal)
 
     @cached_property
     def _patterns(self) -> list[tuple[str, Callable[[str], bool]]]:

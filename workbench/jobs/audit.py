@@ -12,7 +12,6 @@ from importlib import metadata
 from workbench.checkpoint.folder import TOKENIZER
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import abbreviate, number_ranges
-from workbench.checkpoint.tensors import total_bytes
 from workbench.diagnosis.coverage import LOADING, VALUES, Check, not_asked, not_run, ran
 from workbench.diagnosis.deployed import as_deployed, beyond_the_model, weights_too_large
 from workbench.diagnosis.disagreements import Disagreement, disagreements, merged
@@ -82,7 +81,7 @@ class Audit:
             notes=[*checkpoint.notes, *dict.fromkeys(note for table in self.tables for note in table.report.notes)],
             versions=dict(own_versions()),
             deployment=_described(self.table),
-            stored_bytes=total_bytes(checkpoint.tensors),
+            stored_bytes=checkpoint.stored_bytes,
         )
         return with_checks(result, *made, needs=(LOADING, *needs), scope=scope or "the config and headers")
 

@@ -40,6 +40,8 @@ def unfollowed_choices(report: LoadReport, deployment: Deployment) -> list[str]:
     """The flags and variables for which the rules chose the kernels, and could not tell which they would be."""
     if report.basis == OBSERVED and not deployment.gpu.amd:
         return []
+    if not (deployment.flags or deployment.variables) and deployment.kv_cache_dtype in _PREDICTED["kv-cache-dtype"]:
+        return []  # without going through every module
     quantized = (one for one in report.built.values() if one.served and one.format.quantized)
     blind = not report.refusals and not all(one.kernel for one in quantized)
     flags = [

@@ -6,6 +6,7 @@ A layer's thousands of expert modules are decided together, so a large checkpoin
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from operator import attrgetter
 
 from workbench.checkpoint.catalog import weight_shape
@@ -55,7 +56,7 @@ class _Prediction:
         self.at_load = options.scheme_at_load(self.selector.intent, deployment)
         self.kernels = KernelRules(checkpoint, self.selector.intent.dialect, deployment)
         self.without_kernel: dict[Kernel, list[str]] = defaultdict(list)  # weights by refusal
-        self.built: dict[str, EngineModule] = {}
+        self.built: dict[Place, EngineModule] = {}
         self.mtp_modules: dict[str, EngineModule] = {}
         self.cast: list[str] = []
         self.dropped: list[str] = []
@@ -79,10 +80,13 @@ class _Prediction:
         refusals = [Refusal(message, tuple(tensors)) for message, tensors in self.refused.items()]
         for kernel, weights in self.without_kernel.items():
             refusals.append(Refusal(kernel.refusal, tuple(weights), of_deployment=True, when_run=bool(kernel.name)))
+        built: dict[str, EngineModule] = {}
+        for place, modules in self.checkpoint.places.items():
+            built.update(zip(map(_NAME, modules), repeat(self.built[place])))
         return LoadReport(
             VERSION,
             PREDICTED,
-            self.built,
+            built,
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
             refusals=tuple(refusals),
@@ -94,22 +98,22 @@ class _Prediction:
         )
 
     def _follow(self, place: Place, modules: list[Module]) -> None:
-        names, prefix = map(_NAME, modules), self.family.prefix_of(place)
+        prefix = self.family.prefix_of(place)
         if self.family.is_mtp(self.checkpoint, place.pattern, place.layer):
-            self.built.update(dict.fromkeys(names, DRAFT_SKIPPED))
+            self.built[place] = DRAFT_SKIPPED
             if self.family.serves_mtp and place.role not in ("head", "embedding"):
                 built = _built(self._method(place, prefix)[0], prefix)
                 self.mtp_modules.update(dict.fromkeys(map(_NAME, modules), built))
         elif self._is_foreign(place):
-            self.built.update(dict.fromkeys(names, _FOREIGN))
+            self.built[place] = _FOREIGN
             self._refuse_foreign(place, _tensors_of(modules))
         elif not self.family.recognises(place):
-            self.built.update(dict.fromkeys(names, _UNRECOGNISED))
+            self.built[place] = _UNRECOGNISED
         else:
             method, conflict = self._method(place, prefix)
             if prefix.endswith(self.family.takes_either) and format_of(modules[0]).plain:
                 method = method._replace(scheme=PLAIN, reason="it takes this module as it is stored", scale_leaf="")
-            self.built.update(dict.fromkeys(names, _built(method, prefix)))
+            self.built[place] = _built(method, prefix)
             if conflict:
                 self.refused[conflict] += map(_WEIGHT, modules)
                 return
@@ -118,7 +122,8 @@ class _Prediction:
             if found and self._takes_weights(modules, method):
                 self.reached.add(place)
                 self._note_casts(modules, method)
-                self._check_scales(modules[0], [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)])
+                if self._spare_scales(modules[0], _scales_of(self.checkpoint.distinct(place))):
+                    self._check_scales(modules[0], _scales_of(modules))
 
     def _choose_kernels(self, judged: list[tuple[Partition, Verdict]], tp: int) -> None:
         # The groups that do not split into whole blocks, and whether they are refused for it.
@@ -143,8 +148,7 @@ class _Prediction:
                 kernel = self.kernels.linear(scheme, *self._rank_shape(place, tp))
             if kernel.refusal:
                 self.without_kernel[kernel] += map(_WEIGHT, modules)
-            built = self.built[modules[0].name]._replace(kernel=kernel.name, at_load=at_load)
-            self.built.update(dict.fromkeys(map(_NAME, modules), built))
+            self.built[place] = self.built[place]._replace(kernel=kernel.name, at_load=at_load)
 
     def _rank_shape(self, place: Place, tp: int) -> tuple[int, int]:
         prefix = self.family.prefix_of(place)
@@ -224,15 +228,20 @@ class _Prediction:
 
     def _note_casts(self, modules: list[Module], method: Method) -> None:
         if method.scheme:
-            dtypes = set(map(_DTYPE, modules))
+            dtypes = set(map(_DTYPE, self.checkpoint.distinct(modules[0].place)))
             cast = {dtype for dtype in dtypes if is_cast(format_of_dtype(dtype), method.scheme.format)}
-            self.cast += [module.weight for module in modules if module.dtype in cast and not module.packing]
+            if cast:
+                self.cast += [module.weight for module in modules if module.dtype in cast and not module.packing]
 
     def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
-        """Rejects the scales that the engine has no parameter for, in this module and others of its place."""
+        for name in self._spare_scales(module, scales):
+            self._reject_scale(module.place, name)
+
+    def _spare_scales(self, module: Module, scales: Iterable[str | None]) -> list[str]:
+        """Those that the engine has no parameter for, in this module and others of its place."""
         method = self.methods[module.place]
         if method.scheme is None or not method.scheme.format.supported:
-            return
+            return []
         endings: tuple[str, ...] = ()
         if storage := method.scheme.storage:
             leaves = (storage.scale, storage.global_scale, storage.zero_point, storage.input_scale)
@@ -242,8 +251,7 @@ class _Prediction:
         elif method.scheme.format.quantized:
             endings = (f".{method.scale_leaf}",)
             endings += (".input_scale",) if method.scheme.activations == "static" else ()
-        for name in [name for name in scales if name and not name.endswith(endings)]:
-            self._reject_scale(module.place, name)
+        return [name for name in scales if name and not name.endswith(endings)]
 
     def _reject_scale(self, place: Place, name: str) -> None:
         leaf = name.removeprefix(owner_of(name)).lstrip("._")
@@ -256,9 +264,10 @@ class _Prediction:
     def _follow_loose_tensors(self) -> None:
         """Norms, biases, and a second scale beside a module's first."""
         checkpoint = self.checkpoint
-        loose = set(checkpoint.tensors)
-        for field in (_WEIGHT, _SCALE, _INPUT_SCALE):
-            loose.difference_update(map(field, checkpoint.modules.values()))
+        loose = set(checkpoint.loose_tensors)
+        for place, modules in checkpoint.places.items():
+            if any(module.global_scale or module.zero_point for module in checkpoint.distinct(place)):
+                loose.update(name for module in modules for name in (module.global_scale, module.zero_point) if name)
         for name in sorted(loose):
             place, _ = locate(name, checkpoint.layer_count)
             if self.family.is_mtp(checkpoint, name, place.layer) or "rotary_" in name:
@@ -300,6 +309,10 @@ def _built(method: Method, prefix: str) -> EngineModule:
     format = method.scheme.format if method.scheme else UNKNOWN
     built = EngineModule(format, prefix, method.name, method.scale_leaf)
     return built._replace(reason=method.reason, ignore_entry=method.ignore_entry)
+
+
+def _scales_of(modules: Sequence[Module]) -> list[str | None]:
+    return [*map(_SCALE, modules), *map(_INPUT_SCALE, modules)]
 
 
 def _tensors_of(modules: Sequence[Module]) -> list[str]:
