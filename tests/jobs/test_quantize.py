@@ -1,6 +1,8 @@
 """`quantize` says sound only of finite weights, for the engines that it asked."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -73,3 +75,11 @@ def test_a_pattern_that_matches_nothing_is_refused(demo_bf16, tmp_path):
     with pytest.raises(WorkbenchError, match="experts.99.*matches no module"):
         workbench.quantize(demo_bf16, tmp_path / "out", ignore=[EXPERT, "*.experts.99.*"])
     assert not (tmp_path / "out").exists()
+
+
+def test_transformers_is_not_imported(demo_bf16, tmp_path):
+    script = (
+        "import sys, workbench; workbench.quantize(*sys.argv[1:], engine='rules'); exit('transformers' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, demo_bf16, tmp_path / "out"], check=True)
+    assert (tmp_path / "out/config.json").exists()

@@ -25,7 +25,8 @@ class Conversion:
         text_type = str(checkpoint.text_config.get("model_type"))
         self.failure: LibraryChanged | None = None  # with it, names stay as stored and no layer can be run
         try:
-            self._renamings, self._converters = _transforms(checkpoint.architecture, checkpoint.model_type, text_type)
+            types = checkpoint.architecture, checkpoint.model_type, text_type
+            self._renamings, self._converters = ([], []) if checkpoint.stored_names else _transforms(*types)
         except LibraryChanged as error:
             self._renamings, self._converters, self.failure = [], [], error
         self._known: frozenset[str] | None = None

@@ -1,5 +1,6 @@
 """`quantize`: writes a BF16 model quantized, and audits what it wrote."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -35,12 +36,13 @@ def quantize_checkpoint(
 ) -> JobResult:
     """With `pow2_scales` None, block scales are powers of two if the deployment would otherwise round them again."""
     check_destination(out, source)
+    source = replace(source, stored_names=True)  # importing transformers would take a fifth of the time
     table, finite = ModuleTable.load(source, options.engines[0], progress), True
 
     def check(matrix: Weight) -> None:
         """Here, since rounding may hide an infinity."""
         nonlocal finite
-        if not all(bound.isfinite() for bound in matrix.data.aminmax()):
+        if not all(math.isfinite(bound.item()) for bound in matrix.data.aminmax()):
             finite = False
 
     make = partial(quantized, source, table.engine, table.report.version, scheme, ignore, on_read=check)
