@@ -2,6 +2,10 @@ class WorkbenchError(Exception):
     """The job could not run. The message names the file or setting and the cause."""
 
 
+class FetchFailed(WorkbenchError):
+    """The hub did not send values. That says nothing of what was being tried with them."""
+
+
 class NotRunnable(WorkbenchError):
     """The layers cannot be run, which leaves a comparison undecided. The message is a clause."""
 

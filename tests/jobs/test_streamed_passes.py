@@ -238,3 +238,17 @@ def test_the_dashboard_measures_the_commit_that_it_audited(hub, models, pushed):
     board = Board("org/fp8").settled()
     board.press(board.start.resume)
     assert board.result.layers and same(board.start.state.session.original, open_checkpoint(models.fp8))
+
+
+def test_a_hub_that_fails_while_a_fix_is_tried_ends_the_run(hub, monkeypatch):
+    def failing(*arguments):
+        tensors = open_checkpoint("org/bf16").tensors
+        hub.cut, hub.most_cuts = "safetensors", 100
+        try:
+            read_bytes(max(tensors.values(), key=lambda tensor: tensor.offset))
+        finally:
+            hub.cut = ""
+
+    monkeypatch.setattr("workbench.fixes.search.apply_fix", failing)
+    with pytest.raises(workbench.WorkbenchError, match="broke off"):
+        workbench.fix("org/broken", out="out/fixed", reference="org/bf16", **QUICK)

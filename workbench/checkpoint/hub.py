@@ -33,7 +33,7 @@ from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.parsing import UNKNOWN_SIZE, Json, parse_header, read_header
 from workbench.checkpoint.ranges import Access, RemoteShard, Stream
 from workbench.checkpoint.tensors import Stored, Traffic, byte_size
-from workbench.errors import WorkbenchError
+from workbench.errors import FetchFailed, WorkbenchError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.md", "LICENSE*"]
 _TOKENIZER_FILES = [
@@ -166,10 +166,12 @@ class _Link:
         return parse_header(read, self._size, f"{repo}/{shard}", shard)
 
     def fetch(self, start: int, count: int) -> bytes:
-        with _explained(self._name):
+        try:
             received = self._read(start, count)
+        except Exception as error:
+            raise FetchFailed(str(_in_words(self._name, _cause(error)))) from None
         if len(received) < count or (start and not self.serves_ranges):
-            raise WorkbenchError(f"{self._name}: the hub did not send the part of a file that was asked for.")
+            raise FetchFailed(f"{self._name}: the hub did not send the part of a file that was asked for.")
         return received
 
     def _read(self, start: int, count: int) -> bytes:

@@ -10,7 +10,7 @@ from workbench.diagnosis.finding import Finding, worst_first
 from workbench.diagnosis.headers import check_headers
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.engines.engine import Engine
-from workbench.errors import WorkbenchError
+from workbench.errors import FetchFailed, WorkbenchError
 from workbench.fixes.actions import apply_fix
 from workbench.fixes.plan import Fix
 from workbench.fixes.suggestions import Case, candidates
@@ -86,6 +86,8 @@ class Search:
                 continue
             try:
                 edited = apply_fix(state.checkpoint, fix, self.engines[0], self.reference)
+            except FetchFailed:
+                raise
             except WorkbenchError:
                 continue
             after = self.state(edited)

@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.checkpoint.sources import open_checkpoint
 from workbench.checkpoint.tensors import total_bytes
 from workbench.diagnosis.coverage import LOADING, ran
-from workbench.errors import WorkbenchError
+from workbench.errors import FetchFailed, WorkbenchError
 from workbench.fixes.plan import Fix, read_plan
 from workbench.intent import read_intent
 from workbench.jobs.audit import Audit
@@ -89,6 +89,8 @@ def _drop_harmful(session: Session, check: Callable[[], JobResult]) -> list[Fix]
     for fix in fixes:
         try:
             session.apply([fix])
+        except FetchFailed:
+            raise
         except WorkbenchError:  # it built on one that was dropped
             dropped.append(fix)
             continue
