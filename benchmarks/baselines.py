@@ -48,22 +48,26 @@ def one_pass(folder: str, tokens: str) -> None:
         model(torch.randint(model.config.vocab_size, (1, int(tokens)), generator=torch.Generator().manual_seed(0)))
 
 
-def layer_products(folder: str, tokens: str) -> None:
-    """What `compare` multiplies in a layer: the reference in BF16, and two quantized streams in float32."""
+def layer_products(folder: str, tokens: str, sample: str = "") -> None:
+    """A layer's products: the reference in BF16, and two quantized streams in float32.
+
+    With a `sample` of tokens for the second stream's experts, and all in float32, they are just those of `compare`.
+    """
     import torch
     from safetensors import safe_open
 
     config = json.loads(Path(folder, "config.json").read_bytes())
-    shapes: Counter[tuple[int, ...]] = Counter()
+    shapes: Counter[tuple[int, ...]] = Counter()  # the rows of a stream, those of the second, and the matrix's sides
     for path in Path(folder).glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             for name in filter(lambda name: ".layers." in name, file.keys()):
                 share = config["n_routed_experts"] // config["num_experts_per_tok"] if ".experts." in name else 1
                 if len(shape := file.get_slice(name).get_shape()) > 1:
-                    shapes[int(tokens) // share, *shape[-2:]] += math.prod(shape[:-2])
-    for (rows, outputs, inputs), count in shapes.items():
-        for streams, dtype in ((1, torch.bfloat16), (2, torch.float32)):
-            x, matrix = torch.ones(streams * rows, inputs, dtype=dtype), torch.ones(outputs, inputs, dtype=dtype)
+                    second = int(sample if sample and share > 1 else tokens)
+                    shapes[int(tokens) // share, second // share, *shape[-2:]] += math.prod(shape[:-2])
+    for (rows, second, outputs, inputs), count in shapes.items():
+        for height, dtype in ((rows, torch.float32 if sample else torch.bfloat16), (rows + second, torch.float32)):
+            x, matrix = torch.ones(height, inputs, dtype=dtype), torch.ones(outputs, inputs, dtype=dtype)
             for _ in range(count):
                 torch.nn.functional.linear(x, matrix)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import GRANITE
 from benchmarks.process import Usage, measure
 from workbench.engines.vllm import PACKAGE
+from workbench.thresholds import ISOLATED_TOKENS
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -64,14 +65,20 @@ def compare(pair: Path, tokens: int, device: str = "cpu", model: str = "fp8") ->
     return (*WORKBENCH, "compare", pair / model, "--reference", pair / "bf16", *options)
 
 
-def race(work: str, target: str, ours: Command, baseline: Command, output: Path | None = None) -> str:
-    """The two take turns, and each counts its median time and its highest peak."""
+def race(
+    work: str, target: str, ours: Command, baseline: Command, output: Path | None = None, shared_cache: bool = False
+) -> str:
+    """The two take turns, and each counts its median time and its highest peak.
+
+    Each starts with an empty cache, but that with `shared_cache` ours has what the baseline left.
+    """
     runs: list[list[Usage]] = [[], []]
     for _ in range(RUNS):
-        for usages, command in zip(runs, (ours, baseline), strict=True):
-            usages.append(measure(*command))
-            if output:
-                shutil.rmtree(output)
+        with tempfile.TemporaryDirectory() as cache:
+            for usages, command in ((runs[1], baseline), (runs[0], ours)):
+                usages.append(measure(*command, cache=Path(cache) if shared_cache else None))
+                if output:
+                    shutil.rmtree(output)
     mine, theirs = (Usage(sorted(each)[RUNS // 2].seconds, max(usage.peak for usage in each)) for each in runs)
     return f"| {work} | {mine} | {theirs} | {mine.seconds / theirs.seconds:.2f} | {target} |"
 
@@ -88,6 +95,7 @@ def probe_row(folder: Path) -> Iterator[str]:
     model, python = listing("Qwen--Qwen3-30B-A3B-FP8", folder), engines[0].python
     ours = (*WORKBENCH, "audit", model, "--engine", python)
     yield race("`audit` of Qwen3-30B by vLLM", "1.3", ours, (python, SHARED / "tools" / "vllm_trace.py", model))
+    yield race("The same a second time, against the first", "0.15", ours, ours, shared_cache=True)
 
 
 def values_row(folder: Path) -> Iterator[str]:
@@ -101,6 +109,15 @@ def compare_row(folder: Path) -> Iterator[str]:
     (folder / "bf16").symlink_to(granite())
     baseline = (sys.executable, BASELINES, "one_pass", granite(), 512)
     yield race("`compare` of Granite, 512 tokens", "1.5, 1 GiB", compare(folder, 512), baseline)
+
+
+def again_row(folder: Path) -> Iterator[str]:
+    granite_fp8(folder)
+    measure(*WORKBENCH, "quantize", granite(), "--out", folder / "other")
+    (folder / "bf16").symlink_to(granite())
+    for tokens in (512, 2048):
+        work = f"`compare` of another Granite, {tokens:,} tokens, against the first"
+        yield race(work, "0.6", compare(folder, tokens, model="other"), compare(folder, tokens), shared_cache=True)
 
 
 def quantize_row(folder: Path) -> Iterator[str]:
@@ -126,8 +143,10 @@ def nvfp4_row(folder: Path) -> Iterator[str]:
 def deepseek_row(folder: Path) -> Iterator[str]:
     need_space(folder, 36)
     usage = measure(*compare(synthetic("deepseek-v3", 1, folder), 2048), "--memory", "4GB")
-    bare = measure(sys.executable, BASELINES, "layer_products", folder / "bf16", 2048)
-    yield f"| `compare` of a DeepSeek-V3 layer | {usage} | {bare} | {usage.seconds / bare.seconds:.2f} | 1.5, 4 GiB |"
+    for baseline, sample in (("three streams' products", ""), ("its own products", ISOLATED_TOKENS)):
+        bare = measure(sys.executable, BASELINES, "layer_products", folder / "bf16", 2048, sample)
+        work = f"`compare` of a DeepSeek-V3 layer, against {baseline}"
+        yield f"| {work} | {usage} | {bare} | {usage.seconds / bare.seconds:.2f} | 1.5, 4 GB |"
 
 
 def gpu_row(folder: Path) -> Iterator[str]:
@@ -145,6 +164,7 @@ ROWS: dict[str, Callable[[Path], Iterator[str]]] = {
     "probe": probe_row,
     "values": values_row,
     "compare": compare_row,
+    "again": again_row,
     "quantize": quantize_row,
     "scaling": scaling_rows,
     "nvfp4": nvfp4_row,
