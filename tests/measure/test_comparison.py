@@ -29,7 +29,7 @@ def test_a_model_against_itself_has_no_error_at_all(demo_bf16):
 
 
 @torch.no_grad()
-def test_output_metrics_equal_those_of_two_whole_models(tmp_path, monkeypatch):
+def test_output_metrics_equal_those_of_two_whole_models(tmp_path, monkeypatch, ordered_sums):
     monkeypatch.setattr("workbench.formats.weight.TILE", 1)  # the vocabulary in several slices
     first = tiny_model("llama", tmp_path / "first")
     name = "model.layers.1.mlp.down_proj.weight"
