@@ -3,14 +3,11 @@
 import json
 import os
 import struct
-import sys
 
 import pytest
 
 import workbench
 from tests.checkpoint.listings import fp8_moe, shard_bytes, split_shard
-from workbench.checkpoint.parsing import parse_json
-from workbench.errors import WorkbenchError
 
 INDEX, FIRST, SECOND = "model.safetensors.index.json", *(f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4000000000\n"
@@ -176,26 +173,3 @@ def test_a_models_own_code_is_never_run(folder):
     with pytest.raises(workbench.WorkbenchError, match="config.json needs remote code"):
         workbench.compare(folder, engine="rules")
     assert not (folder / "ran").exists()
-
-
-@pytest.mark.parametrize("has_pydantic", [True, False])
-def test_json_is_read_as_python_reads_it(has_pydantic, monkeypatch):
-    if not has_pydantic:
-        monkeypatch.setitem(sys.modules, "pydantic_core", None)
-    values = (
-        "NaN",
-        "-Infinity",
-        "1e400",
-        "-0",
-        "-0.0",
-        "1e-06",
-        "0.1234567890123456789",
-        "9" * 40,
-        '1, "b": 2, "a": 3',
-    )
-    for value in (*values, r'"\ud800"', r'"\ud83d\ude00\u0000"', "[" * 300 + "]" * 300):
-        raw = f'{{"a": {value}}}'.encode()
-        assert repr(parse_json(raw, "file")) == repr(json.loads(raw))
-    for value in ("01", "1.", "+1", "1,", "nan", '"\t"', r'"\x"', "1} {"):
-        with pytest.raises(WorkbenchError, match="broken JSON at line 1"):
-            parse_json(f'{{"a": {value}}}'.encode(), "file")

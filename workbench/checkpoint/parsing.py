@@ -5,7 +5,6 @@ import stat
 import struct
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ def parse_json(raw: bytes, origin: object) -> Json:
     if not raw or raw.isspace():
         raise WorkbenchError(f"{origin} is empty.")
     try:
-        parsed = _loads(raw)
+        parsed = json.loads(raw)
     except json.JSONDecodeError as error:
         raise WorkbenchError(
             f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
@@ -42,15 +41,6 @@ def parse_json(raw: bytes, origin: object) -> Json:
     if not isinstance(parsed, dict):
         raise WorkbenchError(f"{origin}: expected a JSON object, found {type(parsed).__name__}.")
     return parsed
-
-
-def _loads(raw: bytes) -> Any:
-    """pydantic's parser is faster and stricter. Python's reads what that one will not, or words the error."""
-    with suppress(ValueError, ImportError):  # the GPU tests run where there may be no pydantic
-        from pydantic_core import from_json
-
-        return from_json(raw)
-    return json.loads(raw)
 
 
 def read_json(path: Path) -> Json:
