@@ -54,7 +54,7 @@ FAMILIES = {
     "qwen3_next": HYBRID,
     "qwen3_5_moe": HYBRID,
     "qwen3_vl_moe": QWEN,
-    "minimax_m2": TOP_2 | {"num_local_experts": 4, "head_dim": 64},
+    "minimax_m2": TOP_2 | {"num_local_experts": 4, "head_dim": 64, "use_routing_bias": True},
     "llama": {},
     "qwen3": {"head_dim": 64},
 }

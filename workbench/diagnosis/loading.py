@@ -164,6 +164,20 @@ def _lone_scale(table: ModuleTable, name: str) -> str:
     return kinds.get(name, "")
 
 
+def _stray_advice(table: ModuleTable, name: str) -> Advice | None:
+    parent, _, leaf = name.rpartition(".")
+    if (module := table.checkpoint.modules.get(parent)) is None:
+        return None
+    if name == module.weight and leaf != "weight" and not module.packing and format_of(module).supported:
+        return Advice(f"`{leaf}` is a packed weight's name, and these are not packed.", "rename them to `weight`.")
+    if name not in module.tensor_names and module.weight not in table.rejected:
+        fix = (
+            "remove them if they are left over. If the model was trained with them, it needs another config or engine."
+        )
+        return Advice(f"The module that it builds takes no `{leaf}`.", fix)
+    return None
+
+
 def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
     first = next(iter(tensors), None)
     if first is None:
@@ -181,6 +195,8 @@ def _advice(table: ModuleTable, tensors: Iterable[str]) -> Advice:
             f"Its loader takes these modules' weights, but not their {scale} (`{first.rpartition('.')[2]}`).",
             "serve it with another engine, or quantize it in a scheme that this one loads.",
         )
+    if advice := _stray_advice(table, first):
+        return advice
     if advice := table.engine.explain_rejection(table.checkpoint, first):
         return advice
     if locate(owner_of(first), 0)[0].role == "expert":

@@ -96,6 +96,7 @@ class LoadReport:
     ignore_key: str = ""  # the ignore list that the engine reads
     unread_lists: Mapping[str, str] = field(default_factory=dict)  # each with the key that hides it, if one does
     # The rest are always predicted.
+    unknown_tensors: tuple[str, ...] = ()  # the rules cannot tell what it does with these, so nothing is decided
     misread: frozenset[str] = frozenset()  # modules whose blocks it takes for another size than they have
     unrotated: frozenset[str] = frozenset()  # modules that are stored rotated, and whose activations it leaves alone
     mtp_modules: Mapping[str, EngineModule] = field(default_factory=dict, repr=False)  # under speculative decoding

@@ -98,7 +98,7 @@ def _info(table: ModuleTable) -> EngineInfo:
 
 def _verdict(table: ModuleTable, findings: list[Finding]) -> EngineVerdict:
     codes, report = list(dict.fromkeys(found.code for found in findings if found.severity == "error")), table.report
-    loads = False if codes else (report.knows_architecture and not report.failed) or None
+    loads = False if codes else (report.knows_architecture and not (report.failed or report.unknown_tensors)) or None
     return EngineVerdict(report.version, report.basis, loads, codes, table.engine.name)
 
 
@@ -112,6 +112,9 @@ def _engine_gaps(table: ModuleTable) -> Iterator[Check]:
     elif names := [name for row in unknown if not table.unchecked_format(row) for name in row.names]:
         why = f"that could not be told for {abbreviate(names)}"
         yield not_run(LOADING, why, f"what {engine.title} builds for {counted(len(names), 'module')}")
+    if strays := report.unknown_tensors:
+        why = f"the built-in rules cannot tell for {abbreviate(strays)} ({ask})"
+        yield not_run(LOADING, why, f"what {engine.title} does with {counted(len(strays), 'tensor')}")
     yield from unread_files(table)
     yield from beyond_the_model(table)
     yield from (not_run(LOADING, "it is not followed", f"the effect of `{flag}`") for flag in report.unfollowed)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, FUSED_PARTS, Place
@@ -23,6 +24,31 @@ _VISION_MATRIX = re.compile(
     r"visual\.(?:blocks\.\d+\.(?:attn\.(?:qkv|proj)|mlp\.linear_fc[12])|patch_embed\.proj|pos_embed"
     r"|(?:merger|deepstack_merger_list\.\d+)\.linear_fc[12])$"
 )
+_COMMON_VECTOR = re.compile(
+    r"(?:model\.|language_model\.)*(?:norm|layers\.\d+\.(?:input|post_attention)_layernorm)\.weight"
+    r"|(?:model\.)?visual\.(?:(?:blocks\.\d+\.norm[12]|(?:merger|deepstack_merger_list\.\d+)\.norm)\.(?:weight|bias)"
+    r"|(?:.*\.(?:qkv|proj|linear_fc[12]))\.bias)"
+)
+
+
+class Vectors(NamedTuple):
+    """Biases, norms and the like that only some models have."""
+
+    endings: tuple[str, ...]
+    key: str = ""  # in the config, if that decides it
+    default: bool = False
+
+
+_QKV = tuple(f"self_attn.{part}.bias" for part in (*FUSED_PARTS["qkv_proj"], "qkv_proj"))
+_QKV_BIASES = Vectors(_QKV, "attention_bias")
+_QK_NORMS = Vectors(("self_attn.q_norm.weight", "self_attn.k_norm.weight"))
+_ROUTER_BIAS = Vectors(("mlp.gate.e_score_correction_bias",))
+_LLAMA_BIASES = (
+    Vectors((*_QKV, "self_attn.o_proj.bias"), "attention_bias"),
+    Vectors(tuple(f"mlp.{part}.bias" for part in (*_PROJ, "gate_up_proj")), "mlp_bias"),
+)
+_LINEAR_ATTENTION = Vectors(("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight"))
+_LATENT_NORMS = Vectors(("_a_layernorm.weight", "indexer.k_norm.weight", "indexer.k_norm.bias"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +68,10 @@ class Family:
     fused_experts: tuple[str, ...] = FUSED_EXPERT_NAMES  # the 3-D tensors that it loads
     fused_transposed: bool = False
     drops_unknown_experts: bool = True  # otherwise it refuses them
-    drops_spare: tuple[str, ...] = ()  # scales that it drops, not refuses, on a lone linear with no place for them
+    drops_spare: tuple[str, ...] = ()  # endings that it drops, not refuses, on a lone linear with no place for them
+    vectors: tuple[Vectors, ...] = ()
+    refuses_biases: tuple[str, ...] = ()  # roles whose stray bias it refuses. It drops any other
+    adds_head_bias: bool = False  # when one arrives
     mtp_prefix: str = ""  # draft (MTP) layers that the main model skips: by name,
     mtp_count_key: str = ""  # or numbered on from the last layer
     serves_mtp: bool = True
@@ -84,6 +113,13 @@ class Family:
         matrices = _OUTER_MATRIX if place.layer is None else _LAYER_MATRIX
         return place.role == "expert" or bool(matrices.fullmatch(place.part))
 
+    def has_vector(self, checkpoint: Checkpoint, name: str) -> bool:
+        """Whether the model is known to have a parameter of this name that is no matrix or scale."""
+        for endings, key, default in self.vectors:
+            if name.endswith(endings) and (not key or checkpoint.text_config.get(key, default)):
+                return True
+        return bool(_COMMON_VECTOR.fullmatch(name))
+
     def is_mtp(self, checkpoint: Checkpoint, name: str, layer: int | None) -> bool:
         if self.mtp_prefix and name.startswith(self.mtp_prefix):
             return True
@@ -93,7 +129,7 @@ class Family:
 
 _DENSE = Family()
 _BARE = {name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")}
-_THROUGH_TRANSFORMERS = Family(roots=(*_DENSE.roots, *_BARE), prefixes=_BARE)
+_THROUGH_TRANSFORMERS = Family(roots=(*_DENSE.roots, *_BARE), prefixes=_BARE, adds_head_bias=True)
 _VISION_LANGUAGE = {
     "model.visual.": "visual.",
     "lm_head.": "language_model.lm_head.",
@@ -104,9 +140,15 @@ _QWEN3_MOE = Family(
     unlisted_fusions=("gate_up_proj",),
     never_quantized=("shared_expert_gate",),
     quantizes_router=True,
-    drops_spare=("weight_scale", "input_scale"),
+    drops_spare=("weight_scale", "input_scale", "_bias"),
+    vectors=(_QK_NORMS, _QKV_BIASES),
 )
-_QWEN3_NEXT = Family(never_quantized=("shared_expert_gate",), quantizes_head=False, mtp_prefix="mtp.")
+_QWEN3_NEXT = Family(
+    never_quantized=("shared_expert_gate",),
+    quantizes_head=False,
+    vectors=(_QK_NORMS, _LINEAR_ATTENTION, Vectors(_QKV, "qkv_bias")),
+    mtp_prefix="mtp.",
+)
 _QWEN3_5 = replace(
     _QWEN3_NEXT,
     prefixes={"model.language_model.": "model."},
@@ -120,14 +162,21 @@ _DEEPSEEK = Family(
     takes_either=("indexer.wk",),
     fused_experts=(),
     drops_unknown_experts=False,
+    vectors=(_LATENT_NORMS, _ROUTER_BIAS),
+    refuses_biases=("expert",),
     mtp_count_key="num_nextn_predict_layers",
 )
 
 _FAMILIES = {
-    "LlamaForCausalLM": _THROUGH_TRANSFORMERS,
-    "Qwen2ForCausalLM": _THROUGH_TRANSFORMERS,
-    "Qwen3ForCausalLM": _DENSE,
-    "Qwen2MoeForCausalLM": replace(_THROUGH_TRANSFORMERS, never_quantized=("shared_expert_gate",), expert_aliases=_W),
+    "LlamaForCausalLM": replace(_THROUGH_TRANSFORMERS, vectors=_LLAMA_BIASES),
+    "Qwen2ForCausalLM": replace(_THROUGH_TRANSFORMERS, vectors=(Vectors(_QKV),)),
+    "Qwen3ForCausalLM": replace(_DENSE, vectors=(_QK_NORMS, _QKV_BIASES)),
+    "Qwen2MoeForCausalLM": replace(
+        _THROUGH_TRANSFORMERS,
+        never_quantized=("shared_expert_gate",),
+        expert_aliases=_W,
+        vectors=(Vectors(_QKV, "qkv_bias", default=True),),
+    ),
     "Qwen3MoeForCausalLM": _QWEN3_MOE,
     "Qwen3VLMoeForConditionalGeneration": replace(
         _QWEN3_MOE, roots=_VISION_ROOTS, prefixes=_VISION_LANGUAGE, fused_transposed=True
@@ -135,12 +184,25 @@ _FAMILIES = {
     "Qwen3NextForCausalLM": _QWEN3_NEXT,
     "Qwen3_5MoeForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_VL,
-    "GraniteMoeForCausalLM": Family(router="gate"),
+    "GraniteMoeForCausalLM": Family(router="gate", refuses_biases=("router",)),
     "MixtralForCausalLM": Family(expert_names=_W, expert_aliases=_PROJ, fused_experts=()),
     "MiniMaxM2ForCausalLM": Family(
-        moe_block="mlp", expert_names=_W, fused_experts=(), mtp_count_key="num_mtp_modules", serves_mtp=False
+        moe_block="mlp",
+        expert_names=_W,
+        fused_experts=(),
+        vectors=(
+            _QK_NORMS,
+            _QKV_BIASES,
+            Vectors(("moe.e_score_correction_bias", "mlp.e_score_correction_bias"), "use_routing_bias"),
+        ),
+        mtp_count_key="num_mtp_modules",
+        serves_mtp=False,
     ),
-    "Glm4MoeForCausalLM": Family(never_quantized=("eh_proj",), mtp_count_key="num_nextn_predict_layers"),
+    "Glm4MoeForCausalLM": Family(
+        never_quantized=("eh_proj",),
+        vectors=(_QK_NORMS._replace(key="use_qk_norm"), _QKV_BIASES, _ROUTER_BIAS),
+        mtp_count_key="num_nextn_predict_layers",
+    ),
     "DeepseekV2ForCausalLM": _DEEPSEEK,
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "DeepseekV32ForCausalLM": _DEEPSEEK,
@@ -158,4 +220,7 @@ def family_of(checkpoint: Checkpoint) -> Family | None:
         family = replace(family, unlisted_fusions=())
     if "fused_qkv_a_proj" in family.fuses and not checkpoint.size("q_lora_rank"):
         family = replace(family, fuses=("gate_up_proj",))
+    routing = checkpoint.text_config.get("topk_method", "greedy" if own_type == "deepseekv2" else "noaux_tc")
+    if _LATENT_NORMS in family.vectors and routing != "noaux_tc":
+        family = replace(family, vectors=(_LATENT_NORMS,))
     return family

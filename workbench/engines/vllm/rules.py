@@ -30,6 +30,7 @@ from workbench.engines.vllm.families import VERSION, Family, family_of
 from workbench.engines.vllm.kernels import Kernel, KernelRules
 from workbench.engines.vllm.quant_methods import EXPERTS, HEAD, LINEAR, Method, PartsDiffer, unquantized
 from workbench.engines.vllm.selectors import selector_for
+from workbench.engines.vllm.strays import Fate, fate_beside, fate_of_spare, is_expected
 from workbench.formats import format_of, format_of_dtype
 from workbench.formats.format import UNKNOWN
 from workbench.formats.unquantized import PLAIN
@@ -60,6 +61,7 @@ class _Prediction:
         self.mtp_modules: dict[str, EngineModule] = {}
         self.cast: list[str] = []
         self.dropped: list[str] = []
+        self.unknown_tensors: list[str] = []
         self.refused: dict[str, list[str]] = defaultdict(list)  # tensors by message
         self.methods: dict[Place, Method] = {}
         self.reached: set[Place] = set()  # where the loader knows the tensors' names
@@ -90,6 +92,7 @@ class _Prediction:
             cast=tuple(self.cast),
             dropped=tuple(self.dropped),
             refusals=tuple(refusals),
+            unknown_tensors=tuple(self.unknown_tensors),
             misalignments=tensor_parallel.gather(self.checkpoint, judged),
             ignore_key=self.selector.key,
             unread_lists=self.selector.unread_lists,
@@ -199,6 +202,8 @@ class _Prediction:
         elif leaf in GRANITE_EXPERT_NAMES:  # Granite's own names are renamed, but not those of their scales
             if scales := [name for name in (first.scale, first.input_scale) if name]:
                 self.refused[f"There is no module or parameter named {leaf!r}: its scales have no such name."] += scales
+            if first.weight != first.matrix_name:
+                self.unknown_tensors.append(first.weight)
             self._note_casts([first], self._method(place, family.prefix_of(place))[0])
             return False
         else:
@@ -218,7 +223,11 @@ class _Prediction:
     def _takes_weights(self, modules: list[Module], method: Method) -> bool:
         """Packed weights have other names and shapes than any others, so they are never cast."""
         storage, first = method.scheme and method.scheme.storage, modules[0]
-        if method.scheme is None or not method.scheme.format.supported or not (storage or first.packing):
+        if method.scheme is None or not method.scheme.format.supported:
+            return True
+        if not (storage or first.packing) and all(
+            m.weight == m.matrix_name for m in self.checkpoint.distinct(first.place)
+        ):
             return True
         leaf, packing = (storage.weight, storage.packing) if storage else ("weight", None)
         misfits = [m.weight for m in modules if m.packing is not packing or m.weight != companion_name(m, leaf)]
@@ -235,7 +244,8 @@ class _Prediction:
 
     def _check_scales(self, module: Module, scales: Iterable[str | None]) -> None:
         for name in self._spare_scales(module, scales):
-            self._reject_scale(module.place, name)
+            leaf = name.removeprefix(owner_of(name)).lstrip("._")
+            self._note_fate(name, leaf, fate_of_spare(module.place, leaf, self.family))
 
     def _spare_scales(self, module: Module, scales: Iterable[str | None]) -> list[str]:
         """Those that the engine has no parameter for, in this module and others of its place."""
@@ -253,29 +263,46 @@ class _Prediction:
             endings += (".input_scale",) if method.scheme.activations == "static" else ()
         return [name for name in scales if name and not name.endswith(endings)]
 
-    def _reject_scale(self, place: Place, name: str) -> None:
-        leaf = name.removeprefix(owner_of(name)).lstrip("._")
-        lone = place.role not in ("expert", "head") and place.group.rpartition(".")[2] not in FUSED_PARTS
-        if lone and place.tower == "text" and leaf in self.family.drops_spare:
-            self.dropped.append(name)
-        else:
+    def _note_fate(self, name: str, leaf: str, fate: Fate) -> None:
+        if fate is Fate.REFUSED:
             self.refused[f"The module that it builds has no parameter named `{leaf}`."].append(name)
+        elif fate is Fate.DROPPED:
+            self.dropped.append(name)
+        elif fate is Fate.UNKNOWN:
+            self.unknown_tensors.append(name)
 
     def _follow_loose_tensors(self) -> None:
-        """Norms, biases, and a second scale beside a module's first."""
-        checkpoint = self.checkpoint
+        """Norms, biases, a second scale beside a module's first, and whatever else is no module's."""
+        checkpoint, family = self.checkpoint, self.family
         loose = set(checkpoint.loose_tensors)
         for place, modules in checkpoint.places.items():
             if any(module.global_scale or module.zero_point for module in checkpoint.distinct(place)):
                 loose.update(name for module in modules for name in (module.global_scale, module.zero_point) if name)
+        expected: dict[Place, bool] = {}
         for name in sorted(loose):
             place, _ = locate(name, checkpoint.layer_count)
-            if self.family.is_mtp(checkpoint, name, place.layer) or "rotary_" in name:
+            if family.is_mtp(checkpoint, name, place.layer) or ("rotary_" in name and self._is_foreign(place)):
                 continue
             if self._is_foreign(place):
                 self._refuse_foreign(place, [name])
-            elif (module := checkpoint.modules.get(owner_of(name))) and module.place in self.reached:
-                self._check_scales(module, [name] if "scale" in name.rpartition(".")[2] else [])
+                continue
+            if place not in expected:
+                expected[place] = family.has_vector(checkpoint, name) or is_expected(name, self.selector.intent.dialect)
+            if not expected[place]:
+                self._follow_stray(name)
+
+    def _follow_stray(self, name: str) -> None:
+        parent, _, leaf = name.rpartition(".")
+        owner = self.checkpoint.modules.get(owner_of(name))
+        module = owner or self.checkpoint.modules.get(parent)
+        if module is None or module.place.pattern.endswith(GRANITE_EXPERT_NAMES):
+            self.unknown_tensors.append(name)
+        elif module.place in self.reached:  # any other has a finding or a gap of its own
+            scheme, dialect = self.methods[module.place].scheme, self.selector.intent.dialect
+            if owner and "scale" in leaf:
+                self._check_scales(module, [name])
+            elif scheme and scheme.format.supported:
+                self._note_fate(name, leaf, fate_beside(module, leaf, scheme, self.family, dialect))
 
     def _partitions(self) -> list[Partition]:
         held: dict[str, list[Module]] = defaultdict(list)
