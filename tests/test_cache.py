@@ -1,10 +1,12 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from workbench import cache
+from workbench.checkpoint.fetched import make_room
 from workbench.errors import WorkbenchError
 
 A, B, C = (cache.key_of(name) for name in "abc")
@@ -48,6 +50,27 @@ def test_what_was_used_longest_ago_makes_room(cache_folder, monkeypatch):
     assert {path.name for path in cache_folder.iterdir()} == {A, C}
 
 
+def test_it_leaves_most_of_a_small_disk_and_gives_way_to_an_export(cache_folder, tmp_path, monkeypatch):
+    def held():
+        return sum(path.stat().st_size for path in cache_folder.glob("*"))
+
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=25_000 - held()))
+    for key in (A, B, C):
+        cache.keep(key, bytes(1000))
+    assert 2000 < held() <= 2500
+    assert make_room(tmp_path, 1000) < 23_000 and make_room(tmp_path, 24_500) == 25_000
+
+
+def test_only_its_own_files_are_removed_and_a_failed_write_leaves_none(cache_folder, monkeypatch):
+    cache.keep(A, bytes(1000))
+    (cache_folder / "notes.txt").write_bytes(bytes(1000))
+    (cache_folder / f"{B}x_1.partial").write_bytes(bytes(1000))
+    monkeypatch.setenv(cache.SIZE, "100")
+    (cache_folder / C).mkdir()  # so that the entry cannot take its name
+    cache.keep(C, b"answer")
+    assert {path.name for path in cache_folder.iterdir()} == {"notes.txt", C}
+
+
 def test_a_size_of_0_switches_it_off(cache_folder, monkeypatch):
     cache.keep(A, b"answer")
     monkeypatch.setenv(cache.SIZE, "0")
@@ -58,9 +81,11 @@ def test_a_size_of_0_switches_it_off(cache_folder, monkeypatch):
         cache.recall(A)
 
 
-def test_a_folder_that_cannot_be_made_costs_only_time(cache_folder, tmp_path):
+def test_a_folder_that_cannot_be_made_costs_only_time(cache_folder, tmp_path, monkeypatch):
     (tmp_path / "cache").write_text("a file")
     cache.keep(A, b"answer")
+    assert cache.recall(A) is None
+    monkeypatch.setenv("XDG_CACHE_HOME", "~no-such-user/cache")
     assert cache.recall(A) is None
 
 

@@ -46,6 +46,7 @@ except ImportError:
 def answer(question):
     from toy import model
     importlib.metadata.entry_points(group="toy.plugins")
+    os.path.exists(pathlib.Path(__file__).parents[2] / "settings.conf")
     table = json.loads(pathlib.Path(__file__).with_name("table.json").read_text())
     return {"number": os.urandom(8).hex(), "said": [SAID, model.SAID, library.SAID], **table}
 """
@@ -155,6 +156,7 @@ CHANGES = {
     "edited source": lambda toy: edit(toy.source / "__init__.py"),
     "source that only this model needs": lambda toy: edit(toy.source / "model.py"),
     "data file": lambda toy: write(toy.source / "table.json", '{"more": 1}'),
+    "file that it looked for": lambda toy: write(toy.root / "settings.conf", ""),
     "edited library": lambda toy: edit(toy.packages / "library.py"),
     "same size and time": lambda toy: swap_unseen(toy.packages / "library.py"),
     "library that failed to import": lambda toy: write(toy.packages / "optional/__init__.py", ""),

@@ -1,5 +1,8 @@
 """Answers from a hub id, before or without a download."""
 
+import os
+import shutil
+
 import pytest
 import torch
 
@@ -62,6 +65,27 @@ def test_findings_come_as_their_layer_is_done_and_an_interrupted_run_resumes(hub
     assert any("resumed at layer 2" in note for note in resumed.notes)
     whole = workbench.compare(hub.others["swapped"], demo_bf16, **QUICK)
     assert (resumed.output, resumed.layers, problems(resumed)) == (whole.output, whole.layers, problems(whole))
+
+
+def test_a_local_model_that_was_edited_under_its_old_time_is_not_resumed(hub, demo_fp8, tmp_path):
+    def interrupt(task, done, total):
+        if task == "Downloading layer 2":
+            raise KeyboardInterrupt
+
+    shard = edited(demo_fp8, tmp_path / "local", lambda *_: None) / "model.safetensors"
+    with pytest.raises(KeyboardInterrupt):
+        workbench.compare(shard.parent, "org/bf16", **QUICK, progress=interrupt)
+    before = shard.stat()
+    shard.write_bytes((hub.others["swapped"] / shard.name).read_bytes())
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert list(problems(workbench.compare(shard.parent, "org/bf16", **QUICK))) == ["gate-up-swapped"]
+
+
+def test_a_like_run_that_ends_first_and_removes_the_saved_layers_does_no_harm(hub, tmp_path):
+    def remove(*_):
+        shutil.rmtree(tmp_path / "home/runs", ignore_errors=True)
+
+    assert workbench.compare("org/model", "org/bf16", **QUICK, progress=remove).status == "sound"
 
 
 def test_a_sample_finds_a_layers_fault_within_its_budget_and_says_what_it_cannot_see(hub, demo_bf16):

@@ -11,6 +11,7 @@ import workbench
 from tests.faults import LAYER, S, W, expert
 from tests.models import edited, reconfigured, tensors_of, tiny_model, with_json
 from workbench import cache
+from workbench.engines.worker.dependencies import stamp
 from workbench.measure.reference_cache import ReferenceCache
 
 QUICK = {"engine": "rules", "tokens": 256, "device": "cpu"}
@@ -84,10 +85,17 @@ def test_a_rewritten_reference_does_not(compare, reference, demo_fp8):
     assert compare(demo_fp8, reference) == NONE
 
 
-def test_weights_that_change_under_the_same_time_stamp_are_found_by_their_digest(compare, reference, demo_fp8):
+def test_signs_that_flip_under_the_same_digest_and_time_do_not(compare, reference, demo_fp8):
     before = (reference / "model.safetensors").stat()
-    rewrite(reference, lambda tensors: tensors[expert(0, "down") + W].mul_(1.01))
+    rewrite(reference, lambda tensors: tensors[expert(0, "down") + W][:, 3].neg_())
     os.utime(reference / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert compare(demo_fp8, reference, check=False) == NONE
+
+
+def test_weights_that_change_unseen_by_the_file_system_are_found_by_digest(compare, reference, demo_fp8, monkeypatch):
+    stamps = {str(path): stamp(str(path)) for path in reference.iterdir()}
+    monkeypatch.setattr("workbench.measure.reference_cache.stamp", lambda path: stamps.get(path, ""))
+    rewrite(reference, lambda tensors: tensors[expert(0, "down") + W].mul_(1.01))
     assert compare(demo_fp8, reference) == [0, 1]  # layer 1 is then run again, and layer 2 has another input
     assert compare(demo_fp8, reference, check=False) == ALL
 

@@ -14,6 +14,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from workbench import cache
+
 KEPT_SHARE = 0.5  # of a disk's free space, for all that this process keeps there
 USABLE_SHARE = 0.9  # of the free space, for what is needed now
 _LOCK = threading.RLock()
@@ -133,6 +135,8 @@ def make_room(folder: Path, size: int) -> int:
             for store in _STORES:
                 if store._kept and store._kept.device == device:
                     store.clear()
+    if (short := size - int(USABLE_SHARE * shutil.disk_usage(folder).free)) > 0:
+        cache.give_way(folder, short)
     return shutil.disk_usage(folder).free
 
 

@@ -12,7 +12,6 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from workbench.checkpoint import transformers_private
-from workbench.checkpoint.digest import Digester
 from workbench.checkpoint.folder import CONFIG
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.names import HUB_ID, locate
@@ -51,8 +50,11 @@ class InMemory:
 
     def digest(self) -> str:
         self.forget()
-        digests = (Digester().of(self.checkpoint, names) for names in self.checkpoint.layer_tensors.values())
-        return hashlib.sha256("".join(digests).encode()).hexdigest()
+        digest = hashlib.sha256()  # the checksum in results would miss some flipped signs
+        for names in self.checkpoint.layer_tensors.values():
+            for chunk in (chunk for name in names for chunk in self.checkpoint.tensors[name].chunks()):
+                digest.update(chunk)
+        return digest.hexdigest()
 
     def _state(self) -> dict[str, Tensor]:
         """Less a head that is the embedding."""

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
+from workbench.cache import key_of
 from workbench.checkpoint.architecture import family_of
 from workbench.checkpoint.catalog import EMBEDDING
-from workbench.checkpoint.digest import joined
 from workbench.checkpoint.model import Checkpoint
 from workbench.checkpoint.tensors import Stored
 from workbench.diagnosis.finding import Finding
 from workbench.diagnosis.module_table import ModuleTable
 from workbench.diagnosis.settings import wrongly_tied
 from workbench.engines.installs import home
+from workbench.engines.worker.dependencies import stamp
 from workbench.errors import NotRunnable, WorkbenchError
 from workbench.inputs.prompt_rows import Prompt
 from workbench.inputs.tokenizer import Tokenizer
@@ -134,9 +134,8 @@ def saved_run(
         ):
             return None
     states = [
-        (side.name, side.commit, side.config, sorted((s.name, s.path.stat().st_mtime_ns) for s in own if s.path))
+        (side.name, side.commit, side.config, side.side_config, sorted(stamp(str(s.path)) for s in own if s.path))
         for side, own in zip(pair.checkpoints, shards, strict=True)
     ]
-    code = sorted(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))[-1]
     facts = states, tokens.digest, table.engine.deployment, table.report.version, options.kernel, options.layers
-    return SavedRun(home() / "runs" / joined([repr((facts, runtime.device, code))]))
+    return SavedRun(home() / "runs" / key_of(repr((facts, runtime.device))))

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from torch import Tensor
 
 from workbench.checkpoint.catalog import Key
@@ -57,7 +58,7 @@ class LayerCache:
     def streams_after(self, index: int, starts: Streams) -> Streams:
         """`starts` has each stream before the first layer."""
         (leaves, structure), device = self._structures[index], starts.model.embedded.device
-        tensors = {int(at): tensor.to(device, copy=True) for at, tensor in load_file(self._path(index)).items()}
+        tensors = {int(at): tensor.to(device, copy=True) for at, tensor in self._tensors(index).items()}
         outputs = pytree().tree_unflatten([tensors.get(at, leaf) for at, leaf in enumerate(leaves)], structure)
         states: list[Any] = [
             start and output and start._replace(hidden=output[0], carried=output[1])
@@ -65,24 +66,28 @@ class LayerCache:
         ]
         return Streams(*states)
 
+    def _tensors(self, index: int) -> dict[str, Tensor]:
+        return load_file(self._path(index))
+
     def _path(self, index: int) -> Path:
         return self._folder / f"{index}.safetensors"
 
 
 class SavedRun(LayerCache):
-    """Kept between processes, so that an interrupted comparison resumes."""
+    """Kept between processes, so that an interrupted comparison resumes.
+
+    A like run may write or remove the folder meanwhile, so it is read once, and a layer that cannot be saved is not.
+    """
 
     def __init__(self, folder: Path) -> None:
         """The folder's name must stand for everything that the figures depend on."""
         super().__init__()
-        self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._last = folder, dict[str, Tensor]()
         try:
             self._restore()
         except (OSError, ValueError, KeyError, TypeError, SafetensorError):  # it only saves time, so start again
             self.layers = []
             self.discard()
-            folder.mkdir(exist_ok=True)
 
     def _restore(self) -> None:
         while (path := self._path(index := len(self.layers)).with_suffix(".json")).exists():
@@ -91,12 +96,21 @@ class SavedRun(LayerCache):
             self.layers.append((None, TypeAdapter(LayerOutcome).validate_python(outcome)))
             self._structures[index] = leaves, pytree().treespec_loads(structure)
         if self.layers:
-            load_file(self._path(len(self.layers) - 1))
+            self._last = load(self._path(len(self.layers) - 1).read_bytes())
+
+    def _tensors(self, index: int) -> dict[str, Tensor]:
+        return self._last
 
     def outcomes(self, fingerprint: Callable[[int], Hashable]) -> list[LayerOutcome]:
         return [outcome for _, outcome in self.layers]
 
     def record(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
+        self._last = {}
+        with suppress(OSError, SafetensorError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._save(index, fingerprint, outcome, streams)
+
+    def _save(self, index: int, fingerprint: Hashable, outcome: LayerOutcome, streams: Streams) -> None:
         super().record(index, fingerprint, outcome, streams)
         fields: dict[str, Any] = vars(outcome) | {name: list(getattr(outcome, name).items()) for name in _BY_KEY}
         leaves, structure = self._structures[index]

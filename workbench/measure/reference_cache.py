@@ -10,6 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from workbench import cache
+from workbench.engines.worker.dependencies import stamp
 from workbench.measure.weights.pair import ModelPair
 from workbench.runners.emulation.meta_model import MetaModel
 from workbench.runners.runner import Tensors
@@ -50,7 +51,7 @@ class ReferenceCache:
             return False
         self._used += sum(tensor.nbytes for tensor in computed.values())
         # Past the limit, a run would push out its own first layers, and the next would find none.
-        if key and digest and computed and self._used < cache.size_limit():
+        if key and digest and computed and self._used < cache.room():
             cache.keep(key, save(computed | {_DIGEST: torch.tensor(list(digest.encode()), dtype=torch.uint8)}))
         return True
 
@@ -63,7 +64,9 @@ class ReferenceCache:
 
     def _key_of(self, layer: int, inputs: Sequence[Tensor]) -> str:
         reference = self.pair.original.checkpoint
-        files = reference.commit, list(reference.stamps.values()), reference.config, reference.side_config
+        # Some pairs of flipped signs leave a digest as it was, so it is not trusted alone.
+        stamps = [stamp(str(path)) for path in reference.stamps]
+        files = reference.commit, stamps, reference.config, reference.side_config
         # These decide the order of sums, and a second run must give the figures of a first.
         cpu = torch.backends.cpu.get_cpu_capability(), HAS_BF16, torch.get_num_threads(), torch.backends.mkldnn.enabled
         libraries = torch.__version__, transformers.__version__
