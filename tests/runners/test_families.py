@@ -36,7 +36,7 @@ def test_fp8_form_is_healthy_and_its_reference_stream_is_the_whole_model(family)
     whole, bf16, fp8 = family
     result = workbench.compare(fp8, bf16, **QUICK)
     assert problems(result) == {}
-    assert all(0.01 < layer.moe_error < 0.07 for layer in result.layers if layer.experts)
+    assert all(0.01 < layer.moe_error < 0.08 for layer in result.layers if layer.experts)  # six roundings: 6.5%
     assert 0 < result.output.kl < 0.02
     ids = torch.tensor(random_ids(QUICK["tokens"], 320))
     loss = torch.nn.functional.cross_entropy(whole(ids).logits[0, :-1].float(), ids[0, 1:])

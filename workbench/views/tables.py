@@ -35,11 +35,12 @@ def _records(kind: Any, records: Iterable[object], *left_out: str) -> pd.DataFra
 
 
 def _layers(result: JobResult) -> pd.DataFrame:
-    table = _records(LayerMetrics, result.layers, "parts", "worst_tokens", "experts", "worst_weight")
+    table = _records(LayerMetrics, result.layers, "parts", "worst_tokens", "experts", "worst_weight", "isolated_tokens")
     for part in dict.fromkeys(part for layer in result.layers for part in layer.parts):
         for way in ("isolated", "cumulative"):
             values = [getattr(layer.parts.get(part), way, None) for layer in result.layers]
             table[f"{part}_{way}"] = pd.Series(values, dtype="float64")
+    table["isolated_tokens"] = pd.Series([layer.isolated_tokens for layer in result.layers], dtype="Int64")
     return table
 
 
