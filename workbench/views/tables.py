@@ -40,7 +40,6 @@ def _layers(result: JobResult) -> pd.DataFrame:
         for way in ("isolated", "cumulative"):
             values = [getattr(layer.parts.get(part), way, None) for layer in result.layers]
             table[f"{part}_{way}"] = pd.Series(values, dtype="float64")
-    table["isolated_tokens"] = pd.Series([layer.isolated_tokens for layer in result.layers], dtype="Int64")
     return table
 
 
