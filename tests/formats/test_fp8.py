@@ -72,7 +72,7 @@ def test_products_keep_float32_precision(rows):
 def test_bf16_products_in_float32_differ_from_torchs_by_the_last_bit_at_most(rows, monkeypatch):
     monkeypatch.setattr("workbench.runners.emulation.linear.HAS_BF16", False)
     monkeypatch.setattr("workbench.formats.weight.TILE", 1)
-    x, matrix, bias = (noise(*shape).bfloat16() for shape in ((rows, 300), (270, 300), (1, 270)))
+    x, matrix, bias = (noise(*shape).bfloat16() for shape in ((rows, 600), (900, 600), (1, 900)))
     wanted = torch.nn.functional.linear(x.double(), matrix.double(), bias[0].double())
     with make_runtime("cpu").computing():
         got = linear(x[None], Weight(matrix), bias[0])[0]
