@@ -17,6 +17,7 @@ SHARED = ROOT.parent / "shared"
 WORKBENCH = (sys.executable, "-m", "workbench")
 BASELINES = ROOT / "benchmarks" / "baselines.py"
 RUNS = 3
+ONE_MODULE = "model.layers.0.self_attn.o_proj"  # left in BF16, it gives other figures in every layer for the same work
 Command = Sequence[object]
 
 
@@ -113,7 +114,7 @@ def compare_row(folder: Path) -> Iterator[str]:
 
 def again_row(folder: Path) -> Iterator[str]:
     granite_fp8(folder)
-    measure(*WORKBENCH, "quantize", granite(), "--out", folder / "other")
+    measure(*WORKBENCH, "quantize", granite(), "--no-pow2-scales", "--ignore", ONE_MODULE, "--out", folder / "other")
     (folder / "bf16").symlink_to(granite())
     for tokens in (512, 2048):
         work = f"`compare` of another Granite, {tokens:,} tokens, against the first"
